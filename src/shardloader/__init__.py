@@ -1,0 +1,50 @@
+"""A fixed-memory PyTorch data loader over memory-mapped Arrow and HDF5 shards."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardloader.errors import FormatError, ShardLoaderError, SourceError, WorkerError
+
+if TYPE_CHECKING:
+    from shardloader.conversion import convert
+    from shardloader.inference.nifti import save_nifti
+    from shardloader.inference.stitcher import Stitcher
+    from shardloader.loading.dataset import ShardDataset
+    from shardloader.loading.loader import ShardLoader
+    from shardloader.loading.patches import GridPatches, RandomPatches
+
+__version__ = "0.1.0"
+__all__ = [
+    "FormatError",
+    "GridPatches",
+    "RandomPatches",
+    "ShardDataset",
+    "ShardLoader",
+    "ShardLoaderError",
+    "SourceError",
+    "Stitcher",
+    "WorkerError",
+    "convert",
+    "save_nifti",
+]
+
+# Imported on first use, so that conversion never pays for torch, nor training for the decoders.
+_HOMES = {
+    "convert": "conversion",
+    "save_nifti": "inference.nifti",
+    "Stitcher": "inference.stitcher",
+    "ShardDataset": "loading.dataset",
+    "ShardLoader": "loading.loader",
+    "GridPatches": "loading.patches",
+    "RandomPatches": "loading.patches",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,17 @@
+"""The errors this package raises for bad data. Bad arguments raise ValueError or TypeError."""
+
+
+class ShardLoaderError(Exception):
+    """Base of every error defined here."""
+
+
+class SourceError(ShardLoaderError):
+    """A source file, table or sample cannot be converted."""
+
+
+class FormatError(ShardLoaderError):
+    """A shard folder is unfinished, damaged or written by a newer release."""
+
+
+class WorkerError(ShardLoaderError, RuntimeError):
+    """A worker keeps dying, is stuck, or raised something that cannot be rebuilt here."""

@@ -1,0 +1,141 @@
+"""What a field is, and which type holds several others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Value: TypeAlias = Array | str | bytes
+
+TEXT_TYPES = ("string", "bytes")
+NUMBER_TYPES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+
+# Fields with this prefix serve the package itself and are not part of a sample.
+INTERNAL_PREFIX = "shardloader."
+# int64 (n, 2), sorted: a mask class above 0, and the flat spatial index of one of its voxels.
+FOREGROUND = INTERNAL_PREFIX + "foreground"
+# The grid of the source file: float64 (4, 4) and int64 (3,). Absent when it is the stored grid.
+SOURCE_AFFINE = INTERNAL_PREFIX + "source_affine"
+SOURCE_SHAPE = INTERNAL_PREFIX + "source_shape"
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field's type. `shape` has None on each axis that varies; `max_shape` bounds them all."""
+
+    dtype: str
+    shape: tuple[int | None, ...] = ()
+    max_shape: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, value: Value) -> Field:
+        if isinstance(value, str | bytes):
+            return cls("string" if isinstance(value, str) else "bytes")
+        return cls.of_array(value.dtype, value.shape)
+
+    @classmethod
+    def of_array(cls, dtype: DTypeLike, shape: tuple[int, ...]) -> Field:
+        # Arrow's fixed-size lists can be neither empty nor this long, even as complex pairs.
+        fixed = 0 < math.prod(shape) < 2**30
+        return cls(np.dtype(dtype).name, shape if fixed else (None,) * len(shape), shape)
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype in TEXT_TYPES
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @property
+    def max_nbytes(self) -> int:
+        """An upper bound on one array of this field; 0 for text."""
+        return 0 if self.is_text else math.prod(self.max_shape) * np.dtype(self.dtype).itemsize
+
+    def stored_like(self, other: Field) -> bool:
+        """Whether the two have the same columns on disk."""
+        if self.varies and other.varies:
+            return (self.dtype, len(self.shape)) == (other.dtype, len(other.shape))
+        return (self.dtype, self.shape) == (other.dtype, other.shape)
+
+    def merge(self, other: Field) -> Field:
+        """The narrowest field that holds both. Raises ValueError if there is none."""
+        if self == other:
+            return self
+        if self.is_text or other.is_text:
+            raise ValueError(f"it is {self.dtype} in some samples and {other.dtype} in others")
+        rank = max(len(self.shape), len(other.shape))
+        shape: tuple[int | None, ...] = (None,) * rank
+        if len(self.shape) == len(other.shape):
+            pairs = zip(self.shape, other.shape, strict=True)
+            shape = tuple(mine if mine == theirs else None for mine, theirs in pairs)
+        bounds = (field.max_shape + (1,) * (rank - len(field.shape)) for field in (self, other))
+        return Field(common_dtype(self.dtype, other.dtype).name, shape, tuple(map(max, *bounds)))
+
+    def __str__(self) -> str:
+        axes = zip(self.shape, self.max_shape, strict=True)
+        shape = ", ".join(f"<={most}" if size is None else str(size) for size, most in axes)
+        return f"{self.dtype} ({shape})" if shape else self.dtype
+
+
+def common_dtype(*dtypes: DTypeLike) -> np.dtype[Any]:
+    """The type that holds all of `dtypes`. Unlike in NumPy, integers never force float64."""
+    types = [np.dtype(dtype).newbyteorder("=") for dtype in dtypes]
+    inexact = [dtype for dtype in types if dtype.kind in "fc"]
+    if inexact:
+        return np.result_type(*inexact, *([np.float32] if len(inexact) < len(types) else []))
+    common = np.result_type(*types)
+    return np.dtype(np.int64) if common.kind == "f" else common  # uint64 beside a signed type
+
+
+def exact_cast(array: Array, dtype: DTypeLike) -> Array:
+    """Cast, or raise ValueError if a value would change by more than the target's rounding."""
+    target = np.dtype(dtype)
+    if np.can_cast(array.dtype, target):
+        return array.astype(target, copy=False)
+    with np.errstate(all="ignore"):
+        cast = array.astype(target)
+        changed = np.isinf(cast) & ~np.isinf(array) if target.kind in "fc" else cast != array
+    if changed.any():
+        raise ValueError(f"the value {array[changed][0]} does not fit {target.name}")
+    return cast
+
+
+def as_value(value: object) -> Value:
+    """Turn a number, text, list, array or CPU tensor into what a shard stores."""
+    if isinstance(value, str | bytes):
+        return value
+    if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
+        value = value.detach().cpu().resolve_conj()
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"it cannot be made an array ({error})") from None
+    if array.dtype.name not in NUMBER_TYPES:
+        raise ValueError(
+            f"it is a {type(value).__name__} that NumPy reads as {array.dtype}; "
+            "store numbers, arrays of numbers, one string or bytes"
+        )
+    return array
+
+
+def is_internal(name: str) -> bool:
+    return name.startswith(INTERNAL_PREFIX)
+
+
+def shape_key(name: str) -> str:
+    """Where the true shapes of a varying field go, in a batch and in an Arrow shard."""
+    return f"{name}_shape"
+
+
+def public(fields: Mapping[str, Field]) -> dict[str, Field]:
+    return {name: field for name, field in fields.items() if not is_internal(name)}
