@@ -12,7 +12,9 @@ def parse_size(size: int | str) -> int:
         number, prefix, binary = match.groups()
         if nbytes := int(float(number) * (1024 if binary else 1000) ** _POWERS[prefix or ""]):
             return nbytes
-    raise ValueError(f"{size!r} is not a positive size. Give bytes, or text like '2GB' or '512MiB'.")
+    raise ValueError(
+        f"{size!r} is not a positive size. Give bytes, or text like '2GB' or '512MiB'."
+    )
 
 
 def format_size(nbytes: float) -> str:

@@ -1,0 +1,61 @@
+"""Ask the disk for exactly the bytes about to be copied, while the page cache is cold.
+
+Left alone, each page fault waits for the disk and reads around itself, which in a shuffled order
+is slow and mostly waste. Advice is itself waste once the cache is warm, so it stops when reading
+has caused no I/O for a while, and resumes when it does.
+"""
+
+import sys
+
+import numpy as np
+
+from shardloader.mapping import address_of, advise
+from shardloader.schema import Array
+
+_STEP = 128 << 10  # The kernel cuts each request down to the device's readahead size.
+_PAGE = 4096
+_QUIET_READS = 3
+
+if sys.platform == "win32":
+
+    def _disk_activity() -> int:
+        return 0
+
+else:
+    import resource
+
+    def _disk_activity() -> int:
+        usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+        return usage.ru_inblock + usage.ru_majflt
+
+
+class CacheWatch:
+    def __init__(self) -> None:
+        self._activity = -1
+        self._quiet_reads = 0
+
+    def is_cold(self) -> bool:
+        """Call once before each read."""
+        activity = _disk_activity()
+        self._quiet_reads = self._quiet_reads + 1 if activity == self._activity else 0
+        self._activity = activity
+        return self._quiet_reads < _QUIET_READS
+
+
+def request_ranges(addresses: Array, nbytes: int) -> None:
+    for address in addresses.tolist():
+        for done in range(0, nbytes, _STEP):
+            advise(address + done, min(_STEP, nbytes - done), "MADV_WILLNEED")
+
+
+def request_view(view: Array) -> None:
+    """Request the pages under a box cut from a C-ordered array, and not those between."""
+    if not view.size:
+        return
+    starts, run = np.array([address_of(view)], np.int64), view.itemsize
+    for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        if len(starts) == 1 and stride - run < _PAGE:
+            run += (size - 1) * stride
+        else:
+            starts = np.add.outer(np.arange(size) * stride, starts).reshape(-1)
+    request_ranges(starts, run)

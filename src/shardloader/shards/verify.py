@@ -1,0 +1,40 @@
+"""The full check of a shard, which reads every byte. Opening checks only sizes and bounds."""
+
+from pathlib import Path
+
+import numpy as np
+
+from shardloader.errors import FormatError
+from shardloader.shards.containers import container_module
+from shardloader.shards.files import checksum
+from shardloader.shards.manifest import Manifest, Shard
+from shardloader.shards.reader import ShardReader
+
+_SAMPLES_AT_ONCE = 4096
+
+
+def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
+    """Raises FormatError unless the file is intact and the manifest describes it truly."""
+    path = folder / shard.file
+    reader = ShardReader(folder, manifest, [shard])
+    if (found := checksum(path)) != shard.checksum:
+        raise FormatError(
+            f"{path} has the checksum {found}; the manifest says {shard.checksum}. "
+            "Copy or convert it again."
+        )
+    try:
+        layout = container_module(path).read_layout(path, reader.fields, validate=True)
+    except (KeyError, OSError, ValueError) as error:
+        raise FormatError(f"{path} is not a valid shard ({error}). Convert it again.") from None
+    if layout != (shard.blocks, shard.extents):
+        raise FormatError(
+            f"{path} is intact, but its columns are not where the manifest says. "
+            "Copy the manifest again."
+        )
+    for first in range(0, len(reader), _SAMPLES_AT_ONCE):
+        selection = reader.select(np.arange(first, min(first + _SAMPLES_AT_ONCE, len(reader))))
+        for name, field in reader.fields.items():
+            if field.is_text:
+                selection.texts(name)
+            elif field.varies:
+                selection.views(name)

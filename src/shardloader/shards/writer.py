@@ -1,0 +1,234 @@
+"""Write one shard in bounded memory, and bring several shards to one schema."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardloader.errors import SourceError
+from shardloader.schema import Array, Field, Value, as_value, exact_cast, shape_key
+from shardloader.shards.columns import encode
+from shardloader.shards.containers import container_module
+from shardloader.shards.files import checksum, publish
+from shardloader.shards.manifest import Manifest, Shard, fields_from_json, fields_to_json
+from shardloader.shards.reader import ShardReader
+
+# A block is held in memory until it is full. The count bounds the overhead of tiny samples.
+BLOCK_BYTES = 8 << 20
+BLOCK_SAMPLES = 16384
+
+
+@dataclass(frozen=True)
+class Written:
+    """A finished shard, with the fields as that one file stores them."""
+
+    shard: Shard
+    fields: dict[str, Field]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shard": vars(self.shard), "fields": fields_to_json(self.fields)}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Written:
+        return cls(Shard(**document["shard"]), fields_from_json(document["fields"]))
+
+    def samples(self, folder: Path) -> Iterator[dict[str, Value]]:
+        manifest = Manifest("", self.fields, [self.shard])
+        reader = ShardReader(folder, manifest)
+        for index in range(len(reader)):
+            yield {name: reader.value(name, index) for name in self.fields}
+
+
+class ShardWriter:
+    """Streams samples into a hidden file, which gets its name `path` in `finish`.
+
+    `fields` is the expected schema. A sample that needs a wider one makes the writer start over
+    from what it has written, so a correct guess saves time and a wrong one costs nothing else.
+    """
+
+    def __init__(
+        self, path: Path, fields: Mapping[str, Field] | None = None, split: str | None = None
+    ) -> None:
+        self.samples = 0
+        self.nbytes = 0
+        self._path, self._split = path, split
+        self._fields = dict(fields or {})
+        self._block: list[dict[str, Value]] = []
+        self._block_bytes = 0
+        self._container: Any = None
+        self._partial = path
+        self._hidden_files: list[Path] = []
+
+    def __enter__(self) -> ShardWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # A full disk fails the last flush too.
+            if self._container:
+                self._container.close()
+        for path in self._hidden_files:
+            with suppress(OSError):
+                path.unlink()
+
+    def add(self, sample: Mapping[str, object]) -> None:
+        """Raises SourceError, and stores nothing, if the sample cannot join those before it."""
+        values = {}
+        for name, value in sample.items():
+            if not isinstance(name, str) or not name or not name.isprintable():
+                raise SourceError(f"{name!r} cannot name a field. Use printable, non-empty text.")
+            with _blaming(name):
+                values[name] = as_value(value)
+        fields = self._widened(values)
+        values = _cast(values, fields)
+        if any(not field.stored_like(fields[name]) for name, field in self._fields.items()):
+            self._start_over(fields)
+        self._fields = fields
+        self._append(values)
+
+    def finish(self) -> Written:
+        if not self.samples:
+            raise ValueError(f"{self._path} would hold no samples")
+        written = self._seal(self._path.name)
+        publish(self._partial, self._path)
+        return written
+
+    def _widened(self, values: Mapping[str, Value]) -> dict[str, Field]:
+        if not values:
+            raise SourceError("It has no fields. Yield a dict with at least one.")
+        if self._fields and values.keys() != self._fields.keys():
+            raise SourceError(
+                f"It has the fields {sorted(values)}, but the others have {sorted(self._fields)}. "
+                "Give every sample the same fields."
+            )
+        found = {name: Field.of(value) for name, value in values.items()}
+        return _merged([self._fields, found])
+
+    def _start_over(self, fields: dict[str, Field]) -> None:
+        if not self.samples:
+            return
+        folder = self._path.parent
+        self._flush()
+        earlier = self._seal(self._partial.name)
+        try:
+            self._refill(earlier.samples(folder), fields)
+        except SourceError:  # The wider type cannot hold an earlier value: undo.
+            self._refill(earlier.samples(folder), earlier.fields)
+            raise
+
+    def _refill(self, samples: Iterator[dict[str, Value]], fields: dict[str, Field]) -> None:
+        if self._container:
+            self._container.close()
+        self._fields, self._container, self._block = fields, None, []
+        self.samples = self.nbytes = self._block_bytes = 0
+        for sample in samples:
+            self._append(_cast(sample, fields))
+
+    def _append(self, values: dict[str, Value]) -> None:
+        nbytes = sum(v.nbytes if isinstance(v, np.ndarray) else len(v) for v in values.values())
+        if self._block_bytes + nbytes > BLOCK_BYTES:
+            self._flush()
+        # A sample that waits is copied, since its maker may reuse the buffer for the next one.
+        alone = nbytes > BLOCK_BYTES // 2 and not self._block
+        self._block.append(
+            {
+                name: _contiguous(value, copy=not alone) if isinstance(value, np.ndarray) else value
+                for name, value in values.items()
+            }
+        )
+        self._block_bytes += nbytes
+        self.nbytes += nbytes
+        self.samples += 1
+        if alone or len(self._block) == BLOCK_SAMPLES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._block:
+            return
+        if self._container is None:
+            name = f".{self._path.name}.{secrets.token_hex(4)}.partial"
+            self._partial = self._path.with_name(name)
+            self._hidden_files.append(self._partial)
+            self._container = container_module(self._path).Container(self._partial, self._fields)
+        block, self._block, self._block_bytes = self._block, [], 0
+        self._container.append(
+            {
+                name: encode(field, [sample[name] for sample in block])
+                for name, field in self._fields.items()
+            }
+        )
+
+    def _seal(self, name: str) -> Written:
+        self._flush()
+        self._container.finish()
+        blocks, extents = container_module(self._path).read_layout(self._partial, self._fields)
+        nbytes = self._partial.stat().st_size
+        shard = Shard(name, self._split, nbytes, checksum(self._partial), blocks, extents)
+        return Written(shard, self._fields)
+
+
+def unify(folder: Path, written: Sequence[Written]) -> tuple[dict[str, Field], list[Shard]]:
+    """The schema that holds every shard's, after rewriting those stored in a narrower one."""
+    first_of_split: dict[str | None, Written] = {}
+    for one in written:
+        first = first_of_split.setdefault(one.shard.split, one)
+        if first.fields.keys() != one.fields.keys():
+            raise SourceError(
+                f"The samples of {one.shard.file} have the fields {sorted(one.fields)}, but those "
+                f"of {first.shard.file} have {sorted(first.fields)}. Give them the same fields."
+            )
+    fields = _merged([one.fields for one in written])
+    shards = []
+    for one in written:
+        if not all(field.stored_like(fields[name]) for name, field in one.fields.items()):
+            wanted = {name: fields[name] for name in one.fields}
+            with ShardWriter(folder / one.shard.file, wanted, one.shard.split) as writer:
+                writer._refill(one.samples(folder), wanted)
+                one = writer.finish()
+        shards.append(one.shard)
+    return fields, shards
+
+
+def _merged(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
+    fields: dict[str, Field] = {}
+    for schema in schemas:
+        for name, field in schema.items():
+            if fields.setdefault(name, field) != field:
+                with _blaming(name):
+                    fields[name] = fields[name].merge(field)
+    for name, field in fields.items():
+        if field.varies and shape_key(name) in fields:
+            raise SourceError(
+                f"Field {name!r} varies in shape, so the name {shape_key(name)!r} is needed for "
+                "its shapes. Rename that field."
+            )
+    return fields
+
+
+def _cast(values: Mapping[str, Value], fields: Mapping[str, Field]) -> dict[str, Value]:
+    cast: dict[str, Value] = {}
+    for name, value in values.items():
+        with _blaming(name):
+            if isinstance(value, str):
+                value = value.encode()
+            elif isinstance(value, np.ndarray):
+                value = exact_cast(value, fields[name].dtype)
+            cast[name] = value
+    return cast
+
+
+def _contiguous(array: Array, *, copy: bool) -> Array:
+    return array.copy() if copy or not array.flags.c_contiguous else array
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SourceError(f"Field {name!r} cannot be stored: {error}.") from None

@@ -1,0 +1,56 @@
+"""Shard folders and datasets that many tests need."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from shardloader.shards.manifest import SUFFIXES, Manifest
+from shardloader.shards.writer import ShardWriter, unify
+
+
+def write_shards(folder, samples, container="arrow", per_shard=16, classes=()):
+    """Store a list of samples, or a dict of such lists by split, with exact control of shards."""
+    folder = Path(folder)
+    folder.mkdir(parents=True)
+    written = []
+    for split, members in (samples if isinstance(samples, dict) else {None: samples}).items():
+        for first in range(0, len(members), per_shard):
+            path = folder / f"{len(written):05}{SUFFIXES[container]}"
+            with ShardWriter(path, split=split) as writer:
+                for sample in members[first : first + per_shard]:
+                    writer.add(sample)
+                written.append(writer.finish())
+    Manifest(container, *unify(folder, written), list(classes)).save(folder)
+    return folder
+
+
+class Numbered:
+    """Every value of sample i is i, so a wrong or overwritten batch shows."""
+
+    def __init__(self, length=40, width=20_000):
+        self.length, self.width = length, width
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        index = range(self.length)[index]
+        image = np.full(self.width, index, np.float32)
+        return {"key": f"case{index}", "image": image, "label": index}
+
+
+def numbered_shards(folder, length=40, width=20_000, **options):
+    return write_shards(folder, list(Numbered(length, width)), **options)
+
+
+def checked_labels(batches):
+    """The labels of batches of Numbered samples, after checking every value in them."""
+    labels = []
+    for batch in batches:
+        assert torch.equal(
+            batch["image"], batch["label"][:, None].expand_as(batch["image"]).float()
+        )
+        assert batch["key"] == [f"case{label}" for label in batch["label"].tolist()]
+        labels += batch["label"].tolist()
+    return labels
