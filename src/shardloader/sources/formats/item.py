@@ -1,0 +1,90 @@
+"""What the readers take and give."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shardloader.schema import NUMBER_TYPES, Array
+
+Kind = Literal["volume", "picture", "array"]
+
+GET_IT_AGAIN = "Copy or export it again"
+
+
+@dataclass(frozen=True)
+class Item:
+    """One volume, picture or array file, or one DICOM series."""
+
+    format: str
+    name: str  # The posix path under the root, without its extension.
+    path: Path  # What messages name: the file, or the series' folder.
+    files: tuple[Path, ...]  # Every file that is read; a header comes before its data.
+    subject: str | None = None  # A hash of the DICOM patient id.
+
+
+@dataclass
+class Found:
+    """A folder's files, sorted out. The text beside a path is the reason, without the path."""
+
+    items: list[Item] = field(default_factory=list)
+    ignored: list[tuple[Path, str]] = field(default_factory=list)
+    problems: list[tuple[Path, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], dtype: DTypeLike) -> ArrayInfo:
+        """With plain integers and native byte order. Refuses what a shard cannot hold."""
+        native = np.dtype(dtype).newbyteorder("=")
+        if native.name not in NUMBER_TYPES:
+            raise Refusal(f"holds values of type {native}", "Save it with a plain number type")
+        if any(size < 0 for size in shape):
+            raise Refusal(f"has a damaged header, which gives the shape {shape}")
+        return cls(tuple(map(int, shape)), np.dtype(native.name))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Header:
+    """What `read` will return for an item. Each warning starts with the item's path."""
+
+    kind: Kind
+    arrays: dict[str, ArrayInfo]
+    affine: Array | None = None
+    warnings: tuple[str, ...] = ()
+    picture_mode: str | None = None  # grey, grey-alpha, rgb, rgba, cmyk or palette
+
+
+@dataclass(frozen=True)
+class Colours:
+    """How a picture's colours are wanted. Other kinds ignore it."""
+
+    rgb: bool = False
+    raw_palette: bool = False
+
+
+class Refusal(Exception):
+    """Why a file cannot be read. `cause` continues a sentence that starts with the file's name."""
+
+    def __init__(self, cause: str, way_out: str = GET_IT_AGAIN) -> None:
+        super().__init__(f"{cause}. {way_out}")
+
+
+def name_under(root: Path, path: Path, extension: str = "") -> str:
+    """`path` as an item's name. The root itself goes by its own name."""
+    parts = path.parts[len(root.parts) :]
+    name = "/".join(parts) or root.resolve().name or "root"
+    return name[: len(name) - len(extension)]

@@ -1,0 +1,132 @@
+"""NIfTI-1, NIfTI-2 and Analyze. nibabel interprets the header; the voxels are inflated here."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+
+from shardloader.extras import require
+from shardloader.schema import Array
+from shardloader.sources.formats import contents, volumes
+from shardloader.sources.formats.item import Colours, Header, Item, Refusal
+
+_SILENT = logging.Logger("nibabel's header repairs", logging.CRITICAL + 1)
+_CIFTI_INTENTS = range(3000, 3100)
+_UNITS = {1: ("metres", 1000.0), 3: ("micrometres", 0.001)}
+
+
+@dataclass(frozen=True)
+class _Voxels:
+    """Where the voxels lie and how they are stored."""
+
+    path: Path
+    gzipped: bool
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    colours: int
+    scaling: tuple[float, float] | None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.colours * self.dtype.itemsize
+
+
+def read_header(item: Item) -> Header:
+    header, voxels = _parse(item)
+    shape = (*(*voxels.shape, 1, 1)[: max(3, len(voxels.shape))], voxels.colours)
+    dtype = volumes.scaled_dtype(voxels.dtype) if voxels.scaling else voxels.dtype
+    if isinstance(header, nibabel.Nifti1Header):
+        described = volumes.volume_header(shape, dtype, *_nifti_affine(header))
+    else:
+        described = volumes.volume_header(shape, dtype, *_analyze_affine(header, item))
+    contents.check_length(voxels.path, voxels.offset + voxels.nbytes, voxels.gzipped)
+    return described
+
+
+def read(item: Item, colours: Colours) -> dict[str, Array]:
+    _, voxels = _parse(item)
+    data = contents.read_bytes(voxels.path, voxels.offset, voxels.nbytes, voxels.gzipped)
+    flat = data.view(voxels.dtype)
+    flat = volumes.scale(flat, *voxels.scaling) if voxels.scaling else volumes.native(flat)
+    shape = (*voxels.shape, 1, 1)[: max(3, len(voxels.shape))]
+    array = flat.reshape((voxels.colours, *shape), order="F")
+    return {"image": volumes.channels_first(np.moveaxis(array, 0, -1))}
+
+
+def _parse(item: Item) -> tuple[Any, _Voxels]:
+    start, gzipped = contents.first_bytes(item.files[0], 540)
+    paired = item.format == "analyze"
+    header = _header_from(start, paired)
+    if isinstance(header, nibabel.Nifti1Header) and int(header["intent_code"]) in _CIFTI_INTENTS:
+        raise Refusal("is a CIFTI file, which is not a volume", "Export its data as .npy")
+    offset = int(header.get_data_offset())
+    if paired:
+        gzipped = contents.first_bytes(item.files[1], 1)[1]
+    elif offset == 0:  # Some writers leave it unset.
+        offset = int(header.single_vox_offset)
+    if offset < 0:
+        raise Refusal(f"has a damaged header, which puts the voxels at byte {offset}")
+    shape = tuple(map(int, header.get_data_shape()))
+    volumes.volume_shape(shape)
+    dtype = header.get_data_dtype()
+    if dtype.names:  # RGB or RGBA, which the standard exempts from scaling.
+        stored = (np.dtype(np.uint8), len(dtype.names), None)
+        return header, _Voxels(item.files[paired], gzipped, offset, shape, *stored)
+    return header, _Voxels(item.files[paired], gzipped, offset, shape, dtype, 1, _scaling(header))
+
+
+def _header_from(start: bytes, paired: bool) -> Any:
+    kind: Any
+    if start[4:8] in (b"n+2\0", b"ni2\0"):
+        kind = nibabel.nifti2.Nifti2PairHeader if paired else nibabel.Nifti2Header
+    elif start[344:348] in (b"n+1\0", b"ni1\0"):
+        kind = nibabel.nifti1.Nifti1PairHeader if paired else nibabel.Nifti1Header
+    elif paired and start[:4] in (b"\x5c\x01\0\0", b"\0\0\x01\x5c"):
+        kind = nibabel.Spm2AnalyzeHeader
+    elif len(start) < 348:
+        raise Refusal(f"is truncated or not NIfTI: {len(start)} bytes are too few for a header")
+    else:
+        raise Refusal("is not a NIfTI or Analyze file: its header has no signature")
+    contents.check_holds(kind.sizeof_hdr, len(start))
+    header = kind(start[: kind.sizeof_hdr], check=False)
+    header.check_fix(logger=_SILENT, error_level=40)
+    return header
+
+
+def _scaling(header: Any) -> tuple[float, float] | None:
+    if isinstance(header, nibabel.Nifti1Header) and np.isnan(header["scl_inter"]):
+        header["scl_inter"] = 0
+    slope, intercept = header.get_slope_inter()
+    scaling = (1.0 if slope is None else float(slope), float(intercept or 0))
+    return None if scaling == (1, 0) else scaling
+
+
+def _nifti_affine(header: Any) -> tuple[Array, list[str]]:
+    affine, warnings = header.get_best_affine(), []
+    if not header["sform_code"] and not header["qform_code"]:
+        warnings.append("has neither sform nor qform, so its orientation is a guess (LAS, centred)")
+    elif header["sform_code"] and header["qform_code"]:
+        qform_handedness = -1 if header["pixdim"][0] < 0 else 1
+        if np.linalg.det(affine[:3, :3]) * qform_handedness < 0:
+            warnings.append("has an sform and a qform that mirror each other; the sform is used")
+    if unit := _UNITS.get(int(header["xyzt_units"]) & 7):
+        affine[:3] *= unit[1]
+        warnings.append(f"is measured in {unit[0]}; its affine is converted to millimetres")
+    return affine, warnings
+
+
+def _analyze_affine(header: Any, item: Item) -> tuple[Array, list[str]]:
+    if len(item.files) < 3:
+        warning = "is Analyze 7.5, which has no reliable orientation; left and right are a guess"
+        return header.get_best_affine(), [warning]
+    require("scipy.io", "resample")  # SPM keeps the affine in a MATLAB file.
+    names = dict(zip(("header", "image", "mat"), map(str, item.files), strict=True))
+    kind: Any = nibabel.Spm2AnalyzeImage
+    return kind.from_file_map(kind.make_file_map(names)).affine, []

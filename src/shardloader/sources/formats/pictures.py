@@ -1,0 +1,105 @@
+"""PNG, JPEG and the other everyday picture formats, through Pillow."""
+
+from __future__ import annotations
+
+import io
+from typing import IO, Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from shardloader.schema import Array
+from shardloader.sources.formats import contents, pixels
+from shardloader.sources.formats.item import Colours, Header, Item, Refusal
+
+_MODES = {
+    **dict.fromkeys(("1", "L", "I", "I;16", "I;16B", "I;16L", "F"), "grey"),
+    **dict.fromkeys(("P", "PA"), "palette"),
+    "LA": "grey-alpha",
+    "RGB": "rgb",
+    "YCbCr": "rgb",
+    "RGBA": "rgba",
+    "CMYK": "cmyk",
+}
+# Pillow keeps only the high byte of 16-bit colour. These raw modes pick the low one instead.
+_LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
+# More pixels than this for each byte of the file cannot be true.
+_MOST_PIXELS_A_BYTE = {"png": 8 * contents.BEST_DEFLATE_RATIO, "jpeg": 2048, "bmp": 128, "ppm": 8}
+
+
+def read_header(item: Item) -> Header:
+    with item.path.open("rb") as file:
+        image = _open(file, item)
+        mode = _MODES[image.mode]
+        stored_shape = (pixels.CHANNELS[mode], image.height, image.width)
+        lossy = _raw_mode(image) == "LA;16B"
+        warnings = ("has 16-bit grey with alpha, of which 8 bits are kept",) if lossy else ()
+        return pixels.picture_header(
+            mode, stored_shape, _dtype(image), _orientation(image), warnings
+        )
+
+
+def read(item: Item, colours: Colours) -> dict[str, Array]:
+    data = item.path.read_bytes()
+    if item.format == "png":
+        _open(io.BytesIO(data), item).verify()  # Decoding alone skips the checksums.
+    image = _open(io.BytesIO(data), item)
+    orientation, dtype, low_mode = _orientation(image), _dtype(image), _low_byte_mode(image)
+    raw = colours.raw_palette and image.mode in ("P", "1")
+    if not raw and image.mode == "1":
+        image = image.convert("L")
+    elif not raw and image.mode in ("P", "PA", "CMYK", "YCbCr"):
+        image = image.convert("RGB")
+    array = np.array(image).astype(dtype, copy=False)
+    if low_mode:
+        low = _open(io.BytesIO(data), item)
+        low.tile = [_with_raw_mode(low.tile[0], low_mode)]
+        array = array << 8 | np.asarray(low)
+    array = pixels.upright(np.moveaxis(np.atleast_3d(array), 2, 0), orientation)
+    return {"image": pixels.as_rgb(array) if colours.rgb and not raw else array}
+
+
+def _open(file: IO[bytes], item: Item) -> Any:
+    """Skips Image.open, whose fixed limit on pixels would override the caller's on bytes."""
+    name = item.format.upper()
+    Image.preinit()
+    if name not in Image.OPEN:
+        Image.init()
+    image: Any = Image.OPEN[name][0](file, "")
+    if image.mode not in _MODES:
+        raise Refusal(f"has the colour mode {image.mode}", "Save it as RGB or grey")
+    if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO adds only previews.
+        raise Refusal("is an animation", "Save its frames as separate pictures or one TIFF")
+    size, most = item.path.stat().st_size, _MOST_PIXELS_A_BYTE.get(item.format)
+    if most and image.width * image.height > size * most:
+        raise Refusal(
+            f"is truncated or has a damaged header: {size:,} bytes cannot hold "
+            f"{image.width} x {image.height} pixels"
+        )
+    return image
+
+
+def _dtype(image: Any) -> str:
+    if image.mode.startswith("I") or _low_byte_mode(image):
+        return "uint16"  # None of these formats has wider integers, whatever Pillow's mode.
+    return "float32" if image.mode == "F" else "uint8"
+
+
+def _orientation(image: Any) -> int:
+    try:
+        # PNG's own getexif would decode the picture, to look for a late chunk.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Broken EXIF is common, and viewers show such pictures as stored.
+        return 1
+
+
+def _raw_mode(image: Any) -> str:
+    return str(image.tile[0][3]) if image.format == "PNG" and image.tile else ""
+
+
+def _low_byte_mode(image: Any) -> str | None:
+    return _LOW_BYTES.get(_raw_mode(image))
+
+
+def _with_raw_mode(tile: Any, mode: str) -> Any:
+    return tile._replace(args=mode) if hasattr(tile, "_replace") else (*tile[:3], mode)

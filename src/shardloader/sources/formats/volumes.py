@@ -1,0 +1,86 @@
+"""What every volume format shares: axis order, scaling and the affine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shardloader.schema import Array
+from shardloader.sources.formats.item import ArrayInfo, Header, Refusal
+
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+NO_GEOMETRY = "has no position or orientation, so its affine holds only the voxel size"
+
+
+def volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """(X, Y, Z, anything...) as (C, X, Y, Z)."""
+    if not shape or min(shape) < 1:
+        raise Refusal(f"has no voxels: its header gives the shape {tuple(map(int, shape))}")
+    spatial = (*map(int, shape[:3]), 1, 1)[:3]
+    return (math.prod(map(int, shape[3:])), *spatial)
+
+
+def channels_first(array: Array) -> Array:
+    """The (C, X, Y, Z) view of (X, Y, Z, anything...); the 4th axis runs fastest within C."""
+    channels, *spatial = volume_shape(array.shape)
+    return np.moveaxis(array.reshape((*spatial, channels), order="F"), -1, 0)
+
+
+def native(array: Array) -> Array:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def scaled_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    stored = np.dtype(dtype).newbyteorder("=")
+    return stored if stored.kind in "fc" else np.dtype(np.float32)
+
+
+def scale(flat: Array, slope: float, intercept: float) -> Array:
+    """Real-world values. Computed in double precision, in pieces that stay in the cache."""
+    scaled = np.empty(flat.shape, scaled_dtype(flat.dtype))
+    step = 1 << 15
+    with np.errstate(over="raise", invalid="ignore"):
+        for start in range(0, len(flat), step):
+            piece = flat[start : start + step].astype(np.result_type(flat.dtype, np.float64))
+            piece *= slope
+            piece += intercept
+            scaled[start : start + step] = piece
+    return scaled
+
+
+def spacing_affine(spacing: Iterable[float]) -> Array:
+    sizes = [abs(size) if math.isfinite(size) and size else 1.0 for size in spacing]
+    return np.diag([*[*sizes, 1.0, 1.0, 1.0][:3], 1.0])
+
+
+def affine_from_axes(axes: Array, origin: Array) -> Array:
+    """The affine for one world step per row of `axes`. A lone slice gets its normal, 1 mm long."""
+    affine = np.eye(4)
+    steps = axes[:3, :3]
+    affine[: steps.shape[1], : len(steps)] = steps.T
+    affine[: len(origin[:3]), 3] = origin[:3]
+    normal = np.cross(affine[:3, 0], affine[:3, 1])
+    if steps.shape == (2, 3) and normal.any():
+        affine[:3, 2] = normal / np.linalg.norm(normal)
+    return affine
+
+
+def volume_header(
+    shape: Sequence[int], dtype: DTypeLike, affine: Array, warnings: Iterable[str] = ()
+) -> Header:
+    """The header for an array of (X, Y, Z, anything...)."""
+    notes = list(warnings)
+    if sum(size > 1 for size in shape[3:]) > 1:
+        merged = " x ".join(map(str, shape[3:]))
+        notes.append(f"has {merged} values a voxel, stored as channels with the first axis fastest")
+    if not np.isfinite(affine).all():
+        affine = spacing_affine(np.linalg.norm(affine[:3, :3], axis=0))
+        notes.append("has an affine that is not finite, so only the voxel size is kept")
+    elif np.linalg.det(affine[:3, :3]) == 0:
+        notes.append("has a singular affine, so it cannot be reoriented or resampled")
+    image = ArrayInfo.of(volume_shape(shape), dtype)
+    return Header("volume", {"image": image}, affine.astype(np.float64) + 0.0, tuple(notes))
