@@ -13,7 +13,7 @@ import numpy as np
 from shardloader.schema import Array
 from shardloader.sources.formats.item import Refusal
 
-GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b\x08"
 BEST_DEFLATE_RATIO = 1032
 _CHUNK = 1 << 20
 _LONGEST_FOOTER = 1 << 20  # MGZ files keep their history after the voxels.

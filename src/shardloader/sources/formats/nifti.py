@@ -68,7 +68,7 @@ def _parse(item: Item) -> tuple[Any, _Voxels]:
         raise Refusal("is a CIFTI file, which is not a volume", "Export its data as .npy")
     offset = int(header.get_data_offset())
     if paired:
-        gzipped = contents.first_bytes(item.files[1], 1)[1]
+        gzipped = contents.first_bytes(item.files[1])[1]
     elif offset == 0:  # Some writers leave it unset.
         offset = int(header.single_vox_offset)
     if offset < 0:

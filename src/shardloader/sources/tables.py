@@ -1,0 +1,242 @@
+"""Label tables: which row is the header, which columns are meant, and what their cells hold."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardloader.errors import SourceError
+from shardloader.sources import numerals
+from shardloader.sources.sheets import Row, Sheet, read_sheets
+
+Cell = str | int | float | None
+
+_ID_NAMES = re.compile(
+    r"(subject|subj|participant|patient|case|sample|image|img|scan|series|study|file|record)"
+    r"(id|uid|instanceuid|name|path|number|no)?|id|uid|key|name|path|ptid"
+)
+_ID_ENDING = re.compile(r"(?i:[\W_]u?id)$|[a-z0-9](U?ID|Id)$")
+_LABEL_NAMES = re.compile(
+    r"(label|class|target|category|diagnosis|dx|group|outcome)(s|es|name|id)?|y"
+)
+_TITLE_ROWS_AT_MOST = 50
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` maps an id to its label column and requested columns; None is an empty cell."""
+
+    id_column: str
+    label_column: str | None
+    column_names: list[str]
+    rows: dict[str, dict[str, Cell]]
+    warnings: tuple[str, ...] = ()
+
+
+def read_table(
+    path: Path,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    columns: Sequence[str] = (),
+    *,
+    need_label: bool = True,
+) -> Table:
+    """Read a CSV, TSV or xlsx table. Columns that are not named are guessed, if only one fits."""
+    named = [name for name in (id_column, label_column, *columns) if name]
+    sheet, start, warnings = _find_header(path, named)
+    header = [" ".join(name.split()) for name in sheet.rows[start][1]]
+    body = _body(path, sheet, start)
+
+    label_at = _locate(path, header, label_column) if label_column else None
+    id_at = _locate(path, header, id_column) if id_column else _guess_id(path, header, label_at)
+    if label_at is None:
+        label_at = _guess_label(path, header, id_at, need_label)
+    wanted = {name: _locate(path, header, name) for name in columns}
+    if label_at is not None:
+        label_column = label_column or header[label_at]
+        wanted = {label_column: label_at, **wanted}
+
+    if nameless := [line for line, cells in body if not cells[id_at]]:
+        warnings.append(f"{path} has no id on line {_some(nameless)}; passed over.")
+    body = [row for row in body if row[1][id_at]]
+    if not body:
+        raise SourceError(
+            f"{path} has a header ({_names(header)}) but no rows. Add one per sample."
+        )
+    values = {
+        name: _column(path, name, body, at, sheet.delimiter, warnings)
+        for name, at in wanted.items()
+    }
+    rows = _by_id(path, body, id_at, values, warnings)
+    return Table(header[id_at], label_column, list(filter(None, header)), rows, tuple(warnings))
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_.:#-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _names_an_id(name: str) -> bool:
+    folded = _fold(name)
+    fits = _ID_NAMES.fullmatch(folded) or _ID_ENDING.search(name)
+    return bool(fits) and not _LABEL_NAMES.fullmatch(folded)
+
+
+def _has_known_name(cells: list[str]) -> bool:
+    """Further right, a word such as "patient" is more likely a label than a column's name."""
+    first = next(filter(None, cells))
+    return _names_an_id(first) or any(_LABEL_NAMES.fullmatch(_fold(cell)) for cell in cells)
+
+
+def _find_header(path: Path, named: list[str]) -> tuple[Sheet, int, list[str]]:
+    """The sheet and row that look most like a header; the first among equals."""
+    sheets = read_sheets(path)
+    if not sheets:
+        raise SourceError(f"{path} is empty. It needs a header row, then one row per sample.")
+    candidates = []
+    for sheet in sheets:
+        usual_width = Counter(len(cells) for _, cells in reversed(sheet.rows)).most_common(1)[0][0]
+        for index, (_, cells) in enumerate(sheet.rows[:_TITLE_ROWS_AT_MOST]):
+            folded = set(map(_fold, cells)) - {""}
+            score = (
+                len(folded) > 1,
+                sum(_fold(name) in folded for name in named),
+                len(cells) >= usual_width,
+                not any(map(numerals.is_number, cells)) and _has_known_name(cells),
+            )
+            candidates.append((score, sheet, index))
+    _, sheet, start = max(candidates, key=lambda candidate: candidate[0])
+    warnings = list(sheet.warnings)
+    if len(sheets) > 1:
+        warnings.append(f"{path} has {len(sheets)} sheets; only {sheet.name!r} is read.")
+    return sheet, start, warnings
+
+
+def _body(path: Path, sheet: Sheet, start: int) -> list[Row]:
+    """The rows under the header, all as wide as it. Joined tables repeat their header."""
+    header = sheet.rows[start][1]
+    body = []
+    for line, cells in sheet.rows[start + 1 :]:
+        if len(cells) > len(header) and sheet.delimiter:
+            raise SourceError(
+                f"{path}, line {line}: there are {len(cells)} cells, but the header "
+                f"({_names(header)}) has {len(header)}. Name every column, and put quotes "
+                f"around cells that hold a {sheet.delimiter!r}."
+            )
+        if cells != header:
+            body.append((line, cells + [""] * (len(header) - len(cells))))
+    return body
+
+
+def _locate(path: Path, header: list[str], name: str) -> int:
+    matches = [at for at, cell in enumerate(header) if cell == name]
+    matches = matches or [at for at, cell in enumerate(header) if _fold(cell) == _fold(name)]
+    if len(matches) > 1:
+        raise SourceError(f"{path} has {len(matches)} columns named {name!r}. Rename all but one.")
+    if not matches:
+        raise SourceError(f"{path} has no column {name!r}. Choose among {_names(header)}.")
+    return matches[0]
+
+
+def _guess_id(path: Path, header: list[str], label_at: int | None) -> int:
+    others = [at for at, name in enumerate(header) if name and at != label_at]
+    fits = [at for at in others if header[at] == "participant_id"]  # Fixed by BIDS.
+    fits = fits or [at for at in others if _names_an_id(header[at])]
+    if not fits and (label_at is not None or len(others) == 2):
+        fits = [at for at in others if not _LABEL_NAMES.fullmatch(_fold(header[at]))]
+    if len(fits) != 1:
+        raise SourceError(
+            f"{path} does not make clear which column names the samples: it has {_names(header)}. "
+            "Pass --id-column (and add a header row if it has none)."
+        )
+    return fits[0]
+
+
+def _guess_label(path: Path, header: list[str], id_at: int, needed: bool) -> int | None:
+    others = [at for at, name in enumerate(header) if name and at != id_at]
+    fits = [at for at in others if _fold(header[at]) == "label"]
+    fits = fits or [at for at in others if _LABEL_NAMES.fullmatch(_fold(header[at]))] or others
+    if len(fits) == 1:
+        return fits[0]
+    if not needed:
+        return None
+    if not others:
+        raise SourceError(
+            f"{path} has only the column {_names(header)}. Add one for the label, "
+            "separated by a comma, semicolon or tab."
+        )
+    raise SourceError(
+        f"{path} does not make clear which column is the label: it has {_names(header)}. "
+        "Pass --label-column."
+    )
+
+
+def _column(
+    path: Path, name: str, body: list[Row], at: int, delimiter: str, warnings: list[str]
+) -> list[Cell]:
+    cells = [unicodedata.normalize("NFC", row[at]) for _, row in body]
+    distinct = [cell for cell in dict.fromkeys(cells) if cell]
+    words = [cell for cell in distinct if not numerals.is_number(cell)]
+    if words == ["n/a"] != distinct and path.name == "participants.tsv":  # BIDS for "missing".
+        distinct.remove(words.pop())
+    if words:
+        warnings += _doubts_about_text(path, name, distinct, words)
+        return [cell or None for cell in cells]
+    marks = numerals.decimal_marks({cell for _, row in body[:1000] for cell in row})
+    if not marks and delimiter == ";":  # Semicolons separate where commas are decimal.
+        marks = {"," if any("," in cell for cell in distinct) else "."}
+    try:
+        numbers = dict(zip(distinct, numerals.parse_numbers(distinct, marks), strict=True))
+    except ValueError as error:
+        cause, cell = error.args
+        raise SourceError(
+            f"{path}, line {body[cells.index(cell)][0]}: {cell!r} in column {name!r} {cause}. "
+            "Write the numbers as in 1234.5, or save the table as .xlsx."
+        ) from None
+    return [numbers.get(cell) for cell in cells]
+
+
+def _doubts_about_text(path: Path, name: str, distinct: list[str], words: list[str]) -> list[str]:
+    doubts = []
+    if len(words) < len(distinct) and not all(map(str.isdigit, words)):
+        doubts.append(f"{path}: column {name!r} is text, not numbers, because of {_names(words)}.")
+    spellings = Counter(" ".join(word.casefold().split()) for word in words)
+    if alike := [word for word in words if spellings[" ".join(word.casefold().split())] > 1]:
+        doubts.append(f"{path}: column {name!r} has {_names(alike)}, which are kept apart.")
+    return doubts
+
+
+def _by_id(
+    path: Path, body: list[Row], id_at: int, values: dict[str, list[Cell]], warnings: list[str]
+) -> dict[str, dict[str, Cell]]:
+    rows: dict[str, dict[str, Cell]] = {}
+    first_line: dict[str, int] = {}
+    repeats, conflicts = [], []
+    for index, (line, cells) in enumerate(body):
+        key, row = cells[id_at], {name: column[index] for name, column in values.items()}
+        if key not in rows:
+            rows[key], first_line[key] = row, line
+        elif rows[key] == row:
+            repeats.append(key)
+        else:
+            conflicts.append(f"{key!r} (lines {first_line[key]} and {line})")
+    if conflicts:
+        raise SourceError(
+            f"{path} gives different values for the same id: {_some(conflicts)}. "
+            "Keep one row for each, or pass another --id-column."
+        )
+    if repeats:
+        warnings.append(f"{path} repeats {_names(dict.fromkeys(repeats))} with the same values.")
+    return rows
+
+
+def _names(names: Iterable[str]) -> str:
+    return _some([repr(name[:60]) for name in names if name])
+
+
+def _some(things: Sequence[object], most: int = 20) -> str:
+    more = f" and {len(things) - most} more" if len(things) > most else ""
+    return ", ".join(map(str, things[:most])) + more
