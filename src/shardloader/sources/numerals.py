@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
     # No leading zeros: 007 is a code, and must not merge with 7.
     whole = rf"(?:0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}}){{1,5}})"
-    number = rf"[-+\u2212]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d{{1,2}})?"
+    number = rf"[-+\u2212]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE](?:-\d+|\+?\d\d?))?"
     return re.compile(number, re.ASCII)
 
 

@@ -1,0 +1,1 @@
+"""DICOM: files are grouped into series, and a series' frames are stacked into one volume."""

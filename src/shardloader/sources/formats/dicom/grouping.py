@@ -1,0 +1,111 @@
+"""Which of a folder's DICOM files belong together, and what to call each series."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydicom.uid import UID
+
+from shardloader.sources.formats.dicom.files import open_header, values
+from shardloader.sources.formats.item import Found, Item, Refusal, name_under
+from shardloader.sources.formats.reading import explain
+from shardloader.sources.formats.signatures import extension_of, placeholder
+
+_SERIES_TAGS = ("PatientID", "StudyInstanceUID", "SeriesInstanceUID", "SeriesNumber")
+_PLACE_TAGS = ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
+_TAGS = (*_SERIES_TAGS, *_PLACE_TAGS, "SOPClassUID", "Modality", "ImageType", "NumberOfFrames")
+_SLICED_MODALITIES = ("CT", "MR", "PT")
+# They have pixels, but would be misread as scans.
+_NOT_SCANS = {"SEG": "a DICOM segmentation; export it as NIfTI", "RTDOSE": "a DICOM dose grid"}
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    patient: str
+    series: tuple[str, ...]  # Ends with the series number.
+    stacks: bool  # False for radiographs, clips and screenshots, which each stand alone.
+    localizer: bool
+
+
+def group_series(root: Path, paths: Sequence[Path]) -> Found:
+    found = Found()
+    series: dict[tuple[str, ...], list[_File]] = defaultdict(list)
+    for path in paths:
+        try:
+            file = _identify(path)
+        except Exception as error:  # pydicom raises every kind there is.
+            found.problems.append((path, explain(error, "DICOM") + "."))
+            continue
+        if isinstance(file, str):
+            found.ignored.append((path, file))
+        else:
+            series[file.series].append(file)
+
+    groups: list[list[_File]] = []
+    for files in series.values():
+        stack = [file for file in files if file.stacks]
+        if any(not file.localizer for file in stack):
+            reason = "a localizer inside a DICOM series"
+            found.ignored += [(file.path, reason) for file in stack if file.localizer]
+            stack = [file for file in stack if not file.localizer]
+        groups += [[file] for file in files if not file.stacks] + ([stack] if stack else [])
+
+    numbers = Counter(group[0].series[-1] for group in groups if len(group) > 1)
+    alone = len(groups) == 1 and not (found.problems and len(groups[0]) == 1)
+    found.items = [_item(root, group, alone, numbers) for group in groups]
+    return found
+
+
+def _identify(path: Path) -> _File | str:
+    """The file's place in a series, or the reason why it is not an image."""
+    with path.open("rb") as file:
+        if cause := placeholder(file.read(256)):
+            raise Refusal(cause)
+    dataset, bytes_left = open_header(path, (*_TAGS, "Rows"))
+    sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
+    modality = str(dataset.get("Modality", ""))
+    if modality in _NOT_SCANS:
+        return _NOT_SCANS[modality]
+    if not dataset.get("Rows"):
+        if not sop_class:
+            raise Refusal("is truncated, or is not DICOM: it does not say what it holds")
+        if "Image Storage" in UID(sop_class).name:
+            raise Refusal("is truncated: it ends before its image is described")
+        return "DICOM without an image"
+    if not bytes_left and sop_class and "Spectroscopy" in UID(sop_class).name:
+        return "DICOM without an image"
+    one_frame = int(dataset.get("NumberOfFrames") or 1) == 1
+    placed = "PerFrameFunctionalGroupsSequence" in dataset or (
+        one_frame and bool(dataset.get("ImagePositionPatient"))
+    )
+    screenshot = bool(sop_class) and "Secondary Capture" in UID(sop_class).name
+    return _File(
+        path,
+        str(dataset.get("PatientID") or "").strip(),
+        tuple(str(dataset.get(tag) or "").strip() for tag in _SERIES_TAGS),
+        stacks=placed or (one_frame and modality in _SLICED_MODALITIES and not screenshot),
+        localizer="LOCALIZER" in values(dataset.get("ImageType")),
+    )
+
+
+def _item(root: Path, group: list[_File], alone: bool, numbers: Counter[str]) -> Item:
+    first, folder = group[0], group[0].path.parent
+    path, name = folder, name_under(root, folder)
+    if not alone and len(group) == 1:
+        path, name = first.path, name_under(root, first.path, extension_of(first.path))
+    elif not alone:
+        number = first.series[-1]
+        # Never the UID itself, which can be traced back to the patient.
+        suffix = number if number.isdigit() and numbers[number] == 1 else _digest(*first.series)[:8]
+        name = name_under(root, folder / f"series-{suffix}")
+    subject = _digest(first.patient) if first.patient else None
+    return Item("dicom", name, path, tuple(file.path for file in group), subject)
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,101 @@
+"""Real files from many scanners and tools, against values and geometry found by other readers."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardloader import SourceError
+from shardloader.sources.formats import find_items, read, read_header
+
+CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
+if not CORPUS.is_dir():
+    pytest.skip("the corpus of real files is not beside this checkout", allow_module_level=True)
+
+CASES = json.loads((CORPUS / "expected.json").read_text(encoding="utf-8"))["cases"]
+VOLUMES = [
+    pytest.param(case, volume, id=f"{case}/{volume['path']}")
+    for case, expected in CASES.items()
+    for volume in expected["volumes"]
+]
+
+
+def found_in(case, folder):
+    return find_items(CORPUS / case, sorted(path for path in folder.iterdir() if path.is_file()))
+
+
+def item_for(case, expected):
+    path = CORPUS / case / expected["path"]
+    files = {path / name for name in expected["files"]} if path.is_dir() else {path}
+    found = found_in(case, path if path.is_dir() else path.parent)
+    if path in dict(found.ignored):
+        return None
+    (item,) = [item for item in found.items if files <= set(item.files)]
+    return item
+
+
+def as_the_reference_orders_it(array, kind):
+    return array if kind == "array" else np.moveaxis(array, 0, -1)
+
+
+def centroid(array, affine):
+    weights = np.nan_to_num(array.astype(np.float64) - np.nanmin(array)).sum(axis=0)
+    profiles = (weights.sum(axis=(1, 2)), weights.sum(axis=(0, 2)), weights.sum(axis=(0, 1)))
+    index = [profile @ np.arange(len(profile)) / profile.sum() for profile in profiles]
+    return (affine @ [*index, 1])[:3]
+
+
+@pytest.mark.parametrize(("case", "expected"), VOLUMES)
+def test_values_and_geometry_match_other_readers(case, expected):
+    item = item_for(case, expected)
+    if item is None:
+        assert expected["outcome"] == "convert_or_refuse"
+        return
+    if expected["outcome"] in ("refuse_or_warn", "split_or_refuse"):
+        with pytest.raises(SourceError, match=f"{item.path.name}.*(uneven|orientations)"):
+            read_header(item, 2**30)
+        return
+    header = read_header(item, 2**30)
+    name = expected["key"] if len(header.arrays) > 1 else "image"
+    array = read(item)[name]
+    assert (array.shape, array.dtype) == (header.arrays[name].shape, header.arrays[name].dtype)
+
+    converted = expected.get("mode") == "CMYK"
+    stats = expected["rgb_stats" if converted else "stats"]
+    finite = array[np.isfinite(array)].astype(np.float64)
+    scaled = (expected["scl_slope"], expected["scl_inter"]) != (1, 0)
+    tolerance = 1e-2 if expected["format"] == "JPEG" else 1e-5 if scaled else 1e-9
+    assert (array.size, array.size - finite.size) == (stats["count"], stats["nonfinite"])
+    assert [finite.sum(), finite.min(), finite.max()] == pytest.approx(
+        [stats["sum"], stats["min"], stats["max"]], rel=tolerance
+    )
+    if not converted:
+        assert sorted(set(array.shape) - {1}) == sorted(set(expected["shape"]) - {1})
+    if "sha256_f64" in expected and not scaled and not stats["nonfinite"]:
+        ordered = np.ascontiguousarray(as_the_reference_orders_it(array, header.kind), "<f8")
+        assert hashlib.sha256(ordered).hexdigest() == expected["sha256_f64"]
+    if "affine_ras" in expected:
+        np.testing.assert_allclose(header.affine, expected["affine_ras"], atol=1e-4)
+    if expected.get("centroid_ras"):
+        np.testing.assert_allclose(
+            centroid(array, header.affine), expected["centroid_ras"], atol=0.05
+        )
+    if "rgb_quadrant_means" in expected:
+        rgb = read(item, rgb=True)["image"]
+        top, left = rgb.shape[1] // 2, rgb.shape[2] // 2
+        halves = (rgb[:, :top], rgb[:, top:])
+        means = [[half[..., :left].mean(), half[..., left:].mean()] for half in halves]
+        np.testing.assert_allclose(means, expected["rgb_quadrant_means"], rtol=0.01)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_companions_are_not_samples_and_bad_files_are_named(case):
+    folders = {path.parent for path in (CORPUS / case).rglob("*") if path.is_file()}
+    items = {item.path: item for folder in folders for item in found_in(case, folder).items}
+    assert not items.keys() & {CORPUS / case / name for name in CASES[case]["not_samples"]}
+    for bad in CASES[case]["bad_files"]:
+        path = CORPUS / case / bad["path"]
+        with pytest.raises(SourceError, match=f"{path.name}.*{bad['why']}"):
+            read_header(items[path], 2**30)
