@@ -184,7 +184,7 @@ class _Grid:
     def reorient(self, code: str) -> None:
         order, flipped, to_old = _reorientation(self.shape, self.affine, code)
         for name, array in self.arrays.items():
-            mirrored = np.flip(array, [axis - 3 for axis in flipped])
+            mirrored = np.flip(array, tuple(axis - 3 for axis in flipped))
             self.arrays[name] = np.moveaxis(mirrored, [axis - 3 for axis in order], [-3, -2, -1])
         self.affine = self.affine @ to_old
 
@@ -207,7 +207,8 @@ class _Grid:
                 self.arrays[name] = resample.resize_picture(array, size)
 
     def crop(self, box: Sequence[slice]) -> None:
-        self.arrays = {name: array[(..., *box)] for name, array in self.arrays.items()}
+        index: Any = (..., *box)
+        self.arrays = {name: array[index] for name, array in self.arrays.items()}
         self._shift([side.start for side in box])
 
     def pad(self, size: Sequence[int]) -> None:

@@ -16,10 +16,12 @@ from shardloader.schema import Array
 from shardloader.sources.formats import contents, detached, volumes
 from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 
+_INTEGER_BYTES = {"CHAR": 1, "SHORT": 2, "INT": 4, "LONG": 4, "LONG_LONG": 8}
 _TYPES = {
-    **{"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8"},
-    **{"UCHAR": "u1", "USHORT": "u2", "UINT": "u4", "ULONG": "u4", "ULONG_LONG": "u8"},
-    **{"FLOAT": "f4", "DOUBLE": "f8"},
+    **{name: f"i{size}" for name, size in _INTEGER_BYTES.items()},
+    **{"U" + name: f"u{size}" for name, size in _INTEGER_BYTES.items()},
+    "FLOAT": "f4",
+    "DOUBLE": "f8",
 }
 
 

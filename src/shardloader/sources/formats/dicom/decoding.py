@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 import numpy as np
-from pydicom import encaps, pixels, uid
+from pydicom import encaps, uid
+from pydicom.pixels import processing
+from pydicom.pixels.utils import pixel_array
 
 from shardloader.extras import require
 from shardloader.schema import Array
@@ -71,11 +73,11 @@ def decode(dataset: Any) -> Array:
         array = _decode_jpeg(dataset)
     else:
         plugin = _PLUGINS[syntax][0] if syntax in _PLUGINS else ""
-        array = pixels.pixel_array(dataset, decoding_plugin=plugin)
+        array = pixel_array(dataset, decoding_plugin=plugin)
     if _has_palette(dataset):
-        array = pixels.apply_color_lut(array, dataset)[..., :3]
+        array = processing.apply_color_lut(array, dataset)[..., :3]
     elif dataset.get("ModalityLUTSequence"):
-        array = pixels.apply_modality_lut(array, dataset)
+        array = processing.apply_modality_lut(array, dataset)
     shape = (frame_count(dataset), dataset.Rows, dataset.Columns, channels_of(dataset))
     if array.size != math.prod(shape):
         raise Refusal(f"holds pixels of shape {array.shape}, but its header describes {shape}")
@@ -99,9 +101,8 @@ def _decode_jpeg(dataset: Any) -> Array:
     if array.shape[1:3] != (dataset.Rows, dataset.Columns):
         raise Refusal(f"holds JPEG frames of {array.shape[1:3]}, unlike what its header describes")
     if colour and dataset.PhotometricInterpretation != "RGB":
-        return pixels.convert_color_space(array, dataset.PhotometricInterpretation, "RGB")
+        return processing.convert_color_space(array, dataset.PhotometricInterpretation, "RGB")
     # JPEG knows no sign. Shifting up and down extends it, and clears the unused bits.
     kind, bits = "int" if dataset.PixelRepresentation else "uint", int(dataset.BitsAllocated)
     unused = bits - int(dataset.get("BitsStored") or bits)
-    array = (array.astype(f"uint{bits}") << unused).view(f"{kind}{bits}") >> unused
-    return array
+    return np.asarray((array.astype(f"uint{bits}") << unused).view(f"{kind}{bits}") >> unused)

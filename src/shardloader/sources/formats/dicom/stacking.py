@@ -65,7 +65,7 @@ def _check_alike(frames: Sequence[Frame]) -> None:
             difference = difference or "pixel spacings"
         if difference:
             raise Refusal(
-                f"is not one volume: its slices have different {difference} ({_pair(first, frame)})",
+                f"is not one volume: slices have different {difference} ({_pair(first, frame)})",
                 _SEPARATE,
             )
 
