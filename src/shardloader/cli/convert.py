@@ -1,0 +1,122 @@
+"""convert-dataset."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardloader import __version__
+from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+
+
+def _numbers(kind: type[float] | type[int]) -> Callable[[Any, Any, str | None], Any]:
+    def parse(_context: Any, _option: Any, text: str | None) -> Any:
+        if text is None:
+            return None
+        try:
+            numbers = tuple(kind(part) for part in text.replace("x", ",").split(","))
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a number, or one for each axis.") from None
+        return numbers[0] if len(numbers) == 1 else numbers
+
+    return parse
+
+
+def _patterns(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, list[str]]:
+    fields: dict[str, list[str]] = {}
+    for text in texts:
+        name, equals, pattern = text.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{text!r} is not like image='{{id}}/t1.nii.gz'.")
+        fields.setdefault(name, []).append(pattern)
+    return fields
+
+
+@click.command("convert-dataset", context_settings=HELP_FLAGS)
+@click.argument("source", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--to", required=True, type=click.Choice(["arrow", "hdf5"]), help="Shard format.")
+@click.option("-o", "--output", metavar="DIR", help="Where to write.  [default: ./NAME.shards]")
+@click.option("--dry-run", is_flag=True, help="Read only headers, and print the plan.")
+@click.option("--overwrite", is_flag=True, help="Replace a shard folder, once the new is complete.")
+@click.option(
+    "--on-error",
+    type=click.Choice(["fail", "skip"]),
+    default="fail",
+    help="List bad files and fail (the default), or convert the rest.",
+)
+@click.option(
+    "--layout",
+    default="auto",
+    metavar="NAME",
+    help="Override the guess: files, classes, pairs, subjects, decathlon or bids.",
+)
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    metavar="NAME=PATTERN",
+    callback=_patterns,
+    help="Spell out the layout, as in mask='{id}/seg.nii.gz'. Repeat a name to stack channels.",
+)
+@click.option(
+    "--labels",
+    metavar="TABLE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="CSV, TSV or xlsx with a row for each sample or subject.",
+)
+@click.option("--id-column", metavar="NAME", help="The table's column of ids.")
+@click.option("--label-column", metavar="NAME", help="The table's column of labels.")
+@click.option("--subject-column", metavar="NAME", help="Rows that share it stay in one split.")
+@click.option("--column", "columns", multiple=True, metavar="NAME", help="Keep it as a field.")
+@click.option("--dicom-tag", "dicom_tags", multiple=True, metavar="TAG", help="Keep it as a field.")
+@click.option("--split", metavar="SHARES", help="Split by subject, as in train=0.8,val=0.2.")
+@click.option("--seed", type=int, default=0, help="The seed of --split.  [default: 0]")
+@click.option("--orient", metavar="CODE", help="Turn volumes to an orientation such as RAS.")
+@click.option("--spacing", metavar="MM", callback=_numbers(float), help="Resample: 1 or 1,1,2.5.")
+@click.option("--crop-foreground", is_flag=True, help="Crop away the image's empty margins.")
+@click.option(
+    "--size",
+    metavar="N",
+    callback=_numbers(int),
+    help="Crop or pad volumes, resize pictures: 128 or 160,192,128.",
+)
+@click.option("--normalize", metavar="HOW", help="zscore, minmax or window:LO,HI.")
+@click.option("--dtype", metavar="TYPE", help="Store images as this type, such as float16.")
+@click.option("--shard-size", metavar="SIZE", help="[default: 512MB, less for a small dataset]")
+@click.option(
+    "--max-sample-size",
+    metavar="SIZE",
+    default="16GiB",
+    help="Refuse a header that claims more.  [default: 16GiB]",
+)
+@click.option(
+    "-j", "--jobs", metavar="N", type=click.IntRange(min=1), help="Processes.  [default: all cores]"
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster.")
+@click.version_option(__version__)
+def main(**options: Any) -> None:
+    """Convert the images or arrays under SOURCE into shards for ShardLoader.
+
+    Run the same command again to resume. Exits 0 on success, 1 on bad data, 2 on bad usage.
+    """
+    with reporting(after_interrupt="Run the same command again to resume."):
+        from shardloader.cli.describe import as_text
+        from shardloader.conversion import convert
+        from shardloader.conversion.report import printable
+
+        try:
+            summary = convert(**options)
+        except ValueError as error:
+            raise click.UsageError(printable(error)) from None
+        say(as_text(summary))
+    if summary.status == "planned":
+        would_fail = not summary.samples or (summary.skipped and options["on_error"] == "fail")
+        sys.exit(BAD_DATA if would_fail else 0)
+
+
+if __name__ == "__main__":
+    main()

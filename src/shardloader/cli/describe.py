@@ -1,0 +1,94 @@
+"""A Summary as text for people, and as JSON for programs."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardloader.conversion import Summary
+from shardloader.conversion.report import printable
+from shardloader.sizes import format_size
+from shardloader.sources.layouts.cases import some
+
+_HEADINGS = {
+    "converted": "{}",
+    "unchanged": "{} is up to date; nothing was written",
+    "planned": "{} (dry run: nothing was written)",
+}
+
+
+def as_text(summary: Summary) -> str:
+    lines = [_HEADINGS[summary.status].format(_near(summary.path))]
+    for title, values in _rows(summary):
+        lines += [f"  {'' if n else title:<10}{value}" for n, value in enumerate(values)]
+    return "\n".join(map(printable, lines))
+
+
+def as_json(summary: Summary) -> str:
+    document: dict[str, Any] = {
+        "path": str(summary.path),
+        "format": summary.settings["to"],
+        "samples": summary.samples,
+        "shards": summary.shards,
+        "nbytes": summary.nbytes,
+        "fields": {name: vars(field) for name, field in summary.fields.items()},
+        "classes": summary.classes,
+        "splits": {name: count for name, count in summary.splits.items() if name is not None},
+        "settings": summary.settings,
+        "source": summary.source,
+    }
+    return json.dumps(document, indent=2)
+
+
+def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
+    source, planned = summary.source, summary.status == "planned"
+    if "layout" in source:
+        table = f", with labels from {source['table']}" if "table" in source else ""
+        yield "layout", [source["layout"] + table]
+    splits = some(f"{name} {count:,}" for name, count in summary.splits.items() if name)
+    yield "samples", [f"{summary.samples:,}" + (f" ({splits})" if splits else "")]
+    width = max(map(len, summary.fields), default=0) + 2
+    yield "fields", [f"{name:<{width}}{field}" for name, field in summary.fields.items()]
+    if "channels" in source:
+        yield "channels", [some(source["channels"])]
+    if "mask_classes" in source:
+        yield "mask", [some(f"{value} {name}" for value, name in source["mask_classes"].items())]
+    if summary.classes:
+        counts = [f" ({count:,})" for count in source.get("class_counts", [])]
+        counts = counts or [""] * len(summary.classes)
+        yield "classes", [some(map("".join, zip(summary.classes, counts, strict=False)))]
+    size = ("about " if planned else "") + format_size(summary.nbytes)
+    shards = f"{summary.shards:,} {summary.settings['to']} shard{'s' * (summary.shards != 1)}"
+    yield "size", [f"{size} in {shards}"]
+    if options := [f"{name}={value}" for name, value in summary.settings.items() if name != "to"]:
+        yield "settings", [", ".join(options)]
+    yield "ignored", list(_ignored(summary.ignored))
+    if planned:
+        yield "problems", [reason for _, reason in summary.skipped] or ["none"]
+        return
+    if summary.skipped:
+        keys = some((key for key, _ in summary.skipped), 5)
+        yield "skipped", [f"{len(summary.skipped):,}: {keys} (the reasons are in manifest.json)"]
+    split = f", split={_quoted(next(iter(summary.splits)))}" if len(summary.splits) > 1 else ""
+    loader = f"ShardLoader({_quoted(_near(summary.path))}{split}, batch_size=4, shuffle=True)"
+    yield "load", [f"from shardloader import ShardLoader; loader = {loader}"]
+
+
+def _ignored(ignored: Sequence[tuple[Path, str]]) -> Iterator[str]:
+    names = defaultdict(list)
+    for path, reason in ignored:
+        names[reason].append(path.name)
+    for reason, files in names.items():
+        yield f"{some(files, 5)} ({reason})"
+
+
+def _near(path: Path) -> str:
+    here = Path.cwd()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
+def _quoted(text: object) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,82 @@
+"""shardloader: look at, check and time a shard folder."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+from shardloader import __version__
+from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+from shardloader.errors import FormatError
+
+_SHARDS = click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
+
+
+@click.group("shardloader", context_settings=HELP_FLAGS)
+@click.version_option(__version__)
+def main() -> None:
+    """Look at, check and time the shard folders that convert-dataset writes."""
+
+
+@main.command()
+@_SHARDS
+@click.option("--json", "wants_json", is_flag=True, help="Print JSON instead of text.")
+@click.option(
+    "--preview",
+    metavar="OUT.png",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw mid-slices of some samples, with their masks overlaid.",
+)
+def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
+    """Print the fields, shapes, classes, splits and size of SHARDS."""
+    with reporting():
+        from shardloader.cli.describe import as_json, as_text
+        from shardloader.conversion.summary import of_manifest
+        from shardloader.shards.manifest import Manifest
+        from shardloader.shards.reader import ShardReader
+
+        manifest = Manifest.load(shards)
+        ShardReader(shards, manifest)  # Refuses a folder whose shards are missing or short.
+        summary = of_manifest(shards, manifest)
+        say(as_json(summary) if wants_json else as_text(summary))
+        if preview:
+            from shardloader.cli.preview import contact_sheet
+
+            sheet = contact_sheet(shards, manifest)
+            try:
+                sheet.save(preview)
+            except ValueError as error:
+                raise click.BadParameter(f"{error}. Use .png.", param_hint="--preview") from None
+            say(f"wrote {preview}", err=True)
+
+
+@main.command()
+@_SHARDS
+def verify(shards: Path) -> None:
+    """Check every shard's checksum and structure. Exits 1, naming each bad shard."""
+    with reporting():
+        from shardloader.conversion.report import progress
+        from shardloader.shards.manifest import Manifest
+        from shardloader.shards.verify import verify_shard
+
+        manifest = Manifest.load(shards)
+        faults, total = [], len(manifest.shards)
+        with progress("verifying", total, "shards") as advance:
+            for done, shard in enumerate(manifest.shards, 1):
+                try:
+                    verify_shard(shards, manifest, shard)
+                except FormatError as error:
+                    faults.append(f"error: {error}")
+                except OSError as error:
+                    faults.append(f"error: {shards / shard.file} cannot be read ({error}).")
+                advance(done)
+        if faults:
+            say("\n".join([*faults, f"{len(faults)} of {total} shards are bad."]), err=True)
+            sys.exit(BAD_DATA)
+        say(f"{shards}: ok, {total:,} shards with {sum(manifest.splits.values()):,} samples")
+
+
+if __name__ == "__main__":
+    main()

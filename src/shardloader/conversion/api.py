@@ -1,0 +1,166 @@
+"""`convert`: check the arguments, choose who does the work, and run the job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardloader.conversion import datasets, summary
+from shardloader.conversion.executors import OnExecutor, dask_executor
+from shardloader.conversion.job import Job
+from shardloader.conversion.output import check_space, check_usable, is_output
+from shardloader.conversion.plan import Plan
+from shardloader.conversion.pool import InProcess, Pool
+from shardloader.conversion.report import warn
+from shardloader.conversion.settings import Settings, as_list, require_choice
+from shardloader.conversion.summary import Summary
+from shardloader.conversion.survey import survey
+from shardloader.conversion.tasks import Runner, Transform, UserCode
+from shardloader.conversion.tree_plan import plan_tree
+from shardloader.errors import ShardLoaderError, SourceError
+from shardloader.machine import usable_cores
+from shardloader.sizes import parse_size
+from shardloader.sources.splits import parse_shares
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from shardloader.conversion.preprocess import Preprocess
+
+
+def convert(
+    source: Any,
+    output: str | os.PathLike[str] | None = None,
+    to: Literal["arrow", "hdf5"] = "arrow",
+    *,
+    layout: str = "auto",
+    fields: Mapping[str, str | Sequence[str]] | None = None,
+    labels: str | os.PathLike[str] | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    subject_column: str | None = None,
+    columns: str | Sequence[str] = (),
+    dicom_tags: str | Sequence[str] = (),
+    split: str | Mapping[str, float] | None = None,
+    seed: int = 0,
+    orient: str | None = None,
+    spacing: float | Sequence[float] | None = None,
+    crop_foreground: bool = False,
+    size: int | Sequence[int] | None = None,
+    normalize: str | None = None,
+    dtype: DTypeLike | None = None,
+    transform: Transform | None = None,
+    shard_size: int | str | None = None,
+    max_sample_size: int | str = "16GiB",
+    on_error: Literal["fail", "skip"] = "fail",
+    overwrite: bool = False,
+    dry_run: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+) -> Summary:
+    """Convert `source` into a folder of shards, and say what it holds.
+
+    `source` is a folder, a map-style dataset, an iterable of dicts, or a dict of datasets or
+    iterables by split. A folder's `output` defaults to NAME.shards in the current folder. The
+    keywords are the flags of convert-dataset; docs/converting.md explains each.
+
+    Raises SourceError for bad data, ShardLoaderError if the output cannot be written, and
+    ValueError or TypeError for bad arguments.
+    """
+    settings = Settings(
+        to=to,
+        shard_size=None if shard_size is None else parse_size(shard_size),
+        layout=layout,
+        fields={name: as_list(patterns) for name, patterns in (fields or {}).items()},
+        labels=None if labels is None else Path(labels),
+        id_column=id_column,
+        label_column=label_column,
+        subject_column=subject_column,
+        columns=as_list(columns),
+        dicom_tags=as_list(dicom_tags),
+        split=None if split is None else parse_shares(split),
+        seed=seed,
+        preprocess=_preprocess(orient, spacing, crop_foreground, size, normalize, dtype),
+        transform=transform,
+    )
+    require_choice("on_error", on_error, ("fail", "skip"))
+    max_bytes = parse_size(max_sample_size)
+    if jobs is not None and jobs < 1:
+        raise ValueError(f"jobs must be at least 1, not {jobs}.")
+    if scheduler and executor:
+        raise ValueError("Give either scheduler or executor, not both.")
+    root = _root(source) if isinstance(source, str | os.PathLike) else None
+    parts = {} if root else _parts(source, settings, dry_run)
+    job = Job(root, _folder(root, output), settings, overwrite, on_error == "skip")
+    check_usable(job.folder)
+    if not root and not all(map(datasets.is_map_style, parts.values())):
+        if scheduler or executor:
+            raise ValueError("An iterable is read in this process, so it cannot use an executor.")
+        stream = partial(datasets.write_iterables, parts, settings, skip=job.skip)
+        return job.run(Plan(classes=datasets.classes_of(parts)), InProcess(UserCode()), stream)
+
+    user = UserCode(transform, parts)
+    with ExitStack() as stack:
+        pool = stack.enter_context(Pool(jobs or usable_cores(), user))
+        # As under a DataLoader, a dataset stays in this process unless workers are asked for.
+        runner: Runner = pool if root or (jobs or 1) > 1 else InProcess(user)
+        if root:
+            found = survey(root, pool, is_output, max_bytes, settings.dicom_tags)
+            plan = plan_tree(root, found, settings, max_bytes)
+        else:
+            plan = datasets.plan_datasets(parts, settings, runner)
+        if dry_run:
+            try:
+                check_space(job.folder, plan.nbytes)
+            except ShardLoaderError as error:
+                warn([str(error)])
+            return summary.of_plan(job.folder, plan, settings)
+        if scheduler:
+            executor = stack.enter_context(dask_executor(scheduler))
+        return job.run(plan, OnExecutor(executor, user, pool) if executor else runner)
+
+
+def _preprocess(*options: Any) -> Preprocess | None:
+    if all(option is None or option is False for option in options):
+        return None
+    from shardloader.conversion.preprocess import Preprocess
+
+    return Preprocess(*options)
+
+
+def _root(source: str | os.PathLike[str]) -> Path:
+    root = Path(os.path.abspath(os.path.expanduser(source)))
+    if not root.is_dir():
+        problem = "is a file" if root.exists() else "does not exist"
+        raise SourceError(f"{root} {problem}. Give the folder that holds the dataset.")
+    if is_output(root):
+        raise SourceError(
+            f"{root} is a shard folder already. To change its format, give convert() a "
+            "ShardDataset of it."
+        )
+    return root
+
+
+def _parts(source: object, settings: Settings, dry_run: bool) -> dict[str | None, Any]:
+    parts = datasets.by_split(source)
+    if unusable := settings.folder_options + ["dry_run"] * dry_run:
+        raise ValueError(f"{', '.join(unusable)} can be used only when the source is a folder.")
+    if settings.split and not (None in parts and datasets.is_map_style(parts[None])):
+        raise ValueError("split needs one map-style dataset. Give a dict of sources by split.")
+    return parts
+
+
+def _folder(root: Path | None, output: str | os.PathLike[str] | None) -> Path:
+    if output is None and root is None:
+        raise ValueError("Give the output folder: only a folder's has a default.")
+    name = output if output is not None else f"{root and root.name}.shards"
+    folder = Path(os.path.abspath(os.path.expanduser(name)))
+    if root and root.resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"The output {folder} is or holds the source. Choose another with -o.")
+    return folder

@@ -1,0 +1,178 @@
+"""Sources that are Python objects: map-style datasets, which can be planned, and iterables."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from shardloader.conversion.finishing import describe, finish
+from shardloader.conversion.plan import (
+    LARGEST_DEFAULT_SHARD,
+    Plan,
+    default_shard_size,
+    shard_name,
+)
+from shardloader.conversion.report import progress
+from shardloader.conversion.settings import Settings
+from shardloader.conversion.shard_task import Outcome, PlannedShard, Site
+from shardloader.conversion.tasks import Attempt, Runner, UserCode
+from shardloader.errors import SourceError
+from shardloader.schema import as_value
+from shardloader.shards.writer import ShardWriter
+from shardloader.sources.layouts.cases import Problem
+from shardloader.sources.splits import check_split_name, deal
+
+if TYPE_CHECKING:
+    from shardloader.conversion.preprocess import Preprocess
+
+_SAMPLES_TO_WEIGH = 4
+
+
+def by_split(source: object) -> dict[str | None, Any]:
+    """`source` is one dataset or iterable, or a dict of them by split."""
+    named = isinstance(source, dict) and all(isinstance(name, str) for name in source)
+    parts: dict[str | None, Any] = source if isinstance(source, dict) and named else {None: source}
+    for name, part in parts.items():
+        if name is not None:
+            check_split_name(name)
+        if isinstance(part, str | bytes) or not (is_map_style(part) or isinstance(part, Iterable)):
+            raise TypeError(
+                "The source must be a folder, a map-style dataset, an iterable of dicts, or a "
+                f"dict of datasets by split; not {type(part).__name__}."
+            )
+    return parts
+
+
+def is_map_style(source: object) -> bool:
+    data = sys.modules.get("torch.utils.data")  # Its IterableDataset inherits a __getitem__.
+    if data and isinstance(source, data.IterableDataset):
+        return False
+    return hasattr(source, "__len__") and hasattr(source, "__getitem__")
+
+
+def classes_of(parts: Mapping[str | None, Any]) -> list[str]:
+    """The `classes` attribute, as torchvision's datasets and ShardDataset have it."""
+    found = [getattr(part, "classes", None) for part in parts.values()]
+    names = {tuple(map(str, classes)) for classes in found if isinstance(classes, list | tuple)}
+    if len(names - {()}) > 1:
+        raise SourceError(f"The splits' classes differ: {sorted(names)}. Give them the same.")
+    return list(max(names, default=()))
+
+
+@dataclass(frozen=True)
+class DatasetSamples:
+    part: str | None
+    indices: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, step: int) -> tuple[str, str]:
+        return _name(self.part, self.indices[step])
+
+    def load(self, step: int, user: UserCode) -> tuple[Any, None]:
+        try:
+            return user.datasets[self.part][self.indices[step]], None
+        except Exception as error:
+            raise SourceError(f"{self.name(step)[1]} raised {describe(error)}") from error
+
+
+def _name(part: str | None, index: int) -> tuple[str, str]:
+    return (
+        (f"{part}/{index}", f"Sample {index} of {part!r}")
+        if part
+        else (str(index), f"Sample {index}")
+    )
+
+
+@dataclass(frozen=True)
+class _Weigh:
+    """The mean stored size of a few samples. Bad ones are reported when they are converted."""
+
+    samples: DatasetSamples
+    preprocess: Preprocess | None
+
+    @property
+    def steps(self) -> int:
+        return len(self.samples)
+
+    def __call__(self, attempt: Attempt) -> int:
+        sizes = []
+        for step in sorted(set(range(self.steps)) - attempt.crashed.keys()):
+            attempt.mark(step)
+            with suppress(SourceError, ValueError):
+                loaded, _ = self.samples.load(step, attempt.user)
+                sample = finish(loaded, None, self.preprocess, attempt.user.transform)
+                values = map(as_value, sample.values())
+                sizes.append(
+                    sum(len(v) if isinstance(v, str | bytes) else v.nbytes for v in values)
+                )
+        return sum(sizes) // len(sizes) if sizes else 0
+
+
+def plan_datasets(parts: Mapping[str | None, Any], settings: Settings, runner: Runner) -> Plan:
+    plan = Plan(classes=classes_of(parts))
+    for part, dataset in parts.items():
+        count = len(dataset)
+        spread = range(0, count, -(-count // _SAMPLES_TO_WEIGH) or 1)
+        (size,) = runner.run([_Weigh(DatasetSamples(part, spread), settings.preprocess)], _quiet)
+        limit = settings.shard_size or default_shard_size(count * size)
+        step = max(limit // (size or 1), 1)
+        for split, indices in _splits(part, count, settings).items():
+            for start in range(0, len(indices), step):
+                samples = DatasetSamples(part, indices[start : start + step])
+                name = shard_name(split, len(plan.shards), settings.to)
+                plan.shards.append(PlannedShard(name, split, samples, len(samples) * size))
+    return plan
+
+
+def _quiet(done: int) -> None:
+    """Weighing is too short to show."""
+
+
+def _splits(part: str | None, count: int, settings: Settings) -> Mapping[str | None, Sequence[int]]:
+    if not settings.split:
+        return {part: range(count)}
+    dealt = deal({str(index): (None, 1) for index in range(count)}, settings.split, settings.seed)
+    return {name: [i for i in range(count) if dealt[str(i)] == name] for name in settings.split}
+
+
+def write_iterables(
+    parts: Mapping[str | None, Any], settings: Settings, site: Site, skip: bool
+) -> list[Outcome]:
+    """Stream each part into shards, starting a new one whenever the last is full."""
+    outcomes: list[Outcome] = []
+    limit = settings.shard_size or LARGEST_DEFAULT_SHARD
+    for split, part in parts.items():
+        samples = enumerate(_iterate(part))
+        with progress("converting", None, "samples") as advance:
+            for first in samples:
+                problems = []
+                name = shard_name(split, len(outcomes), settings.to)
+                with ShardWriter(site.work / name, None, split) as writer:
+                    for index, sample in chain([first], samples):
+                        before = writer.nbytes
+                        try:
+                            writer.add(
+                                finish(sample, None, settings.preprocess, settings.transform)
+                            )
+                        except SourceError as error:
+                            key, title = _name(split, index)
+                            if not skip:
+                                raise SourceError(f"{title}: {error}") from error.__cause__
+                            problems.append(Problem(key, f"{title}: {error}"))
+                        advance(index + 1)
+                        if 2 * writer.nbytes - before > limit:  # One more like it would not fit.
+                            break
+                    outcomes.append(Outcome(writer.finish() if writer.samples else None, problems))
+                if outcomes[-1].written:
+                    site.deliver(outcomes[-1], None)
+    return outcomes
+
+
+def _iterate(part: Any) -> Iterator[Any]:
+    return (part[index] for index in range(len(part))) if is_map_style(part) else iter(part)

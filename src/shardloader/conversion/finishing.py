@@ -1,0 +1,90 @@
+"""From a loaded sample to a stored one: preprocess, transform, and add the internal fields."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardloader.conversion import masks
+from shardloader.conversion.tasks import Transform
+from shardloader.errors import SourceError
+from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Array, as_value
+from shardloader.sources.formats.item import Kind
+
+if TYPE_CHECKING:
+    from shardloader.conversion.preprocess import Preprocess
+
+
+def finish(
+    loaded: Any, kind: Kind | None, preprocess: Preprocess | None, transform: Transform | None
+) -> dict[str, Any]:
+    """`kind` is None for a sample from Python. Raises SourceError, without naming the sample."""
+    may_move = transform is not None or (preprocess is not None and preprocess.changes_grid)
+    source_grid = _grid(loaded) if may_move else {}
+    if preprocess:
+        values = _as_dict(loaded)
+        for name, value in values.items():
+            with suppress(ValueError):  # The transform may yet make it storable.
+                values[name] = as_value(value)
+        try:
+            loaded = preprocess.apply(values, kind or _kind_of(values))
+        except ValueError as error:
+            raise SourceError(str(error)) from None
+    if transform is not None:
+        try:
+            loaded = transform(loaded)
+        except Exception as error:
+            raise SourceError(f"The transform raised {describe(error)}") from error
+    sample = _as_dict(loaded)
+    mask = _array(sample, "mask")
+    if mask is not None and masks.is_indexable(mask.dtype, mask.shape):
+        sample["mask"] = mask = np.ascontiguousarray(mask)
+        sample[FOREGROUND] = masks.foreground(mask)
+    return sample | source_grid if "affine" in sample else sample
+
+
+def describe(error: Exception) -> str:
+    """An exception from the user's code, and where it was raised, as one line."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."
+
+
+def _as_dict(sample: object) -> dict[str, Any]:
+    if isinstance(sample, Mapping):
+        return dict(sample)
+    if isinstance(sample, tuple) and hasattr(sample, "_asdict"):
+        return dict(sample._asdict())
+    if isinstance(sample, tuple) and len(sample) == 2:
+        return {"image": sample[0], "label": sample[1]}
+    raise SourceError(
+        f"It is a {type(sample).__name__}, not a dict or an (image, label) pair. "
+        "Pass a transform that returns a dict."
+    )
+
+
+def _array(sample: Mapping[str, Any], name: str) -> Array | None:
+    with suppress(KeyError, ValueError):
+        if isinstance(value := as_value(sample[name]), np.ndarray):
+            return value
+    return None
+
+
+def _grid(sample: object) -> dict[str, Array]:
+    if not isinstance(sample, Mapping):
+        return {}
+    affine = _array(sample, "affine")
+    arrays = (_array(sample, name) for name in ("image", "mask", *sample))
+    volume = next((array for array in arrays if array is not None and array.ndim == 4), None)
+    if affine is None or affine.shape != (4, 4) or volume is None:
+        return {}
+    shape = np.array(volume.shape[1:], np.int64)
+    return {SOURCE_AFFINE: affine.astype(np.float64), SOURCE_SHAPE: shape}
+
+
+def _kind_of(sample: Mapping[str, Any]) -> Kind:
+    kinds: dict[int, Kind] = {3: "picture", 4: "volume"}
+    return kinds.get(np.ndim(sample.get("image", 0)), "array")

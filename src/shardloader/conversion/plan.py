@@ -1,0 +1,63 @@
+"""A conversion's plan, and how samples are cut into shards. Nothing here depends on --jobs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardloader.conversion.shard_task import PlannedShard
+from shardloader.schema import Field
+from shardloader.shards.manifest import SUFFIXES
+from shardloader.sources.layouts.cases import Problem
+
+LARGEST_DEFAULT_SHARD = 512_000_000
+_SMALLEST_DEFAULT_SHARD = 16_000_000
+# A shard is the unit of work, so a small dataset gets enough of them to keep many cores busy.
+_WANTED_SHARDS = 128
+
+
+@dataclass
+class Plan:
+    """`source` goes into the manifest. `exact` says whether `nbytes` can be relied on."""
+
+    shards: list[PlannedShard] = field(default_factory=list)
+    fields: dict[str, Field] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    source: dict[str, Any] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    ignored: list[tuple[Path, str]] = field(default_factory=list)
+    exact: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.nbytes for shard in self.shards)
+
+
+def default_shard_size(total: int) -> int:
+    return min(max(total // _WANTED_SHARDS, _SMALLEST_DEFAULT_SHARD), LARGEST_DEFAULT_SHARD)
+
+
+def cut(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Consecutive runs of at most `limit` bytes each. A larger sample is a run of its own."""
+    start = filled = 0
+    for index, size in enumerate(sizes):
+        if index > start and filled + size > limit:
+            yield slice(start, index)
+            start, filled = index, 0
+        filled += size
+    if sizes:
+        yield slice(start, len(sizes))
+
+
+def shard_name(split: str | None, number: int, container: str) -> str:
+    """`number` counts across splits, so names differ even where the file system ignores case."""
+    prefix = re.sub(r"[^A-Za-z0-9_-]", "_", split or "shard")[:60]
+    return f"{prefix}-{number:05d}{SUFFIXES[container]}"
+
+
+def split_order(split: str | None) -> tuple[int, str]:
+    starts = ("train", "val", "test", "")
+    return next(i for i, start in enumerate(starts) if (split or "").startswith(start)), split or ""

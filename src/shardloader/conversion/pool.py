@@ -1,0 +1,200 @@
+"""Local worker processes that can say which file killed them.
+
+ProcessPoolExecutor cannot: one crash breaks it for good and fails every task alike.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+import numpy as np
+
+from shardloader.conversion.tasks import Advance, Attempt, Result, Task, UserCode
+from shardloader.errors import ShardLoaderError, WorkerError
+
+_PR_SET_PDEATHSIG = 1
+_NOT_STARTED = ~0
+# A fork needs no __main__ guard and no pickling, but is safe only on Linux.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
+class InProcess:
+    """Runs tasks in the caller's process."""
+
+    def __init__(self, user: UserCode) -> None:
+        self._user = user
+
+    def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
+        results, done = [], 0
+
+        def mark(step: int) -> None:
+            advance(done + max(step, ~step))
+
+        for task in tasks:
+            results.append(task(Attempt(self._user, {}, mark)))
+            done += task.steps
+        return results
+
+
+class Pool:
+    """Starts up to `jobs` workers as they are needed, and kills them on leaving its context."""
+
+    def __init__(self, jobs: int, user: UserCode) -> None:
+        # Windows waits on at most 63 handles.
+        self.jobs = min(jobs, 60) if sys.platform == "win32" else jobs
+        self._user = user
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+        while self._workers:
+            self._workers.pop().reap()
+
+    def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
+        if multiprocessing.current_process().daemon:  # It may have no children.
+            return InProcess(self._user).run(tasks, advance)
+        waiting, done = deque(range(len(tasks))), 0
+        results: dict[int, Result] = {}
+        crashed: dict[int, dict[int, str]] = defaultdict(dict)
+        deaths: Counter[tuple[int, int]] = Counter()
+        busy: dict[_Worker, int] = {}
+        while waiting or busy:
+            while waiting and len(busy) < self.jobs:
+                worker = next((w for w in self._workers if w not in busy), None) or self._start()
+                busy[worker] = index = waiting.popleft()
+                worker.send(tasks[index], crashed[index])
+            wait([worker.pipe for worker in busy], timeout=0.2)
+            for worker in [worker for worker in busy if worker.has_news()]:
+                index = busy.pop(worker)
+                try:
+                    results[index] = worker.receive()
+                    done += tasks[index].steps
+                except _Died as death:
+                    self._workers.remove(worker)
+                    waiting.appendleft(index)
+                    step = max(worker.step.value, -1)
+                    deaths[index, step] += 1
+                    if deaths[index, step] > 1:  # Once may be the work of someone else.
+                        crashed[index][step] = _blame(step, str(death))
+            advance(done + sum(max(worker.step.value, ~worker.step.value) for worker in busy))
+        return [results[index] for index in range(len(tasks))]
+
+    def _start(self) -> _Worker:
+        self._workers.append(_Worker(self._user))
+        return self._workers[-1]
+
+
+def _blame(step: int, cause: str) -> str:
+    if step >= 0:
+        return cause
+    guard = " A script must call convert() under `if __name__ == '__main__':` on this system."
+    raise WorkerError(
+        f"A worker died twice ({cause}) while not reading any source. Check the free memory and "
+        f"disk space, or use fewer --jobs.{guard if _START_METHOD == 'spawn' else ''}"
+    )
+
+
+class _Died(Exception):
+    """A worker ended without a reply."""
+
+
+class _Worker:
+    def __init__(self, user: UserCode) -> None:
+        context: Any = multiprocessing.get_context(_START_METHOD)
+        self.pipe, theirs = context.Pipe()
+        self.step = context.RawValue("q", _NOT_STARTED)
+        self.process = context.Process(target=_serve, args=(theirs, self.step, user), daemon=True)
+        try:
+            self.process.start()
+        except (AttributeError, TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"Workers on this system get the transform and dataset by pickle, which failed "
+                f"({error}). Define them at the top level of a module."
+            ) from error
+        theirs.close()
+
+    def send(self, task: Task[Any], crashed: dict[int, str]) -> None:
+        self.step.value = _NOT_STARTED
+        with suppress(OSError):  # If it has died, `receive` will say so.
+            self.pipe.send((task, crashed))
+
+    def has_news(self) -> bool:
+        try:
+            return bool(self.pipe.poll()) or not self.process.is_alive()
+        except OSError:
+            return True
+
+    def receive(self) -> Any:
+        try:
+            result, error = self.pipe.recv() if self.pipe.poll() else (None, EOFError())
+        except (EOFError, OSError):
+            result, error = None, EOFError()
+        if isinstance(error, EOFError):
+            raise _Died(self.reap())
+        if error:
+            raise error
+        return result
+
+    def reap(self) -> str:
+        self.process.join()
+        code = self.process.exitcode
+        self.pipe.close()
+        self.process.close()
+        with suppress(ValueError):
+            if code < 0:
+                return signal.Signals(-code).name
+        return f"exit code {code}"
+
+
+def _serve(pipe: Any, step: Any, user: UserCode) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The converter decides what Ctrl-C means.
+    _die_with_parent()
+    np.random.seed()  # Forked workers would otherwise all draw the same numbers.
+    if torch := sys.modules.get("torch"):  # Only if the user's code has imported it.
+        torch.set_num_threads(1)  # Its thread pool did not survive the fork.
+        torch.default_generator.seed()
+    with suppress(EOFError, OSError):
+        while True:
+            task, crashed = pipe.recv()
+            pipe.send(_reply(task, Attempt(user, crashed, partial(setattr, step, "value"))))
+
+
+def _reply(task: Task[Any], attempt: Attempt) -> tuple[Any, Exception | None]:
+    try:
+        return task(attempt), None
+    except (ShardLoaderError, OSError) as error:
+        return None, error
+    except Exception:
+        return None, WorkerError(f"A conversion worker failed:\n{traceback.format_exc()}")
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if sys.platform == "linux":  # The kernel's signal works even while a decoder holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent.pid:
+            os._exit(1)
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

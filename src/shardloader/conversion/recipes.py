@@ -1,0 +1,229 @@
+"""How to make one sample from its files: worked out from headers, carried out in a worker."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardloader.conversion.grids import Grid, Turn, turn_onto
+from shardloader.conversion.masks import as_mask
+from shardloader.errors import SourceError
+from shardloader.schema import Array, common_dtype, exact_cast
+from shardloader.sources.formats import ArrayInfo, Header, Item, read
+from shardloader.sources.formats.item import Kind
+from shardloader.sources.layouts.cases import Case
+
+_FIRST_FIELDS = ("key", "image", "affine", "mask", "label")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One item's share of a field."""
+
+    item: Item
+    rgb: bool = False
+    turn: Turn | None = None
+    add_axis: bool = False
+
+
+@dataclass
+class Recipe:
+    """`constants` are the fields known without decoding; `arrays` describes the others."""
+
+    key: str
+    kind: Kind
+    parts: dict[str, list[Part]] = field(default_factory=dict)
+    arrays: dict[str, ArrayInfo] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return str(next(iter(self.parts.values()))[0].item.path)
+
+    @property
+    def names(self) -> list[str]:
+        names = ["key", *self.arrays, *self.constants]
+        return [n for n in _FIRST_FIELDS if n in names] + [
+            n for n in names if n not in _FIRST_FIELDS
+        ]
+
+    def load(self) -> dict[str, Any]:
+        """Decode the sample. The SourceError for a bad one names every bad file in it."""
+        sample = {"key": self.key, **self.constants}
+        failures = []
+        for name, parts in self.parts.items():
+            pieces = []
+            for part in parts:
+                try:
+                    pieces.append(_read(name, part))
+                except SourceError as error:
+                    failures.append(str(error))
+            if not failures:
+                sample |= pieces[0] if len(parts) == 1 else {name: self._stack(name, pieces)}
+        if failures:
+            raise SourceError(" ".join(failures))
+        for name, info in self.arrays.items():
+            if name not in sample or sample[name].shape != info.shape:
+                raise SourceError(
+                    f"{self.title} gave a {name!r} unlike the {info.shape} that its header "
+                    "promised. If it changed meanwhile, run the same command again."
+                )
+        return {name: sample[name] for name in self.names}
+
+    def _stack(self, name: str, pieces: Sequence[Mapping[str, Array]]) -> Array:
+        try:
+            return np.concatenate([exact_cast(p[name], self.arrays[name].dtype) for p in pieces])
+        except ValueError as error:
+            raise SourceError(f"{self.title} cannot be stacked with the others: {error}.") from None
+
+
+def _read(name: str, part: Part) -> dict[str, Array]:
+    arrays = read(part.item, rgb=part.rgb, raw_palette=name == "mask")
+    if len(arrays) > 1:
+        return {_field_name(name, inner): array for inner, array in arrays.items()}
+    (array,) = arrays.values()
+    array = array[None] if part.add_axis else array
+    array = part.turn.apply(array) if part.turn else array
+    if name != "mask":
+        return {name: array}
+    try:
+        if part.rgb and len(array) > 1:
+            if (array[1:3] != array[:1]).any():
+                raise ValueError("it is in colour")
+            array = array[:1]
+        return {name: as_mask(array)}
+    except ValueError as error:
+        raise SourceError(
+            f"{part.item.path} cannot be a mask: {error}. Save it as whole class numbers, or "
+            "give it another name with --field."
+        ) from None
+
+
+def _field_name(name: str, inner: str) -> str:
+    return inner if name == "image" else f"{name}_{inner}"
+
+
+def mixed_colours(cases: Sequence[Case], headers: Mapping[Item, Header]) -> set[tuple[str, int]]:
+    """The fields, and places in their stacks, whose pictures differ in their channel count."""
+    counts = defaultdict(set)
+    for case in cases:
+        for name, items in case.items.items():
+            for place, item in enumerate(items):
+                if item in headers and headers[item].picture_mode:
+                    counts[name, place].add(headers[item].arrays["image"].shape[0])
+    return {slot for slot, found in counts.items() if len(found) > 1}
+
+
+def grid_of(header: Header) -> Grid:
+    shape = next(iter(header.arrays.values())).shape
+    return Grid(shape if header.kind == "array" else shape[1:], header.affine)
+
+
+def write_recipe(
+    case: Case, headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]], warnings: list[str]
+) -> Recipe:
+    """Raises SourceError if the case's files do not fit together."""
+    main = next((items[0] for name, items in case.items.items() if name != "mask"), case.first)
+    recipe = Recipe(case.key, headers[main].kind)
+    if headers[main].affine is not None:
+        recipe.constants["affine"] = headers[main].affine
+    for name, items in case.items.items():
+        several = [item for item in items if len(headers[item].arrays) > 1]
+        if several and (len(items) > 1 or name == "mask"):
+            raise SourceError(
+                f"{several[0].path} holds several arrays, so it cannot be a mask or a channel. "
+                "Pass --layout files to make a field of each."
+            )
+        if several:
+            parts = [Part(items[0])]
+            arrays = {_field_name(name, k): v for k, v in headers[items[0]].arrays.items()}
+        elif name == "mask":
+            part, info = _mask(items, main, headers)
+            parts, arrays = [part], {name: info}
+        else:
+            parts, info = _channels(name, items, headers, to_rgb)
+            arrays = {name: info}
+            if items[0] is not main and not on_one_grid([headers[main], headers[items[0]]]):
+                warnings.append(f"{items[0].path} lies on another grid than `affine` describes.")
+        if taken := arrays.keys() & {"key", *recipe.arrays, *recipe.constants}:
+            raise SourceError(f"{items[0].path} holds an array {min(taken)!r}. Rename that array.")
+        recipe.parts[name] = parts
+        recipe.arrays |= arrays
+        warnings += [
+            f"{part.item.path} has its axes in another order than its case, and was turned to fit."
+            for part in parts
+            if part.turn
+        ]
+    return recipe
+
+
+def on_one_grid(headers: Sequence[Header]) -> bool:
+    try:
+        for header in headers[1:]:
+            turn_onto(grid_of(header), grid_of(headers[0]))
+    except ValueError:
+        return False
+    return True
+
+
+def _turn(item: Item, target: Item, headers: Mapping[Item, Header]) -> Turn | None:
+    try:
+        return turn_onto(grid_of(headers[item]), grid_of(headers[target]))
+    except ValueError as error:
+        raise _misfit(item, target, str(error)) from None
+
+
+def _misfit(item: Item, target: Item, how: str) -> SourceError:
+    return SourceError(
+        f"{item.path} does not lie on the grid of {target.path}: {how}. Resample it to that "
+        "grid, or correct its header."
+    )
+
+
+def _channels(
+    name: str, items: Sequence[Item], headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]]
+) -> tuple[list[Part], ArrayInfo]:
+    parts, infos = [], []
+    for place, item in enumerate(items):
+        header = headers[item]
+        (info,) = header.arrays.values()
+        rgb = header.picture_mode is not None and (name, place) in to_rgb
+        add_axis = header.kind == "array" and len(items) > 1
+        shape = (1, *info.shape) if add_axis else (3, *info.shape[1:]) if rgb else info.shape
+        parts.append(Part(item, rgb, _turn(item, items[0], headers) if place else None, add_axis))
+        infos.append(ArrayInfo(shape, info.dtype))
+    if len(infos) == 1:
+        return parts, infos[0]
+    stacked = (sum(info.shape[0] for info in infos), *infos[0].shape[1:])
+    return parts, ArrayInfo(stacked, common_dtype(*(info.dtype for info in infos)))
+
+
+def _mask(
+    items: Sequence[Item], image: Item, headers: Mapping[Item, Header]
+) -> tuple[Part, ArrayInfo]:
+    item, header = items[0], headers[items[0]]
+    shape, target = next(iter(header.arrays.values())).shape, grid_of(headers[image]).shape
+    in_colour = header.picture_mode is not None and shape[0] > 2
+    if len(items) > 1 or (header.kind != "array" and shape[0] > 1 and not in_colour):
+        raise SourceError(
+            f"{item.path} gives a mask with several channels. Merge them into class numbers, or "
+            "give the field another name than mask with --field."
+        )
+    part = Part(item, rgb=in_colour)
+    if header.kind != "array" and headers[image].kind != "array":
+        part, shape = Part(item, in_colour, _turn(item, image, headers)), (1, *target)
+    else:
+        # A bare array's axes have no meaning, so the image's channels may be at either end.
+        mine = [size for size in grid_of(header).shape if size > 1]
+        theirs = [size for size in target if size > 1]
+        if mine not in (theirs, theirs[1:], theirs[:-1]):
+            raise _misfit(item, image, f"shape {shape} against {target}")
+        if header.kind != "array":
+            shape = (1, *shape[1:])
+        elif headers[image].kind != "array" and shape == target:
+            part, shape = Part(item, add_axis=True), (1, *shape)
+    return part, ArrayInfo(shape, np.dtype(np.uint8))

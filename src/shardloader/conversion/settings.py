@@ -1,0 +1,97 @@
+"""What the user asked for, checked once. Only what shapes the output belongs here."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardloader.conversion.tasks import Transform
+from shardloader.schema import is_internal
+from shardloader.shards.manifest import SUFFIXES
+from shardloader.sources.layouts import LAYOUTS
+from shardloader.sources.layouts.patterns import compile_pattern
+
+if TYPE_CHECKING:
+    from shardloader.conversion.preprocess import Preprocess
+
+
+@dataclass(frozen=True)
+class Settings:
+    to: str
+    shard_size: int | None
+    layout: str
+    fields: dict[str, list[str]]
+    labels: Path | None
+    id_column: str | None
+    label_column: str | None
+    subject_column: str | None
+    columns: list[str]
+    dicom_tags: list[str]
+    split: dict[str, float] | None
+    seed: int
+    preprocess: Preprocess | None
+    transform: Transform | None
+
+    def __post_init__(self) -> None:
+        require_choice("to", self.to, tuple(SUFFIXES))
+        require_choice("layout", self.layout, LAYOUTS)
+        if self.fields and self.layout != "auto":
+            raise ValueError("--field spells out the layout, so --layout cannot be given too.")
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError(f"transform must be callable, not {type(self.transform).__name__}.")
+        for patterns in self.fields.values():
+            for pattern in patterns:
+                compile_pattern(pattern)
+        names = [*self.fields, *self.columns, *self.dicom_tags]
+        for name in names:
+            taken = name in ("key", "affine") or is_internal(name) or names.count(name) > 1
+            if taken or not name or not name.isprintable():
+                raise ValueError(f"{name!r} cannot name a field: it is taken, or not plain text.")
+
+    @property
+    def folder_options(self) -> list[str]:
+        """The options in use that mean something only for a folder of files."""
+        names = ("fields", "labels", "id_column", "label_column", "subject_column", "columns")
+        used = [name for name in (*names, "dicom_tags") if getattr(self, name)]
+        return used + ["layout"] * (self.layout != "auto")
+
+    def to_json(self) -> dict[str, Any]:
+        """The options in use, under their keywords."""
+        options = {
+            **vars(self),
+            "layout": None if self.layout == "auto" else self.layout,
+            "labels": self.labels and self.labels.name,
+            "seed": self.seed if self.split else None,
+            "preprocess": None,
+            **(dataclasses.asdict(self.preprocess) if self.preprocess else {}),
+        }
+        if self.transform is not None:
+            kind = type(self.transform)
+            options["transform"] = getattr(self.transform, "__qualname__", kind.__qualname__)
+        used = {
+            name: value
+            for name, value in options.items()
+            if value or (name == "seed" and value is not None)
+        }
+        return dict(json.loads(json.dumps(used, default=str)))
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {before.get(name, 'unset')} and is now {after.get(name, 'unset')}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]

@@ -1,0 +1,195 @@
+"""Write one shard. The same task runs in a local worker, on an executor or on Dask."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from shardloader.conversion.finishing import finish
+from shardloader.conversion.recipes import Recipe
+from shardloader.conversion.survey import crash_message
+from shardloader.conversion.tasks import Attempt, UserCode
+from shardloader.errors import ShardLoaderError, SourceError
+from shardloader.schema import Field
+from shardloader.shards.writer import ShardWriter, Written
+from shardloader.sources.formats.item import Kind
+from shardloader.sources.layouts.cases import Problem
+
+if TYPE_CHECKING:
+    from shardloader.conversion.preprocess import Preprocess
+
+RECEIPT_SUFFIX = ".receipt"
+
+
+class Samples(Protocol):
+    """The samples of one shard, not yet read."""
+
+    def __len__(self) -> int: ...
+
+    def name(self, step: int) -> tuple[str, str]:
+        """The sample's key, and what messages call it."""
+
+    def load(self, step: int, user: UserCode) -> tuple[Any, Kind | None]:
+        """Raises SourceError naming the sample."""
+
+
+@dataclass(frozen=True)
+class FileSamples:
+    recipes: Sequence[Recipe]
+
+    def __len__(self) -> int:
+        return len(self.recipes)
+
+    def name(self, step: int) -> tuple[str, str]:
+        recipe = self.recipes[step]
+        paths = [str(part.item.path) for parts in recipe.parts.values() for part in parts]
+        return recipe.key, paths[0] + (f" (with {', '.join(paths[1:])})" if paths[1:] else "")
+
+    def load(self, step: int, user: UserCode) -> tuple[Any, Kind]:
+        return self.recipes[step].load(), self.recipes[step].kind
+
+
+@dataclass(frozen=True)
+class PlannedShard:
+    """`fingerprint` covers all that decides the shard's bytes; None if that cannot be known."""
+
+    file: str
+    split: str | None
+    samples: Samples
+    nbytes: int
+    fields: dict[str, Field] | None = None
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    written: Written | None
+    problems: list[Problem]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Shards are written in `work` and moved to `home` when finished.
+
+    The file `claim` exists while this conversion owns the folder.
+    """
+
+    work: Path
+    home: Path
+    claim: Path
+
+    def check(self) -> None:
+        if not self.claim.exists():
+            raise ShardLoaderError(
+                f"{self.claim} is gone: another conversion has taken over, or this worker does "
+                "not share the file system. Workers must see both folders at the same paths."
+            )
+
+    def deliver(self, outcome: Outcome, fingerprint: str | None) -> None:
+        """The receipt comes first, so that no shard under its final name is ever without one."""
+        assert outcome.written is not None
+        self.check()
+        name = outcome.written.shard.file
+        receipt = {
+            "fingerprint": fingerprint,
+            "modified": (self.work / name).stat().st_mtime_ns,
+            "written": outcome.written.to_json(),
+            "problems": outcome.problems,
+        }
+        (self.work / (name + RECEIPT_SUFFIX)).write_text(json.dumps(receipt))
+        (self.work / name).replace(self.home / name)
+
+    def finished(self, shard: PlannedShard) -> Outcome | None:
+        """What an earlier run made of this very shard, if the file is as it was left."""
+        with suppress(OSError, KeyError, TypeError, ValueError):
+            receipt = json.loads((self.work / (shard.file + RECEIPT_SUFFIX)).read_bytes())
+            written, stat = Written.from_json(receipt["written"]), (self.home / shard.file).stat()
+            expected = (receipt["fingerprint"], written.shard.nbytes, receipt["modified"])
+            if shard.fingerprint and expected == (
+                shard.fingerprint,
+                stat.st_size,
+                stat.st_mtime_ns,
+            ):
+                return Outcome(written, [Problem(*entry) for entry in receipt["problems"]])
+        return None
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    """With `skip`, bad samples are left out. Without, the shard is dropped, but all are found."""
+
+    shard: PlannedShard
+    site: Site
+    preprocess: Preprocess | None
+    skip: bool
+
+    @property
+    def steps(self) -> int:
+        return len(self.shard.samples)
+
+    def __call__(self, attempt: Attempt) -> Outcome:
+        self.site.check()
+        shard, problems = self.shard, []
+        with ShardWriter(self.site.work / shard.file, shard.fields, shard.split) as writer:
+            for step in range(self.steps):
+                try:
+                    _store(shard.samples, step, self.preprocess, attempt, writer)
+                except SourceError as error:
+                    if not self.skip and not isinstance(shard.samples, FileSamples):
+                        raise  # A dataset's bug would otherwise be listed once per sample.
+                    problems.append(Problem(shard.samples.name(step)[0], str(error)))
+            if not writer.samples or (problems and not self.skip):
+                return Outcome(None, problems)
+            outcome = Outcome(writer.finish(), problems)
+        self.site.deliver(outcome, shard.fingerprint)
+        return outcome
+
+
+@dataclass(frozen=True)
+class CheckTask:
+    """Decodes samples and keeps nothing, to find the faults that headers do not show."""
+
+    samples: Samples
+
+    @property
+    def steps(self) -> int:
+        return len(self.samples)
+
+    def __call__(self, attempt: Attempt) -> list[Problem]:
+        problems = []
+        for step in range(self.steps):
+            try:
+                _load(self.samples, step, attempt)
+            except SourceError as error:
+                problems.append(Problem(self.samples.name(step)[0], str(error)))
+        return problems
+
+
+def _load(samples: Samples, step: int, attempt: Attempt) -> tuple[Any, Kind | None]:
+    if step in attempt.crashed:
+        raise SourceError(crash_message(samples.name(step)[1], attempt.crashed[step]))
+    attempt.mark(step)
+    return samples.load(step, attempt.user)
+
+
+def _store(
+    samples: Samples,
+    step: int,
+    preprocess: Preprocess | None,
+    attempt: Attempt,
+    writer: ShardWriter,
+) -> None:
+    try:
+        sample, kind = _load(samples, step, attempt)
+        try:
+            sample = finish(sample, kind, preprocess, attempt.user.transform)
+            attempt.mark(~step)
+            writer.add(sample)
+        except SourceError as error:
+            raise SourceError(f"{samples.name(step)[1]}: {error}") from error.__cause__
+    finally:
+        attempt.mark(~step)

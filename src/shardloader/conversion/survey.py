@@ -1,0 +1,127 @@
+"""Find a tree's items and read their headers, in worker processes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from shardloader.conversion.pool import Pool
+from shardloader.conversion.report import progress
+from shardloader.conversion.tasks import Attempt
+from shardloader.errors import SourceError
+from shardloader.sources.formats import Found, Header, Item, find_items, read_header, read_tags
+from shardloader.sources.formats.item import name_under
+from shardloader.sources.formats.signatures import extension_of
+from shardloader.sources.walk import walk
+
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+
+_MOST_STEPS_A_TASK = 500
+
+
+@dataclass(frozen=True)
+class Probe:
+    """An item's header, the DICOM tags asked for, and each file's size and modification time."""
+
+    header: Header
+    tags: dict[str, str]
+    stamps: tuple[tuple[int, int], ...]
+
+
+@dataclass
+class Survey:
+    """Unreadable files are items too, with a message for a probe.
+
+    The layout thus sees the tree as it was meant, and a broken mask fails its whole case.
+    """
+
+    items: list[Item] = field(default_factory=list)
+    probes: dict[Item, Probe | str] = field(default_factory=dict)
+    ignored: list[tuple[Path, str]] = field(default_factory=list)
+    unlistable: list[tuple[Path, str]] = field(default_factory=list)
+
+
+def survey(
+    root: Path,
+    pool: Pool,
+    is_output: Callable[[Path], bool],
+    max_bytes: int,
+    tags: Sequence[str],
+) -> Survey:
+    tree = walk(root, is_output)
+    result = Survey(ignored=tree.ignored, unlistable=tree.unreadable)
+    findings = _ask_all(pool, partial(find_items, root), tree.folders, "listing", "folders")
+    for files, found in zip(tree.folders, findings, strict=True):
+        if not isinstance(found, Found):
+            result.unlistable.append((files[0].parent, crash_message(files[0].parent, found)))
+            continue
+        result.items += found.items
+        result.ignored += found.ignored
+        for path, reason in found.problems:
+            item = Item("unreadable", name_under(root, path, extension_of(path)), path, (path,))
+            result.probes[item] = f"{path} {reason}"
+    probes = _ask_all(pool, partial(_probe, max_bytes, tags), result.items, "planning", "files")
+    for item, probe in zip(result.items, probes, strict=True):
+        result.probes[item] = crash_message(item.path, probe) if isinstance(probe, Crash) else probe
+    result.items = sorted(result.probes, key=lambda item: (item.name, item.path.name))
+    return result
+
+
+class Crash(str):
+    """How a worker died: a signal's name or an exit code."""
+
+
+def crash_message(subject: object, cause: str) -> str:
+    hint = (
+        "It may need more memory; try fewer --jobs" if cause == "SIGKILL" else "It may be damaged"
+    )
+    return f"{subject} crashed the process that read it, twice ({cause}). {hint}."
+
+
+def _probe(max_bytes: int, tags: Sequence[str], item: Item) -> Probe | str:
+    try:
+        header = read_header(item, max_bytes)
+        stats = [path.stat() for path in item.files]
+        stamps = tuple((stat.st_size, stat.st_mtime_ns) for stat in stats)
+        return Probe(header, read_tags(item, tags), stamps)
+    except SourceError as error:
+        return str(error)
+    except OSError as error:
+        return f"{item.path} cannot be opened ({error})."
+
+
+@dataclass(frozen=True)
+class _Questions(Generic[Question, Answer]):
+    ask: Callable[[Question], Answer]
+    questions: Sequence[Question]
+
+    @property
+    def steps(self) -> int:
+        return len(self.questions)
+
+    def __call__(self, attempt: Attempt) -> list[Answer | Crash]:
+        answers: list[Answer | Crash] = []
+        for step, question in enumerate(self.questions):
+            attempt.mark(step)
+            crash = attempt.crashed.get(step)
+            answers.append(Crash(crash) if crash else self.ask(question))
+            attempt.mark(~step)
+        return answers
+
+
+def _ask_all(
+    pool: Pool,
+    ask: Callable[[Question], Answer],
+    questions: Sequence[Question],
+    action: str,
+    unit: str,
+) -> list[Answer | Crash]:
+    size = min(math.ceil(len(questions) / (4 * pool.jobs)) or 1, _MOST_STEPS_A_TASK)
+    tasks = [_Questions(ask, questions[i : i + size]) for i in range(0, len(questions), size)]
+    with progress(action, len(questions), unit) as advance:
+        return [answer for answers in pool.run(tasks, advance) for answer in answers]

@@ -1,0 +1,48 @@
+"""The contract between a piece of work and whatever runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+Result = TypeVar("Result", covariant=True)
+Transform: TypeAlias = Callable[[Any], Any]
+Advance: TypeAlias = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """What may not survive pickling. Forked workers inherit it instead."""
+
+    transform: Transform | None = None
+    datasets: Mapping[str | None, Any] = field(default_factory=dict)
+
+
+def _ignore(position: int) -> None:
+    """Nobody is watching."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a task, which works through numbered steps.
+
+    The task calls `mark(step)` before it reads a source and `mark(~step)` after, so that a crash
+    can be blamed on the right file. `crashed` says how earlier tries died at which steps.
+    """
+
+    user: UserCode
+    crashed: Mapping[int, str] = field(default_factory=dict)
+    mark: Callable[[int], None] = _ignore
+
+
+class Task(Protocol[Result]):
+    @property
+    def steps(self) -> int: ...
+
+    def __call__(self, attempt: Attempt) -> Result: ...
+
+
+class Runner(Protocol):
+    def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
+        """The tasks' results in order. `advance` hears how many steps are done."""

@@ -1,0 +1,230 @@
+"""Plan the conversion of a folder from its headers alone."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardloader.conversion import field_sets, labelling, masks, recipes
+from shardloader.conversion.fingerprints import digest, transform_digest
+from shardloader.conversion.plan import Plan, cut, default_shard_size, shard_name, split_order
+from shardloader.conversion.recipes import Recipe
+from shardloader.conversion.report import warn
+from shardloader.conversion.settings import Settings
+from shardloader.conversion.shard_task import FileSamples, PlannedShard
+from shardloader.conversion.survey import Probe, Survey
+from shardloader.errors import SourceError
+from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
+from shardloader.sizes import format_size
+from shardloader.sources import layouts
+from shardloader.sources.formats import Item
+from shardloader.sources.layouts.cases import Layout, Problem, some
+from shardloader.sources.splits import split_cases
+
+# Opening and decoding a file takes about as long as writing this many bytes.
+_LEAST_WEIGHT = 8000
+
+
+def plan_tree(root: Path, found: Survey, settings: Settings, max_bytes: int) -> Plan:
+    if not found.items:
+        seen = [f"{path.name} ({reason})" for path, reason in found.ignored + found.unlistable]
+        passed = f" Passed over: {some(seen, 10)}." if seen else ""
+        raise SourceError(f"{root} holds no image or array files.{passed}")
+    probes = {item: probe for item, probe in found.probes.items() if isinstance(probe, Probe)}
+
+    def on_one_grid(items: Sequence[Item]) -> bool:
+        return recipes.on_one_grid([probes[item].header for item in items if item in probes])
+
+    layout = layouts.arrange(root, found.items, on_one_grid, settings.layout, settings.fields)
+    try:
+        return _plan(root, layout, found, probes, settings, max_bytes)
+    finally:
+        warn(layout.warnings)
+
+
+def _plan(
+    root: Path,
+    layout: Layout,
+    found: Survey,
+    probes: Mapping[Item, Probe],
+    settings: Settings,
+    max_bytes: int,
+) -> Plan:
+    table = labelling.apply_table(root, layout, settings)
+    cookbook = _write_recipes(layout, probes, max_bytes)
+    classes = labelling.add_labels(layout, cookbook, table)
+    shapes = _predict(layout, cookbook, settings)
+    layout.cases = [case for case in layout.cases if case.key in shapes]
+    field_sets.separate(layout, cookbook)
+    if settings.split and layout.cases:
+        split_cases(layout, settings.split, settings.seed)
+    plan = Plan(classes=classes, problems=_problems(root, layout, found))
+    plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != table]
+    plan.fields = _merge(layout, shapes)
+    plan.exact = settings.transform is None and not (
+        settings.preprocess and settings.preprocess.crop_foreground
+    )
+    _cut_shards(plan, layout, cookbook, shapes, probes, settings)
+    counts = Counter(str(case.label) for case in layout.cases if case.label is not None)
+    described = {
+        "layout": layout.name,
+        "channels": layout.channels,
+        "mask_classes": layout.mask_classes,
+        "table": table and table.name,
+        "class_counts": [counts[name] for name in classes],
+    }
+    plan.source = {name: value for name, value in described.items() if value}
+    if all(prints := [shard.fingerprint for shard in plan.shards]):
+        left_out = [problem.key for problem in plan.problems]
+        plan.source["fingerprint"] = digest([prints, classes, plan.source, left_out])
+    return plan
+
+
+def _problems(root: Path, layout: Layout, found: Survey) -> list[Problem]:
+    """Unreadable files count unless the layout has no use for them."""
+    unused = {path for path, _ in layout.ignored}
+    problems = [Problem(p.relative_to(root).as_posix(), text) for p, text in found.unlistable]
+    problems += [
+        Problem(item.name, probe)
+        for item, probe in found.probes.items()
+        if isinstance(probe, str) and item.path not in unused
+    ]
+    return sorted(problems + layout.problems)
+
+
+def _write_recipes(
+    layout: Layout, probes: Mapping[Item, Probe], max_bytes: int
+) -> dict[str, Recipe]:
+    headers = {item: probe.header for item, probe in probes.items()}
+    to_rgb = recipes.mixed_colours(layout.cases, headers)
+    cookbook = {}
+    for case in layout.cases:
+        if not all(item in probes for item in case.all_items):
+            continue
+        layout.warnings += [text for item in case.all_items for text in headers[item].warnings]
+        try:
+            recipe = recipes.write_recipe(case, headers, to_rgb, layout.warnings)
+        except SourceError as error:
+            layout.refuse(case.key, str(error))
+            continue
+        if (nbytes := sum(info.nbytes for info in recipe.arrays.values())) > max_bytes:
+            layout.refuse(
+                case.key,
+                f"{recipe.title} makes a sample of {format_size(nbytes)}, above the limit of "
+                f"{format_size(max_bytes)}. If that is its true size, raise --max-sample-size.",
+            )
+            continue
+        recipe.constants |= probes[case.first].tags
+        cookbook[case.key] = recipe
+    if any("affine" in recipe.constants for recipe in cookbook.values()):
+        for recipe in cookbook.values():
+            if "affine" not in recipe.names:
+                recipe.constants["affine"] = np.eye(4)
+                layout.warnings.append(
+                    f"{recipe.title} has no geometry, unlike others; its affine is the identity."
+                )
+    return cookbook
+
+
+def _predict(
+    layout: Layout, cookbook: Mapping[str, Recipe], settings: Settings
+) -> dict[str, dict[str, Field]]:
+    """Each sample's fields, as they will be before any transform."""
+    preprocess, shapes = settings.preprocess, {}
+    for key, recipe in cookbook.items():
+        fields = {"key": Field("string")}
+        fields |= {name: Field.of(as_value(value)) for name, value in recipe.constants.items()}
+        affine = recipe.constants.get("affine")
+        try:
+            for name, info in recipe.arrays.items():
+                shape, dtype = info.shape, info.dtype
+                if preprocess:
+                    is_mask = name == "mask"
+                    shape, dtype = preprocess.predict(shape, dtype, affine, recipe.kind, is_mask)
+                fields[name] = Field.of_array(dtype, shape)
+        except (SourceError, ValueError) as error:
+            layout.refuse(key, f"{recipe.title}: {error}")
+            continue
+        shapes[key] = fields = {name: fields[name] for name in recipe.names}
+        if "mask" in fields and masks.is_indexable(fields["mask"].dtype, fields["mask"].max_shape):
+            fields[FOREGROUND] = Field.of_array(np.int64, (0, 2))
+        if (
+            preprocess
+            and preprocess.changes_grid
+            and affine is not None
+            and recipe.kind == "volume"
+        ):
+            fields[SOURCE_AFFINE] = fields["affine"]
+            fields[SOURCE_SHAPE] = Field.of_array(np.int64, (3,))
+    return shapes
+
+
+def _merge(layout: Layout, shapes: Mapping[str, Mapping[str, Field]]) -> dict[str, Field]:
+    merged: dict[str, Field] = {}
+    kinds: dict[str, dict[int, Path]] = defaultdict(dict)
+    for case in layout.cases:
+        for name, field in shapes[case.key].items():
+            merged[name] = merged.get(name, field).merge(field)
+            kinds[name].setdefault(len(field.shape), case.first.path)
+    for name, examples in kinds.items():
+        if len(examples) > 1:
+            ranks = some(f"{rank} in {path}" for rank, path in examples.items())
+            layout.warnings.append(
+                f"{name!r} differs in its number of axes ({ranks}), so such samples cannot share "
+                "a batch."
+            )
+    return merged
+
+
+def _cut_shards(
+    plan: Plan,
+    layout: Layout,
+    cookbook: Mapping[str, Recipe],
+    shapes: Mapping[str, Mapping[str, Field]],
+    probes: Mapping[Item, Probe],
+    settings: Settings,
+) -> None:
+    sizes = {
+        case.key: len(case.key) + sum(field.max_nbytes for field in shapes[case.key].values())
+        for case in layout.cases
+    }
+    least = 0 if settings.shard_size else _LEAST_WEIGHT
+    limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
+    splits = defaultdict(list)
+    for case in layout.cases:
+        splits[case.split].append(case.key)
+    code = transform_digest(settings.transform)
+    for split in sorted(splits, key=split_order):
+        keys = splits[split]
+        fields = {name: plan.fields[name] for name in shapes[keys[0]]}
+        # A wrong guess would leave a field wider than its samples, so make only sure ones.
+        plain = cookbook[keys[0]].arrays.keys() <= {"image", "mask"}
+        sure = fields if plan.exact and (plain or not settings.preprocess) else None
+        for run in cut([max(sizes[key], least) for key in keys], limit):
+            batch = [cookbook[key] for key in keys[run]]
+            inputs = [_inputs(recipe, probes) for recipe in batch]
+            plan.shards.append(
+                PlannedShard(
+                    shard_name(split, len(plan.shards), settings.to),
+                    split,
+                    FileSamples(batch),
+                    sum(sizes[key] for key in keys[run]),
+                    sure,
+                    code and digest([code, settings.to_json(), split, sure, inputs]),
+                )
+            )
+
+
+def _inputs(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:
+    """All that a sample's bytes depend on. The affine is covered by its file's stamp."""
+    constants = {name: str(value) for name, value in recipe.constants.items() if name != "affine"}
+    parts = [
+        (name, part.item.name, part.rgb, probes[part.item].stamps)
+        for name, parts in recipe.parts.items()
+        for part in parts
+    ]
+    return [recipe.key, constants, parts]

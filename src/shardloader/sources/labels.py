@@ -1,0 +1,124 @@
+"""Join a table's rows to cases."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from shardloader.errors import SourceError
+from shardloader.sources.layouts import words
+from shardloader.sources.layouts.cases import Case, Layout, folders_of, some, stem_of
+from shardloader.sources.tables import Table
+
+
+def _names(case: Case) -> Iterator[tuple[str, str]]:
+    """What a table might call this case, most specific first, each under the rule that gives it."""
+    item, folders = case.first, folders_of(case.first)
+    stem = stem_of(item)
+    yield "key", case.key
+    yield "path", "/".join((*folders, item.path.name))
+    yield "path without extension", item.name
+    yield "file name", item.path.name
+    yield "name", case.key.rpartition("/")[2]
+    yield "stem", stem
+    for depth in range(1, len(folders)):
+        yield f"path below level {depth}", "/".join((*folders[depth:], item.path.name))
+    cuts = [match.start() for match in re.finditer(r"[-_. ]", stem)]
+    for count, cut in reversed(list(enumerate(cuts, 1))):
+        yield f"first {count} words", stem[:cut]
+    for depth, folder in reversed(list(enumerate(folders))):
+        yield f"folder at level {depth}", folder
+    for height, folder in enumerate(reversed(folders)):
+        yield f"folder at height {height}", folder
+    if subject := words.subject_in(item.name):
+        yield "subject", subject
+        yield "subject without its prefix", subject.removeprefix("sub-")
+
+
+# Under these rules, two cases with one id are namesakes rather than scans of one subject.
+_BY_OWN_NAME = ("file name", "name", "stem")
+
+
+def match_rows(cases: Sequence[Case], table: Table) -> tuple[str, list[str | None]]:
+    """Each case's row, under the one rule that matches the most cases.
+
+    One rule serves all, so that a case missing from the table cannot pick up a stranger's row
+    through a looser rule.
+    """
+    ids = {row_id.replace("\\", "/").removeprefix("./"): row_id for row_id in table.rows}
+    hits = [{rule: ids[name] for rule, name in _names(case) if name in ids} for case in cases]
+    scores = Counter(rule for hit in hits for rule in hit)
+    rule = scores.most_common(1)[0][0] if scores else "key"
+    return rule, [hit.get(rule) for hit in hits]
+
+
+def join(
+    layout: Layout, path: Path, table: Table, columns: Sequence[str], subject_column: str | None
+) -> None:
+    """Give each case its label, columns and subject, and refuse those without a row."""
+    layout.warnings += table.warnings
+    rule, row_ids = match_rows(layout.cases, table)
+    if layout.cases and not any(row_ids):
+        raise SourceError(
+            f"No sample has a row in {path}. Column {table.id_column!r} holds "
+            f"{some(map(repr, table.rows), 5)}; the samples are "
+            f"{some((repr(case.key) for case in layout.cases), 5)}. Ids are compared as text, "
+            "so 007 is not 7. Correct them, or pass --id-column."
+        )
+    sharing = defaultdict(list)
+    for case, row_id in zip(layout.cases, row_ids, strict=True):
+        sharing[row_id].append(case)
+    unmatched = sharing.pop(None, [])
+    if unused := [row_id for row_id in table.rows if row_id not in sharing]:
+        layout.warnings.append(f"{path} has rows that match no sample: {some(unused)}.")
+    layout.cases = _without_rows(layout, path, unmatched, {c[0].split for c in sharing.values()})
+    blanks = {column: _blank(table, column) for column in columns}
+    for row_id, cases in sharing.items():
+        assert row_id is not None
+        row = table.rows[row_id]
+        for case in cases:
+            if len(cases) > 1 and rule in _BY_OWN_NAME:
+                layout.refuse(
+                    case.key,
+                    f"Row {row_id!r} of {path} fits {some((c.key for c in cases), 5)} alike. "
+                    "Write whole keys in the table.",
+                )
+            elif table.label_column and row[table.label_column] is None:
+                layout.refuse(
+                    case.key, f"{case.key} has an empty {table.label_column!r} cell in {path}."
+                )
+            else:
+                case.label = row[table.label_column] if table.label_column else case.label
+                case.subjects.append(f"row {row_id}")
+                if subject_column and row[subject_column] is not None:
+                    case.subjects.append(f"subject {row[subject_column]}")
+                for column, blank in blanks.items():
+                    case.columns[column] = blank if (cell := row[column]) is None else cell
+                layout.cases.append(case)
+    layout.cases.sort(key=lambda case: case.key)
+
+
+def _without_rows(
+    layout: Layout, path: Path, unmatched: Sequence[Case], covered: set[str | None]
+) -> list[Case]:
+    """Keep the test or validation split if the table leaves out all of it; refuse the others."""
+    kept = []
+    for case in unmatched:
+        if case.split not in covered and words.split_in(case.split or "") in ("val", "test"):
+            case.label = None
+            kept.append(case)
+        else:
+            layout.refuse(case.key, f"{case.key} ({case.first.path}) has no row in {path}.")
+    for split in sorted({str(case.split) for case in kept}):
+        keys = some((case.key for case in kept if case.split == split), 5)
+        layout.warnings.append(
+            f"{path} has no rows for split {split!r} ({keys}): it is unlabelled."
+        )
+    return kept
+
+
+def _blank(table: Table, column: str) -> str | float:
+    return "" if any(isinstance(row[column], str) for row in table.rows.values()) else math.nan

@@ -1,0 +1,86 @@
+"""What a layout makes of a tree: which files form each sample, and what was left over."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from shardloader.sources.formats import Item
+
+OnOneGrid: TypeAlias = Callable[[Sequence[Item]], bool]
+
+
+class Problem(NamedTuple):
+    """Why a file or sample cannot be converted. The message names it in full."""
+
+    key: str
+    message: str
+
+
+@dataclass
+class Case:
+    """One sample to be. Several items under one field are stacked as its channels.
+
+    `folders` are those above the case, which may name its split and class. Cases that share
+    any of their `subjects` stay in one split.
+    """
+
+    key: str
+    items: dict[str, list[Item]]
+    folders: tuple[str, ...] = ()
+    split: str | None = None
+    label: str | int | float | None = None
+    subjects: list[str] = field(default_factory=list)
+    columns: dict[str, str | int | float] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Item:
+        return next(iter(self.items.values()))[0]
+
+    @property
+    def all_items(self) -> list[Item]:
+        return [item for items in self.items.values() for item in items]
+
+
+@dataclass
+class Layout:
+    name: str
+    cases: list[Case] = field(default_factory=list)
+    channels: list[str] = field(default_factory=list)
+    mask_classes: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    ignored: list[tuple[Path, str]] = field(default_factory=list)
+
+    def refuse(self, key: str, message: str) -> None:
+        self.problems.append(Problem(key, message))
+
+
+def folders_of(item: Item) -> tuple[str, ...]:
+    return tuple(item.name.split("/")[:-1])
+
+
+def stem_of(item: Item) -> str:
+    return item.name.rpartition("/")[2]
+
+
+def some(names: Iterable[object], most: int = 20) -> str:
+    """List names in a sentence, without flooding the terminal."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def paths(items: Iterable[Item]) -> str:
+    return some(item.path for item in items)
+
+
+def shorten_keys(cases: Sequence[Case]) -> None:
+    """Keep only the last part of each key, if that tells all cases apart."""
+    ids = [case.key.rpartition("/")[2] for case in cases]
+    if max(Counter(ids).values(), default=0) == 1:
+        for case, case_id in zip(cases, ids, strict=True):
+            case.key = case_id

@@ -1,0 +1,74 @@
+"""What the words in file and folder names say: image, mask, modality, split or subject."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+MASK = "mask"
+IMAGE = "image"
+
+_MASK = r"masks?|labels?|labelmaps?|lbl|segm?|segs|segmentations?|gt|ground[-_ ]?truth|annotations?"
+_IMAGE = r"images?|imgs?|imaging|volumes?|vol|scans?|raw|data|mri?"
+_MODALITY = r"t1[wcn]?|t1ce|t1gd|t2[wf]?|t1wce|flair|pdw?|adc|dwi|hbv|swi|mra|ct|pet|suv"
+_ROLE = rf"(?P<mask>{_MASK})|(?P<image>{_IMAGE})"
+_SUFFIX = re.compile(rf"(?:^|[-_. ])(?:{_ROLE}|(?P<modality>{_MODALITY}))$", re.IGNORECASE)
+_NUMBERED_MASK = re.compile(rf"(?<=[\d)])[-_. ](?:{_MASK})[-_]?\d$", re.IGNORECASE)
+_PREFIX = re.compile(rf"(?:{_ROLE})(?:[-_. ]|(?=\d))", re.IGNORECASE)
+_FOLDER = re.compile(rf"(?:^|[-_. ])(?:{_ROLE})(?=$|[-_. ])", re.IGNORECASE)
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_SUBJECT = re.compile(
+    r"(?<![a-z\d])(?:sub-[a-z\d]+|BraTS-[a-z]+-\d+|\d{3}_S_\d{4,}|IXI\d{3}|OAS\d_?\d{4}"
+    r"|(?:sub|subj|subject|patient|pat|participant|case)[-_ ]?\d+)",
+    re.IGNORECASE,
+)
+
+
+def role_of_file(stem: str) -> tuple[str, str]:
+    """Split a name into a case id and MASK, IMAGE, a modality, or "" where it says nothing."""
+    if match := _NUMBERED_MASK.search(stem):
+        return role_of_file(stem[: match.start()])[0], MASK
+    if match := _SUFFIX.search(stem):
+        rest = stem[: match.start()]
+        role = match["modality"].lower() if match["modality"] else str(match.lastgroup)
+    elif match := _PREFIX.match(stem):
+        rest, role = stem[match.end() :], str(match.lastgroup)
+    else:
+        return stem, ""
+    case_id, inner = role_of_file(rest)  # scan_01_mask belongs to scan_01.
+    return case_id, MASK if inner == MASK else role
+
+
+@lru_cache(maxsize=4096)
+def role_of_folders(folders: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """Remove the deepest word for images or masks: train_masks/a becomes train/a, and MASK."""
+    for depth in reversed(range(len(folders))):
+        name = folders[depth]
+        if matches := list(_FOLDER.finditer(name)):
+            match = next((match for match in matches if match["mask"]), matches[-1])
+            rest = (name[: match.start()] + name[match.end() :]).strip("-_. ")
+            kept = (*folders[:depth], *([rest] if rest else []), *folders[depth + 1 :])
+            return kept, str(match.lastgroup)
+    return folders, ""
+
+
+def is_split_word(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name such as multicoil_val or BraTS2020_TrainingData mentions."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    found = {_SPLITS.get(word.lower().removesuffix("set")) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def subject_in(name: str) -> str | None:
+    """The subject's id, where the name follows a well-known scheme."""
+    match = _SUBJECT.search(name)
+    return match[0] if match else None

@@ -1,0 +1,61 @@
+"""List a tree's files, folder by folder, in an order that does not depend on the file system."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_LITTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin"})
+
+
+@dataclass
+class Tree:
+    """`folders` holds the sorted files of each folder that has any."""
+
+    folders: list[list[Path]] = field(default_factory=list)
+    ignored: list[tuple[Path, str]] = field(default_factory=list)
+    unreadable: list[tuple[Path, str]] = field(default_factory=list)
+
+
+def walk(root: Path, is_output: Callable[[Path], bool]) -> Tree:
+    """Follow links, but enter no folder twice, and prefer a folder's real name to a link's."""
+    tree = Tree()
+    entered = {os.path.realpath(parent) for parent in root.resolve().parents}
+    plain, linked = deque([root]), deque[Path]()
+    while plain or linked:
+        folder = (plain or linked).popleft()
+        if (real := os.path.realpath(folder)) in entered:
+            tree.ignored.append((folder, "link to a folder that is read already"))
+            continue
+        entered.add(real)
+        if folder != root and is_output(folder):
+            continue  # Not even counted: a rerun must see the tree that the first run saw.
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except OSError as error:
+            tree.unreadable.append((folder, f"{folder} cannot be listed: {error.strerror}."))
+            continue
+        files = []
+        for entry in entries:
+            path = folder / entry.name
+            try:
+                if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+                    tree.ignored.append((path, "hidden"))
+                elif entry.is_dir():
+                    (linked if entry.is_symlink() else plain).append(path)
+                elif entry.is_file():
+                    files.append(path)
+                elif entry.is_symlink() and not path.exists():
+                    files.append(path)  # Whether a dangling link matters depends on its name.
+                else:
+                    tree.ignored.append((path, "not a regular file"))
+            except OSError:
+                tree.ignored.append((path, "link loop"))
+        if files:
+            tree.folders.append(files)
+    tree.folders.sort(key=lambda files: files[0].parent.parts)
+    return tree
