@@ -1,0 +1,1 @@
+"""From patch predictions back to volumes and files."""

@@ -1,0 +1,96 @@
+"""Save a prediction on the grid of the file that its sample came from."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+import torch
+
+from shardloader.extras import require
+from shardloader.loading.dataset import ShardBacked, ShardDataset
+from shardloader.loading.subsets import unwrap
+from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, exact_cast
+
+
+def save_nifti(
+    prediction: torch.Tensor | Array, dataset: Any, key: str, path: str | os.PathLike[str]
+) -> None:
+    """Write `prediction` for sample `key`, undoing the conversion's reorienting and resampling.
+
+    Args:
+        prediction: (X, Y, Z) or (C, X, Y, Z) on the stored grid. Integers are taken as labels and
+            never blended; floats are interpolated linearly. What was cropped away becomes 0.
+        dataset: The ShardDataset that holds the sample, or patches or a Subset of it.
+        key: The sample's key.
+        path: Ends in .nii or .nii.gz. Missing folders are made.
+    """
+    source, _ = unwrap(dataset)
+    if not isinstance(source, ShardBacked):
+        raise TypeError(f"dataset is a {type(source).__name__}. Give the ShardDataset.")
+    if not str(path).endswith((".nii", ".nii.gz")):
+        raise ValueError(f"{path} must end in .nii or .nii.gz.")
+    stored, original = _grids(source._shards, key)
+    channels = _as_channels(prediction)
+    if channels.shape[1:] != stored[1]:
+        raise ValueError(
+            f"The prediction for {key!r} has the shape {tuple(prediction.shape)}, but the stored "
+            f"volume has the extent {stored[1]}. Cut a batch's padding off, by its image_shape."
+        )
+    to_stored = np.linalg.solve(stored[0], original[0]) if stored is not original else np.eye(4)
+    volumes = [_resample(channel, to_stored, original[1]) for channel in channels]
+    data = volumes[0] if len(volumes) == 1 else np.stack(volumes, axis=-1)
+    image = nibabel.nifti1.Nifti1Image(data, original[0])
+    image.header.set_xyzt_units("mm")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image.to_filename(path)
+
+
+_Grid = tuple[Array, tuple[int, ...]]
+
+
+def _grids(shards: ShardDataset, key: str) -> tuple[_Grid, _Grid]:
+    """Affine and extent, as stored and as in the source file."""
+    reader = shards._reader
+    spatial = next((name for name in ("image", "mask") if name in reader.fields), None)
+    spatial = spatial or next((n for n, f in reader.fields.items() if len(f.shape) == 4), None)
+    if "affine" not in reader.fields or spatial is None:
+        raise ValueError(f"{shards.path} has no volumes with an affine, so no grid to save on.")
+    if key not in shards._rows_by_key:
+        raise KeyError(f"{shards!r} has no sample with the key {key!r}.")
+
+    def value(name: str) -> Array:
+        return np.asarray(reader.value(name, shards._rows_by_key[key]))
+
+    stored = value("affine"), value(spatial).shape[-3:]
+    if SOURCE_AFFINE not in reader.fields:
+        return stored, stored
+    return stored, (value(SOURCE_AFFINE), tuple(value(SOURCE_SHAPE).tolist()))
+
+
+def _as_channels(prediction: torch.Tensor | Array) -> Array:
+    """In a type that viewers open: they know neither int64, bool nor half precision."""
+    if isinstance(prediction, torch.Tensor):
+        narrow = prediction.is_floating_point() and prediction.element_size() < 4
+        prediction = (prediction.float() if narrow else prediction).numpy(force=True)
+    array = prediction if prediction.ndim != 3 else prediction[np.newaxis]
+    if array.dtype.kind in "fc":
+        return array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+    for dtype in (np.uint8, np.int16):
+        if np.iinfo(dtype).min <= array.min() and array.max() <= np.iinfo(dtype).max:
+            return array.astype(dtype)
+    return exact_cast(array, np.int32)
+
+
+def _resample(volume: Array, to_stored: Array, extent: tuple[int, ...]) -> Array:
+    if volume.shape == extent and np.allclose(to_stored, np.eye(4), atol=1e-6):
+        return volume
+    transform = require("scipy.ndimage", "resample").affine_transform
+    if np.allclose(to_stored, to_stored.round(), atol=1e-6):
+        to_stored = to_stored.round()  # Only flips, swaps and crops: keep every value exact.
+    options = {"matrix": to_stored, "output_shape": extent}
+    order = int(volume.dtype.kind in "fc")
+    inside = transform(np.ones(volume.shape, np.uint8), order=0, mode="grid-constant", **options)
+    values = transform(volume, order=order, mode="nearest", **options)
+    return np.where(inside, values, volume.dtype.type(0))

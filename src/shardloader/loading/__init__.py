@@ -1,0 +1,1 @@
+"""What training sees: datasets, the loader, and the way to the device."""

@@ -1,0 +1,135 @@
+"""Every call to an accelerator's runtime. Nothing above this layer knows a vendor."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from shardloader.mapping import address_of
+from shardloader.schema import Array
+
+_CUDA_PORTABLE = 1
+_NPU_PINNED = 0x10000000  # Flag 0 is refused by CANN.
+
+
+def require_device(name: str | int | torch.device) -> torch.device:
+    """The device, or a ValueError that says why it cannot be used."""
+    try:
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+    except RuntimeError as error:
+        hint = " For Ascend, install torch_npu." if str(name).startswith("npu") else ""
+        raise ValueError(
+            f"device={name!r} is unknown to torch {torch.__version__}.{hint}"
+        ) from error
+    if device.type != "cpu":
+        count = module.device_count() if module.is_available() else 0
+        if (device.index or 0) >= count:
+            raise ValueError(
+                f"device={name!r}, but torch {torch.__version__} finds {count} {device.type} "
+                "devices. Check the driver, the torch build and the visible devices, or use 'cpu'."
+            )
+    return device
+
+
+def open_backend(device: torch.device) -> Backend | None:
+    """None for devices that have no streams and are copied to plainly."""
+    return None if device.type in ("cpu", "mps") else Backend(device)
+
+
+def pinning_device() -> torch.device | None:
+    """The accelerator that pin_memory=True pins for, if there is one."""
+    try:
+        device = torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6 raises where later releases return None.
+        return None
+    if device is None or device.type == "mps" or not torch.accelerator.is_available():
+        return None
+    return torch.device(device.type, torch.accelerator.current_device_index())
+
+
+def accelerator_count() -> int:
+    return torch.accelerator.device_count()
+
+
+def select(device: torch.device) -> None:
+    """Make a new thread use this device. It would otherwise open a context on device 0."""
+    torch.get_device_module(device).set_device(device.index)
+
+
+def pin(value: Any) -> Any:
+    """A copy in torch's pinned allocator, which guards it during copies on any stream."""
+    return value.pin_memory() if hasattr(value, "pin_memory") else value
+
+
+class Backend:
+    """One device, and a side stream for the loader's copies."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._module = torch.get_device_module(device)
+        index = self._module.current_device() if device.index is None else device.index
+        self.device = torch.device(device.type, index)
+        self._stream = self._module.Stream(self.device)
+
+    @property
+    def can_register(self) -> bool:
+        return self.device.type == "cuda" or hasattr(self._module, "npurt")
+
+    def select(self) -> None:
+        select(self.device)
+
+    def register(self, memory: Array) -> str | None:
+        """Page-lock `memory` where it is. Returns None, or the reason why not."""
+        if not self.can_register:
+            return f"this {self.device.type} runtime cannot register host memory"
+        # A failure leaves an error pending for the thread's next kernel, so use a spare thread.
+        with ThreadPoolExecutor(1, initializer=self.select) as thread:
+            return thread.submit(self._register, memory).result()
+
+    def unregister(self, memory: Array) -> None:
+        with self._module.device(self.device):
+            if self.device.type == "cuda":
+                self._module.cudart().cudaHostUnregister(address_of(memory))
+            else:
+                self._module.npurt().npuHostUnregister(address_of(memory))
+
+    def pinned_bytes(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start a copy. It may read `tensor` at any time until the next fence has passed."""
+        with self._module.stream(self._stream):
+            return tensor.to(self.device, non_blocking=True)
+
+    def fence(self) -> Any:
+        """An event, with `query` and `synchronize`, that follows all copies started so far."""
+        event = self._module.Event()
+        event.record(self._stream)
+        return event
+
+    def hand_over(self, fence: Any, copies: list[torch.Tensor]) -> None:
+        """Make `copies` safe to use, and to free, on the caller's current stream."""
+        current = self._module.current_stream(self.device)
+        current.wait_event(fence)
+        for tensor in copies:
+            tensor.record_stream(current)
+
+    def _register(self, memory: Array) -> str | None:
+        span = address_of(memory), memory.nbytes
+        try:
+            if self.device.type == "cuda":
+                code = int(self._module.cudart().cudaHostRegister(*span, _CUDA_PORTABLE))
+            else:
+                code = int(self._module.npurt().npuHostRegister(*span, _NPU_PINNED))
+        except (AttributeError, RuntimeError) as error:  # An older CANN lacks the symbol.
+            return f"registration raised {error!r}"
+        if code:
+            return f"registration failed with code {code}"
+        if not torch.from_numpy(memory).is_pinned():  # Copies would block the stream.
+            with suppress(RuntimeError):
+                self.unregister(memory)
+            return "the driver does not recognise registered memory"
+        return None

@@ -1,0 +1,110 @@
+"""Bring an exception from a worker to the training process as its own type."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from shardloader.errors import WorkerError
+
+
+class _Verbatim(str):
+    """KeyError prints the repr of its argument, which would put a traceback on one line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def with_note(error: BaseException, note: str) -> BaseException:
+    """`error` with `note` in its text. Python's own notes would not show in str(error)."""
+    if isinstance(error, StopIteration):  # It would end the user's loop without a word.
+        return RuntimeError(f"The dataset raised StopIteration.\n{note}")
+    return _with_text(error, f"{error}\n{note}".strip())
+
+
+def _with_text(error: BaseException, text: str) -> BaseException:
+    with suppress(Exception):
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = text.removeprefix(f"[Errno {error.errno}] ")
+        else:
+            error.args = (_Verbatim(text),)
+        if text.splitlines()[-1] in str(error):
+            return error
+    # The type words its own text, so only a subclass can say more.
+    kind = type(error)
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    subclass: Any = type(kind.__name__, (kind,), {"__str__": lambda _: text, **names})
+    return _bare(subclass, vars(error)).with_traceback(error.__traceback__)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Always picklable, whatever the exception holds."""
+
+    text: str
+    lineage: list[tuple[str, str]]  # Module and name of its type, then of each base.
+    whole: bytes | None
+    attributes: dict[str, bytes | None]
+
+    @classmethod
+    def capture(cls, error: BaseException, worker: int) -> Failure:
+        origin = error.__cause__ if type(error.__cause__) in type(error).__bases__ else error
+        trace = "".join(traceback.format_exception(origin))
+        return cls(
+            f"{error}\n\nIn worker {worker}:\n{trace.rstrip()}",
+            [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
+            _dumps(error),
+            {name: _dumps(value) for name, value in vars(error).items()},
+        )
+
+    def rebuild(self) -> BaseException:
+        error = _loads(self.whole)
+        if not isinstance(error, BaseException):
+            error = self._without_constructor()
+        return _with_text(error, self.text)
+
+    def _without_constructor(self) -> BaseException:
+        attributes = {name: _loads(value) for name, value in self.attributes.items()}
+        for module, name in self.lineage:
+            kind = _exception_type(module, name)
+            if kind and (kind is not Exception or len(self.lineage) == len(kind.__mro__)):
+                with suppress(Exception):
+                    return _bare(kind, attributes)
+        return WorkerError()
+
+
+def _exception_type(module: str, name: str) -> type[BaseException] | None:
+    """Searched among subclasses, which also finds a class defined inside a function."""
+    module = "__main__" if module == "__mp_main__" else module
+    with suppress(Exception):
+        import_module(module)
+    kinds: list[type[BaseException]] = [Exception]
+    for kind in kinds:  # The list grows while it is walked.
+        if (kind.__module__, kind.__qualname__) == (module, name):
+            return kind
+        kinds += reversed(type.__subclasses__(kind))
+    return None
+
+
+def _bare(kind: type[BaseException], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    vars(error).update(attributes)
+    return error
+
+
+def _dumps(value: object) -> bytes | None:
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return None
+
+
+def _loads(data: bytes | None) -> Any:
+    try:
+        return pickle.loads(data) if data else None
+    except Exception:
+        return None

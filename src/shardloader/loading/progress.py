@@ -1,0 +1,84 @@
+"""Where a loader stands, and where its next pass begins. Pure bookkeeping."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+STATE_VERSION = 1
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    delivered: int = 0  # Samples, over all ranks. Under a user's sampler: batches, on each rank.
+    finished: bool = False
+    sampler_state: Any = None
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.position = Position()  # What a checkpoint records.
+        self.upcoming = Position()  # Where the next pass starts.
+        self._loaded: Position | None = None
+        self._chosen = True  # Whether the user said which epoch comes next.
+        self._pass_complete = True
+
+    def set_epoch(self, epoch: int) -> None:
+        kept = self._loaded if self._loaded and self._loaded.epoch == epoch else None
+        self.position = self.upcoming = kept or Position(epoch)
+        self._chosen = True
+
+    def load(self, position: Position) -> None:
+        self.position = self.upcoming = self._loaded = position
+        if position.finished:
+            self.upcoming = Position(position.epoch + 1, sampler_state=position.sampler_state)
+        self._chosen = True
+
+    @property
+    def would_skip_unasked(self) -> bool:
+        """Whether the next pass leaves an unfinished one behind, with no word from the user."""
+        return not (self._pass_complete or self._chosen)
+
+    def begin_pass(self) -> Position:
+        start = self.position = self.upcoming
+        self.upcoming, self._loaded = Position(start.epoch + 1), None
+        self._chosen = self._pass_complete = False
+        return start
+
+    def advance(self, position: Position) -> None:
+        if not self._chosen:  # A pass still running must not undo set_epoch or load_state_dict.
+            self.position = position
+
+    def complete_pass(self) -> None:
+        self._pass_complete = True
+
+
+def to_state(position: Position, seed: int, identity: Mapping[str, Any]) -> dict[str, Any]:
+    return {"version": STATE_VERSION, "seed": seed, **position._asdict(), **identity}
+
+
+def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[Position, int]:
+    """The position and seed in `state`, if it was saved by a loader with the same `identity`."""
+    _require_version(state)
+    for name, mine in identity.items():
+        if state.get(name) != mine:
+            raise ValueError(
+                f"The state was saved with {name} = {state.get(name)!r}, but this loader has "
+                f"{name} = {mine!r}. Build the loader as it was then, or start a fresh epoch "
+                "with set_epoch instead of loading the state."
+            )
+    for name in ("seed", "epoch", "delivered"):
+        if not isinstance(state.get(name), int) or (name == "delivered" and state[name] < 0):
+            raise ValueError(f"The state is damaged: {name} is {state.get(name)!r}.")
+    finished, sampler_state = bool(state.get("finished")), state.get("sampler_state")
+    return Position(state["epoch"], state["delivered"], finished, sampler_state), state["seed"]
+
+
+def _require_version(state: Mapping[str, Any]) -> None:
+    if "version" not in state:
+        raise ValueError(
+            f"A state with the keys {list(state)} is not from ShardLoader.state_dict()."
+        )
+    if state["version"] != STATE_VERSION:
+        raise ValueError(
+            f"The state has version {state['version']!r}; this release reads {STATE_VERSION}. "
+            "Upgrade shardloader."
+        )

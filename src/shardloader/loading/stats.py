@@ -1,0 +1,105 @@
+"""Where a loader's time and memory go, and what to do about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardloader.sizes import format_size
+
+if TYPE_CHECKING:
+    from shardloader.loading.makers import Made
+
+_NEGLIGIBLE_WAIT = 0.05
+_SLOW_READ_BYTES_PER_SECOND = 1e9
+
+
+@dataclass
+class Stats:
+    """Totals since the loader was made. docs/loader.md explains each."""
+
+    batches: int = 0
+    samples: int = 0
+    skipped: int = 0
+    startup_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    consumer_seconds: float = 0.0
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    lent: int = 0
+    copied: int = 0
+    oversized: int = 0
+    largest_batch_bytes: int = 0
+    restarts: int = 0
+    workers: int = 0
+    cores: int = 0
+    slots: int = 0
+    slots_wanted: int = 0
+    slot_bytes: int = 0
+    arena_bytes: int = 0
+    staging_bytes: int = 0
+    pinned: bool = False
+    shard_backed: bool = False
+
+    @property
+    def wait_fraction(self) -> float:
+        """The share of the training loop's time that was spent inside next()."""
+        total = self.wait_seconds + self.consumer_seconds
+        return self.wait_seconds / total if total else 0.0
+
+    def count_batch(self, made: Made, seconds: float, *, lent: bool) -> None:
+        self.read_seconds += seconds - made.transform_seconds
+        self.transform_seconds += made.transform_seconds
+        if lent:
+            self.lent += 1
+        elif made.samples:
+            self.copied += 1
+
+    @property
+    def advice(self) -> str:
+        """The one setting most worth changing."""
+        if not self.batches:
+            return "Nothing has been loaded yet."
+        if self.wait_fraction < _NEGLIGIBLE_WAIT:
+            return "Change nothing: training hardly waits for data."
+        if self.oversized > self.batches // 20:
+            return f"Set slot_size={self.largest_batch_bytes}: large batches miss the ring."
+        if self.transfer_seconds > self.wait_seconds / 2:
+            if self.staging_bytes:
+                return "Set num_workers one lower: the staging copy needs a core of its own."
+            return "Convert with a smaller --dtype, and cast with dtype=: transfers take the time."
+        if 0 < self.slots < min(self.slots_wanted, self.workers + 2):
+            wanted = self.slots_wanted * self.slot_bytes
+            return f"Set memory_limit={wanted}: with {self.slots} slots, some workers stand idle."
+        per_batch = (self.read_seconds + self.transform_seconds) / self.batches
+        if per_batch < 2e-4:
+            return "Raise batch_size: these batches are so quick that the cost per batch dominates."
+        if self.workers < self.cores:
+            return f"Set num_workers={self.cores}: that many cores are free for this rank."
+        if self.workers > 2 * self.cores:
+            return f"Set num_workers={self.cores}: more workers than cores only take turns."
+        if self.transform_seconds > self.read_seconds:
+            return "Move work from transform to device_transform or the conversion: cores are full."
+        if not self.shard_backed:
+            return "Pass a folder made by shardloader.convert: __getitem__ keeps every core busy."
+        if self.slot_bytes / per_batch < _SLOW_READ_BYTES_PER_SECOND:
+            return "Set the path to a copy on a faster, local disk: reading is far below RAM speed."
+        return "Convert with a smaller --dtype or --size: every core copies at memory speed."
+
+    def __str__(self) -> str:
+        arena = f"{format_size(self.arena_bytes)} in {self.slots} slots"
+        staging = f", {format_size(self.staging_bytes)} staging" if self.staging_bytes else ""
+        rows = {
+            "delivered": f"{self.batches} batches, {self.samples} samples, {self.skipped} skipped",
+            "waiting": f"{self.wait_seconds:.3f} s ({self.wait_fraction:.1%} of the loop), "
+            f"after {self.startup_seconds:.3f} s to start",
+            "reading": f"{self.read_seconds:.3f} s",
+            "transforming": f"{self.transform_seconds:.3f} s",
+            "transferring": f"{self.transfer_seconds:.3f} s",
+            "batches": f"{self.lent} lent, {self.copied} copied, {self.oversized} oversized",
+            "workers": f"{self.workers} on {self.cores} cores, {self.restarts} restarts",
+            "arena": f"{arena}, {'pinned' if self.pinned else 'not pinned'}{staging}",
+            "advice": self.advice,
+        }
+        return "\n".join(f"{name:<14}{text}" for name, text in rows.items())

@@ -1,0 +1,246 @@
+"""The last leg, one batch ahead: from the ring to a device, or to torch's pinned allocator.
+
+torch does not know that an asynchronous copy is still reading the arena. So each copy's source is
+kept alive, and with it the slot's lease, until the fence behind that copy has passed.
+"""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from shardloader.loading import devices
+from shardloader.loading.feeds import Delivery, Feed
+from shardloader.loading.schedule import Step
+from shardloader.loading.stats import Stats
+from shardloader.loading.tensors import is_ordinary, map_leaves
+from shardloader.ring.arena import Arena
+from shardloader.ring.layout import aligned
+
+STAGING_BUFFERS = 2
+
+
+class Mover(Protocol):
+    def begin(self, batch: Any) -> Callable[[], Any]:
+        """Start moving a batch. Call the result, on the consumer's thread, to get it."""
+
+    def retire(self, *, wait: bool) -> None:
+        """Let go of the sources of finished moves; with `wait`, of all moves."""
+
+    def close(self) -> None: ...
+
+
+class MovingFeed:
+    """A feed whose next batch is already on its way while the current one is in use."""
+
+    def __init__(self, feed: Feed, mover: Mover, stats: Stats) -> None:
+        self._feed, self._mover, self._stats = feed, mover, stats
+        self._ahead: tuple[Delivery, Callable[[], Any] | None] | None = None
+
+    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+        self._drop()
+        self._feed.start(steps, worker_seed)
+
+    def take(self) -> Delivery | None:
+        self._mover.retire(wait=self._ahead is None and not self._feed.ready())
+        current, self._ahead = self._ahead or self._begin(), None
+        if current is None:
+            return None
+        delivery, finish = current
+        if finish:
+            start = time.perf_counter()
+            delivery = delivery._replace(made=delivery.made._replace(batch=finish()))
+            self._stats.transfer_seconds += time.perf_counter() - start
+        self._mover.retire(wait=False)
+        if self._feed.ready():
+            self._ahead = self._begin()
+        return delivery
+
+    def ready(self) -> bool:
+        return self._ahead is not None
+
+    def stop(self) -> None:
+        self._drop()
+        self._feed.stop()
+
+    def _drop(self) -> None:
+        self._ahead = None
+        self._mover.retire(wait=True)
+
+    def _begin(self) -> tuple[Delivery, Callable[[], Any] | None] | None:
+        delivery = self._feed.take()
+        if delivery is None or not delivery.made.samples:
+            return delivery and (delivery, None)
+        start = time.perf_counter()
+        finish = self._mover.begin(delivery.made.batch)
+        self._stats.transfer_seconds += time.perf_counter() - start
+        return delivery._replace(made=delivery.made._replace(batch=None)), finish
+
+
+class _Helper:
+    """One thread for host-side copies, which release the GIL."""
+
+    def __init__(self, initializer: Callable[[], None]) -> None:
+        self._executor = ThreadPoolExecutor(1, "shardloader-copy", initializer)
+        self._latest: Future[Any] | None = None
+
+    def submit(self, function: Callable[[Any], Any], batch: Any) -> Future[Any]:
+        box = [batch]  # Emptied by the task, so the lease ends before its result is seen.
+        self._latest = self._executor.submit(lambda: function(box.pop()))
+        return self._latest
+
+    def wait(self) -> None:
+        latest, self._latest = self._latest, None
+        if latest:
+            latest.exception()
+
+    def close(self) -> None:
+        self.wait()
+        self._executor.shutdown(wait=False)
+
+
+class PinnedMover:
+    """pin_memory=True without a device: the user will make the copy, on a stream unknown here."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._helper = _Helper(partial(devices.select, device))
+
+    def begin(self, batch: Any) -> Callable[[], Any]:
+        return self._helper.submit(partial(map_leaves, function=devices.pin), batch).result
+
+    def retire(self, *, wait: bool) -> None:
+        if wait:
+            self._helper.wait()
+
+    def close(self) -> None:
+        self._helper.close()
+
+
+@dataclass
+class _Staging:
+    memory: torch.Tensor
+    fence: Any = None
+
+
+@dataclass
+class _Flight:
+    staging: _Staging | None
+    staged_bytes: int = 0
+    sources: list[torch.Tensor] = field(default_factory=list)
+    copies: list[torch.Tensor] = field(default_factory=list)
+
+
+class DeviceMover:
+    def __init__(self, backend: devices.Backend, arena: Arena, stats: Stats) -> None:
+        self._backend, self._arena, self._stats = backend, arena, stats
+        self._helper = _Helper(backend.select)
+        self._prepared = False
+        self._staging: deque[_Staging] = deque()
+        self._in_flight: deque[tuple[Any, list[torch.Tensor]]] = deque()
+
+    def begin(self, batch: Any) -> Callable[[], Any]:
+        if self._arena.nbytes and not self._prepared:
+            self._prepare()
+        if self._staging:
+            future = self._helper.submit(self._send, batch)
+            return lambda: self._hand_over(*future.result())
+        return partial(self._hand_over, *self._send(batch))
+
+    def retire(self, *, wait: bool) -> None:
+        if wait:
+            self._helper.wait()
+        while self._in_flight:
+            fence = self._in_flight[0][0]
+            # Past the slot count, batches would pile up on the heap.
+            if wait or len(self._in_flight) >= max(self._arena.slot_count - 1, 2):
+                fence.synchronize()
+            elif not fence.query():
+                return
+            self._in_flight.popleft()
+
+    def close(self) -> None:
+        self._helper.close()
+        self._backend.fence().synchronize()
+        self._in_flight.clear()
+        self._staging.clear()
+        if self._stats.pinned:
+            self._backend.unregister(self._arena.memory)
+
+    def _prepare(self) -> None:
+        self._prepared = True
+        reason = self._backend.register(self._arena.memory)
+        self._stats.pinned = reason is None
+        if reason is None:
+            return
+        size = self._arena.slot_bytes
+        count = min(STAGING_BUFFERS, self._arena.unused_limit // size)
+        self._staging.extend(_Staging(self._backend.pinned_bytes(size)) for _ in range(count))
+        self._stats.staging_bytes = count * size
+        way = "staged through pinned buffers" if count else "copied unpinned (raise memory_limit)"
+        warnings.warn(
+            f"The arena cannot be pinned in place: {reason}. Batches are {way}, which costs one "
+            "more copy.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def _send(self, batch: Any) -> tuple[Any, Any, list[torch.Tensor]]:
+        staging = self._staging[0] if self._staging else None
+        self._staging.rotate()
+        if staging and staging.fence:
+            staging.fence.synchronize()
+        flight = _Flight(staging)
+        moved = map_leaves(batch, partial(self._copy, flight))
+        fence = self._backend.fence()
+        if staging:
+            staging.fence = fence
+        self._in_flight.append((fence, flight.sources))
+        return moved, fence, flight.copies
+
+    def _copy(self, flight: _Flight, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and is_ordinary(value)):
+            return value
+        source = _staged(flight, value)
+        flight.sources.append(source)
+        flight.copies.append(self._backend.copy(source))
+        return flight.copies[-1]
+
+    def _hand_over(self, batch: Any, fence: Any, copies: list[torch.Tensor]) -> Any:
+        self._backend.hand_over(fence, copies)
+        return batch
+
+
+def _staged(flight: _Flight, tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in the staging buffer, where there is one with room; else the tensor itself."""
+    start, end = flight.staged_bytes, flight.staged_bytes + tensor.nbytes
+    plain = type(tensor) is torch.Tensor and tensor.is_contiguous()
+    if not (flight.staging and plain and start < end <= len(flight.staging.memory)):
+        return tensor
+    flight.staged_bytes = aligned(end)
+    return flight.staging.memory[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def arrive(
+    device: torch.device | None,
+    casts: Mapping[Any, torch.dtype],
+    transform: Callable[[Any], Any] | None,
+    batch: Any,
+) -> Any:
+    """What remains to do on the consumer's stream, where it is ordered with the model's work."""
+    if (
+        device
+    ):  # Whatever the side stream has not moved: all on MPS, or objects with their own to().
+        batch = map_leaves(batch, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf)
+    if isinstance(batch, tuple) and casts:
+        batch = tuple(item.to(casts[n]) if n in casts else item for n, item in enumerate(batch))
+    elif isinstance(batch, dict):
+        batch.update({name: batch[name].to(cast) for name, cast in casts.items() if name in batch})
+    return transform(batch) if transform else batch

@@ -1,0 +1,1 @@
+"""Where batches live: one shared arena, cut into slots."""

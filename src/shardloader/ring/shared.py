@@ -1,0 +1,89 @@
+"""Memory that worker processes can map, with no name in any file system.
+
+It is handed to workers while still empty and gets its size later, once a batch has been seen.
+"""
+
+import ctypes
+import mmap
+import os
+import platform
+import secrets
+import sys
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from shardloader.mapping import map_descriptor
+from shardloader.schema import Array
+
+if sys.platform == "win32":
+
+    class SharedMemory:
+        """A mapping under a secret name, which Windows frees with its last user."""
+
+        def __init__(self) -> None:
+            self._name = f"shardloader-{secrets.token_hex(16)}"
+
+        def allocate(self, nbytes: int) -> Array:
+            return self.map(nbytes)
+
+        def map(self, nbytes: int) -> Array:
+            return np.frombuffer(mmap.mmap(-1, nbytes, tagname=self._name), np.uint8)
+
+        def close(self) -> None:
+            """There is no handle besides the mappings."""
+
+else:
+
+    class SharedMemory:
+        def __init__(self) -> None:
+            self._fd = _anonymous_file()
+
+        def __getstate__(self) -> Any:
+            return reduction.DupFd(self._fd)
+
+        def __setstate__(self, duplicate: Any) -> None:
+            self._fd = duplicate.detach()
+            os.set_inheritable(self._fd, False)
+
+        def allocate(self, nbytes: int) -> Array:
+            """Reserve every page now: a page refused later would be a bus error."""
+            os.ftruncate(self._fd, nbytes)
+            if sys.platform == "linux":
+                os.posix_fallocate(self._fd, 0, nbytes)
+            return self.map(nbytes)
+
+        def map(self, nbytes: int) -> Array:
+            return map_descriptor(self._fd, nbytes, writable=True)
+
+        def close(self) -> None:
+            os.close(self._fd)
+
+    def _anonymous_file() -> int:
+        if sys.platform == "linux":
+            fd = _memfd("shardloader")
+            os.fchmod(fd, 0o600)
+            return fd
+        import _posixshmem  # SharedMemory cannot start empty, and would involve a tracker process.
+
+        name = f"/sl-{secrets.token_hex(8)}"
+        fd = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        _posixshmem.shm_unlink(name)
+        return int(fd)
+
+    _CLOEXEC = 1
+    _MEMFD_SYSCALL = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
+
+    def _memfd(name: str) -> int:
+        """Many conda and uv Pythons were built without os.memfd_create, and old libcs lack it."""
+        if hasattr(os, "memfd_create"):
+            return os.memfd_create(name, _CLOEXEC)
+        libc = ctypes.CDLL(None, use_errno=True)
+        if hasattr(libc, "memfd_create"):
+            fd = libc.memfd_create(name.encode(), _CLOEXEC)
+        else:
+            fd = libc.syscall(_MEMFD_SYSCALL[platform.machine()], name.encode(), _CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+        return int(fd)

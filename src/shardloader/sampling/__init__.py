@@ -1,0 +1,1 @@
+"""What to read, as pure arithmetic: order, ranks' shares and patch positions."""

@@ -1,0 +1,48 @@
+"""Where patches lie. An origin is a patch's first voxel, and is never negative."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardloader.schema import Array
+
+
+def anywhere(extent: Sequence[int], size: Sequence[int], chances: Sequence[float]) -> list[int]:
+    """A uniform origin, from one number in [0, 1) per axis."""
+    axes = zip(extent, size, chances, strict=True)
+    return [int(chance * (max(length - width, 0) + 1)) for length, width, chance in axes]
+
+
+def around(voxel: Sequence[int], extent: Sequence[int], size: Sequence[int]) -> list[int]:
+    """Centre a patch on a voxel, sliding it inward at the edges."""
+    axes = zip(voxel, extent, size, strict=True)
+    return [max(min(int(at) - width // 2, length - width), 0) for at, length, width in axes]
+
+
+def labelled_voxel(index: Array, class_chance: float, voxel_chance: float) -> int:
+    """From sorted rows of (class, voxel): a class, chosen evenly, then one of its voxels."""
+    classes = index[:, 0]
+    bounds = [0, *(np.flatnonzero(classes[1:] != classes[:-1]) + 1).tolist(), len(index)]
+    chosen = int(class_chance * (len(bounds) - 1))
+    first, end = bounds[chosen : chosen + 2]
+    return int(index[first + int(voxel_chance * (end - first)), 1])
+
+
+class Grid:
+    """Patches that cover a volume, the last on each axis flush with its far edge."""
+
+    def __init__(self, size: Sequence[int], overlap: float) -> None:
+        self._size = np.array(size, np.int64)
+        self._stride = np.maximum(self._size - np.round(self._size * overlap).astype(np.int64), 1)
+
+    def counts(self, extents: Array) -> Array:
+        """Patches along each axis, for one extent or a row each of several."""
+        return np.asarray(-(-self._room(extents) // self._stride) + 1)
+
+    def origin(self, extent: Array, number: int) -> list[int]:
+        cell = np.array(np.unravel_index(number, tuple(self.counts(extent))))
+        origin: list[int] = np.minimum(cell * self._stride, self._room(extent)).tolist()
+        return origin
+
+    def _room(self, extents: Array) -> Array:
+        return np.asarray(np.maximum(extents - self._size, 0))

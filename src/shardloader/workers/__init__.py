@@ -1,0 +1,1 @@
+"""Who fills the slots: worker processes, driven over ZeroMQ."""
