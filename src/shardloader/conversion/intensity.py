@@ -29,7 +29,7 @@ def parse_window(method: str) -> tuple[float, float] | None:
 def normalize(image: Array, method: str, per_channel: bool) -> Array:
     """As float32. A constant image gives zeros, and so does a value that is not a number."""
     if image.dtype.kind == "c":
-        raise ValueError("complex values cannot be normalised. Take their magnitude first")
+        raise ValueError("complex values cannot be normalised. Take their magnitude first.")
     if not per_channel:
         return _normalize(image, method)
     result = np.empty_like(image, np.float32)
@@ -58,10 +58,10 @@ def cast(image: Array, dtype: str) -> Array:
     """Round to `dtype`. A value out of its range raises ValueError; it never wraps around."""
     target = np.dtype(dtype)
     if image.dtype.kind == "c" and target.kind != "c":
-        raise ValueError(f"complex values do not fit {dtype}. Choose complex64")
+        raise ValueError(f"complex values do not fit {dtype}. Choose complex64.")
     if image.dtype.kind == "f" and target.kind in "iu":
         image = np.rint(image)
     try:
         return exact_cast(image, target)
     except ValueError as error:
-        raise ValueError(f"{error}. Choose a wider --dtype, or --normalize first") from None
+        raise ValueError(f"{error}. Choose a wider --dtype, or --normalize first.") from None

@@ -24,6 +24,7 @@ _LABEL_NAMES = re.compile(
     r"(label|class|target|category|diagnosis|dx|group|outcome)(s|es|name|id)?|y"
 )
 _TITLE_ROWS_AT_MOST = 50
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,8 @@ def _find_header(path: Path, named: list[str]) -> tuple[Sheet, int, list[str]]:
             score = (
                 len(folded) > 1,
                 sum(_fold(name) in folded for name in named),
-                len(cells) >= usual_width,
                 not any(map(numerals.is_number, cells)) and _has_known_name(cells),
+                len(cells) >= usual_width,
             )
             candidates.append((score, sheet, index))
     _, sheet, start = max(candidates, key=lambda candidate: candidate[0])
@@ -177,7 +178,7 @@ def _guess_label(path: Path, header: list[str], id_at: int, needed: bool) -> int
 def _column(
     path: Path, name: str, body: list[Row], at: int, delimiter: str, warnings: list[str]
 ) -> list[Cell]:
-    cells = [unicodedata.normalize("NFC", row[at]) for _, row in body]
+    cells = [_normal(row[at]) for _, row in body]
     distinct = [cell for cell in dict.fromkeys(cells) if cell]
     words = [cell for cell in distinct if not numerals.is_number(cell)]
     if words == ["n/a"] != distinct and path.name == "participants.tsv":  # BIDS for "missing".
@@ -197,6 +198,14 @@ def _column(
             "Write the numbers as in 1234.5, or save the table as .xlsx."
         ) from None
     return [numbers.get(cell) for cell in cells]
+
+
+def _normal(cell: str) -> str:
+    """One spelling for accents, and ordinary digits for full-width ones."""
+    if cell.isascii():
+        return cell
+    narrow = cell.translate(_FULL_WIDTH)
+    return narrow if numerals.is_number(narrow) else unicodedata.normalize("NFC", cell)
 
 
 def _doubts_about_text(path: Path, name: str, distinct: list[str], words: list[str]) -> list[str]:

@@ -1,0 +1,169 @@
+import sys
+
+import openpyxl
+import pytest
+
+from shardloader import SourceError
+from shardloader.sources.tables import read_table
+
+PLAIN = "subject_id,label,weight\n007,NA,70.5\n7,patient,1082.25\nZoë,Köln,\n"
+ROWS = {
+    "007": {"label": "NA", "weight": 70.5},
+    "7": {"label": "patient", "weight": 1082.25},
+    "Zoë": {"label": "Köln", "weight": None},
+}
+EUROPEAN = PLAIN.replace(",", ";").replace(".", ",")
+SAVED_AS = {
+    "plain": PLAIN.encode(),
+    "byte order mark": PLAIN.encode("utf-8-sig"),
+    "UTF-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a mark": PLAIN.encode("utf-16-be"),
+    "Windows-1252": PLAIN.replace("\n", "\r\n").encode("cp1252"),
+    "old Mac line ends": PLAIN.replace("\n", "\r").encode(),
+    "semicolons and decimal commas": EUROPEAN.encode(),
+    "grouped thousands": EUROPEAN.replace("1082", "1.082").encode(),
+    "quoted decimal commas": PLAIN.replace("70.5", '"70,5"')
+    .replace("1082.25", '"1082,25"')
+    .encode(),
+    "separator hint": ("sep=;\n" + EUROPEAN).encode(),
+    "title rows": ("Study 4, final,,\nPatients,,\n,,\n" + PLAIN).encode(),
+    "title with a comma": ("Cohort, 2024\n\n" + EUROPEAN).encode(),
+    "empty rows and columns": ("," + PLAIN.replace("\n", ",,\n,,,,\n\n,")).encode(),
+    "stray spaces": PLAIN.replace(",", " ,\u00a0 ").encode(),
+    "index column": "".join(
+        f"{at or ''},{line}\n" for at, line in enumerate(PLAIN.splitlines())
+    ).encode(),
+    "protected zeros": PLAIN.replace("007", '="007"').encode(),
+    "two exports joined": (PLAIN + PLAIN).encode(),
+    "full-width digits": PLAIN.replace("70.5", "\uff17\uff10\uff0e\uff15").encode(),
+}
+
+
+@pytest.fixture
+def table(tmp_path):
+    def read(content, *args, name="labels.csv", **kwargs):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / name, *args, **kwargs)
+
+    return read
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(table, how):
+    assert table(SAVED_AS[how], columns=["weight"]).rows == ROWS
+
+
+def test_columns_match_in_any_case_and_keep_the_callers_spelling(table):
+    found = table("Subject ID,DX,Body Weight\na,x,3\n", "subject_id", "dx", ["body_weight"])
+    assert found.rows == {"a": {"dx": "x", "body_weight": 3}}
+    assert (found.label_column, found.column_names) == ("dx", ["Subject ID", "DX", "Body Weight"])
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ("BraTS21ID,MGMT_value", ("BraTS21ID", "MGMT_value")),
+        ("age,Diagnosis,filename", ("filename", "Diagnosis")),
+        ("class_id,image_id,width", ("image_id", "class_id")),
+        ("specimen,label", ("specimen", "label")),
+        ("participant_id,scanner_id,group", ("participant_id", "group")),
+    ],
+)
+def test_obvious_columns_are_guessed(table, header, expected):
+    found = table(f"{header}\n" + ",".join("123"[: header.count(",") + 1]))
+    assert (found.id_column, found.label_column) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Image Data ID,Subject,Group\nI1,s1,AD", "Pass --id-column"),
+        ("001,control\n010,patient", "add a header row"),
+        ("id,sex,age\na,F,3", "Pass --label-column"),
+        ("id,group,diagnosis\na,F,3", "Pass --label-column"),
+        ("id\na", "only the column 'id'"),
+        ("id,label\na,x\nb,y\na,z", r"same id: 'a' \(lines 2 and 4\)"),
+        ("id,label\na,1\nb,2,5\nc,3", "line 3: there are 3 cells"),
+        ("id,label\na,1,5\nb,2,5\nc,3,5", "line 2: there are 3 cells"),
+        ('id,label\na,"x\nb,y\n', "line 2: a quote is never closed"),
+        ('id,label\na,"1,234"\nb,7', "line 2: '1,234' .* decimals or a thousands separator"),
+        ("id;label;age\na;1.234;3,5", "line 2: '1.234' .* decimals or a thousands separator"),
+        ("id;label\na;1.5\nb;2,5", "line 3: '2,5' .* decimal comma"),
+        ("id,label\n", "no rows"),
+        ("\n ,\n", "is empty"),
+        (b"\xd0\xcf\x11\xe0", "Save it as .xlsx or CSV"),
+        (b"PK\x03\x04 cut short", "not an Excel workbook"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\x81", "not text"),
+    ],
+)
+def test_doubt_is_an_error_that_names_the_file(table, content, message):
+    with pytest.raises(SourceError, match=f"labels.csv.*{message}"):
+        table(content)
+
+
+def test_a_missing_or_repeated_column_is_named(table):
+    with pytest.raises(SourceError, match=r"no column 'dx'. Choose among 'id', 'age', 'AGE'"):
+        table("id,age,AGE\na,1,2", label_column="dx")
+    with pytest.raises(SourceError, match="2 columns named 'Age'"):
+        table("id,age,AGE\na,1,2", label_column="Age")
+
+
+def test_a_label_can_be_optional(table):
+    found = table("participant_id\tsex\tage\nsub-01\tF\t3", need_label=False)
+    assert (found.label_column, found.rows) == (None, {"sub-01": {}})
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "-2", ""], [1, -2, None]),
+        (["1", "2.5", "1e-300"], [1.0, 2.5, 1e-300]),
+        (["1.234", "2.345"], [1.234, 2.345]),
+        (["1,234", "2,345"], [1.234, 2.345]),
+        (["01", "1"], ["01", "1"]),
+        (["1", "nan", "1_0"], ["1", "nan", "1_0"]),
+        (["1", "9" * 20], ["1", "9" * 20]),
+    ],
+)
+def test_a_column_is_numeric_only_if_every_cell_is(table, cells, expected):
+    found = table("id;label\n" + "\n".join(f"s{at};{cell}" for at, cell in enumerate(cells)))
+    values = [row["label"] for row in found.rows.values()]
+    assert list(map(repr, values)) == list(map(repr, expected))
+
+
+def test_a_bids_table_may_leave_a_number_out(table):
+    found = table("participant_id\tage\na\t3\nb\tn/a\n", name="participants.tsv")
+    assert found.rows == {"a": {"age": 3}, "b": {"age": None}}
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("id,label\na,1\nb,#DIV/0!", "text, not numbers, because of '#DIV/0!'"),
+        ("id,label\na,AD\nb,ad", "'AD', 'ad', which are kept apart"),
+        ("id,label\na,x\n,y", "no id on line 3"),
+        ("id,label\na,x\na,x", "repeats 'a'"),
+        (b"id,label\na,\xe9", "Windows-1252"),
+    ],
+)
+def test_what_may_be_a_slip_is_a_warning(table, content, warning):
+    (only,) = table(content).warnings
+    assert warning in only
+
+
+def test_a_workbook_reads_as_people_see_it(tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    book.active.append(["Collected in 2024"])
+    sheet = book.create_sheet("Cohort")
+    rows = [[7, "NA", 70.5], [7.0, "patient", 1082.25], [], ["Zoë", "Köln"]]
+    for row in (["Final list"], [], ["Subject ID", "label", "weight"], *rows):
+        sheet.append(row)
+    sheet["A4"].number_format = "000"
+    book.save(tmp_path / "labels.xlsx")
+    found = read_table(tmp_path / "labels.xlsx", columns=["weight"])
+    assert found.rows == ROWS
+    assert "only 'Cohort' is read" in found.warnings[0]
+
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(SourceError, match=r'pip install "\.\[excel\]"'):
+        read_table(tmp_path / "labels.xlsx")
