@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardloader import SourceError
+from shardloader import ShardDataset, SourceError, convert
 from shardloader.sources.formats import find_items, read, read_header
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
@@ -99,3 +99,16 @@ def test_companions_are_not_samples_and_bad_files_are_named(case):
         path = CORPUS / case / bad["path"]
         with pytest.raises(SourceError, match=f"{path.name}.*{bad['why']}"):
             read_header(items[path], 2**30)
+
+
+@pytest.mark.parametrize("case", sorted(set(CASES) - {"arrays", "bids_empty", "dicom_missing_slice"}))
+def test_conversion_stores_what_was_read(case, tmp_path):
+    convert(CORPUS / case, tmp_path / "out", layout="files", on_error="skip", jobs=1)
+    dataset = ShardDataset(tmp_path / "out", split="all")
+    stored = {sample["key"]: sample for sample in map(dataset.__getitem__, range(len(dataset)))}
+    wanted = [v for v in CASES[case]["volumes"] if v["outcome"].startswith("convert")]
+    for item in filter(None, (item_for(case, expected) for expected in wanted)):
+        sample, header = stored.pop(item.name), read_header(item, 2**30)
+        np.testing.assert_array_equal(sample["image"], read(item, rgb=True)["image"])
+        np.testing.assert_array_equal(sample.get("affine"), header.affine)
+    assert not stored
