@@ -9,6 +9,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from shardloader.conversion.preprocess import Preprocess
+from shardloader.conversion.spatial import is_mask
 from shardloader.sources.formats import find_items, read, read_header
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
@@ -224,3 +225,8 @@ def test_bad_options_are_refused_at_once(options):
 def test_a_sample_that_cannot_be_preprocessed_says_why(options, changes, kind, cause):
     with pytest.raises(ValueError, match=cause):
         Preprocess(**options).apply({**blob(), **changes}, kind)
+
+
+def test_masks_are_told_by_name():
+    assert all(map(is_mask, ["mask", "brainmask", "labels", "tumour_seg", "GT"]))
+    assert not any(map(is_mask, ["image", "t1_masked", "unlabelled", "length"]))

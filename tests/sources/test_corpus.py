@@ -101,7 +101,9 @@ def test_companions_are_not_samples_and_bad_files_are_named(case):
             read_header(items[path], 2**30)
 
 
-@pytest.mark.parametrize("case", sorted(set(CASES) - {"arrays", "bids_empty", "dicom_missing_slice"}))
+@pytest.mark.parametrize(
+    "case", sorted(set(CASES) - {"arrays", "bids_empty", "dicom_missing_slice"})
+)
 def test_conversion_stores_what_was_read(case, tmp_path):
     convert(CORPUS / case, tmp_path / "out", layout="files", on_error="skip", jobs=1)
     dataset = ShardDataset(tmp_path / "out", split="all")

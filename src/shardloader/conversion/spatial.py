@@ -12,7 +12,7 @@ import numpy as np
 from shardloader.conversion import resample
 from shardloader.schema import Array
 
-_MASK_NAME = re.compile(r"mask|label|(?<![a-z])(seg|gt\b|roi\b)", re.IGNORECASE)
+_MASK_NAME = re.compile(r"mask(?!ed)|label(?!l?ed)|(?<![a-z])(seg|gt\b|roi\b)", re.IGNORECASE)
 
 
 def is_mask(name: str) -> bool:

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import imagecodecs
 import numpy as np
 import pytest
@@ -86,6 +89,17 @@ def test_a_jpeg_that_claims_too_many_pixels_is_refused(tmp_path):
     data = (tmp_path / "a.jpg").read_bytes()
     (tmp_path / "a.jpg").write_bytes(data.replace(b"\x08\0\x06\0\x09", b"\x08\x30\0\x30\0"))
     assert "cannot hold 12288 x 12288" in header_refusal(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA"])
+def test_a_png_with_too_few_rows_is_not_taken_for_a_black_one(tmp_path, mode):
+    Image.new(mode, (9, 6)).save(tmp_path / "a.png")
+    assert not load(tmp_path)[0].any()
+    data = bytearray((tmp_path / "a.png").read_bytes())
+    data[20:24] = struct.pack(">I", 7)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "a.png").write_bytes(data)
+    assert "truncated" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("appended", [False, True])

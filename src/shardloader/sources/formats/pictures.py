@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import struct
+import zlib
 from typing import IO, Any
 
 import numpy as np
@@ -45,6 +47,8 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
         _open(io.BytesIO(data), item).verify()  # Decoding alone skips the checksums.
     image = _open(io.BytesIO(data), item)
     orientation, dtype, low_mode = _orientation(image), _dtype(image), _low_byte_mode(image)
+    if item.format == "png" and not any(image.crop(_last_row(image)).tobytes()):
+        _check_png_rows(data)
     raw = colours.raw_palette and image.mode in ("P", "1")
     if not raw and image.mode == "1":
         image = image.convert("L")
@@ -77,6 +81,24 @@ def _open(file: IO[bytes], item: Item) -> Any:
             f"{image.width} x {image.height} pixels"
         )
     return image
+
+
+def _last_row(image: Any) -> tuple[int, int, int, int]:
+    return (0, image.height - 1, image.width, image.height)
+
+
+def _check_png_rows(data: bytes) -> None:
+    """If the data end on a row's boundary, Pillow leaves the other rows black and says nothing."""
+    width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
+    samples = {2: 3, 4: 2, 6: 4}.get(colour_type, 1)
+    needed = height * (1 + -(-width * samples * bits // 8))  # A little more if interlaced.
+    stream, held, at = zlib.decompressobj(), 0, 8
+    while at + 8 <= len(data) and held < needed:
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind == b"IDAT":
+            held += len(stream.decompress(data[at + 8 : at + 8 + length], needed - held))
+        at += length + 12
+    contents.check_holds(needed, held)
 
 
 def _dtype(image: Any) -> str:
