@@ -82,7 +82,7 @@ def _views(image: Array, mask: Array | None, affine: Array | None) -> list[Image
             spacing[turn[:, 0].astype(int)] = np.linalg.norm(affine[:3, :3], axis=0)
             image = orientations.apply_orientation(image, turn)
             mask = None if mask is None else orientations.apply_orientation(mask, turn)
-    views = []
+    views: list[Image.Image] = []
     for axis in (2, 1, 0):  # Axial, coronal and sagittal, with superior or anterior at the top.
         across, up = (other for other in range(3) if other != axis)
         if min(image.shape[across], image.shape[up]) > 1 or (axis == 0 and not views):

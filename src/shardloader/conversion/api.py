@@ -8,7 +8,10 @@ from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from shardloader.conversion import datasets, summary
 from shardloader.conversion.executors import OnExecutor, dask_executor
@@ -16,6 +19,7 @@ from shardloader.conversion.job import Job
 from shardloader.conversion.output import check_space, check_usable, is_output
 from shardloader.conversion.plan import Plan
 from shardloader.conversion.pool import InProcess, Pool
+from shardloader.conversion.preprocess import Preprocess
 from shardloader.conversion.report import warn
 from shardloader.conversion.settings import Settings, as_list, require_choice
 from shardloader.conversion.summary import Summary
@@ -23,14 +27,9 @@ from shardloader.conversion.survey import survey
 from shardloader.conversion.tasks import Runner, Transform, UserCode
 from shardloader.conversion.tree_plan import plan_tree
 from shardloader.errors import ShardLoaderError, SourceError
-from shardloader.machine import usable_cores
+from shardloader.machine import available_memory, usable_cores
 from shardloader.sizes import parse_size
 from shardloader.sources.splits import parse_shares
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
-    from shardloader.conversion.preprocess import Preprocess
 
 
 def convert(
@@ -113,6 +112,7 @@ def convert(
         if root:
             found = survey(root, pool, is_output, max_bytes, settings.dicom_tags)
             plan = plan_tree(root, found, settings, max_bytes)
+            pool.jobs = pool.jobs if jobs else min(pool.jobs, _jobs_that_fit(plan))
         else:
             plan = datasets.plan_datasets(parts, settings, runner)
         if dry_run:
@@ -126,12 +126,35 @@ def convert(
         return job.run(plan, OnExecutor(executor, user, pool) if executor else runner)
 
 
-def _preprocess(*options: Any) -> Preprocess | None:
-    if all(option is None or option is False for option in options):
-        return None
-    from shardloader.conversion.preprocess import Preprocess
+def _jobs_that_fit(plan: Plan) -> int:
+    """A worker holds a sample about three times: as stored, decoded, and in C order."""
+    return max(available_memory() // (3 * plan.largest_sample + 1), 1)
 
-    return Preprocess(*options)
+
+def _preprocess(
+    orient: str | None,
+    spacing: float | Sequence[float] | None,
+    crop_foreground: bool,
+    size: int | Sequence[int] | None,
+    normalize: str | None,
+    dtype: DTypeLike | None,
+) -> Preprocess | None:
+    steps = Preprocess(
+        orient=orient,
+        spacing=None if spacing is None else tuple(np.ravel(spacing).astype(float).tolist()),
+        crop_foreground=crop_foreground,
+        size=None if size is None else tuple(np.ravel(size).tolist()),
+        normalize=normalize,
+        dtype=None if dtype is None else _dtype_name(dtype),
+    )
+    return None if steps == Preprocess() else steps
+
+
+def _dtype_name(dtype: Any) -> str:
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:  # One of torch's, or a mistake that Preprocess will name.
+        return str(dtype).removeprefix("torch.")
 
 
 def _root(source: str | os.PathLike[str]) -> Path:

@@ -7,27 +7,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from shardloader.conversion.finishing import describe, finish
+from shardloader.conversion.finishing import check_form, describe, finish, form_of
 from shardloader.conversion.plan import (
     LARGEST_DEFAULT_SHARD,
     Plan,
     default_shard_size,
     shard_name,
 )
+from shardloader.conversion.preprocess import Preprocess
 from shardloader.conversion.report import progress
 from shardloader.conversion.settings import Settings
 from shardloader.conversion.shard_task import Outcome, PlannedShard, Site
-from shardloader.conversion.tasks import Attempt, Runner, UserCode
+from shardloader.conversion.tasks import Advance, Attempt, Runner, UserCode
 from shardloader.errors import SourceError
-from shardloader.schema import as_value
+from shardloader.schema import Value, as_value
 from shardloader.shards.writer import ShardWriter
 from shardloader.sources.layouts.cases import Problem
 from shardloader.sources.splits import check_split_name, deal
-
-if TYPE_CHECKING:
-    from shardloader.conversion.preprocess import Preprocess
 
 _SAMPLES_TO_WEIGH = 4
 
@@ -91,7 +90,7 @@ def _name(part: str | None, index: int) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class _Weigh:
-    """The mean stored size of a few samples. Bad ones are reported when they are converted."""
+    """The mean size of a few samples, and the first one's form. Bad ones are reported later."""
 
     samples: DatasetSamples
     preprocess: Preprocess | None
@@ -100,18 +99,20 @@ class _Weigh:
     def steps(self) -> int:
         return len(self.samples)
 
-    def __call__(self, attempt: Attempt) -> int:
-        sizes = []
+    def __call__(self, attempt: Attempt) -> tuple[int, dict[str, str] | None]:
+        sizes, form = [], None
         for step in sorted(set(range(self.steps)) - attempt.crashed.keys()):
             attempt.mark(step)
             with suppress(SourceError, ValueError):
                 loaded, _ = self.samples.load(step, attempt.user)
                 sample = finish(loaded, None, self.preprocess, attempt.user.transform)
-                values = map(as_value, sample.values())
-                sizes.append(
-                    sum(len(v) if isinstance(v, str | bytes) else v.nbytes for v in values)
-                )
-        return sum(sizes) // len(sizes) if sizes else 0
+                sizes.append(sum(_nbytes(as_value(value)) for value in sample.values()))
+                form = form or form_of(sample)
+        return sum(sizes) // (len(sizes) or 1), form
+
+
+def _nbytes(value: Value) -> int:
+    return len(value) if isinstance(value, str | bytes) else value.nbytes
 
 
 def plan_datasets(parts: Mapping[str | None, Any], settings: Settings, runner: Runner) -> Plan:
@@ -119,14 +120,17 @@ def plan_datasets(parts: Mapping[str | None, Any], settings: Settings, runner: R
     for part, dataset in parts.items():
         count = len(dataset)
         spread = range(0, count, -(-count // _SAMPLES_TO_WEIGH) or 1)
-        (size,) = runner.run([_Weigh(DatasetSamples(part, spread), settings.preprocess)], _quiet)
+        weigh = _Weigh(DatasetSamples(part, spread), settings.preprocess)
+        size, form = runner.run([weigh], _quiet)[0]
         limit = settings.shard_size or default_shard_size(count * size)
         step = max(limit // (size or 1), 1)
         for split, indices in _splits(part, count, settings).items():
             for start in range(0, len(indices), step):
                 samples = DatasetSamples(part, indices[start : start + step])
                 name = shard_name(split, len(plan.shards), settings.to)
-                plan.shards.append(PlannedShard(name, split, samples, len(samples) * size))
+                plan.shards.append(
+                    PlannedShard(name, split, samples, len(samples) * size, form=form)
+                )
     return plan
 
 
@@ -146,32 +150,45 @@ def write_iterables(
 ) -> list[Outcome]:
     """Stream each part into shards, starting a new one whenever the last is full."""
     outcomes: list[Outcome] = []
-    limit = settings.shard_size or LARGEST_DEFAULT_SHARD
     for split, part in parts.items():
-        samples = enumerate(_iterate(part))
         with progress("converting", None, "samples") as advance:
+            stream = _Stream(split, settings, skip, advance)
+            samples = enumerate(_iterate(part))
             for first in samples:
-                problems = []
-                name = shard_name(split, len(outcomes), settings.to)
-                with ShardWriter(site.work / name, None, split) as writer:
-                    for index, sample in chain([first], samples):
-                        before = writer.nbytes
-                        try:
-                            writer.add(
-                                finish(sample, None, settings.preprocess, settings.transform)
-                            )
-                        except SourceError as error:
-                            key, title = _name(split, index)
-                            if not skip:
-                                raise SourceError(f"{title}: {error}") from error.__cause__
-                            problems.append(Problem(key, f"{title}: {error}"))
-                        advance(index + 1)
-                        if 2 * writer.nbytes - before > limit:  # One more like it would not fit.
-                            break
-                    outcomes.append(Outcome(writer.finish() if writer.samples else None, problems))
+                path = site.work / shard_name(split, len(outcomes), settings.to)
+                outcomes.append(stream.fill(path, chain([first], samples)))
                 if outcomes[-1].written:
                     site.deliver(outcomes[-1], None)
     return outcomes
+
+
+@dataclass
+class _Stream:
+    split: str | None
+    settings: Settings
+    skip: bool
+    advance: Advance
+    form: dict[str, str] | None = None
+
+    def fill(self, path: Path, samples: Iterator[tuple[int, Any]]) -> Outcome:
+        problems, limit = [], self.settings.shard_size or LARGEST_DEFAULT_SHARD
+        with ShardWriter(path, None, self.split) as writer:
+            for index, loaded in samples:
+                before = writer.nbytes
+                try:
+                    sample = finish(loaded, None, self.settings.preprocess, self.settings.transform)
+                    check_form(sample, self.form)
+                    writer.add(sample)
+                    self.form = self.form or form_of(sample)
+                except SourceError as error:
+                    key, title = _name(self.split, index)
+                    if not self.skip:
+                        raise SourceError(f"{title}: {error}") from error.__cause__
+                    problems.append(Problem(key, f"{title}: {error}"))
+                self.advance(index + 1)
+                if 2 * writer.nbytes - before > limit:  # One more like it would not fit.
+                    break
+            return Outcome(writer.finish() if writer.samples else None, problems)
 
 
 def _iterate(part: Any) -> Iterator[Any]:

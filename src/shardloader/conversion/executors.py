@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from shardloader.conversion.report import warn
 from shardloader.conversion.tasks import Advance, Attempt, Result, Runner, Task, UserCode
-from shardloader.errors import ShardLoaderError
+from shardloader.errors import ShardLoaderError, WorkerError
 from shardloader.extras import require
 
 _CONNECT_SECONDS = 30
@@ -33,7 +33,13 @@ class OnExecutor:
                     raise ShardLoaderError(
                         "The executor cancelled the work. Run the same command again to resume."
                     )
-                if not _killed_its_worker(future.exception()):
+                error = future.exception()
+                if not _killed_its_worker(error):
+                    if error and not isinstance(error, ShardLoaderError | OSError):
+                        raise WorkerError(
+                            f"The executor could not run a task ({error!r}). Its workers need "
+                            "this version of shardloader, and a transform that can be pickled."
+                        ) from error
                     results[futures[future]] = future.result()
                     done += tasks[futures[future]].steps
                     advance(done)

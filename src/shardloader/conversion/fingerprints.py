@@ -52,7 +52,7 @@ class _CodePickler(pickle.Pickler):
             return name
         described.add(id(value))
         if isinstance(value, type):
-            plain = FunctionType | int | float | str | tuple | list | dict
+            plain = (int, float, str, tuple, list, dict)
             members = vars(value).items()
             return value.__bases__, [
                 member

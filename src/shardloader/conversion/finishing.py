@@ -5,18 +5,17 @@ from __future__ import annotations
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shardloader.conversion import masks
+from shardloader.conversion.c_order import in_c_order
+from shardloader.conversion.preprocess import Preprocess
 from shardloader.conversion.tasks import Transform
 from shardloader.errors import SourceError
 from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Array, as_value
 from shardloader.sources.formats.item import Kind
-
-if TYPE_CHECKING:
-    from shardloader.conversion.preprocess import Preprocess
 
 
 def finish(
@@ -39,12 +38,34 @@ def finish(
             loaded = transform(loaded)
         except Exception as error:
             raise SourceError(f"The transform raised {describe(error)}") from error
-    sample = _as_dict(loaded)
+    sample = {
+        name: in_c_order(value) if type(value) is np.ndarray else value
+        for name, value in _as_dict(loaded).items()
+    }
     mask = _array(sample, "mask")
     if mask is not None and masks.is_indexable(mask.dtype, mask.shape):
-        sample["mask"] = mask = np.ascontiguousarray(mask)
         sample[FOREGROUND] = masks.foreground(mask)
     return sample | source_grid if "affine" in sample else sample
+
+
+def form_of(sample: Mapping[str, Any]) -> dict[str, str]:
+    """What must be alike in all samples of a split, whichever shards they fall into."""
+    return {
+        name: "text"
+        if isinstance(value, str)
+        else "bytes"
+        if isinstance(value, bytes)
+        else "numbers"
+        for name, value in sample.items()
+    }
+
+
+def check_form(sample: Mapping[str, Any], form: Mapping[str, str] | None) -> None:
+    if form and (found := form_of(sample)) != form:
+        raise SourceError(
+            f"It has the fields {found}, but the first sample has {form}. Give every sample the "
+            "same fields."
+        )
 
 
 def describe(error: Exception) -> str:

@@ -28,7 +28,7 @@ class Turn:
 
     def apply(self, channels_first: Array) -> Array:
         turned = channels_first.transpose(0, *(axis + 1 for axis in self.axes))
-        return np.flip(turned, [axis + 1 for axis, flip in enumerate(self.flips) if flip])
+        return np.flip(turned, tuple(axis + 1 for axis, flip in enumerate(self.flips) if flip))
 
 
 def turn_onto(grid: Grid, target: Grid) -> Turn | None:

@@ -48,7 +48,7 @@ class Job:
             with output.locked(self.folder) as out:
                 if done := self._already_done(plan):
                     return done
-                record = {"source": str(self.root), **self.settings.to_json()}
+                record = {"source": self.root and str(self.root), **self.settings.to_json()}
                 site = out.begin(record, self.overwrite)
                 outcomes = self._write(plan, runner, out, site)
                 manifest = self._manifest(plan, outcomes + (stream(site) if stream else []), site)
@@ -107,7 +107,7 @@ class Job:
             for shard in plan.shards
             if (outcome := site.finished(shard)) and (self.skip or not outcome.problems)
         }
-        if stale := out.discard_except(site, outcomes.keys()):
+        if (stale := out.discard_except(site, outcomes.keys())) and self.root:
             warn([f"{self.folder}: the source or settings changed, so {stale} shards are redone."])
         if outcomes:
             log.info("resuming: %s of %s shards are finished", len(outcomes), len(plan.shards))

@@ -10,6 +10,7 @@ import numpy as np
 from shardloader.conversion.recipes import Recipe
 from shardloader.conversion.settings import Settings
 from shardloader.errors import SourceError
+from shardloader.sources import labels, tables
 from shardloader.sources.layouts.cases import Layout, folders_of, some
 
 _UNASKED = ("participants.tsv", "labels.csv", "labels.tsv", "labels.xlsx")
@@ -27,8 +28,6 @@ def apply_table(root: Path, layout: Layout, settings: Settings) -> Path | None:
     if not asked and any(case.label is not None for case in layout.cases):
         layout.warnings.append(f"{path} is not used: labels come from folders. Pass --labels.")
         return None
-    from shardloader.sources import labels, tables
-
     id_column = settings.id_column or ("participant_id" if path.name == _UNASKED[0] else None)
     try:
         table = tables.read_table(
@@ -68,21 +67,23 @@ def _own_table(root: Path, layout: Layout) -> Path | None:
 
 def add_labels(layout: Layout, recipes: Mapping[str, Recipe], table: Path | None) -> list[str]:
     """Put each case's label and columns into its recipe. Returns the classes."""
-    labels = [case.label for case in layout.cases if case.label is not None]
+    found = [case.label for case in layout.cases if case.label is not None]
+    if not any(case.label is not None and case.key in recipes for case in layout.cases):
+        found = []  # Only unreadable files lay in what looked like class folders.
     owner = next((recipe for recipe in recipes.values() if "label" in recipe.arrays), None)
-    if labels and owner:
+    if found and owner:
         if table:
             raise SourceError(f"{owner.title} and {table} both give a label. Use --column instead.")
         layout.warnings.append(f"{owner.title} holds a label, so folders did not become labels.")
-        labels = []
         layout.name = "files" if layout.name == "classes" else layout.name
-    textual = any(isinstance(label, str) for label in labels)
-    classes = sorted({str(label) for label in labels}) if textual else []
+        found = []
+    textual = any(isinstance(label, str) for label in found)
+    classes = sorted({str(label) for label in found}) if textual else []
     indices = {name: index for index, name in enumerate(classes)}
     rows = {}
     for case in layout.cases:
         row = dict(case.columns)
-        if labels and case.label is not None:
+        if found and case.label is not None:
             row["label"] = indices[str(case.label)] if textual else case.label
         rows[case.key] = row
     for name in dict.fromkeys(name for row in rows.values() for name in row):

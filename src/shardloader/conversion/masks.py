@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 from shardloader.schema import Array
@@ -46,7 +48,7 @@ def foreground(mask: Array) -> Array:
     values = values[order]
     bounds = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1), len(values)]
     share = max(_VOXELS_A_CASE // (len(bounds) - 1), _LEAST_VOXELS_A_CLASS)
-    spans = zip(bounds[:-1], bounds[1:], strict=True)
+    spans = pairwise(bounds)
     picks = np.concatenate([start + _spread(end - start, share) for start, end in spans])
     return np.stack([values[picks].astype(np.int64), voxels[order[picks]]], axis=1)
 

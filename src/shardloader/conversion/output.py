@@ -94,7 +94,8 @@ class Output:
         earlier = record
         with suppress(OSError, ValueError):
             earlier = json.loads(path.read_bytes())
-        if earlier != record and self._delivered(home) and not overwrite:
+        resumable = earlier.get("source") and self._delivered(home)
+        if resumable and earlier != record and not overwrite:
             raise ShardLoaderError(
                 f"{self.folder} holds an unfinished conversion with other settings: "
                 f"{'; '.join(differences(earlier, record))}. Repeat that command to finish it, "
@@ -121,15 +122,22 @@ class Output:
 
     def commit(self, site: Site, manifest: Manifest) -> None:
         if site.home == self._new:
-            old = _shards_named_in(self.folder / MANIFEST_NAME)
-            for shard in manifest.shards:
-                if shard.file not in old and (self.folder / shard.file).exists():
-                    raise ShardLoaderError(
-                        f"{self.folder / shard.file} is not one of the old shards, but a new one "
-                        "needs its name. Move it away and run the same command again."
-                    )
+            self._spare_strangers({shard.file for shard in manifest.shards})
         manifest.save(site.home)
         self.finish_replacing()
+
+    def _spare_strangers(self, names: Set[str]) -> None:
+        path = self.folder / MANIFEST_NAME
+        try:
+            json.loads(path.read_bytes())
+        except ValueError:
+            return  # A damaged manifest may have lost the names of its own shards.
+        for name in sorted(names - _shards_named_in(path)):
+            if (self.folder / name).exists():
+                raise ShardLoaderError(
+                    f"{self.folder / name} is not one of the old shards, but a new one needs its "
+                    "name. Move it away and run the same command again."
+                )
 
     def finish_replacing(self) -> None:
         """Swap complete new shards for the old. Any step can be repeated after a crash.

@@ -30,6 +30,7 @@ class Plan:
     problems: list[Problem] = field(default_factory=list)
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     exact: bool = False
+    largest_sample: int = 0
 
     @property
     def nbytes(self) -> int:

@@ -26,6 +26,7 @@ from shardloader.conversion.tasks import Advance, Attempt, Result, Task, UserCod
 from shardloader.errors import ShardLoaderError, WorkerError
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NOT_STARTED = ~0
 # A fork needs no __main__ guard and no pickling, but is safe only on Linux.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -62,14 +63,24 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
+        if multiprocessing.current_process().daemon:  # It may have no children.
+            return InProcess(self._user).run(tasks, advance)
+        try:
+            return self._run(tasks, advance)
+        except BaseException:
+            self._stop()  # Nothing may write while the caller tidies up.
+            raise
+
+    def _stop(self) -> None:
         for worker in self._workers:
             worker.process.kill()
         while self._workers:
             self._workers.pop().reap()
 
-    def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
-        if multiprocessing.current_process().daemon:  # It may have no children.
-            return InProcess(self._user).run(tasks, advance)
+    def _run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
         waiting, done = deque(range(len(tasks))), 0
         results: dict[int, Result] = {}
         crashed: dict[int, dict[int, str]] = defaultdict(dict)
@@ -166,6 +177,7 @@ class _Worker:
 def _serve(pipe: Any, step: Any, user: UserCode) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The converter decides what Ctrl-C means.
     _die_with_parent()
+    _reuse_freed_memory()
     np.random.seed()  # Forked workers would otherwise all draw the same numbers.
     if torch := sys.modules.get("torch"):  # Only if the user's code has imported it.
         torch.set_num_threads(1)  # Its thread pool did not survive the fork.
@@ -183,6 +195,13 @@ def _reply(task: Task[Any], attempt: Attempt) -> tuple[Any, Exception | None]:
         return None, error
     except Exception:
         return None, WorkerError(f"A conversion worker failed:\n{traceback.format_exc()}")
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would return each volume's pages to the kernel, and fault them in for the next."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _die_with_parent() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.conversion.c_order import copy_into
 from shardloader.conversion.grids import Grid, Turn, turn_onto
 from shardloader.conversion.masks import as_mask
 from shardloader.errors import SourceError
@@ -75,10 +76,15 @@ class Recipe:
         return {name: sample[name] for name in self.names}
 
     def _stack(self, name: str, pieces: Sequence[Mapping[str, Array]]) -> Array:
+        arrays, dtype = [piece[name] for piece in pieces], self.arrays[name].dtype
+        stack, start = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), dtype), 0
         try:
-            return np.concatenate([exact_cast(p[name], self.arrays[name].dtype) for p in pieces])
+            for array in arrays:
+                copy_into(stack[start : start + len(array)], exact_cast(array, dtype))
+                start += len(array)
         except ValueError as error:
             raise SourceError(f"{self.title} cannot be stacked with the others: {error}.") from None
+        return stack
 
 
 def _read(name: str, part: Part) -> dict[str, Array]:

@@ -7,16 +7,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardloader.conversion.preprocess import Preprocess
 from shardloader.conversion.tasks import Transform
 from shardloader.schema import is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
 from shardloader.sources.layouts.patterns import compile_pattern
-
-if TYPE_CHECKING:
-    from shardloader.conversion.preprocess import Preprocess
 
 
 @dataclass(frozen=True)

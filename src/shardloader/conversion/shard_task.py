@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from shardloader.conversion.finishing import finish
+from shardloader.conversion.finishing import check_form, finish
+from shardloader.conversion.preprocess import Preprocess
 from shardloader.conversion.recipes import Recipe
 from shardloader.conversion.survey import crash_message
 from shardloader.conversion.tasks import Attempt, UserCode
@@ -18,9 +19,6 @@ from shardloader.schema import Field
 from shardloader.shards.writer import ShardWriter, Written
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
-
-if TYPE_CHECKING:
-    from shardloader.conversion.preprocess import Preprocess
 
 RECEIPT_SUFFIX = ".receipt"
 
@@ -63,6 +61,7 @@ class PlannedShard:
     nbytes: int
     fields: dict[str, Field] | None = None
     fingerprint: str | None = None
+    form: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -137,8 +136,9 @@ class ShardTask:
         with ShardWriter(self.site.work / shard.file, shard.fields, shard.split) as writer:
             for step in range(self.steps):
                 try:
-                    _store(shard.samples, step, self.preprocess, attempt, writer)
+                    self._store(step, attempt, writer)
                 except SourceError as error:
+                    attempt.mark(~step)
                     if not self.skip and not isinstance(shard.samples, FileSamples):
                         raise  # A dataset's bug would otherwise be listed once per sample.
                     problems.append(Problem(shard.samples.name(step)[0], str(error)))
@@ -147,6 +147,16 @@ class ShardTask:
             outcome = Outcome(writer.finish(), problems)
         self.site.deliver(outcome, shard.fingerprint)
         return outcome
+
+    def _store(self, step: int, attempt: Attempt, writer: ShardWriter) -> None:
+        sample, kind = _load(self.shard.samples, step, attempt)
+        try:
+            sample = finish(sample, kind, self.preprocess, attempt.user.transform)
+            attempt.mark(~step)
+            check_form(sample, self.shard.form)
+            writer.add(sample)
+        except SourceError as error:
+            raise SourceError(f"{self.shard.samples.name(step)[1]}: {error}") from error.__cause__
 
 
 @dataclass(frozen=True)
@@ -174,22 +184,3 @@ def _load(samples: Samples, step: int, attempt: Attempt) -> tuple[Any, Kind | No
         raise SourceError(crash_message(samples.name(step)[1], attempt.crashed[step]))
     attempt.mark(step)
     return samples.load(step, attempt.user)
-
-
-def _store(
-    samples: Samples,
-    step: int,
-    preprocess: Preprocess | None,
-    attempt: Attempt,
-    writer: ShardWriter,
-) -> None:
-    try:
-        sample, kind = _load(samples, step, attempt)
-        try:
-            sample = finish(sample, kind, preprocess, attempt.user.transform)
-            attempt.mark(~step)
-            writer.add(sample)
-        except SourceError as error:
-            raise SourceError(f"{samples.name(step)[1]}: {error}") from error.__cause__
-    finally:
-        attempt.mark(~step)

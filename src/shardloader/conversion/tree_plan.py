@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion import field_sets, labelling, masks, recipes
+from shardloader.conversion import field_sets, forecast, labelling, recipes
 from shardloader.conversion.fingerprints import digest, transform_digest
 from shardloader.conversion.plan import Plan, cut, default_shard_size, shard_name, split_order
 from shardloader.conversion.recipes import Recipe
@@ -18,7 +18,7 @@ from shardloader.conversion.settings import Settings
 from shardloader.conversion.shard_task import FileSamples, PlannedShard
 from shardloader.conversion.survey import Probe, Survey
 from shardloader.errors import SourceError
-from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
+from shardloader.schema import Field
 from shardloader.sizes import format_size
 from shardloader.sources import layouts
 from shardloader.sources.formats import Item
@@ -57,17 +57,15 @@ def _plan(
     table = labelling.apply_table(root, layout, settings)
     cookbook = _write_recipes(layout, probes, max_bytes)
     classes = labelling.add_labels(layout, cookbook, table)
-    shapes = _predict(layout, cookbook, settings)
+    shapes = forecast.predict(layout, cookbook, settings.preprocess)
     layout.cases = [case for case in layout.cases if case.key in shapes]
     field_sets.separate(layout, cookbook)
     if settings.split and layout.cases:
         split_cases(layout, settings.split, settings.seed)
     plan = Plan(classes=classes, problems=_problems(root, layout, found))
     plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != table]
-    plan.fields = _merge(layout, shapes)
-    plan.exact = settings.transform is None and not (
-        settings.preprocess and settings.preprocess.crop_foreground
-    )
+    plan.fields = forecast.merge(layout, shapes)
+    plan.exact = settings.transform is None and not forecast.is_bound(settings.preprocess)
     _cut_shards(plan, layout, cookbook, shapes, probes, settings)
     counts = Counter(str(case.label) for case in layout.cases if case.label is not None)
     described = {
@@ -130,56 +128,6 @@ def _write_recipes(
     return cookbook
 
 
-def _predict(
-    layout: Layout, cookbook: Mapping[str, Recipe], settings: Settings
-) -> dict[str, dict[str, Field]]:
-    """Each sample's fields, as they will be before any transform."""
-    preprocess, shapes = settings.preprocess, {}
-    for key, recipe in cookbook.items():
-        fields = {"key": Field("string")}
-        fields |= {name: Field.of(as_value(value)) for name, value in recipe.constants.items()}
-        affine = recipe.constants.get("affine")
-        try:
-            for name, info in recipe.arrays.items():
-                shape, dtype = info.shape, info.dtype
-                if preprocess:
-                    is_mask = name == "mask"
-                    shape, dtype = preprocess.predict(shape, dtype, affine, recipe.kind, is_mask)
-                fields[name] = Field.of_array(dtype, shape)
-        except (SourceError, ValueError) as error:
-            layout.refuse(key, f"{recipe.title}: {error}")
-            continue
-        shapes[key] = fields = {name: fields[name] for name in recipe.names}
-        if "mask" in fields and masks.is_indexable(fields["mask"].dtype, fields["mask"].max_shape):
-            fields[FOREGROUND] = Field.of_array(np.int64, (0, 2))
-        if (
-            preprocess
-            and preprocess.changes_grid
-            and affine is not None
-            and recipe.kind == "volume"
-        ):
-            fields[SOURCE_AFFINE] = fields["affine"]
-            fields[SOURCE_SHAPE] = Field.of_array(np.int64, (3,))
-    return shapes
-
-
-def _merge(layout: Layout, shapes: Mapping[str, Mapping[str, Field]]) -> dict[str, Field]:
-    merged: dict[str, Field] = {}
-    kinds: dict[str, dict[int, Path]] = defaultdict(dict)
-    for case in layout.cases:
-        for name, field in shapes[case.key].items():
-            merged[name] = merged.get(name, field).merge(field)
-            kinds[name].setdefault(len(field.shape), case.first.path)
-    for name, examples in kinds.items():
-        if len(examples) > 1:
-            ranks = some(f"{rank} in {path}" for rank, path in examples.items())
-            layout.warnings.append(
-                f"{name!r} differs in its number of axes ({ranks}), so such samples cannot share "
-                "a batch."
-            )
-    return merged
-
-
 def _cut_shards(
     plan: Plan,
     layout: Layout,
@@ -192,6 +140,7 @@ def _cut_shards(
         case.key: len(case.key) + sum(field.max_nbytes for field in shapes[case.key].values())
         for case in layout.cases
     }
+    plan.largest_sample = max(sizes.values(), default=0)
     least = 0 if settings.shard_size else _LEAST_WEIGHT
     limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
     splits = defaultdict(list)
@@ -201,9 +150,7 @@ def _cut_shards(
     for split in sorted(splits, key=split_order):
         keys = splits[split]
         fields = {name: plan.fields[name] for name in shapes[keys[0]]}
-        # A wrong guess would leave a field wider than its samples, so make only sure ones.
-        plain = cookbook[keys[0]].arrays.keys() <= {"image", "mask"}
-        sure = fields if plan.exact and (plain or not settings.preprocess) else None
+        sure = forecast.starting_fields(fields, cookbook[keys[0]], settings)
         for run in cut([max(sizes[key], least) for key in keys], limit):
             batch = [cookbook[key] for key in keys[run]]
             inputs = [_inputs(recipe, probes) for recipe in batch]

@@ -36,10 +36,13 @@ def _names(case: Case) -> Iterator[tuple[str, str]]:
     if subject := words.subject_in(item.name):
         yield "subject", subject
         yield "subject without its prefix", subject.removeprefix("sub-")
+    if cuts:
+        yield "last word", (last := stem[cuts[-1] + 1 :])
+        yield "ADNI image number", last.removeprefix("I")
 
 
 # Under these rules, two cases with one id are namesakes rather than scans of one subject.
-_BY_OWN_NAME = ("file name", "name", "stem")
+_BY_OWN_NAME = ("file name", "name", "stem", "last word", "ADNI image number")
 
 
 def match_rows(cases: Sequence[Case], table: Table) -> tuple[str, list[str | None]]:
@@ -73,7 +76,7 @@ def join(
         sharing[row_id].append(case)
     unmatched = sharing.pop(None, [])
     if unused := [row_id for row_id in table.rows if row_id not in sharing]:
-        layout.warnings.append(f"{path} has rows that match no sample: {some(unused)}.")
+        layout.warnings.append(f"{path} has rows that match no sample: {some(unused, 100)}.")
     layout.cases = _without_rows(layout, path, unmatched, {c[0].split for c in sharing.values()})
     blanks = {column: _blank(table, column) for column in columns}
     for row_id, cases in sharing.items():

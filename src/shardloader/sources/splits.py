@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from shardloader.errors import SourceError
@@ -85,6 +85,14 @@ def split_cases(layout: Layout, shares: Mapping[str, float], seed: int) -> None:
     for name, split in deal(described, shares, seed).items():
         for case in groups[name]:
             case.split = split
+    counts = Counter(case.split for cases in groups.values() for case in cases)
+    total = sum(counts.values())
+    if any(abs(counts[name] - share * total) > 1 + total / 10 for name, share in shares.items()):
+        largest = max(groups.values(), key=len)
+        layout.warnings.append(
+            f"The splits are far from their shares, because {largest[0].first.path} and "
+            f"{len(largest) - 1} more samples count as one subject."
+        )
 
 
 def _is_training(split: str | None) -> bool:

@@ -51,8 +51,8 @@ def arrange(root: Path, items: Sequence[Item], on_one_grid: OnOneGrid) -> Layout
             scans.append(item)
         else:
             layout.ignored.append((item.path, "not a raw BIDS scan"))
-            if item.name.startswith("sub-"):
-                layout.warnings.append(f"{item.path} is left out: its name is not valid BIDS.")
+            if _NOT_RAW.isdisjoint(folders_of(item)):
+                layout.warnings.append(f"{item.path} is left out: it is not named as BIDS asks.")
     if not scans:
         raise SourceError(f"{root} has no scans named like sub-01/anat/sub-01_T1w.nii.gz.")
     visits = defaultdict(list)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -65,6 +66,12 @@ def folders_of(item: Item) -> tuple[str, ...]:
 
 def stem_of(item: Item) -> str:
     return item.name.rpartition("/")[2]
+
+
+def shared_start(chains: Sequence[Sequence[str]]) -> int:
+    """How many leading parts all of them have in common."""
+    columns = zip(*chains, strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def some(names: Iterable[object], most: int = 20) -> str:

@@ -47,6 +47,7 @@ def arrange(root: Path, items: Sequence[Item]) -> Layout:
     for item in items:
         if not (place := _place(item)):
             layout.ignored.append((item.path, "outside the images and labels folders"))
+            layout.warnings.append(f"{item.path} is left out: it is not in a folder like imagesTr.")
         elif stem_of(item).startswith("_"):
             layout.ignored.append((item.path, "hidden"))
         else:

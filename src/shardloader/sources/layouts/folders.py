@@ -10,6 +10,7 @@ from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import Case, Layout, folders_of, some, stem_of
 
+_NUMBERED_SUBJECT = re.compile(r"(?:p|pt|s|id)[-_]?\d\d+", re.I)
 _NUMBERED_CLASS = re.compile(r"\d{1,2}|n\d{8}|(?:class|label|grade|stage|type|group|c).?\d+", re.I)
 
 
@@ -72,9 +73,15 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
                 below = words.role_of_folders(case.folders[depth + 1 :])[0]
                 case.subjects += [f"{name}/{folder}" for folder in below[:1]]
     classes = {case.label for case in layout.cases}
+    for name in sorted(str(name) for name in classes if name and not insist):
+        if words.role_of_file(name) == ("", words.MASK):
+            layout.warnings.append(
+                f"The folder {name} became a class, since its files are not named after images. "
+                "If they are masks, pair them with --field."
+            )
     for case in undivided:  # A small split may hold only one of the classes.
-        named = [folder for folder in case.folders if folder in classes or insist]
-        case.label = named[-1] if named else None
+        if named := [folder for folder in case.folders if folder in classes or insist]:
+            case.label = named[-1]
 
 
 def _dividing_depth(cases: Sequence[Case]) -> int | None:
@@ -86,9 +93,9 @@ def _dividing_depth(cases: Sequence[Case]) -> int | None:
 
 
 def _are_subjects(groups: dict[str, list[Case]]) -> bool:
-    if all(words.subject_in(name) for name in groups):
+    if all(words.subject_in(name) or _NUMBERED_SUBJECT.fullmatch(name) for name in groups):
         return True
-    if not all(re.search(r"\d", name) for name in groups):
+    if not all(re.search(r"\d", words.role_of_file(name)[0]) for name in groups):
         return False
     if all(_NUMBERED_CLASS.fullmatch(name) for name in groups):
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -15,6 +15,7 @@ from shardloader.sources.layouts.cases import (
     OnOneGrid,
     folders_of,
     paths,
+    shared_start,
     shorten_keys,
     some,
     stem_of,
@@ -38,7 +39,8 @@ def guess(items: Sequence[Item], on_one_grid: OnOneGrid) -> tuple[Layout | None,
     if parallel or (paired and 2 * paired >= len(masked)):
         return _build(groups), []
     doubts = []
-    stacks = [_flat(roles) for roles in groups.values() if len(roles) > 1 and "" not in roles]
+    named = (roles for place, roles in groups.items() if any(place))
+    stacks = [_flat(roles) for roles in named if len(roles) > 1 and "" not in roles]
     if not masked and 2 * sum(map(len, stacks)) >= len(items):
         if 2 * sum(map(on_one_grid, stacks)) >= len(stacks):
             return _build(groups), []
@@ -70,14 +72,20 @@ def _flat(roles: Roles) -> list[Item]:
     return [item for items in roles.values() for item in items]
 
 
+def _folder_roles(items: Sequence[Item]) -> dict[Folders, tuple[Folders, str]]:
+    """Folders that wrap the whole dataset say nothing, even if one is called BrainSeg_data."""
+    chains = set(map(folders_of, items))
+    wrapper = shared_start(list(chains))
+    roles = {chain: words.role_of_folders(chain[wrapper:]) for chain in chains}
+    return {chain: ((*chain[:wrapper], *rest), role) for chain, (rest, role) in roles.items()}
+
+
 def _has_mask_folders(items: Sequence[Item]) -> bool:
-    ids: dict[str, set[tuple[Folders, str]]] = {MASK: set(), IMAGE: set(), "": set()}
-    roles = {folders: words.role_of_folders(folders) for folders in map(folders_of, items)}
+    roles = _folder_roles(items)
     masks = {folder for folder, role in roles.values() if role == MASK}
-    if not masks:
-        return False
-    if masks & {folder for folder, role in roles.values() if role == IMAGE}:
-        return True
+    if not masks or masks & {folder for folder, role in roles.values() if role == IMAGE}:
+        return bool(masks)
+    ids: dict[str, set[tuple[Folders, str]]] = defaultdict(set)
     for item in items:
         folder, role = roles[folders_of(item)]
         ids[role].add((folder, words.role_of_file(stem_of(item))[0]))
@@ -85,18 +93,20 @@ def _has_mask_folders(items: Sequence[Item]) -> bool:
 
 
 def _group(items: Sequence[Item], parallel: bool) -> Groups:
+    folder_roles = _folder_roles(items)
     by_folder: dict[Folders, dict[str, Roles]] = defaultdict(dict)
     for item in items:
         folder = folders_of(item)
         case_id, role = words.role_of_file(stem_of(item))
         if parallel:
-            folder, folder_role = words.role_of_folders(folder)
+            folder, folder_role = folder_roles[folder]
             role = MASK if folder_role == MASK else role
         by_folder[folder].setdefault(case_id, {}).setdefault(role, []).append(item)
+    uses = Counter(case_id for cases in by_folder.values() for case_id in cases)
     groups: Groups = {}
     for folder, cases in by_folder.items():
         own_id = words.role_of_file(folder[-1])[0] if folder else ""
-        if not parallel and _is_one_case(own_id, cases):
+        if not parallel and _is_one_case(own_id, cases, uses):
             groups[folder, ""] = _as_one_case([i for roles in cases.values() for i in _flat(roles)])
         else:
             for case_id, roles in cases.items():
@@ -105,25 +115,34 @@ def _group(items: Sequence[Item], parallel: bool) -> Groups:
     return groups
 
 
-def _is_one_case(own_id: str, cases: dict[str, Roles]) -> bool:
-    """Whether a folder is a subject's: it has a seg.nii or FOLDER_t1.nii, and no second case."""
-    own = [roles for case_id, roles in cases.items() if case_id in ("", own_id)]
-    others = [roles for case_id, roles in cases.items() if case_id not in ("", own_id)]
-    telling = any(role not in ("", IMAGE) for roles in own for role in roles)
-    return telling and len(others) <= 8 and all(len(roles) == 1 for roles in others)
+def _is_one_case(own_id: str, cases: dict[str, Roles], uses: Counter[str]) -> bool:
+    """Whether a folder is one subject's: it has a seg.nii or FOLDER_t1.nii, and no second case.
+
+    Any other file must be a mask, carry the folder's name, or recur in other folders, unless it
+    is the only image.
+    """
+    own = {role for case_id in ("", own_id) for role in cases.get(case_id, ())}
+    others = {key: roles for key, roles in cases.items() if key not in ("", own_id)}
+    if own <= {"", IMAGE} or any(len(roles) > 1 for roles in others.values()):
+        return False
+    return (own == {MASK} and len(others) == 1) or all(
+        MASK in roles
+        or (own_id and re.match(rf"{re.escape(own_id)}[-_. ]\D", case_id))
+        or (uses[case_id] > 1 and not case_id.isdigit())
+        for case_id, roles in others.items()
+    )
 
 
 def _as_one_case(items: Sequence[Item]) -> Roles:
-    images = [stem_of(item) for item in items if words.role_of_file(stem_of(item))[1] != MASK]
-    shared = os.path.commonprefix(images)
-    start = max(map(shared.rfind, "-_. ")) + 1
+    """Name each image by its modality, or else by what tells its name from the others'."""
+    found = {item: words.role_of_file(stem_of(item))[1] for item in items}
+    names = {i: re.split(r"[-_. ]", stem_of(i).lower()) for i in items if found[i] != MASK}
+    start = shared_start([name[:-1] for name in names.values()])
+    counts = Counter(found.values())
     roles: Roles = {}
-    for item in items:
-        role = words.role_of_file(stem_of(item))[1]
-        if role != MASK:
-            tail = stem_of(item)[start:].lower()
-            known = role not in ("", IMAGE) and tail.endswith(role) and start == 0
-            role = role if known and words.role_of_file(tail)[0] else tail
+    for item, role in found.items():
+        if role != MASK and (role in ("", IMAGE) or counts[role] > 1):
+            role = "_".join(names[item][start:])
         roles.setdefault(role, []).append(item)
     return roles
 
@@ -137,7 +156,9 @@ def _build(groups: Groups) -> Layout:
         most = max(counts.values())
         layout.channels = sorted(role for role, count in counts.items() if 2 * count >= most)
     for (folder, case_id), roles in groups.items():
-        key = "/".join((*folder, case_id)).strip("/") or _flat(roles)[0].name
+        names = {words.without_suffixes(stem_of(item)) for item in _flat(roles)}
+        name = names.pop() if case_id and len(names) == 1 else case_id
+        key = "/".join((*folder, name)).strip("/") or _flat(roles)[0].name
         if case := _case(layout, key, roles):
             case.folders = folder if case_id else folder[:-1]
             layout.cases.append(case)
@@ -168,5 +189,11 @@ def _case(layout: Layout, key: str, roles: Roles) -> Case | None:
         case = Case(key, {IMAGE: [roles[role][0] for role in wanted]})
         if MASK in roles:
             case.items[MASK] = roles[MASK]
+            mask_id = words.role_of_file(stem_of(roles[MASK][0]))[0]
+            if re.search(r"\d", mask_id) and mask_id not in case.first.name:
+                layout.warnings.append(
+                    f"{paths(roles[MASK])} has another id than case {key}, and was taken for its "
+                    "mask because it lies in that folder."
+                )
         return case
     return None

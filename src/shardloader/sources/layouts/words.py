@@ -27,6 +27,9 @@ _SUBJECT = re.compile(
     r"|(?:sub|subj|subject|patient|pat|participant|case)[-_ ]?\d+)",
     re.IGNORECASE,
 )
+_BEFORE_VISIT = re.compile(
+    r"(?<![^/])[^/]*?\d(?=[-_](?:ses|session|visit|run|tp|frame|slice|scan)[-_]?\d)", re.IGNORECASE
+)
 
 
 def role_of_file(stem: str) -> tuple[str, str]:
@@ -42,6 +45,12 @@ def role_of_file(stem: str) -> tuple[str, str]:
         return stem, ""
     case_id, inner = role_of_file(rest)  # scan_01_mask belongs to scan_01.
     return case_id, MASK if inner == MASK else role
+
+
+def without_suffixes(stem: str) -> str:
+    while match := _SUFFIX.search(stem):
+        stem = stem[: match.start()]
+    return stem
 
 
 @lru_cache(maxsize=4096)
@@ -70,5 +79,5 @@ def split_in(name: str) -> str | None:
 
 def subject_in(name: str) -> str | None:
     """The subject's id, where the name follows a well-known scheme."""
-    match = _SUBJECT.search(name)
+    match = _SUBJECT.search(name) or _BEFORE_VISIT.search(name)
     return match[0] if match else None

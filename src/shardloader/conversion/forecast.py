@@ -1,0 +1,93 @@
+"""The fields that samples will have once stored, worked out without decoding them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from shardloader.conversion import masks
+from shardloader.conversion.preprocess import Preprocess
+from shardloader.conversion.recipes import Recipe
+from shardloader.conversion.settings import Settings
+from shardloader.errors import SourceError
+from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
+from shardloader.sources.layouts.cases import Layout, some
+
+
+def predict(
+    layout: Layout, cookbook: Mapping[str, Recipe], preprocess: Preprocess | None
+) -> dict[str, dict[str, Field]]:
+    """Each sample's fields before any transform. One that cannot be preprocessed is refused."""
+    predictions = {}
+    for key, recipe in cookbook.items():
+        try:
+            predictions[key] = _fields(recipe, preprocess)
+        except (SourceError, ValueError) as error:
+            layout.refuse(key, f"{recipe.title}: {str(error).rstrip('.')}.")
+    return predictions
+
+
+def _fields(recipe: Recipe, preprocess: Preprocess | None) -> dict[str, Field]:
+    found = {"key": Field("string")}
+    found |= {name: Field.of(as_value(value)) for name, value in recipe.constants.items()}
+    affine = recipe.constants.get("affine")
+    arrays = {name: (info.shape, info.dtype) for name, info in recipe.arrays.items()}
+    if preprocess:
+        arrays = preprocess.predict_fields(arrays, affine, recipe.kind)
+    found |= {name: Field.of_array(dtype, shape) for name, (shape, dtype) in arrays.items()}
+    fields = {name: found[name] for name in recipe.names}
+    if "mask" in fields and masks.is_indexable(fields["mask"].dtype, fields["mask"].max_shape):
+        fields[FOREGROUND] = Field.of_array(np.int64, (0, 2))
+    is_volume = any(len(shape) == 4 for shape, _ in arrays.values())
+    if preprocess and preprocess.changes_grid and affine is not None and is_volume:
+        fields[SOURCE_AFFINE] = fields["affine"]
+        fields[SOURCE_SHAPE] = Field.of_array(np.int64, (3,))
+    return fields
+
+
+def merge(layout: Layout, predictions: Mapping[str, Mapping[str, Field]]) -> dict[str, Field]:
+    merged: dict[str, Field] = {}
+    examples: dict[str, dict[int, Path]] = defaultdict(dict)
+    for case in layout.cases:
+        for name, field in predictions[case.key].items():
+            try:
+                merged[name] = merged.get(name, field).merge(field)
+            except ValueError as error:
+                raise SourceError(
+                    f"{case.first.path}: {name!r} cannot be stored: {error}."
+                ) from None
+            examples[name].setdefault(len(field.shape), case.first.path)
+    for name, by_rank in examples.items():
+        if len(by_rank) > 1:
+            ranks = some(f"{rank} in {path}" for rank, path in by_rank.items())
+            layout.warnings.append(
+                f"{name!r} differs in its number of axes ({ranks}), so such samples cannot share "
+                "a batch."
+            )
+    return merged
+
+
+def is_bound(preprocess: Preprocess | None) -> bool:
+    """Whether predicted shapes are only upper bounds."""
+    return bool(preprocess and preprocess.crop_foreground and not preprocess.size)
+
+
+def starting_fields(
+    fields: Mapping[str, Field], example: Recipe, settings: Settings
+) -> dict[str, Field] | None:
+    """What a shard's writer starts from, to be spared a rewrite. Nothing that could be too wide."""
+    if settings.transform is not None:
+        return None
+    if not is_bound(settings.preprocess):
+        return dict(fields)
+    if example.kind == "array" or not example.arrays.keys() <= {"image", "mask"}:
+        return None
+    starting = dict(fields)
+    for name in example.arrays:
+        field, rank = fields[name], len(fields[name].shape) - 1
+        shape = (field.shape[0], *[None] * rank)
+        starting[name] = Field(field.dtype, shape, (field.max_shape[0], *[0] * rank))
+    return starting

@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from shardloader import convert
+from shardloader.cli.main import main
+from tests.conversion.trees import save, tree
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(params=["arrow", "hdf5"])
+def shards(tmp_path, request):
+    names = [
+        f"{place}_{role}"
+        for place in ("train/x/a", "train/y/b", "val/y/c")
+        for role in ("image", "mask")
+    ]
+    source = tree(tmp_path / "source", names)
+    return convert(source, tmp_path / "out", request.param, shard_size=1, jobs=1).path
+
+
+def test_inspect_prints_fields_classes_splits_and_size(shards):
+    text = run("inspect", shards).output
+    assert all(fact in text for fact in ("uint8 (1, 4, 5, 6)", "x (1), y (2)", "train 2, val 1"))
+    document = json.loads(run("inspect", shards, "--json").output)
+    assert list(document["fields"]) == ["key", "image", "affine", "mask", "label"]
+    assert (document["samples"], document["splits"]) == (3, {"train": 2, "val": 1})
+    assert document["nbytes"] == sum(path.stat().st_size for path in shards.glob("*-*"))
+
+
+def test_verify_names_every_bad_shard_and_no_good_one(shards):
+    assert run("verify", shards).exit_code == 0
+    flipped, good, missing = sorted(shards.glob("*-*"))
+    data = bytearray(flipped.read_bytes())
+    data[len(data) // 2] ^= 1
+    flipped.write_bytes(data)
+    missing.unlink()
+    result = run("verify", shards)
+    assert result.exit_code == 1
+    assert [path.name in result.output for path in (flipped, good, missing)] == [True, False, True]
+    assert run("inspect", shards).exit_code == 1
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_a_folder_without_shards_is_explained(tmp_path, command):
+    result = run(command, tmp_path)
+    assert (result.exit_code, "not a shard folder" in result.output) == (1, True)
+
+
+def preview(source, tmp_path):
+    shards = convert(source, tmp_path / "shards")
+    assert run("inspect", shards.path, "--preview", tmp_path / "sheet.png").exit_code == 0
+    with Image.open(tmp_path / "sheet.png") as sheet:
+        return np.asarray(sheet).astype(int)
+
+
+def test_the_preview_lays_the_mask_over_what_it_marks(tmp_path):
+    mask = np.zeros((20, 30, 10), np.uint8)
+    mask[2:6, 20:28, 7:9] = 1
+    for name in ("a_image.nii", "a_mask.nii"):
+        save(tmp_path / "source" / name, mask, np.diag([-1.0, 1, 3, 1]))
+    sheet = preview(tmp_path / "source", tmp_path)[:200]
+    bright, tinted = sheet[..., 0] > 200, sheet[..., 0] - sheet[..., 2] > 50
+    assert np.array_equal(bright, tinted)
+    assert all(tinted[:, left : left + 192].any() for left in (10, 202, 394))
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        np.full((1, 8, 8, 1), np.nan),
+        np.ones((2, 3, 8, 8, 8), np.complex64),
+        np.ones((3, 8, 9), np.float32),
+        np.ones((8, 9, 3), np.uint8),
+        np.ones((1, 1, 1, 1), bool),
+        np.eye(5),
+    ],
+)
+def test_the_preview_draws_any_array(tmp_path, image):
+    assert preview([{"key": "é" * 500, "scan": image}], tmp_path).shape[0] > 192
+
+
+def test_a_preview_of_nothing_drawable_says_so(tmp_path):
+    shards = convert([{"x": [1, 2]}], tmp_path / "shards")
+    result = run("inspect", shards.path, "--preview", tmp_path / "sheet.png")
+    assert (result.exit_code, "two or more axes" in result.output) == (1, True)

@@ -1,0 +1,95 @@
+"""Small source trees, and ways to look at what became of them without torch."""
+
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import nibabel
+import numpy as np
+from PIL import Image
+
+from shardloader.shards.manifest import Manifest
+from shardloader.shards.reader import ShardReader
+
+REPOSITORY = Path(__file__).parents[2]
+SHAPE = (4, 5, 6)
+AFFINE = np.array([[2.0, 0, 0, -10], [0, 3, 0, 20], [0, 0, 4, 5], [0, 0, 0, 1]])
+
+
+def voxels(name, shape=SHAPE):
+    """Values that only the file of this name has, and that serve as a mask too."""
+    return np.random.default_rng(zlib.crc32(name.encode())).integers(0, 200, shape, np.int16)
+
+
+def save(path, array, affine=AFFINE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".npy":
+        np.save(path, array)
+    elif path.suffix == ".png":
+        Image.fromarray(array.astype(np.uint8)).save(path)
+    else:
+        nibabel.save(nibabel.Nifti1Image(array, affine, dtype=array.dtype), path)
+    return path
+
+
+def tree(root, names, shape=SHAPE):
+    """A name without an extension becomes a .nii.gz."""
+    for name in names.split() if isinstance(names, str) else names:
+        file = name if "." in name.rpartition("/")[2] else f"{name}.nii.gz"
+        save(root / file, voxels(name, shape[:2] if name.endswith(".png") else shape))
+    return root
+
+
+def stored(folder, split="all"):
+    """Every sample with all the fields of its shard, internal ones included."""
+    folder = Path(folder)
+    manifest, samples = Manifest.load(folder), []
+    for shard in manifest.shards:
+        if split in ("all", shard.split):
+            reader = ShardReader(folder, manifest, [shard])
+            for index in range(len(reader)):
+                values = {name: reader.value(name, index) for name in reader.fields}
+                samples.append(
+                    {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
+                )
+    return samples
+
+
+def by_key(folder, split="all"):
+    return {sample["key"]: sample for sample in stored(folder, split)}
+
+
+def class_names(summary):
+    samples = by_key(summary).items()
+    return {key: summary.classes[s["label"]] for key, s in samples if "label" in s}
+
+
+def contents(folder):
+    """Every file's bytes, hidden ones included."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def identities(folder):
+    """What changes if a shard is written again."""
+    shards = [*Path(folder).glob("*.arrow"), *Path(folder).glob("*.h5")]
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in shards}
+
+
+def environment():
+    paths = [str(REPOSITORY), str(REPOSITORY / "src")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment(), **options)
+
+
+def corrupt(path):
+    """Damage that only decoding finds: the header and the gzip trailer's length stay intact."""
+    data = bytearray(path.read_bytes())
+    data[-8] ^= 0xFF
+    path.write_bytes(data)
