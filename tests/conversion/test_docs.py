@@ -1,0 +1,59 @@
+import json
+import re
+import shlex
+
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import conversion
+from shardloader.cli import convert, main
+from tests.conversion.trees import REPOSITORY, tree
+
+PAGES = {name: (REPOSITORY / "docs" / name).read_text() for name in ("converting.md", "layouts.md")}
+
+
+def blocks(language):
+    return [
+        b for page in PAGES.values() for b in re.findall(rf"```{language}\n(.*?)```", page, re.S)
+    ]
+
+
+@pytest.fixture(autouse=True)
+def sources(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tree(tmp_path / "mri", "ad/a ad/b cn/c cn/d")
+    tree(tmp_path / "study", [f"{case}/{role}" for case in "ab" for role in ("t1", "t2", "seg")])
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: str(len(code)))
+def test_python_examples_run(code, tmp_path):
+    exec(code, {})
+    assert list(tmp_path.glob("*.shards/manifest.json"))
+
+
+@pytest.mark.parametrize("session", blocks("console"), ids=lambda session: str(len(session)))
+def test_console_examples_run(session, tmp_path):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    for row in [("id", "diagnosis", "age"), *((name, "AD", 70) for name in "abcd")]:
+        workbook.active.append(row)
+    workbook.save(tmp_path / "visits.xlsx")
+    for line in session.replace("\\\n", "").splitlines():
+        _, name, *arguments = shlex.split(line, comments=True)
+        command = {"convert-dataset": convert.main, "shardloader": main.main}[name]
+        result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+
+def test_every_flag_is_documented():
+    flags = {flag for option in convert.main.params for flag in option.opts if flag[0] == "-"}
+    assert {flag for flag in flags if flag not in PAGES["converting.md"]} <= {
+        "--version",
+        "--output",
+    }
+
+
+def test_the_benchmark_times_every_contender(capsys):
+    sizes = ["--volumes", "2", "--shape", "8", "8", "8", "--files", "3"]
+    conversion.main([*sizes, "--repeats", "1", "--json"])
+    results = json.loads(capsys.readouterr().out)
+    assert (len(results["conversion"]), results["planning"][0]["files"]) == (3, 3)
