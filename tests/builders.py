@@ -1,5 +1,6 @@
 """Shard folders and datasets that many tests need."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +55,23 @@ def checked_labels(batches):
         assert batch["key"] == [f"case{label}" for label in batch["label"].tolist()]
         labels += batch["label"].tolist()
     return labels
+
+
+def assert_same(ours, theirs):
+    """Equal values in equal structures of equal types."""
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, torch.Tensor):
+        assert (ours.dtype, ours.shape, ours.layout) == (theirs.dtype, theirs.shape, theirs.layout)
+        assert torch.equal(ours.to_dense(), theirs.to_dense())
+    elif isinstance(theirs, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(theirs, Mapping):
+        assert list(ours) == list(theirs)
+        assert_same(list(ours.values()), list(theirs.values()))
+    elif isinstance(theirs, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    elif hasattr(theirs, "__dict__"):
+        assert_same(vars(ours), vars(theirs))
+    else:
+        assert ours == theirs

@@ -53,9 +53,8 @@ _Grid = tuple[Array, tuple[int, ...]]
 def _grids(shards: ShardDataset, key: str) -> tuple[_Grid, _Grid]:
     """Affine and extent, as stored and as in the source file."""
     reader = shards._reader
-    spatial = next((name for name in ("image", "mask") if name in reader.fields), None)
-    spatial = spatial or next((n for n, f in reader.fields.items() if len(f.shape) == 4), None)
-    if "affine" not in reader.fields or spatial is None:
+    volumes = [name for name, field in reader.fields.items() if len(field.shape) >= 3]
+    if "affine" not in reader.fields or not volumes:
         raise ValueError(f"{shards.path} has no volumes with an affine, so no grid to save on.")
     if key not in shards._rows_by_key:
         raise KeyError(f"{shards!r} has no sample with the key {key!r}.")
@@ -63,7 +62,7 @@ def _grids(shards: ShardDataset, key: str) -> tuple[_Grid, _Grid]:
     def value(name: str) -> Array:
         return np.asarray(reader.value(name, shards._rows_by_key[key]))
 
-    stored = value("affine"), value(spatial).shape[-3:]
+    stored = value("affine"), value("image" if "image" in volumes else volumes[0]).shape[-3:]
     if SOURCE_AFFINE not in reader.fields:
         return stored, stored
     return stored, (value(SOURCE_AFFINE), tuple(value(SOURCE_SHAPE).tolist()))
@@ -76,7 +75,7 @@ def _as_channels(prediction: torch.Tensor | Array) -> Array:
         prediction = (prediction.float() if narrow else prediction).numpy(force=True)
     array = prediction if prediction.ndim != 3 else prediction[np.newaxis]
     if array.dtype.kind in "fc":
-        return array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+        return np.asarray(array, np.promote_types(array.dtype, np.float32))
     for dtype in (np.uint8, np.int16):
         if np.iinfo(dtype).min <= array.min() and array.max() <= np.iinfo(dtype).max:
             return array.astype(dtype)

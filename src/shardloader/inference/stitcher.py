@@ -52,7 +52,7 @@ class Stitcher:
     def add(
         self, batch: Mapping[str, Any], predictions: torch.Tensor
     ) -> list[tuple[str, torch.Tensor]]:
-        """Add (N, C, *size) predictions. Returns the key and (C, *extent) of each finished volume."""
+        """Add (N, C, *size) predictions. Returns each finished volume's key and (C, *extent)."""
         if "key" not in batch or "origin" not in batch:
             raise ValueError("The batch needs 'key' and 'origin'. Keep 'key' among the fields.")
         keys, shape = batch["key"], tuple(predictions.shape)
@@ -79,9 +79,10 @@ class Stitcher:
         if origin not in volume.origins:
             volume.origins.add(origin)
             box = tuple(slice(at, at + width) for at, width in zip(origin, self._size, strict=True))
-            unpadded = tuple(map(slice, volume.weight[box].shape))
+            unpadded = tuple(slice(0, width) for width in volume.weight[box].shape)
             volume.weight[box] += self._window[unpadded]
-            volume.total[(..., *box)] += (prediction * self._window)[(..., *unpadded)]
+            channels = (slice(None),)
+            volume.total[channels + box] += (prediction * self._window)[channels + unpadded]
         return volume
 
 

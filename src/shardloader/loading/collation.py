@@ -16,7 +16,7 @@ from shardloader.schema import Array, shape_key
 
 def default_collate(samples: Sequence[Any], room: Room) -> Any:
     """What torch's default_collate returns, with the types that others registered there."""
-    handlers = {
+    handlers: dict[Any, Any] = {
         **torch_collate.default_collate_fn_map,
         torch.Tensor: partial(_stack_tensors, room),
         np.ndarray: partial(_stack_arrays, room),
@@ -125,4 +125,4 @@ def shapes_tensor(shapes: Sequence[tuple[int, ...]], room: Room) -> torch.Tensor
 def _plain_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.as_subclass(torch.Tensor).detach()
-    return torch.from_numpy(np.require(value, requirements="CW"))  # np.flip gives negative strides.
+    return torch.from_numpy(np.require(value, None, ["C", "W"]))  # np.flip gives negative strides.

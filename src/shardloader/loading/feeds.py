@@ -156,7 +156,7 @@ class WorkerFeed:
 
     def take(self) -> Delivery | None:
         while True:
-            self._submit()
+            self._submit(at_least_one=True)
             if not self._tickets or self._pool is None:
                 return None
             ticket = self._tickets.popleft()
@@ -178,12 +178,11 @@ class WorkerFeed:
             pool.close()
         self._arena.release_unlent()
 
-    def _submit(self) -> None:
+    def _submit(self, *, at_least_one: bool = False) -> None:
         while self._pool and self._turns and len(self._tickets) < self._depth:
             slot = self._arena.assign()
-            # Before the arena is sized, one job at a time goes without a slot. Batches that hold
-            # no tensors never size it, and need not wait.
-            if slot is None and self._tickets and (self._arena.slot_count or not self._seen_one):
+            # The job that sizes the arena goes without a slot, alone.
+            if slot is None and self._needs_slots and (self._tickets or not at_least_one):
                 return
             step = next(self._steps, None)
             if step is None:
@@ -195,8 +194,9 @@ class WorkerFeed:
             self._pool.submit(worker, tuple(step.job), slot)
 
     @property
-    def _seen_one(self) -> bool:
-        return self._ring.stats.lent + self._ring.stats.copied > 0
+    def _needs_slots(self) -> bool:
+        """False once batches turn out to hold no arrays at all."""
+        return bool(self._arena.slot_count) or not self._ring.stats.copied
 
     def _open(self, ticket: _Ticket, result: Any) -> Delivery:
         step, _, slot = ticket

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -206,7 +207,7 @@ class ShardMaker(MapMaker):
                 inner, draws = self._inner(indices), self._draws(indices, job)
                 batch = self.source._batch(inner, draws, room, self.casts)
                 return Made(self.source._arrange(batch), len(indices))
-            room.used = room.needed = 0
+            room.clear()
         return super().make(job, room)
 
     def _inner(self, indices: Array) -> Array:
@@ -226,7 +227,7 @@ class ShardMaker(MapMaker):
         if self._overridden:
             return super()._getters(indices, job)
         jobs = (job._replace(position=job.position + row) for row in range(len(indices)))
-        return [lambda index, one=one: self._sample(index, one) for one in jobs]  # type: ignore[misc]
+        return [partial(self._sample, job=one) for one in jobs]
 
     def _sample(self, index: Any, job: Job) -> Any:
         indices = in_range([index], len(self.dataset))

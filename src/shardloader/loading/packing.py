@@ -44,11 +44,11 @@ class _Packer(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._room, self._movable = room, movable
         self._start = 0 if room.memory is None else address_of(room.memory)
-        self._placed: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
-            if id(value) in self._placed or value.nbytes < _INLINE_BYTES or value.dtype.hasobject:
+            inline = value.nbytes < _INLINE_BYTES or value.dtype.hasobject
+            if inline or self._room.spilled.get(address_of(value)) is value:
                 return NotImplemented
             return self._reduce_array(value)
         if not (isinstance(value, torch.Tensor) and is_ordinary(value)):
@@ -70,14 +70,17 @@ class _Packer(pickle.Pickler):
         return _array, (self._place(target), target.shape, target.dtype, transposed)
 
     def _reduce_tensor(self, tensor: torch.Tensor, movable: bool) -> Any:
-        place: _Place = tensor.data_ptr() - self._start
         order = None
         if not tensor.is_contiguous():  # Keep the memory format, such as channels_last.
             axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
             order = [axes.index(axis) for axis in range(tensor.ndim)]
             tensor = tensor.permute(axes)
         shape = tuple(tensor.shape)
-        if not (0 <= place < self._room.used and tensor.is_contiguous()):
+        # Only collation draws on the room, and it leaves whole, contiguous tensors there.
+        place: _Place | None = tensor.data_ptr() - self._start
+        if not 0 <= tensor.data_ptr() - self._start < self._room.used:
+            place = self._room.spilled.get(tensor.data_ptr())
+        if place is None:
             place = self._copy_in(tensor, shape)
         return _tensor, (place, shape, _TYPE_NAMES[tensor.dtype], order, movable)
 
@@ -87,10 +90,7 @@ class _Packer(pickle.Pickler):
         return self._place(target)
 
     def _place(self, array: Array) -> _Place:
-        if array.base is not None:
-            return address_of(array) - self._start
-        self._placed.add(id(array))  # The pickler's memo keeps it alive, so the id stays its own.
-        return array
+        return array if array.base is None else address_of(array) - self._start
 
 
 class _Unpacker(pickle.Unpickler):

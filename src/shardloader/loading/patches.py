@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -88,8 +89,14 @@ class Patches(ShardBacked):
     def _locate(self, indices: Array, draws: Sequence[int | None]) -> tuple[Selection, Crop]:
         selection = self._shards._reader.select(self._rows(indices))
         extents = self._extents(selection)
+        indexes = cache(partial(selection.views, FOREGROUND))  # Looked up only if a patch asks.
+
+        def voxels(row: int) -> Array:
+            selection.expect([indexes()[row]])
+            return indexes()[row]
+
         origins = [
-            self._origin(index, draw, extent, lambda row=row: _stored_voxels(selection, row))
+            self._origin(index, draw, extent, partial(voxels, row))
             for row, (index, draw, extent) in enumerate(
                 zip(indices.tolist(), draws, extents, strict=True)
             )
@@ -259,12 +266,6 @@ def _placed(patch: Sample, origin: Any) -> Sample:
         ]
     patch["origin"] = torch.from_numpy(origin)
     return patch
-
-
-def _stored_voxels(selection: Selection, row: int) -> Array:
-    voxels = selection.views(FOREGROUND)[row]
-    selection.expect([voxels])
-    return voxels
 
 
 def _scanned_voxels(mask: torch.Tensor) -> Array:

@@ -73,7 +73,7 @@ class Pipeline:
         moves = bool(backend or pin_for)
         with ExitStack() as stack:
             self.arena = Arena(
-                wanted_slots=depth + _HELD_BY_CONSUMER + (not self.workers),
+                wanted_slots=max(depth, moves) + _HELD_BY_CONSUMER,
                 fillers=self.workers,
                 limit=settings.memory_limit,
                 local_ranks=ranks.local_ranks(world_size),

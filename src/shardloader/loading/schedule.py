@@ -137,7 +137,7 @@ class SamplerSchedule:
         return hasattr(self.sampler, "state_dict") and hasattr(self.sampler, "load_state_dict")
 
     def describe(self, world_size: int) -> str:
-        size = self.batch_size or getattr(self.sampler, "batch_size", "its own")
+        size: object = self.batch_size or getattr(self.sampler, "batch_size", None)
         return f"a sampler, batch size {size}, world size {world_size}"
 
     def length(self, plan: Plan) -> int:

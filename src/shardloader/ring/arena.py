@@ -88,7 +88,7 @@ class Arena:
     def can_lend(self) -> bool:
         """Whether one more lease leaves enough slots to keep the workers busy."""
         self._collect()
-        circulating = max(min(self._fillers, self.slot_count - MIN_SLOTS), 1)
+        circulating = min(self._fillers, max(self.slot_count - MIN_SLOTS, 1))
         return self._slots.states.count(State.LEASED) < self.slot_count - circulating
 
     def lend(self, slot: int) -> Array:

@@ -26,14 +26,21 @@ class Room:
         self.memory = memory
         self.needed = 0  # The size of a slot that would have held everything.
         self.used = 0
+        self.spilled: dict[int, Array] = {}  # What did not fit, by address.
         self._smallest = smallest
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes >= self._smallest:
-            self.needed += aligned(nbytes)
-            if self.memory is not None and self.used + nbytes <= len(self.memory):
-                array: Array = np.ndarray(shape, dtype, self.memory, self.used)
-                self.used += aligned(nbytes)
-                return array
-        return np.empty(shape, dtype)
+        if nbytes < self._smallest:
+            return np.empty(shape, dtype)
+        self.needed += aligned(nbytes)
+        if self.memory is not None and self.used + nbytes <= len(self.memory):
+            array: Array = np.ndarray(shape, dtype, self.memory, self.used)
+            self.used += aligned(nbytes)
+        else:
+            array = np.empty(shape, dtype)
+            self.spilled[array.ctypes.data] = array
+        return array
+
+    def clear(self) -> None:
+        self.needed, self.used, self.spilled = 0, 0, {}

@@ -185,9 +185,9 @@ class Selection:
         rank = len(field.shape)
         stored = self._integers(name, "shape", 8 * rank, rank)
         shapes = [tuple(size for size in row if size != NO_AXIS) for row in stored.tolist()]
-        fits = ((stored >= NO_AXIS) & (stored <= field.max_shape)).all(axis=1)
+        fits = ((stored >= NO_AXIS) & (stored <= field.max_shape)).tolist()
         for row, (shape, size) in enumerate(zip(shapes, sizes.tolist(), strict=True)):
-            if not fits[row] or math.prod(shape) != size:
+            if not all(fits[row]) or math.prod(shape) != size:
                 raise self._damaged(name, row, f"the shape {shape} for {size} values")
         return shapes
 

@@ -55,6 +55,7 @@ class ShardFiles:
     def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
         self.paths = [os.path.join(folder, shard.file) for shard in shards]
         self._stamps = [check_size(*pair) for pair in zip(self.paths, shards, strict=True)]
+        self._window: Window
         self._unmap()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -222,7 +222,7 @@ def _stack_section(stack: str) -> str:
 
 def _disown_workers() -> None:
     """A child of plain os.fork would otherwise terminate its parent's workers as it exits."""
-    children = getattr(multiprocessing.process, "_children", set())
+    children: set[Any] = getattr(multiprocessing.process, "_children", set())
     children -= {child for child in children if child.name.startswith(_NAME)}
 
 

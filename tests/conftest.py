@@ -1,0 +1,34 @@
+import gc
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.builders import Numbered, numbered_shards
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """40 Numbered samples, large enough to be lent rather than copied. Never change them."""
+    return numbered_shards(tmp_path_factory.mktemp("numbered") / "shards")
+
+
+@pytest.fixture(params=["shards", "dataset"])
+def source(request, shards):
+    return shards if request.param == "shards" else Numbered()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _end_leftover_loaders():
+    yield
+    gc.collect()  # Caught exceptions keep loaders, and so their workers, in reference cycles.

@@ -1,0 +1,245 @@
+"""Passes, order, leases and memory, on shards and on a user's dataset alike."""
+
+import io
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+import zmq
+
+from shardloader import ShardDataset, ShardLoader
+from tests.builders import Numbered, checked_labels, numbered_shards
+
+workers = pytest.mark.parametrize("workers", [0, 2])
+
+
+def noise():
+    return torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
+
+
+def add_noise(sample):
+    return {"noise": noise()}
+
+
+class Growing(Numbered):
+    def __getitem__(self, index):
+        return torch.full((1000 * 4**index,), index)
+
+
+@workers
+def test_each_pass_is_a_new_shuffle_of_every_sample(source, workers):
+    loader = ShardLoader(source, 6, True, num_workers=workers)
+    first, second = checked_labels(loader), checked_labels(loader)
+    assert sorted(first) == sorted(second) == [*range(40)]
+    assert first != second
+    assert len(loader) == 7
+
+
+def test_order_depends_only_on_seed_and_epoch(shards):
+    def epochs(source, batch_size, workers, seed=3):
+        loader = ShardLoader(source, batch_size, True, num_workers=workers, seed=seed)
+        return [checked_labels(loader) for _ in range(3)]
+
+    expected = epochs(shards, 4, 0)
+    assert epochs(shards, 7, 3) == epochs(Numbered(), 5, 1) == expected != epochs(shards, 4, 0, 4)
+    loader = ShardLoader(shards, 4, True, num_workers=2, seed=3)
+    for epoch in (2, 0, 0, 1):
+        loader.set_epoch(epoch)
+        assert checked_labels(loader) == expected[epoch]
+
+
+def test_the_default_seed_follows_torch_or_the_generator(shards):
+    def order(seed, **options):
+        torch.manual_seed(seed)
+        return checked_labels(ShardLoader(shards, 8, True, num_workers=0, **options))
+
+    assert order(1) == order(1) != order(2)
+    assert order(1, generator=torch.Generator().manual_seed(5)) == order(5)
+
+
+def test_augmentation_is_the_same_for_any_worker_count_and_new_in_each_batch(shards):
+    def draws(workers, **options):
+        loader = ShardLoader(shards, 4, num_workers=workers, seed=1, transform=add_noise, **options)
+        return torch.cat([batch["noise"] for _ in range(2) for batch in loader])
+
+    alone = draws(0)
+    assert torch.equal(alone, draws(2))
+    assert len(alone.unique()) == alone.numel()
+    assert not torch.isin(draws(0, rank=1, world_size=2, distributed=False), alone).any()
+
+
+def test_the_training_process_keeps_its_generators(shards):
+    def after(action):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        action()
+        return noise()
+
+    loader = ShardLoader(shards, 4, True, num_workers=0, transform=add_noise)
+    assert torch.equal(after(lambda: list(loader)), after(lambda: None))
+
+
+@workers
+def test_an_unfinished_pass_keeps_its_position_and_the_next_is_a_new_epoch(source, workers):
+    loader = ShardLoader(source, 4, True, num_workers=workers, seed=0)
+    older = iter(loader)
+    next(older)
+    iter(loader)  # Not a pass until its first next().
+    next(older)
+    assert loader.state_dict()["delivered"] == 8
+    reference = ShardLoader(Numbered(), 4, True, seed=0)
+    reference.set_epoch(1)
+    assert checked_labels(loader) == checked_labels(reference)
+    with pytest.raises(RuntimeError, match="newer pass"):
+        next(older)
+
+
+def test_the_next_epoch_is_under_way_before_it_is_asked_for(shards):
+    loader = ShardLoader(shards, 4, True, num_workers=2)
+    list(loader)
+    waiting = loader._runner.pipeline.feed._tickets[0].step
+    assert waiting.after.epoch == 1
+    assert next(iter(loader))["label"].tolist() == waiting.job.indices.tolist()
+
+
+def test_a_users_sampler_is_not_touched_before_its_pass(shards):
+    class Counting:
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter(range(8))
+
+    loader = ShardLoader(shards, 4, sampler=(sampler := Counting()), num_workers=2)
+    batches = iter(loader)
+    assert sampler.passes == 0
+    assert checked_labels(batches) == [*range(8)]
+    assert sampler.passes == 1
+
+
+@workers
+def test_batches_kept_at_random_are_never_overwritten(source, workers):
+    loader = ShardLoader(source, 2, True, num_workers=workers, persistent_workers=True)
+    rng, kept = random.Random(0), []
+    for _ in range(15):
+        for batch in loader:
+            kept.append((batch["image"][1, 5:].numpy(), batch["label"][1].item()))
+            assert all((view == label).all() for view, label in kept)
+            while kept and rng.random() < 0.5:
+                kept.pop(rng.randrange(len(kept)))
+            if rng.random() < 0.05:
+                break
+    assert loader.stats().lent > 5 and loader.stats().copied > 5
+
+
+@workers
+def test_an_ordinary_loop_that_keeps_labels_copies_no_batch(shards, workers):
+    loader = ShardLoader(shards, 2, num_workers=workers)
+    labels = [batch["label"] for batch in loader]
+    assert torch.cat(labels).tolist() == [*range(40)]
+    assert (loader.stats().lent, loader.stats().copied) == (20, 0)
+
+
+@workers
+def test_a_tensors_storage_holds_only_its_field(source, workers):
+    batch = list(ShardLoader(source, 4, num_workers=workers))[1]
+    for tensor in (batch["image"], batch["label"]):
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    torch.save(batch["label"], file := io.BytesIO())
+    assert file.tell() < 3000
+
+
+@workers
+def test_batches_stay_valid_after_close(source, workers):
+    with ShardLoader(source, 4, num_workers=workers) as loader:
+        batches = iter(loader)
+        kept = [next(batches) for _ in range(3)]
+    loader.close()
+    assert checked_labels(kept) == [*range(12)]
+    assert loader.stats().arena_bytes > 0
+    for ended in (batches, iter(loader)):
+        with pytest.raises(RuntimeError, match="closed"):
+            next(ended)
+
+
+def test_memory_limit_shrinks_the_arena_or_says_what_is_needed(source):
+    loader = ShardLoader(source, 4, num_workers=3, memory_limit="700kB")
+    assert checked_labels(loader) == [*range(40)]
+    assert 0 < loader.stats().arena_bytes <= 700_000
+    with pytest.raises(ValueError, match="two batches need 655360 bytes"):
+        next(iter(ShardLoader(source, 4, num_workers=1, memory_limit=600_000)))
+
+
+@workers
+def test_batches_that_outgrow_their_slot_arrive_with_one_warning(workers):
+    loader = ShardLoader(Growing(6), num_workers=workers)
+    with pytest.warns(RuntimeWarning, match="slot_size") as caught:
+        assert [batch.unique().tolist() for batch in loader] == [[i] for i in range(6)]
+    assert len(caught) == 1
+    assert "slot_size=8192000" in loader.stats().advice
+    roomy = ShardLoader(Growing(6), num_workers=workers, slot_size=8192000)
+    assert len(list(roomy)) == 6
+    assert roomy.stats().oversized == 0
+
+
+def test_with_workers_the_training_process_never_reads_a_sample():
+    class Watched(Numbered):
+        touched = False
+
+        def __getitem__(self, index):
+            self.touched = True
+            return index
+
+    if "fork" not in torch.multiprocessing.get_all_start_methods():
+        pytest.skip("a local class needs fork")
+    loader = ShardLoader(dataset := Watched(), 4, num_workers=1, multiprocessing_context="fork")
+    assert len(list(loader)) == 10
+    assert not dataset.touched
+
+
+def test_the_default_worker_count_fits_the_batch_and_the_local_ranks(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardloader.loading.ranks.usable_cores", lambda: 12)
+    assert ShardLoader(numbered_shards(tmp_path / "tiny", width=8), 32).num_workers == 0
+    assert ShardLoader(Numbered(), 32).num_workers == 0
+    assert ShardLoader(shards, 32, transform=add_noise).num_workers == 12
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert ShardLoader(shards, 32).num_workers == 3
+
+
+def test_loopback_tcp_with_curve_serves_where_ipc_is_missing(shards, monkeypatch):
+    monkeypatch.setattr(zmq, "has", lambda feature: feature != "ipc")
+    assert checked_labels(ShardLoader(shards, 4, num_workers=2)) == [*range(40)]
+
+
+def test_a_running_loader_can_be_pickled_for_another_process(shards):
+    loader = ShardLoader(shards, 4, True, num_workers=1)
+    list(loader)
+    assert checked_labels(pickle.loads(pickle.dumps(loader))) == checked_labels(loader)
+
+
+@workers
+def test_an_epoch_without_batches_ends_at_once(shards, workers):
+    assert list(ShardLoader(shards, 64, drop_last=True, num_workers=workers)) == []
+    assert list(ShardLoader([], 4, True, num_workers=workers)) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size is 0"),
+        ({"num_workers": -1}, "num_workers is -1"),
+        ({"shuffle": True, "sampler": [0]}, "mutually exclusive"),
+        ({"batch_size": 2, "batch_sampler": [[0]]}, "mutually exclusive"),
+        ({"memory_limit": "lots"}, "'lots' is not a positive size"),
+        ({"on_error": "ignore"}, "'raise' or 'skip'"),
+        ({"weights": [1, 2]}, "40 samples"),
+        ({"weights": [-1] * 40}, r"weights\[0\] is -1"),
+        ({"timeout": 1, "num_workers": 0}, "timeout"),
+        ({"device": "cuda:99"}, "cuda devices"),
+        ({"fields": ["image"]}, "only when the source is a path"),
+    ],
+)
+def test_wrong_arguments_are_refused_at_once(shards, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ShardLoader(ShardDataset(shards), **options)
