@@ -12,11 +12,14 @@ from tests.conversion.trees import REPOSITORY, by_key, class_names
 CORPUS = REPOSITORY.parent / "shared" / "corpus"
 if not CORPUS.is_dir():
     pytest.skip("the corpus of real files is absent", allow_module_level=True)
+EXTRAS = {"nrrd": "nrrd", "metaimage": "SimpleITK", "dicom": "pydicom", "dicomdir": "pydicom"}
 CASES = json.loads((CORPUS / "expected.json").read_text())["cases"]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_case_converts_or_is_refused_by_name_as_expected(name, tmp_path):
+    if extra := EXTRAS.get(name.partition("_")[0]):
+        pytest.importorskip(extra)
     case, root = CASES[name], CORPUS / name
     doubtful = [v["path"] for v in case["volumes"] if not v["outcome"].startswith("convert")]
     if bad := doubtful + [file["path"] for file in case["bad_files"]]:

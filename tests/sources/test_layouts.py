@@ -73,6 +73,7 @@ def test_classes_are_sorted_and_common_to_all_splits(run):
 @pytest.mark.parametrize(
     ("names", "splits"),
     [
+        ("train/a val/b all/c", {"train": 1, "val": 1, "all-cases": 1}),
         ("Training/a Testing/b", {"training": 1, "testing": 1}),
         ("multicoil_train/a multicoil_val/b", {"train": 1, "val": 1}),
         ("cat/train/a cat/val/b dog/train/c", {"train": 2, "val": 1}),
@@ -209,6 +210,12 @@ def test_images_and_masks_pair_by_id(run, image, mask, key):
     summary = run([pattern.format(case) for pattern in (image, mask) for case in (1, 10, 2)])
     assert (summary.samples, summary.classes) == (3, [])
     assert_made_of(by_key(summary)[key], image.format(10), mask=mask.format(10))
+
+
+@pytest.mark.parametrize("names", ["s1/ct s1/segmentations/liver", "a b c_mask"])
+def test_masks_that_cannot_be_paired_are_not_taken_for_images_silently(run, names, caplog):
+    assert "mask" not in run(names).fields
+    assert "Named like masks" in caplog.text
 
 
 def test_an_image_without_a_mask_is_reported_and_gets_none(run, caplog):

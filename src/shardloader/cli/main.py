@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from shardloader import __version__
+from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
 from shardloader.errors import FormatError
 
@@ -77,6 +78,8 @@ def verify(shards: Path) -> None:
             sys.exit(BAD_DATA)
         say(f"{shards}: ok, {total:,} shards with {sum(manifest.splits.values()):,} samples")
 
+
+main.add_command(bench)
 
 if __name__ == "__main__":
     main()

@@ -188,6 +188,10 @@ def locked(folder: Path) -> Iterator[Output]:
             f"Another conversion is writing to {folder}. Wait for it, or choose another place "
             "with -o."
         ) from None
+    except NotImplementedError:
+        raise ShardLoaderError(
+            f"The file system of {folder} has no locks. Convert elsewhere and move the result."
+        ) from None
     output, keep = Output(folder), False
     try:
         output.finish_replacing()

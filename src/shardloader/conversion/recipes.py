@@ -213,7 +213,7 @@ def _mask(
 ) -> tuple[Part, ArrayInfo]:
     item, header = items[0], headers[items[0]]
     shape, target = next(iter(header.arrays.values())).shape, grid_of(headers[image]).shape
-    in_colour = header.picture_mode is not None and shape[0] > 2
+    in_colour = header.picture_mode is not None and shape[0] > 1
     if len(items) > 1 or (header.kind != "array" and shape[0] > 1 and not in_colour):
         raise SourceError(
             f"{item.path} gives a mask with several channels. Merge them into class numbers, or "

@@ -29,6 +29,8 @@ def arrange(
     if name != "files":
         folders.name_splits(layout)
         folders.name_classes(layout, insist=name == "classes")
+    for case in layout.cases:  # To the loader, "all" means every split.
+        case.split = "all-cases" if case.split == "all" else case.split
     labelled = any(case.label is not None for case in layout.cases)
     if name == "classes" and not labelled:
         raise SourceError(f"{root} has no class folders. Put each class's files in its own.")

@@ -39,8 +39,7 @@ def _splits_among(names: set[str]) -> dict[str, str]:
     mentioned = {name: split for name in names if (split := words.split_in(name))}
     if len(set(mentioned.values())) < 2 or 2 * len(mentioned) < len(names):
         return {}
-    others = {name: "all-cases" if name == "all" else name for name in names}
-    return others | mentioned | exact
+    return {name: name for name in names} | mentioned | exact
 
 
 def name_classes(layout: Layout, *, insist: bool) -> None:
@@ -73,12 +72,6 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
                 below = words.role_of_folders(case.folders[depth + 1 :])[0]
                 case.subjects += [f"{name}/{folder}" for folder in below[:1]]
     classes = {case.label for case in layout.cases}
-    for name in sorted(str(name) for name in classes if name and not insist):
-        if words.role_of_file(name) == ("", words.MASK):
-            layout.warnings.append(
-                f"The folder {name} became a class, since its files are not named after images. "
-                "If they are masks, pair them with --field."
-            )
     for case in undivided:  # A small split may hold only one of the classes.
         if named := [folder for folder in case.folders if folder in classes or insist]:
             case.label = named[-1]

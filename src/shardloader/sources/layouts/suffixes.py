@@ -48,10 +48,14 @@ def guess(items: Sequence[Item], on_one_grid: OnOneGrid) -> tuple[Layout | None,
             f"{paths(stacks[0])} and others look like modalities of one case but lie on different "
             "grids, so each is a sample of its own. Choose among them with --field."
         )
-    if masked:
+    names = {name for item in items for name in folders_of(item)}
+    mask_folders = {name for name in names if words.role_of_file(name) == ("", MASK)}
+    suspects = [roles[MASK][0] for roles in masked]
+    suspects += [item for item in items if mask_folders.intersection(folders_of(item)[-1:])]
+    if suspects:
         doubts.append(
-            f"Named like masks but read as images, since few or none have an image of the same "
-            f"name: {some((roles[MASK][0].path for roles in masked), 3)}. Pair masks with --field."
+            "Named like masks but read as images, since few or none have an image of the same "
+            f"name: {some((item.path for item in suspects), 3)}. Pair masks with --field."
         )
     return None, doubts
 
