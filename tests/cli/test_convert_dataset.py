@@ -7,7 +7,13 @@ from click.testing import CliRunner
 
 from shardloader import convert
 from shardloader.cli.convert import main
-from tests.conversion.trees import by_key, environment, python, tree
+from tests.conversion.trees import (
+    by_key,
+    environment,
+    python,
+    tree,
+    without_spawning,  # noqa: F401
+)
 
 
 @pytest.fixture

@@ -7,7 +7,11 @@ from PIL import Image
 
 from shardloader import convert
 from shardloader.cli.main import main
-from tests.conversion.trees import save, tree
+from tests.conversion.trees import (
+    save,
+    tree,
+    without_spawning,  # noqa: F401
+)
 
 
 def run(*arguments):

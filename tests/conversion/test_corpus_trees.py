@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 
 from shardloader import SourceError, convert
-from tests.conversion.trees import REPOSITORY, by_key, class_names
+from tests.conversion.trees import (
+    REPOSITORY,
+    by_key,
+    class_names,
+    without_spawning,  # noqa: F401
+)
 
 CORPUS = REPOSITORY.parent / "shared" / "corpus"
 if not CORPUS.is_dir():

@@ -7,7 +7,11 @@ from click.testing import CliRunner
 
 from benchmarks import conversion
 from shardloader.cli import convert, main
-from tests.conversion.trees import REPOSITORY, tree
+from tests.conversion.trees import (
+    REPOSITORY,
+    tree,
+    without_spawning,  # noqa: F401
+)
 
 PAGES = {name: (REPOSITORY / "docs" / name).read_text() for name in ("converting.md", "layouts.md")}
 

@@ -6,7 +6,16 @@ import pytest
 
 from shardloader import FormatError, ShardLoaderError, SourceError, convert
 from shardloader.conversion.fingerprints import transform_digest
-from tests.conversion.trees import by_key, contents, corrupt, identities, save, tree, voxels
+from tests.conversion.trees import (
+    by_key,
+    contents,
+    corrupt,
+    identities,
+    save,
+    tree,
+    voxels,
+    without_spawning,  # noqa: F401
+)
 
 LARGE = (30, 30, 30)
 

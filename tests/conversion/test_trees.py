@@ -22,6 +22,7 @@ from tests.conversion.trees import (
     stored,
     tree,
     voxels,
+    without_spawning,  # noqa: F401
 )
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")

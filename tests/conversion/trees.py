@@ -8,14 +8,26 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pytest
 from PIL import Image
 
+from shardloader.conversion.pool import InProcess, Pool
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
 
 REPOSITORY = Path(__file__).parents[2]
 SHAPE = (4, 5, 6)
 AFFINE = np.array([[2.0, 0, 0, -10], [0, 3, 0, 20], [0, 0, 4, 5], [0, 0, 0, 1]])
+
+
+@pytest.fixture(autouse=True)
+def without_spawning(monkeypatch):
+    """Where workers cannot be forked, starting them takes far longer than these tests do.
+
+    test_long_jobs.py and test_datasets.py use real workers everywhere.
+    """
+    if sys.platform != "linux":
+        monkeypatch.setattr(Pool, "run", lambda pool, *work: InProcess(pool._user).run(*work))
 
 
 def voxels(name, shape=SHAPE):

@@ -6,7 +6,15 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardloader import SourceError, convert
-from tests.conversion.trees import AFFINE, by_key, class_names, save, tree, voxels
+from tests.conversion.trees import (
+    AFFINE,
+    by_key,
+    class_names,
+    save,
+    tree,
+    voxels,
+    without_spawning,  # noqa: F401
+)
 
 
 @pytest.fixture

@@ -5,7 +5,12 @@ import pytest
 
 from shardloader import SourceError, convert
 from shardloader.sources.splits import deal, parse_shares
-from tests.conversion.trees import by_key, class_names, tree
+from tests.conversion.trees import (
+    by_key,
+    class_names,
+    tree,
+    without_spawning,  # noqa: F401
+)
 
 
 @pytest.fixture
