@@ -1,0 +1,1 @@
+"""Measurements that back the figures in docs/benchmarks.md. Run: python -m benchmarks."""

@@ -1,0 +1,40 @@
+"""Run benchmark suites: print their tables, write their JSON, and draw the chart."""
+
+import argparse
+import json
+import platform
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import Effort
+from benchmarks.workloads import DATA
+from shardloader.machine import usable_cores
+
+SUITES = ("field", "training", "cold", "patches", "failures")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{SUITES}; default: all")
+    parser.add_argument("--seconds", type=float, default=Effort.seconds, help="of each timing")
+    parser.add_argument("--repeats", type=int, default=Effort.repeats)
+    parser.add_argument("--scale", type=float, default=Effort.scale, help="of the datasets")
+    parser.add_argument("--output", type=Path, default=DATA, help="folder for JSON and chart")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
+    effort = Effort(arguments.seconds, arguments.repeats, arguments.scale)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    machine = {"cores": usable_cores(), "system": platform.system(), **vars(effort)}
+    for name in arguments.suites or SUITES:
+        suite = import_module(f"benchmarks.{name}")
+        results = suite.run(effort)
+        print(f"## {name}\n\n{suite.report(results)}", flush=True)
+        document = json.dumps({**machine, "results": results}, indent=1)
+        (arguments.output / f"{name}.json").write_text(document)
+        if name == "field":
+            import_module("benchmarks.chart").draw(results, arguments.output / "throughput.png")
+
+
+if __name__ == "__main__":
+    main()

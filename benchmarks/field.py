@@ -1,0 +1,163 @@
+"""Every loader on the three workloads, from a warm page cache."""
+
+import multiprocessing
+import time
+import warnings
+
+import numpy as np
+
+from benchmarks.contenders import CONTENDERS, CORES, DEFAULT, GATHER, STOCK
+from benchmarks.harness import (
+    interleaved,
+    isolated,
+    median,
+    read_all,
+    rounded,
+    table,
+    touch,
+    with_spread,
+)
+from benchmarks.workloads import WORKLOADS, MemmapDataset, warm
+from shardloader.bench import meter
+
+LIMIT = "bare copy on all cores"
+GOALS = [
+    ("ShardLoader, 2 workers", STOCK, {"volumes": 8, "images": 8, "small": 15}),
+    ("ShardLoader, unconverted, 2 workers", STOCK, {"volumes": 5, "images": 5, "small": 1.2}),
+    (DEFAULT, GATHER, {"volumes": 2, "images": 1.2, "small": 2}),
+    *((DEFAULT, peer, dict.fromkeys(WORKLOADS, 1)) for peer in ("Grain", "SPDL", "LitData")),
+    (DEFAULT, LIMIT, {"volumes": 0.8, "images": 0.8}),
+    ("ShardLoader, HDF5", DEFAULT, dict.fromkeys(WORKLOADS, 0.9)),
+    ("ShardLoader, 1,000 shards", DEFAULT, {"images": 0.8, "small": 0.8}),
+    ("ShardLoader, 10x the samples", DEFAULT, {"small": 1}),
+    ("ShardLoader, heavy transform", "stock, heavy transform", {"images": 1}),
+]
+
+
+def check_epoch(loader, rows):
+    """Every sample once, shuffled, and every byte right."""
+    labels = []
+    for batch in loader:
+        labels.append(np.array(batch["label"]))
+        if not np.array_equal(np.asarray(batch["image"]), rows[labels[-1]]):
+            raise AssertionError(f"wrong data for the samples {labels[-1]}")
+    order, expected = np.concatenate(labels), np.arange(len(rows))
+    if np.array_equal(order, expected) or not np.array_equal(np.sort(order), expected):
+        raise AssertionError("the epoch is not a shuffle of all samples")
+
+
+def open_loader(name, workload, workers):
+    warnings.simplefilter("ignore")
+    path = CONTENDERS[name].data(workload)
+    warm(path)
+    return CONTENDERS[name].make(path, workload.batch_size, workers)
+
+
+def tune(name, workload, seconds):
+    """Check the contender's data at each worker count, and return the fastest count."""
+    rates, counts = {}, CONTENDERS[name].workers
+    source = workload.scaled(10) if "10x" in name else workload
+    for workers in counts:
+        loader = open_loader(name, workload, workers)
+        check_epoch(loader, MemmapDataset(source.npy()).rows)
+        batches = meter.endless(loader)
+        rates[workers] = meter.measure_speed(batches, touch, seconds * (len(counts) > 1)).rate
+        del loader, batches
+    return max(rates, key=rates.get)
+
+
+def trial(name, workload, workers, seconds):
+    idle_shm = meter.shm_in_use()
+    batches = meter.endless(open_loader(name, workload, workers))
+    meter.measure_speed(batches, touch, seconds / 2)
+    touching = meter.measure_speed(batches, touch, seconds)
+    reading = meter.measure_speed(batches, read_all, seconds)
+    memory = meter.measure_memory(batches, touch, seconds / 8, idle_shm)
+    batches.close()
+    cpu = touching.cpu_seconds / (touching.samples * workload.sample_bytes / 1e9)
+    return {"touch": touching.rate, "read": reading.rate, "cpu_per_gb": cpu, **vars(memory)}
+
+
+def copy_rows(workload, seconds, seed):
+    rows = MemmapDataset(workload.npy()).rows.reshape(-1).view(np.uint8).data
+    width, rng = workload.sample_bytes, np.random.default_rng(seed)
+    batch = np.ones(workload.batch_size * width, np.uint8).data
+    for duration in (seconds / 2, seconds):
+        count, start = 0, time.perf_counter()
+        while time.perf_counter() - start < duration:
+            for row in (rng.permutation(workload.length) * width).tolist():
+                at = count % workload.batch_size * width
+                batch[at : at + width] = rows[row : row + width]
+                count += 1
+    return count / (time.perf_counter() - start)
+
+
+def limit(workload, seconds):
+    """Each core copies shuffled rows into one batch buffer of its own, and delivers nothing."""
+    warm(workload.npy())
+    with multiprocessing.Pool(CORES) as pool:
+        rates = pool.starmap(copy_rows, [(workload, seconds, seed) for seed in range(CORES)])
+    return {"touch": sum(rates)}
+
+
+def run(effort):
+    results = {}
+    for label, full in WORKLOADS.items():
+        workload, trials = full.scaled(effort.scale), {}
+        for name, contender in CONTENDERS.items():
+            if contender.installed and label in (contender.only or WORKLOADS):
+                workers = isolated(tune, name, workload, effort.seconds)
+                trials[name] = (trial, name, workload, workers, effort.seconds)
+        if label != "small":
+            trials[LIMIT] = (limit, workload, effort.seconds)
+        results[label] = interleaved(trials, effort.repeats)
+        for name in trials.keys() - {LIMIT}:
+            results[label][name]["workers"] = trials[name][3]
+    return results
+
+
+def report(results):
+    def rows(cell, figure):
+        for name in [*CONTENDERS, LIMIT]:
+            if name in CONTENDERS and not CONTENDERS[name].installed:
+                yield [name, *["not run"] * len(results)]
+                continue
+            runs = [results[label].get(name, {}) for label in results]
+            if any(figure in one for one in runs):
+                yield [name, *(cell(one) if figure in one else "" for one in runs)]
+
+    def touching(one):
+        return with_spread(one["touch"])
+
+    def cost(one):
+        sizes = (f"{median(one[key]) / 1e6:,.0f}" for key in ("pss", "unreclaimable", "dev_shm"))
+        workers = "auto" if one["workers"] is None else one["workers"]
+        return f"{workers}; {rounded(median(one['cpu_per_gb']))}; {' / '.join(sizes)}"
+
+    titles = ["loader", *results]
+    return "\n".join(
+        [
+            "Samples/s, for a consumer that touches each batch:\n",
+            table(titles, rows(touching, "touch")),
+            "Samples/s, for a consumer that reads every byte:\n",
+            table(titles, rows(lambda one: with_spread(one["read"]), "read")),
+            "Workers; CPU seconds per GB; peak MB of PSS / unreclaimable memory / `/dev/shm`:\n",
+            table(titles, rows(cost, "pss")),
+            "Ratios of the touching medians, with each goal in brackets:\n",
+            table(["loader", "against", *results], _ratios(results)),
+        ]
+    )
+
+
+def _ratios(results):
+    for ours, theirs, goals in GOALS:
+        cells = []
+        for label, runs in results.items():
+            if label not in goals or theirs not in runs:
+                cells.append("not run" if label in goals else "")
+                continue
+            ratio = median(runs[ours]["touch"]) / median(runs[theirs]["touch"])
+            cells.append(
+                f"{ratio:.2f} ({goals[label]}{'' if ratio >= goals[label] else ', missed'})"
+            )
+        yield [ours, theirs, *cells]

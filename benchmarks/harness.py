@@ -1,0 +1,65 @@
+"""What all suites share: fresh processes, interleaved repeats, medians and tables."""
+
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Effort:
+    seconds: float = 1.5
+    repeats: int = 5
+    scale: float = 1.0  # Of the datasets' sizes.
+
+
+def isolated(function, *arguments):
+    """Call in a new interpreter, so that no run inherits another's heap, threads or imports."""
+    context = multiprocessing.get_context("spawn")
+    method = multiprocessing.get_start_method()  # A spawned child would spawn its workers too.
+    with ProcessPoolExecutor(1, context, multiprocessing.set_start_method, (method, True)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def interleaved(trials, repeats):
+    """Run each of {name: (function, *arguments)} once per round. Gives {name: {figure: [...]}}."""
+    results = {name: {} for name in trials}
+    for _ in range(repeats):
+        for name, call in trials.items():
+            for figure, value in isolated(*call).items():
+                results[name].setdefault(figure, []).append(value)
+    return results
+
+
+def touch(batch):
+    """The consumer of a GPU job, whose copy engine does the reading."""
+    image = np.asarray(batch["image"])
+    image.item(0)
+    return len(image)
+
+
+def read_all(batch):
+    image = np.asarray(batch["image"])
+    image.reshape(-1).view(np.uint8).max()
+    return len(image)
+
+
+def median(values):
+    return statistics.median(values)
+
+
+def rounded(value):
+    return f"{float(f'{value:.3g}'):,.10g}"
+
+
+def with_spread(values):
+    """The median, and half the range as a share of it."""
+    middle = median(values)
+    return f"{rounded(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}" if middle else "0"
+
+
+def table(titles, rows):
+    lines = [titles, ["---"] * len(titles), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"

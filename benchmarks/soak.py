@@ -1,0 +1,67 @@
+"""Load for a long time while workers are killed at random, checking every byte and the order.
+
+python -m benchmarks.soak [--minutes 10]
+"""
+
+import argparse
+import random
+import threading
+import time
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import psutil
+
+from benchmarks.workloads import WORKLOADS, MemmapDataset
+from shardloader import ShardLoader
+from shardloader.bench import meter
+
+
+def kill_workers(done):
+    while not done.wait(random.uniform(0.1, 1.0)):
+        with suppress(psutil.Error, IndexError):
+            children = psutil.Process().children()
+            random.choice(
+                [c for c in children if "resource_tracker" not in str(c.cmdline())]
+            ).kill()
+
+
+def soak(seconds, workload):
+    dataset = MemmapDataset(workload.npy())
+    options = {"batch_size": 16, "shuffle": True, "seed": 0}
+    sources = (workload.shards(), dataset)
+    loaders = [ShardLoader(s, num_workers=2, persistent_workers=True, **options) for s in sources]
+    orders = ShardLoader(range(len(dataset)), **options)
+    killer = threading.Thread(target=kill_workers, args=(done := threading.Event(),), daemon=True)
+    killer.start()
+    kept, memory, checked, deadline = [], [], 0, time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        for order, *batches in zip(orders, *loaders, strict=True):
+            kept += [(batch, order) for batch in batches]
+            while len(kept) > random.choice([0, 1, 12]):  # Checked late, to catch an overwrite.
+                batch, indices = kept.pop(random.randrange(len(kept)))
+                right = np.array_equal(batch["image"].numpy(), dataset.rows[indices.numpy()])
+                if not (right and batch["label"].equal(indices)):
+                    raise AssertionError(f"wrong batch for the samples {indices.tolist()}")
+                checked += 1
+            if random.random() < 0.001:
+                break
+        memory.append((meter.memory_now().unreclaimable, psutil.Process().num_fds()))
+    done.set()
+    killer.join()
+    tenth = max(len(memory) // 10, 1)
+    early, late = (np.median(part, axis=0) for part in (memory[:tenth], memory[-tenth:]))
+    return (
+        f"{checked:,} batches right in {len(memory):,} epochs, with "
+        f"{sum(loader.stats().restarts for loader in loaders):,} workers replaced. First and last "
+        f"tenth: {early[0] / 1e6:.0f} and {late[0] / 1e6:.0f} MB, {early[1]:.0f} and {late[1]:.0f} "
+        "descriptors."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    warnings.filterwarnings("ignore", ".*It was replaced")
+    print(soak(60 * parser.parse_args().minutes, WORKLOADS["images"]))

@@ -1,0 +1,1 @@
+"""Time ShardLoader and the stock DataLoader side by side."""

@@ -1,0 +1,120 @@
+"""Measure any iterable of batches: speed, CPU time and memory, its worker processes included."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+Consumer = Callable[[Any], int]  # Uses a batch, and returns its number of samples.
+_SHM = "/dev/shm"
+
+
+@dataclass(frozen=True)
+class Speed:
+    samples: int
+    seconds: float
+    cpu_seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.samples / self.seconds
+
+
+@dataclass(frozen=True)
+class Memory:
+    pss: int = 0  # Counts mapped page cache too, which the kernel can take back at any time.
+    unreclaimable: int = 0  # The anonymous and shared part of `pss`, plus page tables.
+    dev_shm: int = 0
+
+
+def endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        empty = True
+        for batch in loader:
+            empty = False
+            yield batch
+        if empty:
+            raise ValueError("The loader gives no batches.")
+
+
+def measure_speed(
+    batches: Iterator[Any],
+    consume: Consumer,
+    seconds: float,
+    settle: Callable[[], None] | None = None,
+) -> Speed:
+    """`settle` waits for work that `consume` has only started, as on a GPU."""
+    cpu = _cpu_seconds()
+    for _ in range(8):  # What was prefetched while the clock stood still does not count.
+        consume(next(batches))
+    samples, start = 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        samples += consume(next(batches))
+    if settle:
+        settle()
+    return Speed(samples, time.perf_counter() - start, _cpu_seconds() - cpu)
+
+
+def measure_memory(
+    batches: Iterator[Any], consume: Consumer, seconds: float, idle_shm: int
+) -> Memory:
+    """Peaks, taken apart from the timing because looking is itself slow."""
+    seen, done = [memory_now(idle_shm)], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            seen.append(memory_now(idle_shm))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        measure_speed(batches, consume, seconds)
+    finally:
+        done.set()
+        watcher.join()
+    return Memory(*map(max, zip(*(vars(one).values() for one in seen), strict=True)))
+
+
+def memory_now(idle_shm: int = 0) -> Memory:
+    pss = unreclaimable = 0
+    for process in _family():
+        with suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
+            if os.path.exists("/proc/self/smaps_rollup"):
+                sizes = _kilobytes(process.pid, "smaps_rollup") | _kilobytes(process.pid, "status")
+                pss += sizes.get("Pss", 0)
+                unreclaimable += sum(sizes.get(k, 0) for k in ("Pss_Anon", "Pss_Shmem", "VmPTE"))
+            else:  # No PSS here: private memory is the nearest figure.
+                private = process.memory_full_info().uss
+                pss, unreclaimable = pss + private, unreclaimable + private
+    return Memory(pss, unreclaimable, max(shm_in_use() - idle_shm, 0))
+
+
+def shm_in_use() -> int:
+    return shutil.disk_usage(_SHM).used if os.path.isdir(_SHM) else 0
+
+
+def _kilobytes(pid: int, file: str) -> dict[str, int]:
+    rows = (line.split() for line in Path(f"/proc/{pid}/{file}").read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[-1] == "kB"}
+
+
+def _cpu_seconds() -> float:
+    total = 0.0
+    for process in _family():
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
