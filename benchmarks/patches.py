@@ -21,7 +21,7 @@ OURS = "ShardLoader, defaults"
 
 
 def generate(count):
-    """A noisy head in empty space. A voxel's value modulo 2 is its label, so boxes can be checked."""
+    """Noisy heads in empty space. A voxel's value modulo 2 is its label, to check boxes by."""
     root = DATA / f"patches-{count}"
     if not (root / "shards" / "manifest.json").exists():
         axes = np.ogrid[tuple(slice(-1, 1, size * 1j) for size in EXTENT)]
