@@ -1,5 +1,6 @@
 """Every loader on the three workloads, from a warm page cache."""
 
+import mmap
 import multiprocessing
 import time
 import warnings
@@ -20,13 +21,14 @@ from benchmarks.harness import (
 from benchmarks.workloads import WORKLOADS, MemmapDataset, warm
 from shardloader.bench import meter
 
-LIMIT = "bare copy on all cores"
+# Batches per core. One may stay in the CPU's cache; three is what the default ring has.
+LIMITS = {"bare copy, one buffer a core": 1, "bare copy, ring-sized buffers": 3}
 GOALS = [
     ("ShardLoader, 2 workers", STOCK, {"volumes": 8, "images": 8, "small": 15}),
     ("ShardLoader, unconverted, 2 workers", STOCK, {"volumes": 5, "images": 5, "small": 1.2}),
     (DEFAULT, GATHER, {"volumes": 2, "images": 1.2, "small": 2}),
     *((DEFAULT, peer, dict.fromkeys(WORKLOADS, 1)) for peer in ("Grain", "SPDL", "LitData")),
-    (DEFAULT, LIMIT, {"volumes": 0.8, "images": 0.8}),
+    *((DEFAULT, name, {"volumes": 0.8, "images": 0.8}) for name in LIMITS),
     ("ShardLoader, HDF5", DEFAULT, dict.fromkeys(WORKLOADS, 0.9)),
     ("ShardLoader, 1,000 shards", DEFAULT, {"images": 0.8, "small": 0.8}),
     ("ShardLoader, 10x the samples", DEFAULT, {"small": 1}),
@@ -78,25 +80,28 @@ def trial(name, workload, workers, seconds):
     return {"touch": touching.rate, "read": reading.rate, "cpu_per_gb": cpu, **vars(memory)}
 
 
-def copy_rows(workload, seconds, seed):
+def copy_rows(workload, seconds, seed, batches):
     rows = MemmapDataset(workload.npy()).rows.reshape(-1).view(np.uint8).data
     width, rng = workload.sample_bytes, np.random.default_rng(seed)
-    batch = np.ones(workload.batch_size * width, np.uint8).data
+    room = batches * workload.batch_size
+    batch = np.frombuffer(mmap.mmap(-1, room * width), np.uint8).data
     for duration in (seconds / 2, seconds):
         count, start = 0, time.perf_counter()
         while time.perf_counter() - start < duration:
             for row in (rng.permutation(workload.length) * width).tolist():
-                at = count % workload.batch_size * width
+                at = count % room * width
                 batch[at : at + width] = rows[row : row + width]
                 count += 1
     return count / (time.perf_counter() - start)
 
 
-def limit(workload, seconds):
-    """Each core copies shuffled rows into one batch buffer of its own, and delivers nothing."""
+def limit(workload, seconds, batches):
+    """Each core copies shuffled rows into its own buffer of `batches`, and delivers nothing."""
     warm(workload.npy())
     with multiprocessing.Pool(CORES) as pool:
-        rates = pool.starmap(copy_rows, [(workload, seconds, seed) for seed in range(CORES)])
+        rates = pool.starmap(
+            copy_rows, [(workload, seconds, seed, batches) for seed in range(CORES)]
+        )
     return {"touch": sum(rates)}
 
 
@@ -109,16 +114,16 @@ def run(effort):
                 workers = isolated(tune, name, workload, effort.seconds)
                 trials[name] = (trial, name, workload, workers, effort.seconds)
         if label != "small":
-            trials[LIMIT] = (limit, workload, effort.seconds)
+            trials |= {name: (limit, workload, effort.seconds, n) for name, n in LIMITS.items()}
         results[label] = interleaved(trials, effort.repeats)
-        for name in trials.keys() - {LIMIT}:
+        for name in trials.keys() - LIMITS.keys():
             results[label][name]["workers"] = trials[name][3]
     return results
 
 
 def report(results):
     def rows(cell, figure):
-        for name in [*CONTENDERS, LIMIT]:
+        for name in [*CONTENDERS, *LIMITS]:
             if name in CONTENDERS and not CONTENDERS[name].installed:
                 yield [name, *["not run"] * len(results)]
                 continue

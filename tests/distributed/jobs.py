@@ -1,4 +1,4 @@
-"""The programs that the tests run under torchrun: python -m tests.distributed.jobs JOB SOURCE OUT."""
+"""What the tests run under torchrun: python -m tests.distributed.jobs JOB SOURCE OUT."""
 
 import json
 import os
@@ -69,7 +69,7 @@ def with_accelerate(source, out):
 
     accelerator = Accelerator(cpu=True)
     loader = open_loader(source, 4, shuffle=True, device=accelerator.device)
-    model, prepared = accelerator.prepare(torch.nn.Linear(1, 1), loader)
+    _, prepared = accelerator.prepare(torch.nn.Linear(1, 1), loader)
     assert prepared is loader
     accelerator.register_for_checkpointing(loader)
     batches = iter(loader)

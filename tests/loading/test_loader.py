@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 import zmq
+from torch.utils.data import Subset
 
-from shardloader import ShardDataset, ShardLoader
-from tests.builders import Numbered, checked_labels, numbered_shards
+from shardloader import FormatError, ShardDataset, ShardLoader
+from tests.builders import Numbered, assert_same, checked_labels, numbered_shards, write_shards
 
 workers = pytest.mark.parametrize("workers", [0, 2])
 
@@ -103,6 +104,30 @@ def test_the_next_epoch_is_under_way_before_it_is_asked_for(shards):
     assert next(iter(loader))["label"].tolist() == waiting.job.indices.tolist()
 
 
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_tiny_batches_gathered_in_runs_equal_those_from_workers(tmp_path, as_tuple):
+    samples = [
+        {"key": str(i), "x": np.full((2, 3), i, "u2"), "y": i, "z": i / 7} for i in range(300)
+    ]
+    folder = write_shards(tmp_path / "s", samples, per_shard=70)
+    dataset = ShardDataset(folder, dtype={"z": torch.bfloat16}, as_tuple=as_tuple)
+
+    def epochs(workers):
+        loader = ShardLoader(Subset(dataset, range(5, 300)), 64, True, num_workers=workers, seed=0)
+        return [batch for _ in range(9) for batch in loader]
+
+    assert_same(epochs(None), epochs(1))
+
+
+def test_a_damaged_sample_among_tiny_batches_can_be_skipped(tmp_path):
+    folder = numbered_shards(tmp_path / "s", width=2)
+    path = folder / "00001.arrow"
+    path.write_bytes(path.read_bytes().replace(b"case17", b"\xffase17"))
+    assert checked_labels(ShardLoader(folder, 4, on_error="skip")) == [*range(17), *range(18, 40)]
+    with pytest.raises(FormatError, match=r"(?s)00001\.arrow.*sample 17"):
+        list(ShardLoader(folder, 4))
+
+
 def test_a_users_sampler_is_not_touched_before_its_pass(shards):
     class Counting:
         passes = 0
@@ -167,7 +192,7 @@ def test_memory_limit_shrinks_the_arena_or_says_what_is_needed(source):
     loader = ShardLoader(source, 4, num_workers=3, memory_limit="700kB")
     assert checked_labels(loader) == [*range(40)]
     assert 0 < loader.stats().arena_bytes <= 700_000
-    with pytest.raises(ValueError, match="two batches need 655360 bytes"):
+    with pytest.raises(ValueError, match=r"two batches need 6[45]\d{4} bytes"):
         next(iter(ShardLoader(source, 4, num_workers=1, memory_limit=600_000)))
 
 

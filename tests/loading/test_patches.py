@@ -137,6 +137,15 @@ def test_pictures_give_2d_patches(tmp_path):
     assert patch["mask"].any()
 
 
+def test_npy_files_have_no_channel_axis_to_respect(tmp_path):
+    (tmp_path / "npy").mkdir()
+    for depth in (5, 7):
+        np.save(tmp_path / "npy" / f"{depth}.npy", np.ones((depth, 6, 6)))
+    dataset = ShardDataset(shardloader.convert(tmp_path / "npy", tmp_path / "s"))
+    assert next(iter(ShardLoader(dataset, 2)))["image"].shape == (2, 7, 6, 6)
+    assert RandomPatches(dataset, 4)[0]["image"].shape == (4, 4, 4)
+
+
 def test_bad_requests_are_refused(folder, shards, tmp_path):
     dataset = ShardDataset(folder)
     for size in ((8, 8), (1, 8, 8, 8), 0):

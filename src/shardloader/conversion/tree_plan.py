@@ -70,6 +70,7 @@ def _plan(
     counts = Counter(str(case.label) for case in layout.cases if case.label is not None)
     described = {
         "layout": layout.name,
+        "bare_arrays": all(recipe.kind == "array" for recipe in cookbook.values()),
         "channels": layout.channels,
         "mask_classes": layout.mask_classes,
         "table": table and table.name,

@@ -133,7 +133,7 @@ class ShardDataset(ShardBacked):
             self._require("dtype", self._casts, arrays)
             self._require("pad", padding or {}, arrays)
         self._check_types(stored, padding or {})
-        self._has_channel_axis = manifest.source.get("kind") != "array"
+        self._has_channel_axis = not manifest.source.get("bare_arrays")
         self._padding = Padding(
             padding,
             frozenset(name for name in stored if self._is_channels_first(name, stored)),

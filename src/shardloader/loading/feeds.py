@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
+from shardloader.errors import FormatError
 from shardloader.loading.failures import Failure
 from shardloader.loading.filler import BatchFiller, batch_key
-from shardloader.loading.makers import Made, Maker
+from shardloader.loading.makers import Made, Maker, ShardMaker
 from shardloader.loading.packing import unpack
 from shardloader.loading.schedule import Step
 from shardloader.loading.seeding import Seeder
@@ -89,8 +91,9 @@ class LocalFeed:
 
     def take(self) -> Delivery | None:
         step = next(self._steps, None)
-        if step is None:
-            return None
+        return None if step is None else self._make(step)
+
+    def _make(self, step: Step) -> Delivery | None:
         start, ring, arena = time.perf_counter(), self._ring, self._ring.arena
         lease = None
         if (slot := arena.assign()) is not None and (lease := ring.lease(slot)) is None:
@@ -116,6 +119,36 @@ class LocalFeed:
     def stop(self) -> None:
         self._steps = iter(())
         self._ring.arena.release_unlent()
+
+
+class GatherFeed(LocalFeed):
+    """For tiny batches, whose cost lies in finding the samples: finds a run of them at once."""
+
+    def __init__(self, maker: ShardMaker, ring: Ring, run_length: int) -> None:
+        super().__init__(maker, ring)
+        self._make_run, self._run_length = maker.make_run, run_length
+        self._run: Iterator[tuple[Step, Any]] = iter(())
+
+    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+        self._steps, self._run = steps, iter(())
+
+    def take(self) -> Delivery | None:
+        start, stats = time.perf_counter(), self._ring.stats
+        if (found := next(self._run, None)) is None:
+            steps = list(islice(self._steps, self._run_length))
+            if not steps:
+                return None
+            try:
+                self._run = zip(steps, self._make_run([step.job for step in steps]), strict=True)
+            except FormatError:  # Go one batch at a time, which finds the damaged sample.
+                self._run = ((step, None) for step in steps)
+            found = next(self._run)
+        step, batch = found
+        if batch is None:
+            return self._make(step)
+        stats.copied += 1
+        stats.read_seconds += time.perf_counter() - start
+        return Delivery(step, Made(batch, len(step.job.indices)))
 
 
 class _Ticket(NamedTuple):

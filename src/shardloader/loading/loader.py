@@ -108,6 +108,7 @@ class ShardLoader:
             multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
         self._settings = Settings(
             self.batch_size,
+            isinstance(self._schedule, ComputedSchedule),
             num_workers,
             prefetch_factor,
             timeout,
@@ -230,7 +231,7 @@ class ShardLoader:
             self._stats,
             persistent=self._persistent,
             # Users change their own datasets between epochs, and expect the next one to see it.
-            prefetch_epochs=self._shard_backed and isinstance(self._schedule, ComputedSchedule),
+            prefetch_epochs=self._shard_backed and self._settings.own_order,
             finish=finish if device or self._device_transform else None,
         )
 

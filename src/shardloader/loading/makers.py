@@ -210,6 +210,19 @@ class ShardMaker(MapMaker):
             room.clear()
         return super().make(job, room)
 
+    @property
+    def can_make_runs(self) -> bool:
+        plain = self._direct and isinstance(self.source, ShardDataset)
+        return plain and self.source._shards._fields.all_small
+
+    def make_run(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """The batches of several jobs with computed indices, each in memory of its own."""
+        shards = self.source._shards
+        selection = shards._reader.select(self._inner(np.concatenate([j.indices for j in jobs])))
+        sizes = [len(job.indices) for job in jobs]
+        batches = shards._fields.small_batches(selection, sizes, self.casts)
+        return map(shards._arrange, batches) if shards.as_tuple else batches
+
     def _inner(self, indices: Array) -> Array:
         return indices if self._subset is None else self._subset[indices]
 

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from shardloader.loading import devices, ranks
-from shardloader.loading.feeds import Feed, LocalFeed, Ring, WorkerFeed
+from shardloader.loading.feeds import Feed, GatherFeed, LocalFeed, Ring, WorkerFeed
 from shardloader.loading.filler import BatchFiller
 from shardloader.loading.makers import Maker, ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.loading.transfer import STAGING_BUFFERS, DeviceMover, MovingFeed, PinnedMover
 from shardloader.ring.arena import Arena
-from shardloader.ring.layout import SMALL_BYTES
 from shardloader.workers.pool import Pool
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
+_RUN_SAMPLES = 2048
 _MAX_COPYING_WORKERS = 8  # Plain copies fill the memory bus well before this.
 _MAX_WORKERS = 16
 _HELD_BY_CONSUMER = 2  # A for loop still holds one batch while it asks for the next.
@@ -35,6 +35,7 @@ _inherited: list[Pipeline] = []
 @dataclass(frozen=True)
 class Settings:
     batch_size: int | None
+    own_order: bool
     num_workers: int | None
     prefetch_factor: int | None
     timeout: float
@@ -55,8 +56,7 @@ def choose_workers(maker: Maker, settings: Settings, world_size: int) -> int:
     if maker.runs_user_code:
         return min(cores, _MAX_WORKERS)
     expects_workers = settings.timeout or settings.worker_init_fn or settings.prefetch_factor
-    nbytes = _exact_batch_bytes(maker, settings)
-    if nbytes is not None and nbytes <= _TINY_BATCH_BYTES and not expects_workers:
+    if _is_tiny(maker, settings) and not expects_workers:
         return 0
     return min(cores, _MAX_COPYING_WORKERS)
 
@@ -80,8 +80,7 @@ class Pipeline:
                 staging_slots=STAGING_BUFFERS if backend and not backend.can_register else 0,
             )
             stack.callback(self.arena.close)
-            nbytes = settings.slot_size or _exact_batch_bytes(maker, settings)
-            if nbytes and (self.workers or moves or nbytes >= SMALL_BYTES):
+            if nbytes := settings.slot_size or _exact_batch_bytes(maker, settings):
                 self.arena.reserve(nbytes)
             ring = Ring(self.arena, stats, settings.batch_size, _headroom(maker), moves)
             self.feed: Feed = LocalFeed(maker, ring)
@@ -91,6 +90,8 @@ class Pipeline:
                 context = settings.multiprocessing_context or multiprocessing
                 arguments = (filler, self.arena, self.workers, context, settings.timeout, restart)
                 self.feed = WorkerFeed(filler, ring, self.workers, depth, partial(Pool, *arguments))
+            elif isinstance(maker, ShardMaker) and not moves and _suits_runs(maker, settings):
+                self.feed = GatherFeed(maker, ring, _RUN_SAMPLES // (settings.batch_size or 1) + 1)
             host_feed = self.feed
             mover = DeviceMover(backend, self.arena, stats) if backend else None
             if chosen := mover or (pin_for and PinnedMover(pin_for)):
@@ -114,6 +115,16 @@ def _exact_batch_bytes(maker: Maker, settings: Settings) -> int | None:
     if batch_size is None:
         return None
     return maker.source._max_batch_bytes(batch_size, maker.casts)
+
+
+def _is_tiny(maker: Maker, settings: Settings) -> bool:
+    nbytes = _exact_batch_bytes(maker, settings)
+    return nbytes is not None and nbytes <= _TINY_BATCH_BYTES
+
+
+def _suits_runs(maker: ShardMaker, settings: Settings) -> bool:
+    """Not under a user's sampler, which may depend on the batches before."""
+    return settings.own_order and maker.can_make_runs and _is_tiny(maker, settings)
 
 
 def _headroom(maker: Maker) -> float:

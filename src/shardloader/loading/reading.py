@@ -1,15 +1,16 @@
 """From mapped shards to tensors in one copy, which also crops, pads and casts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardloader.loading.collation import Padding, shapes_tensor
-from shardloader.loading.tensors import NUMPY_TYPES, empty
+from shardloader.loading.tensors import NUMPY_TYPES, TORCH_TYPES, empty
 from shardloader.ring.layout import Room, aligned
 from shardloader.schema import Field, shape_key
 from shardloader.shards.reader import SMALL_ROW_BYTES, Selection
@@ -69,6 +70,34 @@ class FieldReader:
                 if field.varies:
                     batch[shape_key(name)] = shapes_tensor(shapes, room)
         return batch
+
+    @property
+    def all_small(self) -> bool:
+        return all(not f.varies and f.max_nbytes < SMALL_ROW_BYTES for f in self._fields.values())
+
+    def small_batches(
+        self, selection: Selection, sizes: Sequence[int], casts: Mapping[str, torch.dtype]
+    ) -> Iterator[dict[str, Any]]:
+        """Consecutive batches of `all_small` fields. Locating them together is most of the gain."""
+        cutters = [(name, self._cutter(selection, name, casts.get(name))) for name in self._fields]
+        spans = map(slice, accumulate(sizes, initial=0), accumulate(sizes))
+        return ({name: cut(span) for name, cut in cutters} for span in spans)
+
+    def _cutter(
+        self, selection: Selection, name: str, cast: torch.dtype | None
+    ) -> Callable[[slice], Any]:
+        field = self._fields[name]
+        if field.is_text:
+            return selection.texts(name).__getitem__
+        rows, picks = selection.small_rows(name)
+        stored, shape = np.dtype(field.dtype), (-1, *field.max_shape)
+        dtype = cast or TORCH_TYPES[self._types[name]]
+
+        def cut(span: slice) -> torch.Tensor:
+            tensor = torch.from_numpy(rows[picks[span]].view(stored).reshape(shape))
+            return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+        return cut
 
     def sample(self, selection: Selection, crop: Crop | None = None) -> dict[str, Any]:
         """The one sample of `selection`, in memory of its own."""

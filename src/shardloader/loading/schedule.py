@@ -17,7 +17,7 @@ from shardloader.sampling.order import draw, mix, permute
 from shardloader.sampling.shares import Shares
 from shardloader.schema import Array
 
-_POSITIONS_AT_ONCE = 8192  # Ordering costs far less per sample in blocks.
+_POSITIONS_AT_ONCE = 16384  # Ordering costs far less per sample in blocks.
 _SPARES = 16
 
 

@@ -6,6 +6,7 @@ A worker may write a slot from Fill until it sends Filled. Nobody else reads it 
 slot belongs to whoever holds a view of it, for as long as they like.
 """
 
+import mmap
 import weakref
 from collections import deque
 
@@ -20,7 +21,7 @@ from shardloader.schema import Array
 from shardloader.sizes import format_size
 
 MIN_SLOTS = 2
-_PAGE = 64 << 10  # The largest base page in use. Drivers pin whole pages.
+_PAGE = mmap.PAGESIZE  # Drivers pin whole pages.
 _DEFAULT_SHARE = 4  # Without memory_limit: a quarter of what is available, over the local ranks.
 
 

@@ -48,7 +48,7 @@ def draw(positions: Array, cumulative_weights: Array, key: int) -> Array:
 def permute(positions: Array, length: int, key: int) -> Array:
     """The entries at `positions` of a random permutation of range(length)."""
     if length <= _SORTED_UP_TO:
-        return hashed(np.arange(length), key).argsort().astype(np.int64).take(positions)
+        return np.asarray(hashed(np.arange(length), key).argsort()[positions], np.int64)
     indices = _feistel(positions, length, key)
     # The network's domain is slightly larger than `length`: walk on until back inside.
     while len(outside := np.flatnonzero(indices >= length)):

@@ -41,6 +41,10 @@ class ShardReader:
         self.block_starts = self.block_ends - counts
         self.block_shards = np.repeat(np.arange(len(shards)), [len(s.blocks) for s in shards])
         self._length = int(counts.sum())
+        # A coarse table from index to block. Searching costs several times more on shuffled input.
+        self._shift = max(self._length // min(32 * len(counts) + 1, 1 << 16), 1).bit_length() - 1
+        firsts = np.arange(0, self._length, 1 << self._shift)
+        self._coarse = self.block_ends.searchsorted(firsts, "right")
         self.offsets: dict[tuple[str, str], Array] = {}
         self.lengths: dict[tuple[str, str], Array] = {}
         for name, field in self.fields.items():
@@ -58,6 +62,12 @@ class ShardReader:
     def select(self, indices: Array) -> Selection:
         """`indices` is int64, each from 0 to len - 1. The caller has checked that."""
         return Selection(self, indices)
+
+    def blocks_of(self, indices: Array) -> Array:
+        blocks: Array = self._coarse[indices >> self._shift]
+        if (beyond := indices >= self.block_ends[blocks]).any():
+            blocks[beyond] = self.block_ends.searchsorted(indices[beyond], "right")
+        return blocks
 
     def value(self, name: str, index: int) -> Value:
         """One stored value. An array is a read-only view of the file."""
@@ -100,7 +110,7 @@ class Selection:
 
     def __init__(self, reader: ShardReader, indices: Array) -> None:
         self._reader = reader
-        self._blocks = reader.block_ends.searchsorted(indices, "right")
+        self._blocks = reader.blocks_of(indices)
         self._rows = indices - reader.block_starts[self._blocks]
         self._shards = reader.block_shards[self._blocks]
         self._window = reader.files.window(self._shards, reader.sample_bytes)
@@ -119,18 +129,25 @@ class Selection:
     def gather(self, name: str, out: Array) -> None:
         """Copy a fixed-shape field into `out`, which is contiguous and of the stored type."""
         width = out.nbytes // len(out)
-        starts = self._starts(name, "values", width)
-        self._request(starts, width)
         target = out.reshape(-1).view(np.uint8)
         if width >= SMALL_ROW_BYTES:
+            starts = self._starts(name, "values", width)
+            self._request(starts, width)
             source, into = self._window.bytes.data, target.data
             for done, start in zip(range(0, len(into), width), starts.tolist(), strict=True):
                 into[done : done + width] = source[start : start + width]
             return
-        rows, step = self._window.rows(width), _GATHER_BYTES // width
+        (rows, starts), step = self.small_rows(name), _GATHER_BYTES // width
         for first in range(0, len(starts), step):
             gathered = rows[starts[first : first + step]].view(np.uint8)
             target[first * width : (first + step) * width] = gathered
+
+    def small_rows(self, name: str) -> tuple[Array, Array]:
+        """For a small fixed-shape field, (rows, picks): rows[picks[a:b]] copies samples a to b."""
+        width = self._reader.fields[name].max_nbytes
+        starts = self._starts(name, "values", width)
+        self._request(starts, width)
+        return self._window.rows(width), starts
 
     def views(self, name: str) -> list[Array]:
         """Each sample's array, as a read-only view of its file. No values are read."""
