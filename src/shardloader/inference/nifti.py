@@ -78,7 +78,7 @@ def _as_channels(prediction: torch.Tensor | Array) -> Array:
         return np.asarray(array, np.promote_types(array.dtype, np.float32))
     for dtype in (np.uint8, np.int16):
         if np.iinfo(dtype).min <= array.min() and array.max() <= np.iinfo(dtype).max:
-            return array.astype(dtype)
+            return np.asarray(array, dtype)
     return exact_cast(array, np.int32)
 
 

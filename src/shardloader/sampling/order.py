@@ -42,7 +42,7 @@ def uniform(values: Array, key: int) -> Array:
 def draw(positions: Array, cumulative_weights: Array, key: int) -> Array:
     """One weighted draw, with replacement, for each position."""
     targets = uniform(positions, key) * cumulative_weights[-1]
-    return cumulative_weights.searchsorted(targets, "right").astype(np.int64)
+    return np.asarray(cumulative_weights.searchsorted(targets, "right"), np.int64)
 
 
 def permute(positions: Array, length: int, key: int) -> Array:
