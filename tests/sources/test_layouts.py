@@ -54,7 +54,15 @@ def assert_made_of(sample, *images, mask=None):
             "ad/ct ad/other cn/t1 cn/more",
             {"ad/ct": "ad", "ad/other": "ad", "cn/t1": "cn", "cn/more": "cn"},
         ),
-        ("t1/a t2/a", {"t1/a": "t1", "t2/a": "t2"}),
+        ("ct/a pet/b", {"ct/a": "ct", "pet/b": "pet"}),
+        (
+            "pT1/a pT1/b pT2/c pT2/d",
+            {"pT1/a": "pT1", "pT1/b": "pT1", "pT2/c": "pT2", "pT2/d": "pT2"},
+        ),
+        ("fold_0/ad/a fold_1/cn/b", {"fold_0/ad/a": "ad", "fold_1/cn/b": "cn"}),
+        ("subset0/a subset0/b subset1/c subset1/d", {}),
+        ("t1/a t2/a", {}),
+        ("10004/21057 10004/51033 19/14374 26/333", {}),
         ("a b", {}),
         ("t1 t2 flair", {}),
         ("scans/a scans/b", {}),
@@ -85,6 +93,7 @@ def test_classes_are_sorted_and_common_to_all_splits(run):
         ("Training/a Testing/b", {"training": 1, "testing": 1}),
         ("multicoil_train/a multicoil_val/b", {"train": 1, "val": 1}),
         ("cat/train/a cat/val/b dog/train/c", {"train": 2, "val": 1}),
+        ("train/cat/a train/dog/b extra/c", {"train": 2, "extra": 1}),
         ("set/train/a set/valid/b set/extra/c", {"train": 1, "valid": 1, "extra": 1}),
     ],
 )
@@ -96,6 +105,25 @@ def test_a_file_outside_the_class_folders_gets_no_invented_label(run, caplog):
     summary = run("cat/a dog/b stray")
     assert summary.splits == {"train": 2, "unlabelled": 1}
     assert "stray.nii.gz" in caplog.text
+
+
+def test_a_class_that_is_named_like_a_split_warns(run, caplog):
+    assert run("train/a extra/b").classes == ["extra", "train"]
+    assert "train is named like a split" in caplog.text
+
+
+def test_modality_folders_are_not_classes_and_a_case_stays_in_one_split(run, caplog):
+    names = [f"Set-{kind}/{case}-{kind}" for kind in ("T1", "T2") for case in "abcdef"]
+    summary = run(names, split="train=0.5,val=0.5")
+    assert summary.classes == []
+    assert "look like modalities" in caplog.text
+    assert len({key[7] for key in by_key(summary, "val")}) == 3
+    assert run(layout="classes").classes == ["Set-T1", "Set-T2"]
+
+
+def test_a_shared_mask_folder_is_not_paired_where_two_images_have_the_id(run, caplog):
+    assert "mask" not in run("train_images/a test_images/a segmentations/a").fields
+    assert "Named like masks" in caplog.text
 
 
 def test_layout_overrides_the_guess(run):
@@ -130,6 +158,12 @@ def test_nnunet_channels_are_stacked_by_their_numbers(run, root, described):
     assert_made_of(by_key(summary)["b_0002"], *images, mask="labelsTr/b_0002")
 
 
+def test_nnunet_classes_may_have_numbers_for_names(run, root):
+    description = json.dumps({"labels": {"background": 0, "11": 1}})
+    (tree(root, "imagesTr/a_0000 labelsTr/a") / "dataset.json").write_text(description)
+    assert run().source["mask_classes"] == {"0": "background", "1": "11"}
+
+
 def test_decathlon_ids_that_end_in_four_digits_are_not_channels(run):
     names = [f"{folder}/amos_000{i}" for folder in ("imagesTr", "labelsTr") for i in (0, 1)]
     assert list(by_key(run(names))) == ["amos_0000", "amos_0001"]
@@ -160,6 +194,7 @@ def test_two_decathlon_tasks_are_not_mixed(run):
         ("s{0}/s{0}_{1}", ["arterial", "venous"]),
         ("folder{0}/P{0}_{1}", ["adc", "t2"]),
         ("case{0}_{1}", ["flair", "t1"]),
+        ("{1}/case{0}", ["flair", "t1"]),
     ],
 )
 def test_modalities_are_stacked_in_a_recorded_order(run, pattern, modalities):
@@ -209,6 +244,8 @@ def test_modalities_on_different_grids_stay_separate_samples(run, root, caplog):
         ("images/c{}", "masks/c{}", "c10"),
         ("img/img{}", "label/label{}", "10"),
         ("Brain_Seg/train/c{}", "Brain_Seg/train_masks/c{}_mask", "Brain_Seg/train/c10"),
+        ("train_images/c{}", "segmentations/c{}", "train/c10"),
+        ("volume_pt{0}/volume-{0}", "segmentations/segmentation-{}", "pt10/10"),
         ("images/val/c{}", "labels/val/c{}", "val/c10"),
         ("c{}/imaging", "c{}/segmentation", "c10"),
         ("c{0}/prostate{0}", "c{}/seg", "c10"),

@@ -52,6 +52,20 @@ def test_ids_stay_text_and_na_is_a_label(run):
     assert class_names(run("007 7", "id,label 7,EU 007,NA")) == {"007": "NA", "7": "EU"}
 
 
+def test_ids_without_their_zeros_are_refused_with_the_spelling_that_works(run):
+    names = "IXI002-Guys-0828-T1 IXI012-HH-1211-T1"
+    with pytest.raises(SourceError, match="If row '2' means 'IXI002'"):
+        run(names, "IXI_ID,label 2,a 12,b")
+    assert run("", "IXI_ID,label IXI002,a IXI012,b").classes == ["a", "b"]
+
+
+def test_a_missing_bids_value_does_not_become_a_class_silently(run, tmp_path, caplog):
+    source = tree(tmp_path / "source", "sub-1/anat/sub-1_T1w sub-2/anat/sub-2_T1w")
+    (source / "participants.tsv").write_text("participant_id\tgroup\nsub-1\tAD\nsub-2\tn/a\n")
+    assert run("").classes == ["AD", "n/a"]
+    assert "'n/a' in column 'group'" in caplog.text
+
+
 def test_unmatched_rows_warn_and_unmatched_samples_fail(run, caplog):
     with pytest.raises(SourceError, match=r"(?s)007 .*has no row.*008 .*has no row"):
         run("007 008 9", "id,label 7,a 9,b")

@@ -69,7 +69,7 @@ def join(
             f"No sample has a row in {path}. Column {table.id_column!r} holds "
             f"{some(map(repr, table.rows), 5)}; the samples are "
             f"{some((repr(case.key) for case in layout.cases), 5)}. Ids are compared as text, "
-            "so 007 is not 7. Correct them, or pass --id-column."
+            f"so 007 is not 7. {_advice(layout.cases, table)}"
         )
     sharing = defaultdict(list)
     for case, row_id in zip(layout.cases, row_ids, strict=True):
@@ -102,6 +102,15 @@ def join(
                     case.columns[column] = blank if (cell := row[column]) is None else cell
                 layout.cases.append(case)
     layout.cases.sort(key=lambda case: case.key)
+
+
+def _advice(cases: Sequence[Case], table: Table) -> str:
+    """Spreadsheets drop leading zeros, and IXI's table calls IXI002 just 2."""
+    for case in cases[:100]:
+        for word in re.split(r"[-_. /]", case.key):
+            if (match := re.fullmatch(r"\D*0+(\d+)", word)) and match[1] in table.rows:
+                return f"If row {match[1]!r} means {word!r}, write the ids that way in the table."
+    return "Correct them, or pass --id-column."
 
 
 def _without_rows(

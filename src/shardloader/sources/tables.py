@@ -181,8 +181,11 @@ def _column(
     cells = [_normal(row[at]) for _, row in body]
     distinct = [cell for cell in dict.fromkeys(cells) if cell]
     words = [cell for cell in distinct if not numerals.is_number(cell)]
-    if words == ["n/a"] != distinct and path.name == "participants.tsv":  # BIDS for "missing".
-        distinct.remove(words.pop())
+    if "n/a" in words and path.name == "participants.tsv":  # BIDS for "missing".
+        if words == ["n/a"] != distinct:
+            distinct.remove(words.pop())
+        else:
+            warnings.append(f"{path}: 'n/a' in column {name!r} is kept as a value of its own.")
     if words:
         warnings += _doubts_about_text(path, name, distinct, words)
         return [cell or None for cell in cells]

@@ -79,9 +79,11 @@ def _read_description(path: Path, layout: Layout) -> tuple[dict[str, str], Any]:
         description = json.loads(path.read_bytes())
         names = description.get("channel_names") or description.get("modality") or {}
         layout.channels = [str(names[index]) for index in sorted(names, key=int)]
-        for left, right in description.get("labels", {}).items():
-            # The Decathlon maps index to name, nnU-Net name to index (or to a region's list).
-            index, name = (left, right) if left.isdigit() else (right, left)
+        labels = description.get("labels", {})
+        # The Decathlon maps index to name, nnU-Net name to index. Teeth have numbers for names.
+        by_index = all(left.isdigit() and isinstance(right, str) for left, right in labels.items())
+        for left, right in labels.items():
+            index, name = (left, right) if by_index else (right, left)
             layout.mask_classes[str(index)] = str(name)
         partners = {
             _bare(entry["label"]): _bare(entry["image"])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
@@ -12,6 +12,8 @@ from shardloader.sources.layouts.cases import Case, Layout, folders_of, some, st
 
 _NUMBERED_SUBJECT = re.compile(r"(?:p|pt|s|id)[-_]?\d\d+", re.I)
 _NUMBERED_CLASS = re.compile(r"\d{1,2}|n\d{8}|(?:class|label|grade|stage|type|group|c).?\d+", re.I)
+# Only a lower-case pt: pT1 and pT2 are tumour stages.
+_PART = re.compile(r"(?:^|[-_. ])(?:(?i:part|batch|chunk|dis[ck]|fold|subset)|pt)[-_ ]?\d+$")
 
 
 def one_case_per_item(items: Sequence[Item]) -> Layout:
@@ -23,7 +25,7 @@ def name_splits(layout: Layout) -> None:
     cases = [case for case in layout.cases if case.split is None]
     for depth in range(max((len(case.folders) for case in cases), default=0)):
         deep = [case for case in cases if len(case.folders) > depth]
-        splits = _splits_among({case.folders[depth] for case in deep})
+        splits = _splits_among({case.folders[depth : depth + 2] for case in deep})
         if splits and 2 * len(deep) >= len(cases):
             for case in deep:
                 case.split = splits[case.folders[depth]]
@@ -31,19 +33,24 @@ def name_splits(layout: Layout) -> None:
             return
 
 
-def _splits_among(names: set[str]) -> dict[str, str]:
+def _splits_among(chains: set[tuple[str, ...]]) -> dict[str, str]:
+    """Each chain is a folder of this level, and one inside it if there is any."""
+    names = Counter(chain[0] for chain in chains)
     exact = {name: name.lower() for name in names if words.is_split_word(name)}
     if len(exact) == len(names):
         return exact
-    # One such name proves nothing: train is also a vehicle.
+    # One such name proves little, as train is also a vehicle, unless it is divided further.
+    divided = len(names) <= 3 and any(names[name] > 1 for name in exact)
     mentioned = {name: split for name in names if (split := words.split_in(name))}
-    if len(set(mentioned.values())) < 2 or 2 * len(mentioned) < len(names):
+    if not divided and (len(set(mentioned.values())) < 2 or 2 * len(mentioned) < len(names)):
         return {}
     return {name: name for name in names} | mentioned | exact
 
 
 def name_classes(layout: Layout, *, insist: bool) -> None:
     """Label each case by the first folder level that tells the cases of its split apart."""
+    if not insist:
+        _pass_over_parts(layout)
     splits = defaultdict(list)
     for case in layout.cases:
         splits[case.split].append(case)
@@ -57,24 +64,54 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
         for case in cases:
             if len(case.folders) > depth:
                 groups[case.folders[depth]].append(case)
-        of_subjects = not insist and _are_subjects(groups)
-        if of_subjects:
-            layout.warnings.append(
-                f"The folders {some(sorted(groups), 3)} look like subjects, so they did not "
-                "become labels. Pass --layout classes if they are classes."
-            )
-        for name, members in groups.items():
-            for case in members:
-                if of_subjects:
+        if not insist and _are_subjects(groups):
+            layout.warnings.append(_no_labels(groups, "subjects"))
+            for name, members in groups.items():
+                for case in members:
                     case.subjects.append(name)
-                    continue
-                case.label = name
-                below = words.role_of_folders(case.folders[depth + 1 :])[0]
-                case.subjects += [f"{name}/{folder}" for folder in below[:1]]
+        elif not insist and _are_modalities(groups):
+            layout.warnings.append(
+                f"{_no_labels(groups, 'modalities of the same cases')} Each file is a sample; "
+                "to choose or stack modalities, pass --field."
+            )
+            for case in cases:
+                case.subjects.append(_own_id(case))
+        else:
+            _label(groups, depth)
     classes = {case.label for case in layout.cases}
     for case in undivided:  # A small split may hold only one of the classes.
         if named := [folder for folder in case.folders if folder in classes or insist]:
             case.label = named[-1]
+    if not insist and (odd := sorted(filter(words.is_split_word, map(str, classes)))):
+        layout.warnings.append(
+            f"The folder {odd[0]} is named like a split, but became a class. If it is a split, "
+            "pass --field with {split} in the pattern."
+        )
+
+
+def _label(groups: dict[str, list[Case]], depth: int) -> None:
+    for name, members in groups.items():
+        for case in members:
+            case.label = name
+            below = words.role_of_folders(case.folders[depth + 1 :])[0]
+            case.subjects += [f"{name}/{folder}" for folder in below[:1]]
+
+
+def _no_labels(folders: Iterable[str], kind: str) -> str:
+    return (
+        f"The folders {some(sorted(folders), 3)} look like {kind}, so they did not become labels. "
+        "Pass --layout classes if they are classes."
+    )
+
+
+def _pass_over_parts(layout: Layout) -> None:
+    """Large downloads come in numbered parts, such as subset0 and subset1."""
+    names = {name for case in layout.cases for name in case.folders}
+    parts = {name for name in names if _PART.search(name)}
+    if len(parts) > 1:
+        layout.warnings.append(_no_labels(parts, "parts of one dataset"))
+        for case in layout.cases:
+            case.folders = tuple(name for name in case.folders if name not in parts)
 
 
 def _dividing_depth(cases: Sequence[Case]) -> int | None:
@@ -92,12 +129,25 @@ def _are_subjects(groups: dict[str, list[Case]]) -> bool:
         return False
     if all(_NUMBERED_CLASS.fullmatch(name) for name in groups):
         return False
-    if all(len(cases) == 1 for cases in groups.values()):
+    if sum(map(len, groups.values())) < 2 * len(groups):
         return True
-    if not all(re.search(r"\d{3}", name) for name in groups):
-        return False
+    long_numbers = 2 * sum(bool(re.search(r"\d{3}", name)) for name in groups) > len(groups)
     patients = [{case.first.subject for case in cases} for cases in groups.values()]
     if all(len(patient) == 1 and None not in patient for patient in patients):
-        return True
+        return long_numbers or len(set().union(*patients)) == len(groups)
+    if not long_numbers:
+        return False
     stems = {frozenset(stem_of(case.first) for case in cases) for cases in groups.values()}
     return len(stems) == 1 and not any(re.search(r"\d\d|^\d", stem) for stem in stems.pop())
+
+
+def _own_id(case: Case) -> str:
+    return words.without_suffixes(case.key.rpartition("/")[2])
+
+
+def _are_modalities(groups: dict[str, list[Case]]) -> bool:
+    """IXI-T1 and IXI-T2 hold the same cases. Folders of unrelated CT and PET scans are classes."""
+    if 2 * sum(words.modality_of(name) is not None for name in groups) <= len(groups):
+        return False
+    uses = Counter(name for cases in groups.values() for name in set(map(_own_id, cases)))
+    return 2 * sum(count > 1 for count in uses.values()) >= len(uses)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
@@ -27,12 +27,19 @@ Roles: TypeAlias = dict[str, list[Item]]
 # Keyed by folder and case id. An empty id means that the folder itself is the case.
 Groups: TypeAlias = dict[tuple[Folders, str], Roles]
 
+
+class Place(NamedTuple):
+    folder: Folders
+    case_id: str
+    role: str  # What the file's folders say it is.
+
+
 _WAY_OUT = "Name the files with --field, or pass --layout files to make each a sample."
 
 
 def guess(items: Sequence[Item], on_one_grid: OnOneGrid) -> tuple[Layout | None, list[str]]:
     """The layout, if the names show that files belong together; else None, and any doubts."""
-    parallel = _has_mask_folders(items)
+    parallel = _parallel(items)
     groups = _group(items, parallel)
     masked = [roles for roles in groups.values() if MASK in roles]
     paired = sum(len(roles) > 1 for roles in masked)
@@ -61,7 +68,7 @@ def guess(items: Sequence[Item], on_one_grid: OnOneGrid) -> tuple[Layout | None,
 
 
 def pairs(items: Sequence[Item]) -> Layout:
-    return _build(_group(items, _has_mask_folders(items)))
+    return _build(_group(items, _parallel(items)))
 
 
 def subjects(items: Sequence[Item]) -> Layout:
@@ -81,30 +88,55 @@ def _folder_roles(items: Sequence[Item]) -> dict[Folders, tuple[Folders, str]]:
     chains = set(map(folders_of, items))
     wrapper = shared_start(list(chains))
     roles = {chain: words.role_of_folders(chain[wrapper:]) for chain in chains}
+    masked = {rest for rest, role in roles.values() if role == MASK}
+    for chain, (rest, _) in roles.items():  # T1/a and T2/a, beside masks/a.
+        beside_masks = rest not in masked and rest[:-1] in masked
+        if beside_masks and (modality := words.modality_of(rest[-1])):
+            roles[chain] = rest[:-1], modality
     return {chain: ((*chain[:wrapper], *rest), role) for chain, (rest, role) in roles.items()}
 
 
-def _has_mask_folders(items: Sequence[Item]) -> bool:
+def _places(items: Sequence[Item]) -> dict[Item, Place]:
+    """Where each file belongs once folders of images and of masks are laid over each other.
+
+    One folder of masks may serve several of images, as segmentations/ does train_images/. Its
+    masks then join the one image that has their id.
+    """
     roles = _folder_roles(items)
-    masks = {folder for folder, role in roles.values() if role == MASK}
-    if not masks or masks & {folder for folder, role in roles.values() if role == IMAGE}:
-        return bool(masks)
-    ids: dict[str, set[tuple[Folders, str]]] = defaultdict(set)
+    with_images = {folder for folder, role in roles.values() if role != MASK}
+    places, homes = {}, defaultdict(set)
     for item in items:
         folder, role = roles[folders_of(item)]
-        ids[role].add((folder, words.role_of_file(stem_of(item))[0]))
-    return 2 * len(ids[MASK] & ids[""]) >= len(ids[MASK])
+        places[item] = place = Place(folder, words.role_of_file(stem_of(item))[0], role)
+        if role == IMAGE:
+            homes[place.case_id].add(folder)
+    for item, place in places.items():
+        if place.role == MASK and place.folder not in with_images:
+            near = [h for h in homes[place.case_id] if h[: len(place.folder)] == place.folder]
+            places[item] = place._replace(folder=near[0]) if len(near) == 1 else place
+    return places
 
 
-def _group(items: Sequence[Item], parallel: bool) -> Groups:
-    folder_roles = _folder_roles(items)
+def _parallel(items: Sequence[Item]) -> dict[Item, Place]:
+    """The files' places if masks have folders of their own, and else nothing."""
+    if all(role != MASK for _, role in _folder_roles(items).values()):
+        return {}
+    places = _places(items)
+    masks = {place[:2] for place in places.values() if place.role == MASK}
+    others = {place[:2] for place in places.values() if place.role != MASK}
+    image_folders = {place.folder for place in places.values() if place.role == IMAGE}
+    beside_images = any(folder in image_folders for folder, _ in masks)
+    return places if beside_images or 2 * len(masks & others) >= len(masks) else {}
+
+
+def _group(items: Sequence[Item], parallel: Mapping[Item, Place]) -> Groups:
     by_folder: dict[Folders, dict[str, Roles]] = defaultdict(dict)
     for item in items:
         folder = folders_of(item)
         case_id, role = words.role_of_file(stem_of(item))
         if parallel:
-            folder, folder_role = folder_roles[folder]
-            role = MASK if folder_role == MASK else role
+            folder, _, folder_role = parallel[item]
+            role = role if folder_role in ("", IMAGE) or role == MASK else folder_role
         by_folder[folder].setdefault(case_id, {}).setdefault(role, []).append(item)
     uses = Counter(case_id for cases in by_folder.values() for case_id in cases)
     groups: Groups = {}

@@ -47,6 +47,12 @@ def role_of_file(stem: str) -> tuple[str, str]:
     return case_id, MASK if inner == MASK else role
 
 
+def modality_of(name: str) -> str | None:
+    """The modality that a name such as IXI-T1 ends in."""
+    role = role_of_file(name)[1]
+    return None if role in ("", IMAGE, MASK) else role
+
+
 def without_suffixes(stem: str) -> str:
     while match := _SUFFIX.search(stem):
         stem = stem[: match.start()]
