@@ -52,6 +52,7 @@ def test_flags_reach_the_conversion(run, tmp_path):
         "--label-column sex --column age --split train=0.67,val=0.33 --size 2,3,4 --dtype float16"
     )
     assert "train 2, val 1" in result.output
+    assert "loading needs split=" in result.output
     sample = by_key(tmp_path / "here")["b"]
     assert (sample["image"].shape, sample["label"], sample["age"]) == ((1, 2, 3, 4), 1, 2)
 

@@ -63,6 +63,16 @@ def test_torch_datasets_of_pairs_and_iterable_datasets_work(tmp_path):
     assert sample[FOREGROUND].tolist() == [[1, 2], [2, 1]]
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 2)])
+def test_float_masks_are_indexed_and_stored_as_they_are(tmp_path, dtype, shape):
+    masks = np.array([[0, 2, 1, 0], [0.1, np.nan, np.inf, 0.9]], dtype).reshape(2, *shape)
+    samples = [{"image": np.ones((1, 2, 2)), "mask": mask} for mask in masks]
+    whole, soft = stored(convert(samples, tmp_path / "out"))
+    assert (whole[FOREGROUND].tolist(), soft[FOREGROUND].tolist()) == ([[1, 2], [2, 1]], [[1, 3]])
+    assert_array_equal(soft["mask"], masks[1])
+
+
 def test_splits_come_from_a_dict_or_from_shares(tmp_path):
     given = convert({"train": Squares(3), "val": iter([Squares()[9]])}, tmp_path / "given")
     assert (given.splits, given.classes) == ({"train": 3, "val": 1}, ["even", "odd"])

@@ -84,6 +84,13 @@ def test_a_dry_run_predicts_the_result_and_writes_nothing(root, out):
     assert planned.nbytes == pytest.approx(made.nbytes, rel=0.05)
 
 
+def test_the_predicted_size_counts_widened_types(root, out):
+    save(root / "large.npy", np.zeros((100, 100, 100), np.uint8))
+    save(root / "wide.npy", np.zeros((1, 1, 1), np.float32))
+    planned = convert(root, out, dry_run=True)
+    assert planned.nbytes == pytest.approx(convert(root, out).nbytes, rel=0.05)
+
+
 def broken_tree(root):
     tree(root, "good cut rotten", shape=(30, 30, 30))
     (root / "empty.nii.gz").touch()
@@ -99,6 +106,14 @@ def test_every_bad_file_is_listed_whether_its_header_or_its_data_is_at_fault(roo
         convert(root, out)
     assert all(f"{name}.nii.gz" in str(error.value) for name in bad)
     assert not out.exists()
+
+
+def test_a_bad_file_does_not_hide_another_in_its_case(root, out):
+    tree(root, "a_image a_mask b_image", shape=(30, 30, 30))
+    (root / "b_mask.nii.gz").touch()
+    corrupt(root / "b_image.nii.gz")
+    with pytest.raises(SourceError, match=r"(?s)b_image\.nii\.gz is corrupt.*b_mask\.nii\.gz"):
+        convert(root, out)
 
 
 def test_skipping_converts_the_rest_and_records_what_was_left_out(root, out, caplog):
@@ -215,6 +230,12 @@ def test_the_foreground_index_is_an_even_sample_of_each_class(root, out):
     assert np.bincount(index[:, 0]).tolist() == [0, 2048, 0, 0, 3]
     for axis in np.unravel_index(index[:2048, 1], mask.shape):
         assert set(axis) == set(range(5, 35))
+
+
+def test_masks_of_plain_arrays_are_indexed(root, out):
+    (sample,) = stored(convert(tree(root, "a_image.npy a_mask.npy"), out))
+    assert sample["mask"].shape == SHAPE
+    assert_array_equal(sample["mask"].ravel()[sample[FOREGROUND][:, 1]], sample[FOREGROUND][:, 0])
 
 
 def test_preprocessing_is_applied_recorded_and_leaves_the_way_back(root, out):

@@ -126,6 +126,17 @@ def test_a_shared_mask_folder_is_not_paired_where_two_images_have_the_id(run, ca
     assert "Named like masks" in caplog.text
 
 
+def test_numbered_folders_of_one_dicom_patient_each_are_not_classes(run, root):
+    pytest.importorskip("pydicom")
+    from tests.sources.formats.scanner import write_series
+
+    for patient in ("19", "26", "10004"):
+        for series in "12":
+            (folder := root / patient / (patient + series)).mkdir(parents=True)
+            write_series(folder, range(2), PatientID=patient)
+    assert (run().samples, run().classes) == (6, [])
+
+
 def test_layout_overrides_the_guess(run):
     assert run("p101/scan p102/scan", layout="classes").classes == ["p101", "p102"]
     plain = run("p101/seg", layout="files")

@@ -139,6 +139,8 @@ def test_a_bids_table_may_leave_a_number_out(table):
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
+        ("id,label\na,AD\nb,AD.", "kept apart"),
+        ("id,label\na,AD\nb,\uff21\uff24", "kept apart"),
         ("id,label\na,1\nb,#DIV/0!", "text, not numbers, because of '#DIV/0!'"),
         ("id,label\na,AD\nb,ad", "'AD', 'ad', which are kept apart"),
         ("id,label\na,x\n,y", "no id on line 3"),

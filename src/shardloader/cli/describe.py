@@ -11,7 +11,7 @@ from typing import Any
 from shardloader.conversion import Summary
 from shardloader.conversion.report import printable
 from shardloader.sizes import format_size
-from shardloader.sources.layouts.cases import some
+from shardloader.sources.listing import some
 
 _HEADINGS = {
     "converted": "{}",
@@ -50,6 +50,8 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
         yield "layout", [source["layout"] + table]
     splits = some(f"{name} {count:,}" for name, count in summary.splits.items() if name)
     yield "samples", [f"{summary.samples:,}" + (f" ({splits})" if splits else "")]
+    if len(summary.splits) > 1:
+        yield "splits", ['loading needs split=NAME, or split="all" for the fields they share']
     width = max(map(len, summary.fields), default=0) + 2
     yield "fields", [f"{name:<{width}}{field}" for name, field in summary.fields.items()]
     if "channels" in source:

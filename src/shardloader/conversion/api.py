@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from shardloader.conversion import datasets, summary
@@ -72,6 +71,8 @@ def convert(
     Raises SourceError for bad data, ShardLoaderError if the output cannot be written, and
     ValueError or TypeError for bad arguments.
     """
+    loose: Any = (orient, spacing, crop_foreground, size, normalize, dtype)
+    steps = Preprocess(*loose)  # Which checks them, and gives each one spelling.
     settings = Settings(
         to=to,
         shard_size=None if shard_size is None else parse_size(shard_size),
@@ -85,7 +86,7 @@ def convert(
         dicom_tags=as_list(dicom_tags),
         split=None if split is None else parse_shares(split),
         seed=seed,
-        preprocess=_preprocess(orient, spacing, crop_foreground, size, normalize, dtype),
+        preprocess=None if steps == Preprocess() else steps,
         transform=transform,
     )
     require_choice("on_error", on_error, ("fail", "skip"))
@@ -129,32 +130,6 @@ def convert(
 def _jobs_that_fit(plan: Plan) -> int:
     """A worker holds a sample about three times: as stored, decoded, and in C order."""
     return max(available_memory() // (3 * plan.largest_sample + 1), 1)
-
-
-def _preprocess(
-    orient: str | None,
-    spacing: float | Sequence[float] | None,
-    crop_foreground: bool,
-    size: int | Sequence[int] | None,
-    normalize: str | None,
-    dtype: DTypeLike | None,
-) -> Preprocess | None:
-    steps = Preprocess(
-        orient=orient,
-        spacing=None if spacing is None else tuple(np.ravel(spacing).astype(float).tolist()),
-        crop_foreground=crop_foreground,
-        size=None if size is None else tuple(np.ravel(size).tolist()),
-        normalize=normalize,
-        dtype=None if dtype is None else _dtype_name(dtype),
-    )
-    return None if steps == Preprocess() else steps
-
-
-def _dtype_name(dtype: Any) -> str:
-    try:
-        return str(np.dtype(dtype).name)
-    except TypeError:  # One of torch's, or a mistake that Preprocess will name.
-        return str(dtype).removeprefix("torch.")
 
 
 def _root(source: str | os.PathLike[str]) -> Path:

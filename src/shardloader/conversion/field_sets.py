@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardloader.conversion.recipes import Recipe
-from shardloader.sources.layouts.cases import Case, Layout, folders_of, some
+from shardloader.sources.layouts.cases import Case, Layout, folders_of
+from shardloader.sources.listing import some
 
 _ANNOTATIONS = ("mask", "label")
 

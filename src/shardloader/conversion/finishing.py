@@ -42,8 +42,9 @@ def finish(
         name: in_c_order(value) if type(value) is np.ndarray else value
         for name, value in _as_dict(loaded).items()
     }
-    mask = _array(sample, "mask")
-    if mask is not None and masks.is_indexable(mask.dtype, mask.shape):
+    mask, image = _array(sample, "mask"), _array(sample, "image")
+    image_shape = () if image is None else image.shape
+    if mask is not None and masks.is_indexable(mask.dtype, mask.shape, image_shape, kind):
         sample[FOREGROUND] = masks.foreground(mask)
     return sample | source_grid if "affine" in sample else sample
 

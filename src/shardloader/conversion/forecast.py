@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from shardloader.conversion.recipes import Recipe
 from shardloader.conversion.settings import Settings
 from shardloader.errors import SourceError
 from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
-from shardloader.sources.layouts.cases import Layout, some
+from shardloader.sources.layouts.cases import Layout
+from shardloader.sources.listing import some
 
 
 def predict(
@@ -39,7 +41,8 @@ def _fields(recipe: Recipe, preprocess: Preprocess | None) -> dict[str, Field]:
         arrays = preprocess.predict_fields(arrays, affine, recipe.kind)
     found |= {name: Field.of_array(dtype, shape) for name, (shape, dtype) in arrays.items()}
     fields = {name: found[name] for name in recipe.names}
-    if "mask" in fields and masks.is_indexable(fields["mask"].dtype, fields["mask"].max_shape):
+    mask, image = arrays.get("mask"), arrays["image"][0] if "image" in arrays else ()
+    if mask and masks.is_indexable(mask[1], mask[0], image, recipe.kind):
         fields[FOREGROUND] = Field.of_array(np.int64, (0, 2))
     is_volume = any(len(shape) == 4 for shape, _ in arrays.values())
     if preprocess and preprocess.changes_grid and affine is not None and is_volume:
@@ -68,6 +71,11 @@ def merge(layout: Layout, predictions: Mapping[str, Mapping[str, Field]]) -> dic
                 "a batch."
             )
     return merged
+
+
+def stored_size(own: Mapping[str, Field], merged: Mapping[str, Field]) -> int:
+    """A sample keeps its own shapes, but takes the types that hold every sample."""
+    return sum(replace(field, dtype=merged[name].dtype).max_nbytes for name, field in own.items())
 
 
 def is_bound(preprocess: Preprocess | None) -> bool:

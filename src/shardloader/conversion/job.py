@@ -12,7 +12,7 @@ from shardloader.conversion import output, summary
 from shardloader.conversion.plan import Plan
 from shardloader.conversion.report import log, progress, refusal, warn
 from shardloader.conversion.settings import Settings, differences
-from shardloader.conversion.shard_task import CheckTask, Outcome, ShardTask, Site
+from shardloader.conversion.shard_task import CheckTask, FileSamples, Outcome, ShardTask, Site
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.tasks import Runner
 from shardloader.errors import FormatError, ShardLoaderError, SourceError
@@ -90,13 +90,14 @@ class Job:
         )
 
     def _refusal(self, plan: Plan, runner: Runner) -> SourceError:
-        if plan.nbytes > _QUICK_TO_DECODE:
+        if plan.nbytes + sum(recipe.nbytes for recipe in plan.leftovers) > _QUICK_TO_DECODE:
             return refusal(
                 plan.problems,
                 "Only headers were read so far. Fix these, or pass --on-error skip to convert "
                 "the rest.",
             )
         tasks = [CheckTask(shard.samples) for shard in plan.shards]
+        tasks += [CheckTask(FileSamples([recipe])) for recipe in plan.leftovers]
         with progress("checking", sum(task.steps for task in tasks), "samples") as advance:
             found = runner.run(tasks, advance)
         return refusal(sorted(plan.problems + [problem for some in found for problem in some]))

@@ -11,7 +11,8 @@ from shardloader.conversion.recipes import Recipe
 from shardloader.conversion.settings import Settings
 from shardloader.errors import SourceError
 from shardloader.sources import labels, tables
-from shardloader.sources.layouts.cases import Layout, folders_of, some
+from shardloader.sources.layouts.cases import Layout, folders_of
+from shardloader.sources.listing import some
 
 _UNASKED = ("participants.tsv", "labels.csv", "labels.tsv", "labels.xlsx")
 

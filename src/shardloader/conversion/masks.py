@@ -5,8 +5,12 @@ from __future__ import annotations
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardloader.schema import Array
+from shardloader.sources.formats.item import Kind
+
+Shape = tuple[int, ...]
 
 _MASK_TYPES = (np.uint8, np.int16, np.int32)
 # Masks saved as scaled integers come back a hair off their whole numbers.
@@ -35,13 +39,17 @@ def as_mask(array: Array) -> Array:
     raise ValueError(f"its values run from {low} to {high}, beyond int32")
 
 
-def is_indexable(dtype: str | np.dtype[np.generic], shape: tuple[int | None, ...]) -> bool:
-    return np.dtype(dtype).kind in "biu" and len(shape) > 1 and shape[0] == 1
+def is_indexable(dtype: DTypeLike, shape: Shape, image: Shape, kind: Kind | None) -> bool:
+    """Whether a mask has one value for each voxel of its image, with or without a channel axis."""
+    grids = (image, image[1:]) if kind == "array" else (image[1:],)
+    return np.dtype(dtype).kind in "biuf" and len(shape) > 1 and (shape[0] == 1 or shape in grids)
 
 
 def foreground(mask: Array) -> Array:
     """Rows of (class, flat voxel index), sorted: an even share of voxels for each class above 0."""
     flat = mask.reshape(-1)
+    if flat.dtype.kind == "f":  # Rounded rather than refused: all of a split's masks need an index.
+        flat = np.rint(flat, out=np.zeros_like(flat), where=np.abs(flat, dtype=float) < 2**31)
     voxels = np.flatnonzero(flat > 0)
     values = flat[voxels]
     order = np.argsort(values, kind="stable")

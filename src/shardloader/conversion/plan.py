@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardloader.conversion.recipes import Recipe
 from shardloader.conversion.shard_task import PlannedShard
 from shardloader.schema import Field
 from shardloader.shards.manifest import SUFFIXES
@@ -28,6 +29,7 @@ class Plan:
     classes: list[str] = field(default_factory=list)
     source: dict[str, Any] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    leftovers: list[Recipe] = field(default_factory=list)  # Readable files of refused cases.
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     exact: bool = False
     largest_sample: int = 0

@@ -32,9 +32,9 @@ class Preprocess:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("spacing", "size"):  # A bare number or a list will do as well.
+        for name, kind in (("spacing", float), ("size", None)):  # A number or a list will do too.
             if (given := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(np.atleast_1d(given).tolist()))
+                object.__setattr__(self, name, tuple(np.array(given, kind).ravel().tolist()))
         if self.dtype is not None:
             with suppress(TypeError):  # Refused below.
                 name = str(self.dtype).removeprefix("torch.")
@@ -49,8 +49,7 @@ class Preprocess:
                 )
             object.__setattr__(self, "orient", letters)
         if self.spacing is not None and (
-            len(self.spacing) not in (1, 3)
-            or not all(isinstance(mm, int | float) and 0 < mm < math.inf for mm in self.spacing)
+            len(self.spacing) not in (1, 3) or not all(0 < mm < math.inf for mm in self.spacing)
         ):
             raise ValueError(f"spacing is {self.spacing}. Give one or three positive millimetres.")
         if self.size is not None and not (

@@ -46,6 +46,10 @@ class Recipe:
         return str(next(iter(self.parts.values()))[0].item.path)
 
     @property
+    def nbytes(self) -> int:
+        return sum(info.nbytes for info in self.arrays.values())
+
+    @property
     def names(self) -> list[str]:
         names = ["key", *self.arrays, *self.constants]
         return [n for n in _FIRST_FIELDS if n in names] + [

@@ -12,7 +12,7 @@ import numpy as np
 from shardloader.conversion import field_sets, forecast, labelling, recipes
 from shardloader.conversion.fingerprints import digest, transform_digest
 from shardloader.conversion.plan import Plan, cut, default_shard_size, shard_name, split_order
-from shardloader.conversion.recipes import Recipe
+from shardloader.conversion.recipes import Part, Recipe
 from shardloader.conversion.report import warn
 from shardloader.conversion.settings import Settings
 from shardloader.conversion.shard_task import FileSamples, PlannedShard
@@ -22,7 +22,8 @@ from shardloader.schema import Field
 from shardloader.sizes import format_size
 from shardloader.sources import layouts
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Layout, Problem, some
+from shardloader.sources.layouts.cases import Layout, Problem
+from shardloader.sources.listing import some
 from shardloader.sources.splits import split_cases
 
 # Opening and decoding a file takes about as long as writing this many bytes.
@@ -64,6 +65,7 @@ def _plan(
         split_cases(layout, settings.split, settings.seed)
     plan = Plan(classes=classes, problems=_problems(root, layout, found))
     plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != table]
+    plan.leftovers = _leftovers(layout, probes) if plan.problems else []
     plan.fields = forecast.merge(layout, shapes)
     plan.exact = settings.transform is None and not forecast.is_bound(settings.preprocess)
     _cut_shards(plan, layout, cookbook, shapes, probes, settings)
@@ -95,6 +97,17 @@ def _problems(root: Path, layout: Layout, found: Survey) -> list[Problem]:
     return sorted(problems + layout.problems)
 
 
+def _leftovers(layout: Layout, probes: Mapping[Item, Probe]) -> list[Recipe]:
+    """The files of refused cases, each alone, since they may have faults of their own."""
+    used = {item for case in layout.cases for item in case.all_items}
+    unused = {path for path, _ in layout.ignored}
+    return [
+        Recipe(item.name, probe.header.kind, {"image": [Part(item)]}, probe.header.arrays)
+        for item, probe in probes.items()
+        if item not in used and item.path not in unused
+    ]
+
+
 def _write_recipes(
     layout: Layout, probes: Mapping[Item, Probe], max_bytes: int
 ) -> dict[str, Recipe]:
@@ -110,7 +123,7 @@ def _write_recipes(
         except SourceError as error:
             layout.refuse(case.key, str(error))
             continue
-        if (nbytes := sum(info.nbytes for info in recipe.arrays.values())) > max_bytes:
+        if (nbytes := recipe.nbytes) > max_bytes:
             layout.refuse(
                 case.key,
                 f"{recipe.title} makes a sample of {format_size(nbytes)}, above the limit of "
@@ -138,7 +151,7 @@ def _cut_shards(
     settings: Settings,
 ) -> None:
     sizes = {
-        case.key: len(case.key) + sum(field.max_nbytes for field in shapes[case.key].values())
+        case.key: len(case.key) + forecast.stored_size(shapes[case.key], plan.fields)
         for case in layout.cases
     }
     plan.largest_sample = max(sizes.values(), default=0)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Layout, folders_of, some, stem_of
+from shardloader.sources.layouts.cases import Case, Layout, folders_of, stem_of
+from shardloader.sources.listing import some
 from shardloader.sources.tables import Table
 
 

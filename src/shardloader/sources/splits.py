@@ -10,7 +10,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Layout, some
+from shardloader.sources.layouts.cases import Case, Layout
+from shardloader.sources.listing import some
 
 
 def check_split_name(name: object) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shardloader.errors import SourceError
 from shardloader.sources import numerals
+from shardloader.sources.listing import some
 from shardloader.sources.sheets import Row, Sheet, read_sheets
 
 Cell = str | int | float | None
@@ -62,7 +63,7 @@ def read_table(
         wanted = {label_column: label_at, **wanted}
 
     if nameless := [line for line, cells in body if not cells[id_at]]:
-        warnings.append(f"{path} has no id on line {_some(nameless)}; passed over.")
+        warnings.append(f"{path} has no id on line {some(nameless)}; passed over.")
     body = [row for row in body if row[1][id_at]]
     if not body:
         raise SourceError(
@@ -215,10 +216,15 @@ def _doubts_about_text(path: Path, name: str, distinct: list[str], words: list[s
     doubts = []
     if len(words) < len(distinct) and not all(map(str.isdigit, words)):
         doubts.append(f"{path}: column {name!r} is text, not numbers, because of {_names(words)}.")
-    spellings = Counter(" ".join(word.casefold().split()) for word in words)
-    if alike := [word for word in words if spellings[" ".join(word.casefold().split())] > 1]:
+    spellings = Counter(map(_fold_value, words))
+    if alike := [word for word in words if spellings[_fold_value(word)] > 1]:
         doubts.append(f"{path}: column {name!r} has {_names(alike)}, which are kept apart.")
     return doubts
+
+
+def _fold_value(word: str) -> str:
+    """Unlike in a column's name, a sign matters: HER2- is not HER2."""
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".,;").split())
 
 
 def _by_id(
@@ -237,7 +243,7 @@ def _by_id(
             conflicts.append(f"{key!r} (lines {first_line[key]} and {line})")
     if conflicts:
         raise SourceError(
-            f"{path} gives different values for the same id: {_some(conflicts)}. "
+            f"{path} gives different values for the same id: {some(conflicts)}. "
             "Keep one row for each, or pass another --id-column."
         )
     if repeats:
@@ -246,9 +252,4 @@ def _by_id(
 
 
 def _names(names: Iterable[str]) -> str:
-    return _some([repr(name[:60]) for name in names if name])
-
-
-def _some(things: Sequence[object], most: int = 20) -> str:
-    more = f" and {len(things) - most} more" if len(things) > most else ""
-    return ", ".join(map(str, things[:most])) + more
+    return some([repr(name[:60]) for name in names if name])

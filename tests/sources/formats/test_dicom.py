@@ -265,3 +265,12 @@ def test_tags_are_given_only_by_name(tmp_path):
     assert tags == {"Modality": "MR", "0028,0030": "0.5\\0.75", "EchoTime": ""}
     with pytest.raises(SourceError, match="'Modalty', which is not a DICOM keyword"):
         read_tags(item, ["Modalty"])
+
+
+def test_every_bad_slice_of_a_series_is_named(tmp_path):
+    write_series(tmp_path, range(4))
+    for name in ("s1.dcm", "s3.dcm"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-10])
+    message = header_refusal(tmp_path)
+    assert "s1.dcm is truncated" in message
+    assert "s3.dcm" in message

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shardloader.sources.formats.item import Refusal
+from shardloader.sources.listing import some
 
 
 def field_names(numeric: Sequence[str], others: Sequence[str]) -> dict[str, str]:
@@ -28,5 +29,4 @@ def left_out(others: Sequence[str]) -> tuple[str, ...]:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more
+    return some(map(repr, names), 5)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Case, Layout, OnOneGrid, folders_of, some, stem_of
+from shardloader.sources.layouts.cases import Case, Layout, OnOneGrid, folders_of, stem_of
+from shardloader.sources.listing import some
 
 _SCAN = re.compile(
     r"(?P<home>(?:[^/]+/)*?)(?P<subject>sub-[^/_]+)/(?:ses-[^/]+/)?(?P<datatype>[a-z]+)/"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from shardloader.sources.formats import Item
+from shardloader.sources.listing import some
 
 OnOneGrid: TypeAlias = Callable[[Sequence[Item]], bool]
 
@@ -72,13 +73,6 @@ def shared_start(chains: Sequence[Sequence[str]]) -> int:
     """How many leading parts all of them have in common."""
     columns = zip(*chains, strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
-
-
-def some(names: Iterable[object], most: int = 20) -> str:
-    """List names in a sentence, without flooding the terminal."""
-    texts = [str(name) for name in names]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
 
 
 def paths(items: Iterable[Item]) -> str:

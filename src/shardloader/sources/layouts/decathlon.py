@@ -12,15 +12,8 @@ from typing import Any
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import (
-    Case,
-    Layout,
-    folders_of,
-    paths,
-    shorten_keys,
-    some,
-    stem_of,
-)
+from shardloader.sources.layouts.cases import Case, Layout, folders_of, paths, shorten_keys, stem_of
+from shardloader.sources.listing import some
 
 _FOLDER = re.compile(r"(images|labels)(tr|ts|val?)", re.IGNORECASE)
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
@@ -62,7 +55,7 @@ def arrange(root: Path, items: Sequence[Item]) -> Layout:
     for part in sorted({*images, *masks}):
         _pair(layout, _SPLITS[part], images[part], masks[part], channels, partners)
     found_cases = len({_parse(item, numbered)[0] for item in images["tr"]})
-    if promised not in (None, found_cases):
+    if promised is not None and str(promised) != str(found_cases):
         layout.warnings.append(
             f"{homes[0] / 'dataset.json'} counts {promised} training cases; "
             f"imagesTr holds {found_cases}."

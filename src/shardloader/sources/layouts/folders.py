@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Layout, folders_of, some, stem_of
+from shardloader.sources.layouts.cases import Case, Layout, folders_of, stem_of
+from shardloader.sources.listing import some
 
 _NUMBERED_SUBJECT = re.compile(r"(?:p|pt|s|id)[-_]?\d\d+", re.I)
 _NUMBERED_CLASS = re.compile(r"\d{1,2}|n\d{8}|(?:class|label|grade|stage|type|group|c).?\d+", re.I)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Case, Layout, paths, shorten_keys, some
+from shardloader.sources.layouts.cases import Case, Layout, paths, shorten_keys
+from shardloader.sources.listing import some
 
 _PLACEHOLDERS = ("split", "label", "subject", "id")
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "*": "[^/]*", "?": "[^/]"}

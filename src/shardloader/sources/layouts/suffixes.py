@@ -17,10 +17,10 @@ from shardloader.sources.layouts.cases import (
     paths,
     shared_start,
     shorten_keys,
-    some,
     stem_of,
 )
 from shardloader.sources.layouts.words import IMAGE, MASK
+from shardloader.sources.listing import some
 
 Folders: TypeAlias = tuple[str, ...]
 Roles: TypeAlias = dict[str, list[Item]]

@@ -19,6 +19,7 @@ from shardloader.sources.formats.dicom.frames import Frame, frames_of, is_mosaic
 from shardloader.sources.formats.dicom.stacking import Stack, stack
 from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 from shardloader.sources.formats.reading import explain
+from shardloader.sources.listing import some
 
 
 def read_header(item: Item) -> Header:
@@ -35,8 +36,9 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     for z, frames in enumerate(stacked.slices):
         for repeat, frame in enumerate(frames):
             places[frame.path].append((frame, repeat, z))
+    faults = _Faults()
     for path, wanted in places.items():
-        with _blaming(path):
+        with faults.of(path):
             dataset = open_whole(path)
             planes = decoding.decode(dataset)
             if is_mosaic(dataset) and len(planes) == 1:
@@ -47,6 +49,7 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
                 if rescalable and _is_rescaled(frame):
                     plane = plane.astype(np.float64) * frame.slope + frame.intercept
                 volume[repeat, :, z] = np.moveaxis(plane, -1, 0)
+    faults.refuse()
     return {"image": volume.reshape(channels, depth, rows, columns).transpose(0, 3, 2, 1)}
 
 
@@ -54,8 +57,9 @@ def _survey(item: Item) -> tuple[Header, Stack]:
     frames: list[Frame] = []
     dtypes: set[np.dtype[Any]] = set()
     colours, inverted = set(), False
+    faults = _Faults()
     for path in item.files:
-        with _blaming(path):
+        with faults.of(path):
             dataset, bytes_left = open_header(path)
             decoding.check_decodable(dataset, bytes_left)
             own = frames_of(path, dataset)
@@ -63,7 +67,8 @@ def _survey(item: Item) -> tuple[Header, Stack]:
             dtypes.add(volumes.scaled_dtype(dtype) if any(map(_is_rescaled, own)) else dtype)
             colours.add(decoding.channels_of(dataset))
             inverted |= dataset.get("PhotometricInterpretation") == "MONOCHROME1"
-        frames += own
+            frames += own
+    faults.refuse()
     if len(colours) > 1:
         raise Refusal("mixes colour and grey slices", "Move each kind into a folder of its own")
     stacked = stack(frames)
@@ -83,13 +88,24 @@ def _untile(sheet: Array, rows: int, columns: int) -> Array:
     return tiles.reshape(across * across, rows, columns, -1)
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Say which of the series' files is at fault."""
-    try:
-        yield
-    except (SourceError, MemoryError):
-        raise
-    except Exception as error:
-        cause, _, way_out = explain(error, "DICOM").rpartition(". ")
-        raise Refusal(f"cannot be read, because {path.name} {cause}", way_out) from error
+class _Faults:
+    """Collects a series' bad files, so that one message names them all."""
+
+    def __init__(self) -> None:
+        self._errors: dict[str, Exception] = {}
+
+    @contextmanager
+    def of(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (SourceError, MemoryError):
+            raise
+        except Exception as error:
+            self._errors[path.name] = error.with_traceback(None)  # It would hold the pixels.
+
+    def refuse(self) -> None:
+        if self._errors:
+            (name, error), *others = self._errors.items()
+            cause, _, way_out = explain(error, "DICOM").rpartition(". ")
+            also = f". Also unreadable: {some(dict(others))}" if others else ""
+            raise Refusal(f"cannot be read, because {name} {cause}{also}", way_out) from error
