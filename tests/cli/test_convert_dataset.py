@@ -57,6 +57,11 @@ def test_flags_reach_the_conversion(run, tmp_path):
     assert (sample["image"].shape, sample["label"], sample["age"]) == ((1, 2, 3, 4), 1, 2)
 
 
+def test_a_table_inside_the_source_is_not_listed_as_ignored(run, tmp_path):
+    (tmp_path / "mri/t.csv").write_text("id,label\na,x\nb,y\nc,x\n")
+    assert "ignored" not in run("mri --to arrow --labels mri/t.csv").output
+
+
 def test_bad_data_exits_1_without_a_traceback(run, tmp_path):
     for name in ("ad/x.nii", "cn/y.png"):
         (tmp_path / "mri" / name).touch()

@@ -238,6 +238,7 @@ def test_masks_of_plain_arrays_are_indexed(root, out):
     assert_array_equal(sample["mask"].ravel()[sample[FOREGROUND][:, 1]], sample[FOREGROUND][:, 0])
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_preprocessing_is_applied_recorded_and_leaves_the_way_back(root, out):
     pytest.importorskip("scipy")
     tree(root, "a_image a_mask")

@@ -94,6 +94,8 @@ def test_classes_are_sorted_and_common_to_all_splits(run):
         ("multicoil_train/a multicoil_val/b", {"train": 1, "val": 1}),
         ("cat/train/a cat/val/b dog/train/c", {"train": 2, "val": 1}),
         ("train/cat/a train/dog/b extra/c", {"train": 2, "extra": 1}),
+        ("images/a masks/a test/b", {"train": 1, "test": 1}),
+        ("train/a val/b stray", {"train": 1, "val": 1, "other": 1}),
         ("set/train/a set/valid/b set/extra/c", {"train": 1, "valid": 1, "extra": 1}),
     ],
 )

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from shardloader.extras import require
 from shardloader.schema import Array
+from shardloader.sources.formats.quiet import quiet_decoders
 
 
 def interpolated_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -43,7 +44,8 @@ def interpolate(volume: Array, shape: tuple[int, ...], to_old: Array) -> Array:
     result = np.empty((len(volume), *shape), dtype)
     for channel, output in zip(volume, result, strict=True):
         source = np.ascontiguousarray(channel, dtype)
-        ndimage.affine_transform(source, steps, starts, shape, output, order=1, mode="nearest")
+        with quiet_decoders():  # Older SciPy warns of the diagonal form, which is the fast one.
+            ndimage.affine_transform(source, steps, starts, shape, output, order=1, mode="nearest")
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -64,7 +65,8 @@ def _plan(
     if settings.split and layout.cases:
         split_cases(layout, settings.split, settings.seed)
     plan = Plan(classes=classes, problems=_problems(root, layout, found))
-    plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != table]
+    used = table and Path(os.path.abspath(table))
+    plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != used]
     plan.leftovers = _leftovers(layout, probes) if plan.problems else []
     plan.fields = forecast.merge(layout, shapes)
     plan.exact = settings.transform is None and not forecast.is_bound(settings.preprocess)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 _DECODERS = r"(PIL|pydicom|pylibjpeg|openjpeg|nibabel|nrrd|tifffile|h5py|openpyxl|numpy)\b"
-_CALLERS = r"shardloader\.sources\.formats\b"  # Where a warning with a stack level lands.
+# Where a warning with a stack level lands.
+_CALLERS = r"shardloader\.(sources\.formats|conversion\.resample)\b"
 
 _lock = threading.Lock()
 _filters = ExitStack()

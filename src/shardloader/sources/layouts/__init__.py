@@ -29,6 +29,7 @@ def arrange(
     if name != "files":
         folders.name_splits(layout)
         folders.name_classes(layout, insist=name == "classes")
+    folders.name_the_rest(layout)
     for case in layout.cases:  # To the loader, "all" means every split.
         case.split = "all-cases" if case.split == "all" else case.split
     labelled = any(case.label is not None for case in layout.cases)

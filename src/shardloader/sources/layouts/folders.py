@@ -34,6 +34,20 @@ def name_splits(layout: Layout) -> None:
             return
 
 
+def name_the_rest(layout: Layout) -> None:
+    """Beside named splits, cases without one could not be asked for."""
+    taken = {case.split for case in layout.cases}
+    if None in taken and len(taken) > 1:
+        name = "other" if "train" in {words.split_in(split or "") for split in taken} else "train"
+        rest = [case for case in layout.cases if case.split is None]
+        layout.warnings.append(
+            f"Outside the split folders, and so put in the split {name!r}: "
+            f"{some((case.first.path for case in rest), 3)}."
+        )
+        for case in rest:
+            case.split = name
+
+
 def _splits_among(chains: set[tuple[str, ...]]) -> dict[str, str]:
     """Each chain is a folder of this level, and one inside it if there is any."""
     names = Counter(chain[0] for chain in chains)
