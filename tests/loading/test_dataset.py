@@ -106,6 +106,32 @@ def test_a_subclass_that_overrides_getitem_is_obeyed(shards):
     ]
 
 
+def test_a_subclass_that_overrides_collate_is_obeyed(shards):
+    class Counting(ShardDataset):
+        def collate(self, samples):
+            return len(samples)
+
+    dataset = Counting(shards)
+    assert next(iter(ShardLoader(dataset, 3, num_workers=0, collate_fn=dataset.collate))) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subset_or_transform_changed_between_passes_is_seen(shards, workers):
+    subset = Subset(ShardDataset(shards), [0, 1])
+    loader = ShardLoader(subset, 2, num_workers=workers)
+    assert checked_labels(loader) == [0, 1]
+    subset.indices[:] = [7, 9]
+    assert checked_labels(loader) == [7, 9]
+    subset.dataset.transform = double_in_place
+    assert next(iter(loader))["image"][:, 0].tolist() == [14, 18]
+
+
+def test_a_cast_is_never_dropped_silently(shards):
+    dataset = ShardDataset(shards, transform=lambda s: (s["image"],), dtype={"image": torch.half})
+    with pytest.raises(TypeError, match="must return a dict"):
+        dataset[0]
+
+
 def test_several_splits_must_be_chosen_from(tmp_path):
     splits = {"train": [{"x": 1, "mask": 1}] * 3, "test": [{"x": 2}] * 2}
     folder = write_shards(tmp_path / "s", splits)

@@ -1,4 +1,6 @@
+import builtins
 import multiprocessing
+import sys
 import threading
 import time
 
@@ -92,6 +94,7 @@ def test_exceptions_arrive_as_themselves_with_traceback_and_index(method):
         assert f"while loading sample {index}" in str(raised.value)
         assert not method or "in __getitem__\n" in str(raised.value)
     assert (caught[1].errno, caught[3].code, type(caught[3])) == (2, 7, Unpicklable)
+    assert caught[2].reason == "invalid start byte"
     assert checked_labels(batches) == [*range(7, 40)]  # As under the stock loader, it goes on.
 
 
@@ -140,6 +143,23 @@ def test_ranks_stay_in_step_when_a_whole_batch_is_skipped(sampler):
     assert len(batches) == len(loader) == 10
     assert not set(checked_labels(batches)) & {0, 1, 8, 9}
     assert loader.stats().skipped == 4
+
+
+def test_a_long_stretch_of_bad_samples_still_has_stand_ins():
+    dataset = Failing(dict.fromkeys(range(24), "key"))
+    assert len(list(ShardLoader(dataset, 4, rank=0, world_size=2, on_error="skip"))) == 5
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs exception groups")
+def test_an_exception_group_keeps_its_members(monkeypatch):
+    group = builtins.ExceptionGroup
+    monkeypatch.setitem(ERRORS, "group", lambda: group("two", [KeyError(), OSError()]))
+    with pytest.raises(
+        group,
+    ) as raised:
+        list(ShardLoader(Failing({0: "group"})))
+    assert "sample 0" in str(raised.value)
+    assert len(raised.value.exceptions) == 2
 
 
 def test_ten_failed_batches_in_a_row_are_fatal_and_nine_are_not():

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -209,6 +210,27 @@ def test_keys_of_any_kind_and_batches_without_arrays_work():
     loader = ShardLoader(table, 1, sampler=[("b", 1), "a"] * 3, num_workers=2)
     assert list(loader) == [["y"], ["x"]] * 3
     assert loader.stats().arena_bytes == 0
+
+
+class OwnIterator(IterableDataset):
+    def __iter__(self):
+        self.count = 0
+        return self
+
+    def __next__(self):
+        self.count += 1
+        if self.count > 5:
+            raise StopIteration
+        return self.count
+
+    def __len__(self):
+        raise TypeError("unknown")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_is_its_own_iterator_is_started_once(workers):
+    batches = islice(ShardLoader(OwnIterator(), 2, num_workers=workers), 9)
+    assert [batch.tolist() for batch in batches] == [[1, 2], [3, 4], [5]]
 
 
 def test_an_iterable_dataset_says_that_it_cannot_resume():

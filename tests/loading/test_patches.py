@@ -129,6 +129,18 @@ def test_the_volumes_own_transform_runs_before_the_cut(folder):
         assert np.array_equal(patch["image"], expected)
 
 
+def test_fields_that_the_volumes_transform_adds_are_cut_too(folder):
+    affine = torch.eye(4)
+
+    def rename(sample):
+        return {"x": sample["image"], "mask": sample["mask"], "affine": affine}
+
+    patch = GridPatches(ShardDataset(folder, transform=rename), 4)[7]
+    assert (patch["x"].shape, patch["mask"].shape) == ((2, 4, 4, 4), (1, 4, 4, 4))
+    assert patch["affine"][:3, 3].tolist() == patch["origin"].tolist() != [0, 0, 0]
+    assert torch.equal(affine, torch.eye(4))
+
+
 def test_pictures_give_2d_patches(tmp_path):
     picture = np.arange(3 * 9 * 7, dtype=np.uint8).reshape(3, 9, 7)
     shardloader.convert([{"image": picture, "mask": picture[:1] // 50}], tmp_path / "s", to="arrow")
@@ -151,8 +163,10 @@ def test_bad_requests_are_refused(folder, shards, tmp_path):
     for size in ((8, 8), (1, 8, 8, 8), 0):
         with pytest.raises(ValueError, match="3 spatial axes"):
             RandomPatches(dataset, size)
-    with pytest.raises(ValueError, match="needs an integer field 'mask'"):
+    with pytest.raises(ValueError, match="needs a field 'mask'"):
         RandomPatches(ShardDataset(shards), 8, foreground=0.5)
+    with pytest.raises(TypeError, match="bypass Own"):
+        GridPatches(type("Own", (ShardDataset,), {"__getitem__": print})(folder), 8)
     with pytest.raises(ValueError, match="overlap is 1"):
         GridPatches(dataset, 8, overlap=1)
     shardloader.convert([{**volume(0), "mask": volume(2)["mask"]}], tmp_path / "s", to="arrow")

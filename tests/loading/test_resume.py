@@ -129,6 +129,8 @@ def test_a_stateful_sampler_resumes_from_what_was_delivered(shards, stop):
     first, resumed = (ShardLoader(shards, 4, sampler=Countdown(), num_workers=2) for _ in "ab")
     list(islice(first, stop))
     resumed.load_state_dict(saved(first))
+    resumed.sampler.next = 5
+    resumed.set_epoch(resumed.epoch)
     assert checked_labels(resumed) == [*range(39 - 4 * stop % 40, -1, -1)]
 
 
@@ -164,6 +166,8 @@ def test_repeats_are_few_and_announced_or_else_counts_differ(source):
     exact = ranks(source, 3, 1, even_batches=False)
     assert [len(loader) for loader in exact] == [14, 13, 13]
     assert sorted(label for loader in exact for label in checked_labels(loader)) == [*range(40)]
+    assert saved(exact[0]) == saved(exact[2])
+    assert [len(loader.sampler) for loader in exact] == [14, 13, 13]
 
 
 def test_ranks_are_looked_up_late_and_only_shards_split_unasked(shards, monkeypatch, caplog):

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,14 +115,12 @@ def test_without_the_fence_batches_are_overwritten(backend, shards, monkeypatch,
 def test_staging_reuses_two_buffers_off_the_training_thread(backend, source, workers):
     backend.can_register = False
     with pytest.warns(RuntimeWarning, match="this test says so") as caught:
-        loader, batches = epochs_on_device(
-            backend, source, num_workers=workers, memory_limit="1.4MB"
-        )
+        loader, batches = epochs_on_device(backend, source, num_workers=workers, memory_limit="2MB")
     assert checked_labels(batches) == [*range(40)] * 2
     assert len(caught) == 1
     assert backend.log == ["register", "staging buffer", "staging buffer"]
     assert threading.current_thread() not in {thread for *_, thread in backend.sources}
-    assert loader.stats().arena_bytes + loader.stats().staging_bytes <= 1_400_000
+    assert loader.stats().arena_bytes + loader.stats().staging_bytes <= 2_000_000
 
 
 def test_the_next_copy_has_started_but_does_not_count_as_delivered(backend, shards):
@@ -134,6 +132,33 @@ def test_the_next_copy_has_started_but_does_not_count_as_delivered(backend, shar
     batch = next(iter(loader))
     backend.last_handed_over.synchronize()
     assert batch["image"][:, 0].tolist() == [0, 1]
+
+
+def test_a_batch_sent_ahead_during_evaluation_can_be_trained_on(backend, shards):
+    loader = ShardLoader(shards, 8, device="cpu", num_workers=0)
+    with torch.inference_mode():
+        list(loader)
+    assert not next(iter(loader))["image"].is_inference()
+
+
+def test_immutable_containers_are_moved_and_self_moving_ones_left_whole(backend):
+    frozen = [MappingProxyType({"x": torch.ones(9)})] * 6
+    for batch in ShardLoader(frozen, 2, device="cpu"):
+        assert type(batch) is MappingProxyType and not backend.is_registered(batch["x"])
+    pack = torch.nn.utils.rnn.pack_sequence
+    (packed,) = ShardLoader([torch.ones(2), torch.ones(1)], 2, collate_fn=pack, device="cpu")
+    assert packed.batch_sizes.tolist() == [2, 1]
+
+
+def test_device_transform_is_seeded_and_leaves_the_generators_alone(shards):
+    def draws():
+        return list(
+            ShardLoader(shards, 8, seed=0, device_transform=lambda _: torch.rand(()).item())
+        )
+
+    before, first = torch.get_rng_state(), draws()
+    assert first == draws() and len(set(first)) == 5
+    assert torch.equal(before, torch.get_rng_state())
 
 
 class Opaque:

@@ -27,6 +27,7 @@ def test_ranks_cover_the_rest_of_an_epoch_once(total, batch, world, start, drop_
     end = total - left % (batch * world) if drop_last else total + shares.repeats
     assert flat(ranks) == list(range(start, end))
     assert all(1 <= len(one) <= batch for batches in ranks for one in batches)
+    assert [len(flat([one])) for one in ranks] == [*map(shares.samples, range(world))]
     if even or drop_last:
         assert len({len(batches) for batches in ranks}) == 1
     unavoidable = even and not drop_last and (batch == 1 or left < world)

@@ -107,7 +107,7 @@ def _loader(
         num_workers=workers,
         collate_fn=dataset.collate,
         persistent_workers=workers > 0,
-        pin_memory=device is not None and device.type not in ("cpu", "mps"),
+        pin_memory=device is not None and devices.has_streams(device),
     )
 
 
@@ -158,7 +158,7 @@ def _own_device(name: str | None) -> torch.device | None:
     if name is None:
         return None
     device = devices.require_device(name)
-    if device.type in ("cpu", "mps"):
+    if not devices.has_streams(device):
         return device
     if device.index is None:
         device = devices.require_device(f"{device.type}:{os.environ.get('LOCAL_RANK', 0)}")

@@ -75,10 +75,10 @@ def _as_channels(prediction: torch.Tensor | Array) -> Array:
         prediction = (prediction.float() if narrow else prediction).numpy(force=True)
     array = prediction if prediction.ndim != 3 else prediction[np.newaxis]
     if array.dtype.kind in "fc":
-        return np.asarray(array, np.promote_types(array.dtype, np.float32))
+        return exact_cast(array, np.promote_types(array.dtype, np.float32))
     for dtype in (np.uint8, np.int16):
         if np.iinfo(dtype).min <= array.min() and array.max() <= np.iinfo(dtype).max:
-            return np.asarray(array, dtype)
+            return exact_cast(array, dtype)
     return exact_cast(array, np.int32)
 
 

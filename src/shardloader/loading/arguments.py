@@ -12,8 +12,9 @@ import xxhash
 from torch.utils.data import IterableDataset
 
 from shardloader.loading.dataset import ShardBacked, ShardDataset
-from shardloader.loading.makers import Collate, Maker, MapMaker, ShardMaker, StreamMaker
+from shardloader.loading.makers import Collate, Maker, MapMaker, StreamMaker
 from shardloader.loading.schedule import ComputedSchedule, SamplerSchedule, Schedule, StreamSchedule
+from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.subsets import in_range, unwrap
 from shardloader.loading.weights import cumulative_weights
 

@@ -107,7 +107,7 @@ class Padding:
     def _column(self, name: str, column: Sequence[Any], room: Room) -> Any:
         if not isinstance(column[0], torch.Tensor | np.ndarray):
             return default_collate(list(column), room)
-        tensors = [_plain_tensor(value) for value in column]
+        tensors = [plain_tensor(value) for value in column]
         shape = self.common_shape(name, [tuple(tensor.shape) for tensor in tensors])
         dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
         out = empty(room, (len(tensors), *shape), dtype)
@@ -122,7 +122,7 @@ def shapes_tensor(shapes: Sequence[tuple[int, ...]], room: Room) -> torch.Tensor
     return torch.from_numpy(out)
 
 
-def _plain_tensor(value: Any) -> torch.Tensor:
+def plain_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.as_subclass(torch.Tensor).detach()
     return torch.from_numpy(np.require(value, None, ["C", "W"]))  # np.flip gives negative strides.

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from shardloader.loading.collation import Padding
 from shardloader.loading.reading import FieldReader, delivered_type
+from shardloader.loading.subsets import in_range
 from shardloader.loading.tensors import NUMPY_TYPES
 from shardloader.ring.layout import Room
 from shardloader.schema import Array, Field, exact_cast, public
@@ -35,7 +36,10 @@ class ShardBacked(Dataset[Any]):
         raise NotImplementedError
 
     def __getitem__(self, index: int) -> Any:
-        return self._sample(self._checked(index), None, self._shards._casts)
+        sample = self._untransformed(int(in_range([operator.index(index)], len(self))[0]), None)
+        return self._finish(
+            self.transform(sample) if self.transform else sample, self._shards._casts
+        )
 
     def collate(self, samples: Sequence[Any]) -> Any:
         """A `collate_fn` for the stock DataLoader that pads as ShardLoader does."""
@@ -61,14 +65,12 @@ class ShardBacked(Dataset[Any]):
     def _max_batch_bytes(self, batch_size: int, casts: Mapping[str, torch.dtype]) -> int:
         raise NotImplementedError
 
-    def _sample(self, index: int, draw: int | None, casts: Mapping[str, torch.dtype]) -> Any:
-        sample = self._untransformed(index, draw)
-        return self._finish(self.transform(sample) if self.transform else sample, casts)
-
     def _finish(self, sample: Any, casts: Mapping[str, torch.dtype]) -> Any:
         if not isinstance(sample, Mapping):
             if sample is None:
                 raise TypeError("The transform returned None. Return the sample from it.")
+            if casts:
+                raise TypeError("dtype= names fields, so the transform must return a dict of them.")
             return sample
         if casts:
             sample = {
@@ -84,12 +86,6 @@ class ShardBacked(Dataset[Any]):
 
     def _collate(self, samples: Sequence[Any], room: Room) -> Any:
         return self._shards._padding.collate(samples, room, self._shards.fields)
-
-    def _checked(self, index: int) -> int:
-        index, length = operator.index(index), len(self)
-        if not -length <= index < length:
-            raise IndexError(f"Index {index} is out of range for {length} samples.")
-        return index % length
 
 
 class ShardDataset(ShardBacked):

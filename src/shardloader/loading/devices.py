@@ -35,9 +35,13 @@ def require_device(name: str | int | torch.device) -> torch.device:
     return device
 
 
+def has_streams(device: torch.device) -> bool:
+    """The others are copied to plainly, and pinning does nothing for them."""
+    return device.type not in ("cpu", "mps")
+
+
 def open_backend(device: torch.device) -> Backend | None:
-    """None for devices that have no streams and are copied to plainly."""
-    return None if device.type in ("cpu", "mps") else Backend(device)
+    return Backend(device) if has_streams(device) else None
 
 
 def pinning_device() -> torch.device | None:
@@ -46,7 +50,7 @@ def pinning_device() -> torch.device | None:
         device = torch.accelerator.current_accelerator()
     except RuntimeError:  # torch 2.6 raises where later releases return None.
         return None
-    if device is None or device.type == "mps" or not torch.accelerator.is_available():
+    if device is None or not has_streams(device) or not torch.accelerator.is_available():
         return None
     return torch.device(device.type, torch.accelerator.current_device_index())
 
@@ -97,7 +101,7 @@ class Backend:
                 self._module.npurt().npuHostUnregister(address_of(memory))
 
     def pinned_bytes(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Start a copy. It may read `tensor` at any time until the next fence has passed."""

@@ -27,6 +27,7 @@ def with_note(error: BaseException, note: str) -> BaseException:
 
 
 def _with_text(error: BaseException, text: str) -> BaseException:
+    arguments = error.args
     with suppress(Exception):
         if isinstance(error, OSError) and error.strerror:
             error.strerror = text.removeprefix(f"[Errno {error.errno}] ")
@@ -35,10 +36,18 @@ def _with_text(error: BaseException, text: str) -> BaseException:
         if text.splitlines()[-1] in str(error):
             return error
     # The type words its own text, so only a subclass can say more.
-    kind = type(error)
+    kind, error.args = type(error), arguments
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    subclass: Any = type(kind.__name__, (kind,), {"__str__": lambda _: text, **names})
-    return _bare(subclass, vars(error)).with_traceback(error.__traceback__)
+    try:
+        subclass: Any = type(kind.__name__, (kind,), {"__str__": lambda _: text, **names})
+        twin: BaseException = subclass.__new__(subclass, *arguments)
+    except Exception:  # It forbids that. Keep the type, and let the traceback carry the text.
+        error.__cause__ = WorkerError(text)
+        return error
+    with suppress(Exception):
+        subclass.__init__(twin, *arguments)  # Built-in types keep attributes outside __dict__.
+    vars(twin).update(vars(error))
+    return twin.with_traceback(error.__traceback__)
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,13 @@ class Failure:
 
     @classmethod
     def capture(cls, error: BaseException, worker: int) -> Failure:
+        # Where with_note had to make a subclass, only the original can be pickled.
         origin = error.__cause__ if type(error.__cause__) in type(error).__bases__ else error
         trace = "".join(traceback.format_exception(origin))
         return cls(
             f"{error}\n\nIn worker {worker}:\n{trace.rstrip()}",
             [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
-            _dumps(error),
+            _dumps(origin),
             {name: _dumps(value) for name, value in vars(error).items()},
         )
 
@@ -73,7 +83,9 @@ class Failure:
             kind = _exception_type(module, name)
             if kind and (kind is not Exception or len(self.lineage) == len(kind.__mro__)):
                 with suppress(Exception):
-                    return _bare(kind, attributes)
+                    error = kind.__new__(kind)
+                    vars(error).update(attributes)
+                    return error
         return WorkerError()
 
 
@@ -88,12 +100,6 @@ def _exception_type(module: str, name: str) -> type[BaseException] | None:
             return kind
         kinds += reversed(type.__subclasses__(kind))
     return None
-
-
-def _bare(kind: type[BaseException], attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
-    vars(error).update(attributes)
-    return error
 
 
 def _dumps(value: object) -> bytes | None:

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, Protocol
 
 from shardloader.errors import FormatError
 from shardloader.loading.failures import Failure
-from shardloader.loading.filler import BatchFiller, batch_key
-from shardloader.loading.makers import Made, Maker, ShardMaker
+from shardloader.loading.filler import BatchFiller
+from shardloader.loading.makers import Made, Maker
 from shardloader.loading.packing import unpack
 from shardloader.loading.schedule import Step
 from shardloader.loading.seeding import Seeder
+from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.ring.arena import Arena
 from shardloader.ring.layout import SMALL_BYTES, Room
@@ -39,11 +40,13 @@ class Feed(Protocol):
     def take(self) -> Delivery | None:
         """The next step's outcome, or None when there are no more."""
 
-    def ready(self) -> bool:
-        """Whether `take` would return without waiting for another process."""
-
     def stop(self) -> None:
         """End the workers, whatever state they are in. `start` makes new ones."""
+
+
+class HostFeed(Feed, Protocol):
+    def ready(self) -> bool:
+        """Whether `take` would return without waiting for another process."""
 
 
 @dataclass
@@ -102,7 +105,7 @@ class LocalFeed:
         try:
             with self._seeder.preserved() if self._seeder else nullcontext():
                 if self._seeder:
-                    self._seeder.seed(batch_key(step.job))
+                    self._seeder.seed(step.job.key)
                 made = self._maker.make(step.job, room)
         except Exception as error:
             return Delivery(step, Made(), error)

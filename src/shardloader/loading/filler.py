@@ -24,10 +24,6 @@ from shardloader.sampling.order import mix
 from shardloader.schema import Array
 
 
-def batch_key(job: Job) -> int:
-    return mix(job.epoch_key, job.position, job.rank)
-
-
 @dataclass
 class BatchFiller:
     maker: Maker
@@ -49,7 +45,7 @@ class BatchFiller:
         start, job, room = time.perf_counter(), Job(*job), Room(slot)
         try:
             if self.maker.seeds_each_batch:
-                self._seeder.seed(batch_key(job))
+                self._seeder.seed(job.key)
             batch, *rest = self.maker.make(job, room)
             packed = pack(batch, room, for_device=self.for_device)
         except Exception as error:

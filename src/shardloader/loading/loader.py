@@ -16,13 +16,13 @@ import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from shardloader.loading import arguments, devices, ranks
-from shardloader.loading.makers import ShardMaker
+from shardloader.loading.arrival import Arrival
 from shardloader.loading.passes import Pass, Runner, logger
 from shardloader.loading.pipeline import Pipeline, Settings, choose_workers
 from shardloader.loading.progress import Position, Progress, from_state, to_state
 from shardloader.loading.schedule import ComputedSchedule, Plan, SamplerSchedule, StreamSchedule
+from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
-from shardloader.loading.transfer import arrive
 from shardloader.sizes import parse_size
 
 
@@ -86,8 +86,7 @@ class ShardLoader:
         self.batch_size = batch_size if batch_sampler is None else None
         self.drop_last, self.batch_sampler = drop_last, batch_sampler
         self._progress, self._stats = Progress(), Stats()
-        # Lightning sets the epoch only through `loader.sampler.set_epoch`.
-        self.sampler: Any = _EpochSetter(self._progress) if sampler is None else sampler
+        self._sampler = sampler
         self._schedule = arguments.make_schedule(
             self.dataset,
             batch_size=batch_size,
@@ -98,17 +97,19 @@ class ShardLoader:
             drop_last=drop_last,
             even_batches=even_batches,
         )
-        self._maker = arguments.make_maker(
-            self.dataset, collate_fn, batch_size, drop_last, on_error
+        self._new_maker = partial(
+            arguments.make_maker, self.dataset, collate_fn, batch_size, drop_last, on_error
         )
+        self._maker = self._new_maker()
         self._shard_backed = self._stats.shard_backed = isinstance(self._maker, ShardMaker)
         arguments.require_count("num_workers", num_workers, 0)
         arguments.require_count("prefetch_factor", prefetch_factor, 1)
         if isinstance(multiprocessing_context, str):
             multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
+        own_order = isinstance(self._schedule, ComputedSchedule)
         self._settings = Settings(
-            self.batch_size,
-            isinstance(self._schedule, ComputedSchedule),
+            min(batch_size or 1, len(self.dataset) or 1) if own_order else self.batch_size,
+            own_order,
             num_workers,
             prefetch_factor,
             timeout,
@@ -123,8 +124,6 @@ class ShardLoader:
             raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
         if distributed and isinstance(self._schedule, StreamSchedule):
             raise ValueError("An IterableDataset is never split by rank. Split it in __iter__.")
-        on_accelerator = self._settings.device and self._settings.device.type != "cpu"
-        self._late_casts = arguments.defer_casts(self._maker) if on_accelerator else {}
         self._device_transform = device_transform
         self._persistent = self._shard_backed if persistent_workers is None else persistent_workers
         self._rank, self._world_size = rank, world_size
@@ -149,6 +148,11 @@ class ShardLoader:
         if self._runner:
             return self._runner.pipeline.workers
         return choose_workers(self._maker, self._settings, self._ranks()[1])
+
+    @property
+    def sampler(self) -> Any:
+        """The user's, or else a stand-in with `set_epoch` and `len`."""
+        return _OwnSampler(self) if self._sampler is None else self._sampler
 
     @property
     def epoch(self) -> int:
@@ -195,10 +199,7 @@ class ShardLoader:
     def close(self) -> None:
         """Stop the workers and free the arena now. Batches already delivered stay valid."""
         self._closed = True
-        if self._runner:
-            self._runner.current = None
-        if self._finalizer:
-            self._finalizer()
+        self._release()
 
     def __enter__(self) -> ShardLoader:
         return self
@@ -214,16 +215,32 @@ class ShardLoader:
             raise RuntimeError("This ShardLoader is closed. Make a new one.")
         plan = self._plan(self._progress.upcoming)
         self._announce(plan)
-        if self._runner is None or self._runner.pipeline.pid != os.getpid():
+        if (
+            self._runner is None
+            or self._runner.pipeline.pid != os.getpid()
+            or self._maker.is_stale()
+        ):
+            self._release()
             self._runner = self._open(plan)
         self._progress.begin_pass()
         return self._runner, self._runner.begin(plan)
 
+    def _release(self) -> None:
+        self.stats()  # Keeps the arena's figures.
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.current = None
+        if self._finalizer:
+            self._finalizer()
+
     def _open(self, plan: Plan) -> Runner:
+        self._maker = self._new_maker()
+        on_accelerator = self._settings.device and self._settings.device.type != "cpu"
+        late_casts = arguments.defer_casts(self._maker) if on_accelerator else {}
         pipeline = Pipeline(self._maker, self._settings, plan.world_size, self._stats)
         self._finalizer = weakref.finalize(self, pipeline.close)
-        device = pipeline.device if pipeline.device and pipeline.device.type != "cpu" else None
-        finish = partial(arrive, device, self._late_casts, self._device_transform)
+        device = pipeline.device if on_accelerator else None
+        finish = Arrival(device, late_casts, self._device_transform)
         return Runner(
             pipeline,
             self._schedule,
@@ -284,9 +301,18 @@ class ShardLoader:
         return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
-class _EpochSetter:
-    def __init__(self, progress: Progress) -> None:
-        self.set_epoch = progress.set_epoch
+class _OwnSampler:
+    """Lightning, like many a script, sets the epoch only through `loader.sampler.set_epoch`."""
+
+    def __init__(self, loader: ShardLoader) -> None:
+        self._loader, self.set_epoch = loader, loader.set_epoch
+
+    def __len__(self) -> int:
+        """The samples of a full epoch on this rank."""
+        schedule, plan = self._loader._schedule, self._loader._plan(Position())
+        if not isinstance(schedule, ComputedSchedule):
+            return len(self._loader.dataset)
+        return schedule.shares(plan).samples(plan.rank if plan.split else 0)
 
 
 def _draw_seed(generator: torch.Generator | None) -> int:

@@ -12,7 +12,7 @@ from shardloader.errors import WorkerError
 from shardloader.loading.feeds import Delivery
 from shardloader.loading.pipeline import Pipeline
 from shardloader.loading.progress import Progress
-from shardloader.loading.schedule import ComputedSchedule, Plan, Schedule
+from shardloader.loading.schedule import ComputedSchedule, Job, Plan, Schedule
 from shardloader.loading.stats import Stats
 from shardloader.sampling.order import mix
 
@@ -32,7 +32,7 @@ class Runner:
         *,
         persistent: bool,
         prefetch_epochs: bool,
-        finish: Callable[[Any], Any] | None,
+        finish: Callable[[Any, Job], Any] | None,
     ) -> None:
         self.pipeline, self._feed, self._schedule = pipeline, pipeline.feed, schedule
         self._progress, self._stats, self._finish = progress, stats, finish
@@ -76,7 +76,8 @@ class Runner:
                 raise
             if delivery is None or not self._accept(delivery):
                 continue
-            batch = self._finish(delivery.made.batch) if self._finish else delivery.made.batch
+            batch = delivery.made.batch
+            batch = self._finish(batch, delivery.step.job) if self._finish else batch
             self._progress.advance(delivery.step.after)
             self._returned_at = time.perf_counter()
             if stats.batches:
@@ -86,7 +87,14 @@ class Runner:
             stats.batches += 1
             stats.samples += delivery.made.samples
             return batch
-        self._progress.advance(self._progress.position._replace(finished=True))
+        end = self._progress.position._replace(finished=True)
+        if (
+            self._plan
+            and not self._plan.start.finished
+            and isinstance(self._schedule, ComputedSchedule)
+        ):
+            end = self._schedule.end(self._plan)
+        self._progress.advance(end)
         raise StopIteration
 
     def abandon(self, token: object) -> None:

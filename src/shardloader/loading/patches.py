@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardloader.loading.collation import plain_tensor
 from shardloader.loading.dataset import Sample, ShardBacked, ShardDataset, Transform
 from shardloader.loading.reading import Crop
 from shardloader.loading.subsets import in_range, unwrap
@@ -33,6 +35,11 @@ class Patches(ShardBacked):
             raise TypeError(
                 f"Patches are cut from a ShardDataset or a Subset of one, not from a "
                 f"{type(shards).__name__}. Convert it with shardloader.convert first."
+            )
+        if type(shards).__getitem__ is not ShardDataset.__getitem__:
+            raise TypeError(
+                f"Patches are read from the shards, which would bypass "
+                f"{type(shards).__name__}.__getitem__. Move its work into a transform."
             )
         self.dataset, self.transform, self._shards = dataset, transform, shards
         self._subset = None if rows is None else in_range(rows, len(shards))
@@ -140,14 +147,31 @@ class Patches(ShardBacked):
         assert shards.transform is not None
         row = int(self._rows(np.array([index]))[0])
         sample = dict(shards.transform(shards._untransformed(row, None)))
-        arrays = {n: torch.as_tensor(sample[n]) for n in self._crop.spatial if n in sample}
+        if "affine" in sample:
+            sample["affine"] = plain_tensor(sample["affine"]).clone()  # The transform may keep it.
+        arrays = self._on_the_grid(sample)
         extent = self._common_extent(arrays)
         origin = self._origin(index, draw, extent, lambda: _scanned_voxels(arrays["mask"]))
         crop = replace(self._crop, origins=[origin])
         for name, array in arrays.items():
-            sample[name] = torch.empty(crop.shape(tuple(array.shape)), dtype=array.dtype)
+            sample[name] = array.new_empty(crop.shape(tuple(array.shape)))
             shards._padding.place(name, sample[name], array[crop.box(0)])
         return _placed(sample, origin)
+
+    def _on_the_grid(self, sample: Sample) -> dict[str, torch.Tensor]:
+        """The spatial fields, with any that a transform added or renamed."""
+        rank = len(self.size)
+        arrays = {
+            name: plain_tensor(value)
+            for name, value in sample.items()
+            if name != "affine" and getattr(value, "ndim", 0) >= rank
+        }
+        main = max(arrays, key=lambda name: (name in self._crop.spatial, arrays[name].numel()))
+        return {
+            name: array
+            for name, array in arrays.items()
+            if name in self._crop.spatial or array.shape[-rank:] == arrays[main].shape[-rank:]
+        }
 
 
 class RandomPatches(Patches):
@@ -177,7 +201,7 @@ class RandomPatches(Patches):
             raise ValueError(f"foreground is {foreground}. Give a share from 0 to 1.")
         if foreground and FOREGROUND not in self._shards._reader.fields:
             raise ValueError(
-                f"foreground={foreground} needs an integer field 'mask' of shape (1, ...), but "
+                f"foreground={foreground} needs a field 'mask' of class numbers, but "
                 f"this part of {self._shards.path} has none. Convert with masks, or leave it at 0."
             )
         self.per_volume, self.foreground = per_volume, foreground
@@ -193,7 +217,8 @@ class RandomPatches(Patches):
             draw = int(torch.randint(2**62, ()))
         kind, *chances = uniform(np.arange(3 + len(extent)), draw).tolist()
         if kind < self.foreground and len(labelled := voxels()):
-            voxel = np.unravel_index(boxes.labelled_voxel(labelled, *chances[:2]), extent)
+            flat = boxes.labelled_voxel(labelled, *chances[:2])
+            voxel = np.unravel_index(flat % math.prod(extent), extent)  # Drops uncut leading axes.
             return boxes.around([int(at) for at in voxel], extent, self.size)
         return boxes.anywhere(extent, self.size, chances[2:])
 

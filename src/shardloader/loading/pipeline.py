@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from shardloader.loading import devices, ranks
-from shardloader.loading.feeds import Feed, GatherFeed, LocalFeed, Ring, WorkerFeed
+from shardloader.loading.feeds import Feed, GatherFeed, HostFeed, LocalFeed, Ring, WorkerFeed
 from shardloader.loading.filler import BatchFiller
-from shardloader.loading.makers import Maker, ShardMaker
+from shardloader.loading.makers import Maker
+from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.loading.transfer import STAGING_BUFFERS, DeviceMover, MovingFeed, PinnedMover
 from shardloader.ring.arena import Arena
@@ -83,21 +84,21 @@ class Pipeline:
             if nbytes := settings.slot_size or _exact_batch_bytes(maker, settings):
                 self.arena.reserve(nbytes)
             ring = Ring(self.arena, stats, settings.batch_size, _headroom(maker), moves)
-            self.feed: Feed = LocalFeed(maker, ring)
+            feed: HostFeed = LocalFeed(maker, ring)
             if self.workers:
                 filler = BatchFiller(maker, settings.worker_init_fn, moves)
                 restart = partial(_count_restart, stats) if maker.can_redo else None
                 context = settings.multiprocessing_context or multiprocessing
                 arguments = (filler, self.arena, self.workers, context, settings.timeout, restart)
-                self.feed = WorkerFeed(filler, ring, self.workers, depth, partial(Pool, *arguments))
+                feed = WorkerFeed(filler, ring, self.workers, depth, partial(Pool, *arguments))
             elif isinstance(maker, ShardMaker) and not moves and _suits_runs(maker, settings):
-                self.feed = GatherFeed(maker, ring, _RUN_SAMPLES // (settings.batch_size or 1) + 1)
-            host_feed = self.feed
+                feed = GatherFeed(maker, ring, _RUN_SAMPLES // (settings.batch_size or 1) + 1)
+            self.feed: Feed = feed
             mover = DeviceMover(backend, self.arena, stats) if backend else None
             if chosen := mover or (pin_for and PinnedMover(pin_for)):
                 stack.callback(chosen.close)
-                self.feed = MovingFeed(self.feed, chosen, stats)
-            stack.callback(host_feed.stop)
+                self.feed = MovingFeed(feed, chosen, stats)
+            stack.callback(feed.stop)
             self._resources = stack.pop_all()
 
     def close(self) -> None:

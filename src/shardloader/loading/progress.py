@@ -12,6 +12,10 @@ class Position(NamedTuple):
     finished: bool = False
     sampler_state: Any = None
 
+    def resumed(self) -> "Position":
+        """Where to go on from here."""
+        return Position(self.epoch + 1, sampler_state=self.sampler_state) if self.finished else self
+
 
 class Progress:
     def __init__(self) -> None:
@@ -22,14 +26,17 @@ class Progress:
         self._pass_complete = True
 
     def set_epoch(self, epoch: int) -> None:
-        kept = self._loaded if self._loaded and self._loaded.epoch == epoch else None
-        self.position = self.upcoming = kept or Position(epoch)
+        start = Position(epoch)
+        if self._loaded and self._loaded.epoch == epoch:
+            start = self._loaded
+        elif self._loaded and self._loaded.resumed().epoch == epoch:
+            start = self._loaded.resumed()
+        self.position = self.upcoming = start
         self._chosen = True
 
     def load(self, position: Position) -> None:
-        self.position = self.upcoming = self._loaded = position
-        if position.finished:
-            self.upcoming = Position(position.epoch + 1, sampler_state=position.sampler_state)
+        self.position = self._loaded = position
+        self.upcoming = position.resumed()
         self._chosen = True
 
     @property
@@ -37,11 +44,10 @@ class Progress:
         """Whether the next pass leaves an unfinished one behind, with no word from the user."""
         return not (self._pass_complete or self._chosen)
 
-    def begin_pass(self) -> Position:
-        start = self.position = self.upcoming
-        self.upcoming, self._loaded = Position(start.epoch + 1), None
+    def begin_pass(self) -> None:
+        self.position = self.upcoming
+        self.upcoming, self._loaded = Position(self.position.epoch + 1), None
         self._chosen = self._pass_complete = False
-        return start
 
     def advance(self, position: Position) -> None:
         if not self._chosen:  # A pass still running must not undo set_epoch or load_state_dict.

@@ -30,6 +30,11 @@ class Job(NamedTuple):
     rank: int
     spares: Any = ()  # Stand-ins, should every sample fail while ranks must stay in step.
 
+    @property
+    def key(self) -> int:
+        """Seeds the user code that runs for this batch."""
+        return mix(self.epoch_key, self.position, self.rank)
+
 
 class Step(NamedTuple):
     job: Job
@@ -86,10 +91,16 @@ class ComputedSchedule:
         for step, (position, indices, end) in enumerate(self._batches(plan, shares, count)):
             spares: Any = ()
             if plan.needs_spares:
-                following = position + len(indices) + np.arange(_SPARES)
+                # Spread over the epoch, since neighbours often share a damaged file.
+                following = position + np.arange(1, _SPARES) * max(shares.total // _SPARES, 1)
                 spares = self._indices(following, shares.total, key).tolist()
             after = Position(epoch, end, step == shares.steps - 1)
             yield Step(Job(indices, key, position, plan.rank, spares), after, step == count - 1)
+
+    def end(self, plan: Plan) -> Position:
+        """Where all ranks stand after the pass, also one that had no last batch."""
+        shares = self.shares(plan)
+        return Position(plan.start.epoch, shares.end(shares.steps - 1), True)
 
     def endless_steps(self, plan: Plan) -> Iterator[Step]:
         """This pass and those expected after it, so that prefetching never stalls between them."""
@@ -167,7 +178,7 @@ class SamplerSchedule:
     def _batches(self) -> Iterator[list[Any]]:
         if self.batch_size is None:
             return map(list, self.sampler)
-        return in_batches(self.sampler, self.batch_size, self.drop_last)
+        return _in_batches(self.sampler, self.batch_size, self.drop_last)
 
     def _state(self) -> Any:
         return copy.deepcopy(self.sampler.state_dict()) if self.is_stateful else None
@@ -197,7 +208,7 @@ class StreamSchedule:
 Schedule = ComputedSchedule | SamplerSchedule | StreamSchedule
 
 
-def in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+def _in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
     iterator = iter(items)
     while batch := list(itertools.islice(iterator, size)):
         if len(batch) == size or not drop_last:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping, MutableSequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,20 +44,22 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of nested containers, of the same types, with `function` applied to what they hold."""
-    if isinstance(value, str | bytes | bytearray):
+    if isinstance(value, str | bytes | bytearray | range):
         return value
-    if isinstance(value, torch.Tensor):
+    # Tensors, and the likes of PackedSequence, know best how to move themselves.
+    if not isinstance(value, Mapping) and (hasattr(value, "to") or hasattr(value, "pin_memory")):
         return function(value)
-    if isinstance(value, tuple):
-        items = [map_leaves(item, function) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, MutableMapping | MutableSequence):
         clone = copy.copy(value)
         for key, item in value.items() if isinstance(value, MutableMapping) else enumerate(value):
             if (mapped := map_leaves(item, function)) is not item:
                 clone[key] = mapped
         return clone
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not _moves_itself(value):
+    if isinstance(value, Mapping):
+        return _rebuilt(value, {key: map_leaves(item, function) for key, item in value.items()})
+    if isinstance(value, Sequence):
+        return _rebuilt(value, [map_leaves(item, function) for item in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(record, field.name, map_leaves(getattr(value, field.name), function))
@@ -65,5 +67,8 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def _moves_itself(value: object) -> bool:
-    return hasattr(value, "to") or hasattr(value, "pin_memory")
+def _rebuilt(original: Any, items: Any) -> Any:
+    try:
+        return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
+    except TypeError:
+        return items

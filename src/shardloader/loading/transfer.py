@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import torch
 
 from shardloader.loading import devices
-from shardloader.loading.feeds import Delivery, Feed
+from shardloader.loading.feeds import Delivery, HostFeed
 from shardloader.loading.schedule import Step
 from shardloader.loading.stats import Stats
 from shardloader.loading.tensors import is_ordinary, map_leaves
@@ -41,7 +41,7 @@ class Mover(Protocol):
 class MovingFeed:
     """A feed whose next batch is already on its way while the current one is in use."""
 
-    def __init__(self, feed: Feed, mover: Mover, stats: Stats) -> None:
+    def __init__(self, feed: HostFeed, mover: Mover, stats: Stats) -> None:
         self._feed, self._mover, self._stats = feed, mover, stats
         self._ahead: tuple[Delivery, Callable[[], Any] | None] | None = None
 
@@ -64,9 +64,6 @@ class MovingFeed:
             self._ahead = self._begin()
         return delivery
 
-    def ready(self) -> bool:
-        return self._ahead is not None
-
     def stop(self) -> None:
         self._drop()
         self._feed.stop()
@@ -80,7 +77,8 @@ class MovingFeed:
         if delivery is None or not delivery.made.samples:
             return delivery and (delivery, None)
         start = time.perf_counter()
-        finish = self._mover.begin(delivery.made.batch)
+        with torch.inference_mode(False):  # This batch may be the first of a pass that trains.
+            finish = self._mover.begin(delivery.made.batch)
         self._stats.transfer_seconds += time.perf_counter() - start
         return delivery._replace(made=delivery.made._replace(batch=None)), finish
 
@@ -180,7 +178,7 @@ class DeviceMover:
         self._stats.pinned = reason is None
         if reason is None:
             return
-        size = self._arena.slot_bytes
+        size = 1 << (self._arena.slot_bytes - 1).bit_length()  # As torch's allocator rounds it.
         count = min(STAGING_BUFFERS, self._arena.unused_limit // size)
         self._staging.extend(_Staging(self._backend.pinned_bytes(size)) for _ in range(count))
         self._stats.staging_bytes = count * size
@@ -226,21 +224,3 @@ def _staged(flight: _Flight, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     flight.staged_bytes = aligned(end)
     return flight.staging.memory[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-def arrive(
-    device: torch.device | None,
-    casts: Mapping[Any, torch.dtype],
-    transform: Callable[[Any], Any] | None,
-    batch: Any,
-) -> Any:
-    """What remains to do on the consumer's stream, where it is ordered with the model's work."""
-    if (
-        device
-    ):  # Whatever the side stream has not moved: all on MPS, or objects with their own to().
-        batch = map_leaves(batch, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf)
-    if isinstance(batch, tuple) and casts:
-        batch = tuple(item.to(casts[n]) if n in casts else item for n, item in enumerate(batch))
-    elif isinstance(batch, dict):
-        batch.update({name: batch[name].to(cast) for name, cast in casts.items() if name in batch})
-    return transform(batch) if transform else batch

@@ -114,9 +114,8 @@ class Arena:
     def close(self) -> None:
         """Give back all memory but the slots that are still lent. Those go with their last view."""
         self._collect()
-        if State.LEASED in self._slots.states:
-            for slot in self._slots.free:
-                advise(address_of(self._views[slot]), self.slot_bytes, "MADV_REMOVE")
+        for slot in self._slots.free:  # Unmapping is not enough: forked processes hold it too.
+            advise(address_of(self._views[slot]), self.slot_bytes, "MADV_REMOVE")
         self.memory, self._views = np.empty(0, np.uint8), []
         self.shared.close()
 

@@ -45,6 +45,10 @@ class Shares:
     def batches(self, rank: int) -> int:
         return self.steps - (bool(self._tail) and not self.positions(self.steps - 1, rank))
 
+    def samples(self, rank: int) -> int:
+        tail = (len(self.positions(step, rank)) for step in range(self.full_steps, self.steps))
+        return self.full_steps * self.batch_size + sum(tail)
+
     def end(self, step: int) -> int:
         """The count of positions that all ranks together have had after `step`."""
         full = min(step + 1, self.full_steps)

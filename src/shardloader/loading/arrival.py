@@ -1,0 +1,51 @@
+"""What is done to a batch on the consumer's stream, where it is ordered with the model's work."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from shardloader.loading.schedule import Job
+from shardloader.loading.seeding import Seeder
+from shardloader.loading.tensors import map_leaves
+from shardloader.sampling.order import mix
+
+
+class Arrival:
+    """`casts` is keyed by field name, or by place where batches are tuples."""
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        casts: Mapping[Any, torch.dtype],
+        transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self._device, self._casts, self._transform = device, casts, transform
+        self._seeder = Seeder(transform)
+
+    def __call__(self, batch: Any, job: Job) -> Any:
+        if self._device:  # What the side stream left: all on MPS, and objects with their own to().
+            batch = map_leaves(batch, self._move)
+        if self._casts:
+            batch = self._cast(batch)
+        if self._transform is None:
+            return batch
+        if job.indices is None:  # The jobs of an IterableDataset have no position to seed from.
+            return self._transform(batch)
+        with self._seeder.preserved():
+            self._seeder.seed(mix(job.key))
+            return self._transform(batch)
+
+    def _move(self, value: Any) -> Any:
+        return value.to(self._device) if hasattr(value, "to") else value
+
+    def _cast(self, batch: Any) -> Any:
+        casts = self._casts
+        if isinstance(batch, Mapping):
+            return {
+                **batch,
+                **{name: batch[name].to(casts[name]) for name in casts if name in batch},
+            }
+        if isinstance(batch, tuple | list) and all(isinstance(place, int) for place in casts):
+            return type(batch)(v.to(casts[n]) if n in casts else v for n, v in enumerate(batch))
+        raise TypeError("dtype= names fields, so the transform must return a dict of them.")
