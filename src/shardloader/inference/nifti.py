@@ -91,5 +91,6 @@ def _resample(volume: Array, to_stored: Array, extent: tuple[int, ...]) -> Array
     options = {"matrix": to_stored, "output_shape": extent}
     order = int(volume.dtype.kind in "fc")
     inside = transform(np.ones(volume.shape, np.uint8), order=0, mode="grid-constant", **options)
-    values = transform(volume, order=order, mode="nearest", **options)
-    return np.where(inside, values, volume.dtype.type(0))
+    values: Array = transform(volume, order=order, mode="nearest", **options)
+    values[inside == 0] = 0
+    return values
