@@ -84,10 +84,11 @@ def run(effort):
         )
 
     workloads = {name: workload.scaled(effort.scale) for name, workload in WORKLOADS.items()}
+    workloads["volumes"] = workloads["volumes"].scaled(4)  # Or starting up would be half the time.
     trials = {name: (cold_epoch, *arguments(workload)) for name, workload in workloads.items()}
     trials["sequential read of the volumes"] = (sequential, workloads["volumes"].shards())
-    for name, factor in (("volumes", 4), ("images", 1)):
-        large = workloads[name].scaled(factor)
+    for name in ("volumes", "images"):
+        large = workloads[name]
         size = f"{large.length * large.sample_bytes / 1e9:.1f} GB"
         label = f"{size} of {name} in a {MEMORY_ALLOWED >> 20} MiB cgroup"
         trials[label] = (limited_epoch, *arguments(large))

@@ -10,8 +10,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Effort:
-    seconds: float = 1.5
-    repeats: int = 5
+    seconds: float = 1.0
+    repeats: int = 3
     scale: float = 1.0  # Of the datasets' sizes.
 
 
@@ -19,8 +19,12 @@ def isolated(function, *arguments):
     """Call in a new interpreter, so that no run inherits another's heap, threads or imports."""
     context = multiprocessing.get_context("spawn")
     method = multiprocessing.get_start_method()  # A spawned child would spawn its workers too.
-    with ProcessPoolExecutor(1, context, multiprocessing.set_start_method, (method, True)) as pool:
+    with ProcessPoolExecutor(1, context, _use_start_method, (method,)) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _use_start_method(method):
+    multiprocessing.set_start_method(method, force=True)
 
 
 def interleaved(trials, repeats):

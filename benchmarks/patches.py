@@ -128,7 +128,7 @@ def run(effort):
         calls = [(trial, make, path, workers, effort.seconds, *options) for workers in PROCESSES]
         best = max(calls, key=lambda call: isolated(*call)["rate"])
         trials[f"{name}, {best[3]} workers"] = best
-    results = interleaved(trials, min(effort.repeats, 3))
+    results = interleaved(trials, effort.repeats)
     return results | interleaved({"ShardLoader, cold": (cold, root / "shards")}, effort.repeats)
 
 

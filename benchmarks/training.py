@@ -2,52 +2,63 @@
 
 import time
 
+import numpy as np
+from torch.utils.data import Subset
+
 from benchmarks.harness import interleaved, median, table, touch
 from benchmarks.workloads import WORKLOADS, warm
-from shardloader import ShardLoader
+from shardloader import ShardDataset, ShardLoader
 from shardloader.bench import meter
 
-STEP_SECONDS = {"volumes": 0.05, "images": 0.02, "small": 0.01}
+STEPS_MS = (20, 100)
+BATCHES_IN_AN_EPOCH = 12  # Few, so that ends of epochs weigh heavily.
 
 
-def trial(workload, epochs):
-    path, step = workload.shards(), STEP_SECONDS[workload.name]
-    warm(path)
+def share_waiting(workload, step_seconds):
+    count = min(BATCHES_IN_AN_EPOCH * workload.batch_size, workload.length)
+    part = Subset(
+        ShardDataset(workload.shards()),
+        np.random.default_rng(0).permutation(workload.length)[:count],
+    )
+    with ShardLoader(part, workload.batch_size, shuffle=True) as loader:
+        batches = meter.endless(loader)
+        meter.measure_speed(batches, touch, 0.1)
+        start, stepping = time.perf_counter(), 0.0
+        for _ in range(3 * BATCHES_IN_AN_EPOCH):
+            began = time.perf_counter()
+            time.sleep(step_seconds)  # The host waits for a GPU.
+            stepping += time.perf_counter() - began
+            touch(next(batches))
+        return 1 - stepping / (time.perf_counter() - start)
+
+
+def trial(workload):
+    warm(path := workload.shards())
     start = time.perf_counter()
-    loader = ShardLoader(path, workload.batch_size, shuffle=True)
-    batches = meter.endless(loader)
-    touch(next(batches))
-    first_batch, start, stepping = time.perf_counter() - start, time.perf_counter(), 0.0
-    for _ in range(max(int(epochs * len(loader)), 2)):
-        began = time.perf_counter()
-        time.sleep(step)  # The host waits for a GPU.
-        stepping += time.perf_counter() - began
-        touch(next(batches))
-    waiting = 1 - stepping / (time.perf_counter() - start)
-    loader.close()
-    loader, memory = ShardLoader(path, workload.batch_size, shuffle=True), []
-    for _ in range(10):
-        sum(map(touch, loader))
-        memory.append(meter.memory_now().unreclaimable)
-    return {"first_batch": first_batch, "waiting": waiting, "first": memory[0], "tenth": memory[-1]}
+    with ShardLoader(path, workload.batch_size, shuffle=True) as loader:
+        touch(next(iter(loader)))
+        first_batch, memory = time.perf_counter() - start, []
+        for _ in range(10):
+            sum(map(touch, loader))
+            memory.append(meter.memory_now().unreclaimable)
+    waiting = {f"waiting_{step}": share_waiting(workload, step / 1000) for step in STEPS_MS}
+    return {"first_batch": first_batch, "first": memory[0], "tenth": memory[-1], **waiting}
 
 
 def run(effort):
-    epochs = {"volumes": 3.1, "images": 2.1, "small": 1.1}
-    trials = {n: (trial, w.scaled(effort.scale), epochs[n]) for n, w in WORKLOADS.items()}
-    return interleaved(trials, min(effort.repeats, 3))
+    trials = {name: (trial, workload.scaled(effort.scale)) for name, workload in WORKLOADS.items()}
+    return interleaved(trials, effort.repeats)
 
 
 def report(results):
-    titles = ["workload", "open and first batch", "step", "waiting", "memory, epoch 1", "epoch 10"]
+    waits = [f"waiting, {step} ms steps" for step in STEPS_MS]
     rows = [
         [
             name,
             f"{median(one['first_batch']):.3f} s",
-            f"{STEP_SECONDS[name] * 1000:.0f} ms",
-            f"{median(one['waiting']):.2%}",
+            *(f"{median(one[f'waiting_{step}']):.2%}" for step in STEPS_MS),
             *(f"{median(one[epoch]) / 1e6:.0f} MB" for epoch in ("first", "tenth")),
         ]
         for name, one in results.items()
     ]
-    return table(titles, rows)
+    return table(["workload", "open and first batch", *waits, "memory, epoch 1", "epoch 10"], rows)
