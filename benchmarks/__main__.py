@@ -19,11 +19,16 @@ def main():
     parser.add_argument("--seconds", type=float, default=Effort.seconds, help="of each timing")
     parser.add_argument("--repeats", type=int, default=Effort.repeats)
     parser.add_argument("--scale", type=float, default=Effort.scale, help="of the datasets")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=Effort.workloads, default=Effort.workloads
+    )
     parser.add_argument("--output", type=Path, default=DATA, help="folder for JSON and chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
-    effort = Effort(arguments.seconds, arguments.repeats, arguments.scale)
+    effort = Effort(
+        arguments.seconds, arguments.repeats, arguments.scale, tuple(arguments.workloads)
+    )
     arguments.output.mkdir(parents=True, exist_ok=True)
     machine = {"cores": usable_cores(), "system": platform.system(), **vars(effort)}
     for name in arguments.suites or SUITES:

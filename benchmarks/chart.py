@@ -14,9 +14,9 @@ def draw(results, path):
     from matplotlib import pyplot
 
     figure, panels = pyplot.subplots(
-        1, len(results), figsize=(11, 2.9), sharey=True, layout="constrained"
+        1, len(results), squeeze=False, figsize=(11, 2.9), sharey=True, layout="constrained"
     )
-    for panel, (label, runs) in zip(panels, results.items(), strict=True):
+    for panel, (label, runs) in zip(panels[0], results.items(), strict=True):
         rates = [median(runs[name]["touch"]) if name in runs else 0 for name in SHOWN]
         colours = ["#1f6feb" if name == DEFAULT else "#aab2bb" for name in SHOWN]
         bars = panel.barh(SHOWN, rates, color=colours)
@@ -26,5 +26,5 @@ def draw(results, path):
         panel.set(xticks=[], xlim=(0, 1.35 * max(rates)), xlabel="samples per second")
         panel.spines[["top", "right", "bottom"]].set_visible(False)
         panel.tick_params(length=0)
-    panels[0].invert_yaxis()
+    panels[0, 0].invert_yaxis()
     figure.savefig(path, dpi=110, metadata={"Software": None})

@@ -107,8 +107,8 @@ def limit(workload, seconds, batches):
 
 def run(effort):
     results = {}
-    for label, full in WORKLOADS.items():
-        workload, trials = full.scaled(effort.scale), {}
+    for label in effort.workloads:
+        workload, trials = WORKLOADS[label].scaled(effort.scale), {}
         for name, contender in CONTENDERS.items():
             if contender.installed and label in (contender.only or WORKLOADS):
                 workers = isolated(tune, name, workload, effort.seconds)

@@ -13,6 +13,7 @@ class Effort:
     seconds: float = 1.0
     repeats: int = 3
     scale: float = 1.0  # Of the datasets' sizes.
+    workloads: tuple[str, ...] = ("volumes", "images", "small")  # Of the field suite.
 
 
 def isolated(function, *arguments):

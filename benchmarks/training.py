@@ -45,9 +45,22 @@ def trial(workload):
     return {"first_batch": first_batch, "first": memory[0], "tenth": memory[-1], **waiting}
 
 
+def billion():
+    """Seconds for the last of 1,024 ranks to get its first batch, and to resume near the end."""
+    seconds, state = {}, None
+    for name in ("first_batch", "resume"):
+        start = time.perf_counter()
+        loader = ShardLoader(range(10**9), 256, shuffle=True, rank=1023, world_size=1024)
+        if state:
+            loader.load_state_dict({**state, "delivered": 999_000_000})
+        next(iter(loader))
+        seconds[name], state = time.perf_counter() - start, loader.state_dict()
+    return seconds
+
+
 def run(effort):
     trials = {name: (trial, workload.scaled(effort.scale)) for name, workload in WORKLOADS.items()}
-    return interleaved(trials, effort.repeats)
+    return interleaved(trials | {"billion": (billion,)}, effort.repeats)
 
 
 def report(results):
@@ -60,5 +73,11 @@ def report(results):
             *(f"{median(one[epoch]) / 1e6:.0f} MB" for epoch in ("first", "tenth")),
         ]
         for name, one in results.items()
+        if name in WORKLOADS
     ]
-    return table(["workload", "open and first batch", *waits, "memory, epoch 1", "epoch 10"], rows)
+    first, resume = (median(values) * 1000 for values in results["billion"].values())
+    titles = ["workload", "open and first batch", *waits, "memory, epoch 1", "epoch 10"]
+    return (
+        f"{table(titles, rows)}\nRank 1,023 of 1,024, over a billion samples, gets its first batch "
+        f"in {first:.0f} ms and resumes in {resume:.0f} ms.\n"
+    )

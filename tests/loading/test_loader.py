@@ -105,27 +105,36 @@ def test_the_next_epoch_is_under_way_before_it_is_asked_for(shards):
 
 
 @pytest.mark.parametrize("as_tuple", [False, True])
-def test_tiny_batches_gathered_in_runs_equal_those_from_workers(tmp_path, as_tuple):
+def test_tiny_batches_made_in_runs_equal_those_made_one_by_one(tmp_path, as_tuple):
     samples = [
         {"key": str(i), "x": np.full((2, 3), i, "u2"), "y": i, "z": i / 7} for i in range(300)
     ]
     folder = write_shards(tmp_path / "s", samples, per_shard=70)
     dataset = ShardDataset(folder, dtype={"z": torch.bfloat16}, as_tuple=as_tuple)
 
-    def epochs(workers):
-        loader = ShardLoader(Subset(dataset, range(5, 300)), 64, True, num_workers=workers, seed=0)
-        return [batch for _ in range(9) for batch in loader]
+    def epochs(**options):
+        loader = ShardLoader(Subset(dataset, range(5, 300)), 64, True, seed=0, **options)
+        peeked = next(iter(loader))
+        batches = [peeked, *(batch for _ in range(9) for batch in loader)]
+        assert loader.stats().copied == loader.stats().batches == 46
+        return batches
 
-    assert_same(epochs(None), epochs(1))
+    one_by_one = epochs(num_workers=1, slot_size="1MB")
+    assert_same(epochs(), one_by_one)
+    assert_same(epochs(num_workers=2), one_by_one)
 
 
-def test_a_damaged_sample_among_tiny_batches_can_be_skipped(tmp_path):
+@workers
+def test_a_damaged_sample_among_tiny_batches_can_be_skipped(tmp_path, workers):
     folder = numbered_shards(tmp_path / "s", width=2)
     path = folder / "00001.arrow"
     path.write_bytes(path.read_bytes().replace(b"case17", b"\xffase17"))
-    assert checked_labels(ShardLoader(folder, 4, on_error="skip")) == [*range(17), *range(18, 40)]
+    assert checked_labels(ShardLoader(folder, 4, num_workers=workers, on_error="skip")) == [
+        *range(17),
+        *range(18, 40),
+    ]
     with pytest.raises(FormatError, match=r"(?s)00001\.arrow.*sample 17"):
-        list(ShardLoader(folder, 4))
+        list(ShardLoader(folder, 4, num_workers=workers))
 
 
 def test_a_users_sampler_is_not_touched_before_its_pass(shards):

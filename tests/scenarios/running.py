@@ -74,5 +74,6 @@ def assert_all_end(processes):
 
 
 def workers_of(loader):
-    pool = loader._runner.pipeline.feed._pool
+    feed = loader._runner.pipeline.feed
+    pool = getattr(feed, "_feed", feed)._pool
     return [psutil.Process(worker.process.pid) for worker in pool._workers.values()]

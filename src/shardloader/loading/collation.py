@@ -81,7 +81,7 @@ class Padding:
     def place(self, name: str, out: Array | torch.Tensor, sample: Array | torch.Tensor) -> None:
         """Copy `sample` to the near corner of `out`, and write padding to the rest only."""
         corner = tuple(slice(size) for size in sample.shape)
-        out[corner] = sample  # type: ignore[assignment]
+        _copy(out[(*corner, ...)], sample)
         for axis, size in enumerate(sample.shape):
             if size < out.shape[axis]:
                 out[(*corner[:axis], slice(size, None))] = self.value(name)
@@ -114,6 +114,14 @@ class Padding:
         for row, tensor in zip(out, tensors, strict=True):
             self.place(name, row, tensor)
         return out
+
+
+def _copy(out: Any, sample: Any) -> None:
+    strided = isinstance(sample, np.ndarray) and not sample.flags.c_contiguous
+    if strided and sample.dtype == out.dtype and sample.strides[-1] == sample.itemsize:
+        row = f"V{sample.shape[-1] * sample.itemsize}"  # As one item, a row costs a third less.
+        out, sample = out.view(row), sample.view(row)
+    out[...] = sample
 
 
 def shapes_tensor(shapes: Sequence[tuple[int, ...]], room: Room) -> torch.Tensor:

@@ -8,17 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from shardloader.errors import FormatError
 from shardloader.loading.failures import Failure
 from shardloader.loading.filler import BatchFiller
 from shardloader.loading.makers import Made, Maker
 from shardloader.loading.packing import unpack
 from shardloader.loading.schedule import Step
 from shardloader.loading.seeding import Seeder
-from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.ring.arena import Arena
 from shardloader.ring.layout import SMALL_BYTES, Room
@@ -122,36 +119,6 @@ class LocalFeed:
     def stop(self) -> None:
         self._steps = iter(())
         self._ring.arena.release_unlent()
-
-
-class GatherFeed(LocalFeed):
-    """For tiny batches, whose cost lies in finding the samples: finds a run of them at once."""
-
-    def __init__(self, maker: ShardMaker, ring: Ring, run_length: int) -> None:
-        super().__init__(maker, ring)
-        self._make_run, self._run_length = maker.make_run, run_length
-        self._run: Iterator[tuple[Step, Any]] = iter(())
-
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
-        self._steps, self._run = steps, iter(())
-
-    def take(self) -> Delivery | None:
-        start, stats = time.perf_counter(), self._ring.stats
-        if (found := next(self._run, None)) is None:
-            steps = list(islice(self._steps, self._run_length))
-            if not steps:
-                return None
-            try:
-                self._run = zip(steps, self._make_run([step.job for step in steps]), strict=True)
-            except FormatError:  # Go one batch at a time, which finds the damaged sample.
-                self._run = ((step, None) for step in steps)
-            found = next(self._run)
-        step, batch = found
-        if batch is None:
-            return self._make(step)
-        stats.copied += 1
-        stats.read_seconds += time.perf_counter() - start
-        return Delivery(step, Made(batch, len(step.job.indices)))
 
 
 class _Ticket(NamedTuple):

@@ -98,7 +98,7 @@ class StreamMaker(Maker):
 class MapMaker(Maker):
     def __init__(self, dataset: Any, collate_fn: Collate | None, batched: bool, skip: bool) -> None:
         super().__init__(dataset, collate_fn, batched)
-        self._skip = skip
+        self.skips = skip
         self._transform_seconds = 0.0
 
     def make(self, job: Job, room: Room) -> Made:
@@ -164,7 +164,7 @@ class MapMaker(Maker):
         return (many(good) if good else []), len(good)
 
     def _fail(self, error: Exception, indices: list[Any], skipped: list[str]) -> None:
-        if not self._skip:
+        if not self.skips:
             raise _noted(error, f"while loading {self._name(indices)}")
         skipped += [f"{self._name([i])}: {type(error).__name__}: {error}" for i in indices]
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from shardloader.loading import devices, ranks
-from shardloader.loading.feeds import Feed, GatherFeed, HostFeed, LocalFeed, Ring, WorkerFeed
+from shardloader.loading.feeds import Feed, HostFeed, LocalFeed, Ring, WorkerFeed
 from shardloader.loading.filler import BatchFiller
 from shardloader.loading.makers import Maker
+from shardloader.loading.runs import GatherFeed, SplittingFeed
 from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.loading.transfer import STAGING_BUFFERS, DeviceMover, MovingFeed, PinnedMover
@@ -23,7 +24,7 @@ from shardloader.ring.arena import Arena
 from shardloader.workers.pool import Pool
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
-_RUN_SAMPLES = 2048
+_RUN_BATCHES = 16
 _MAX_COPYING_WORKERS = 8  # Plain copies fill the memory bus well before this.
 _MAX_WORKERS = 16
 _HELD_BY_CONSUMER = 2  # A for loop still holds one batch while it asks for the next.
@@ -72,6 +73,7 @@ class Pipeline:
         pin_for = devices.pinning_device() if settings.pin_memory and not backend else None
         self.device = backend.device if backend else settings.device
         moves = bool(backend or pin_for)
+        run_length = 1 if moves else _run_length(maker, settings, self.workers)
         with ExitStack() as stack:
             self.arena = Arena(
                 wanted_slots=max(depth, moves) + _HELD_BY_CONSUMER,
@@ -82,8 +84,10 @@ class Pipeline:
             )
             stack.callback(self.arena.close)
             if nbytes := settings.slot_size or _exact_batch_bytes(maker, settings):
-                self.arena.reserve(nbytes)
-            ring = Ring(self.arena, stats, settings.batch_size, _headroom(maker), moves)
+                self.arena.reserve(nbytes * (run_length if self.workers else 1))
+            splits = run_length > 1 and self.workers
+            counts = Stats() if splits else stats  # The workers' feed would count runs.
+            ring = Ring(self.arena, counts, settings.batch_size, _headroom(maker), moves)
             feed: HostFeed = LocalFeed(maker, ring)
             if self.workers:
                 filler = BatchFiller(maker, settings.worker_init_fn, moves)
@@ -91,9 +95,9 @@ class Pipeline:
                 context = settings.multiprocessing_context or multiprocessing
                 arguments = (filler, self.arena, self.workers, context, settings.timeout, restart)
                 feed = WorkerFeed(filler, ring, self.workers, depth, partial(Pool, *arguments))
-            elif isinstance(maker, ShardMaker) and not moves and _suits_runs(maker, settings):
-                feed = GatherFeed(maker, ring, _RUN_SAMPLES // (settings.batch_size or 1) + 1)
-            self.feed: Feed = feed
+            elif run_length > 1 and isinstance(maker, ShardMaker):
+                feed = GatherFeed(maker, ring, run_length)
+            self.feed: Feed = SplittingFeed(feed, run_length, counts, stats) if splits else feed
             mover = DeviceMover(backend, self.arena, stats) if backend else None
             if chosen := mover or (pin_for and PinnedMover(pin_for)):
                 stack.callback(chosen.close)
@@ -123,9 +127,15 @@ def _is_tiny(maker: Maker, settings: Settings) -> bool:
     return nbytes is not None and nbytes <= _TINY_BATCH_BYTES
 
 
-def _suits_runs(maker: ShardMaker, settings: Settings) -> bool:
-    """Not under a user's sampler, which may depend on the batches before."""
-    return settings.own_order and maker.can_make_runs and _is_tiny(maker, settings)
+def _run_length(maker: Maker, settings: Settings, workers: int) -> int:
+    """How many tiny batches to handle at once. A user's sampler is never run that far ahead."""
+    tiny = settings.own_order and _is_tiny(maker, settings)
+    if not (tiny and isinstance(maker, ShardMaker) and maker.can_make_runs):
+        return 1
+    # A run in a slot needs a larger one, and could not be split if samples were left out.
+    if workers and (settings.memory_limit or settings.slot_size or maker.skips):
+        return 1
+    return _RUN_BATCHES
 
 
 def _headroom(maker: Maker) -> float:
