@@ -80,7 +80,7 @@ class Padding:
 
     def place(self, name: str, out: Array | torch.Tensor, sample: Array | torch.Tensor) -> None:
         """Copy `sample` to the near corner of `out`, and write padding to the rest only."""
-        corner = tuple(slice(size) for size in sample.shape)
+        corner: Any = tuple(slice(size) for size in sample.shape)
         _copy(out[(*corner, ...)], sample)
         for axis, size in enumerate(sample.shape):
             if size < out.shape[axis]:
