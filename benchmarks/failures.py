@@ -56,12 +56,19 @@ def few_descriptors(kind):
 
 def file_system_strategy(kind):
     torch.multiprocessing.set_sharing_strategy("file_system")
-    before = set(os.listdir("/dev/shm"))
+    before = shared_things()
     kept = list(kind(Rows(64, 1024), 4, num_workers=2))
-    segments = set(os.listdir("/dev/shm")) - before
-    ours = (p for p in psutil.process_iter() if p.is_running() and os.getsid(p.pid) == os.getsid(0))
-    managers = sum("torch_shm" in process.name() for process in ours)
-    return f"{delivered(kept)}; {managers} managers, {len(segments)} segments"
+    managers, segments = (
+        len(now - then) for now, then in zip(shared_things(), before, strict=True)
+    )
+    return f"{delivered(kept)}; new managers: {managers}, segments: {segments}"
+
+
+def shared_things():
+    named = psutil.process_iter(["name"])
+    return {p.pid for p in named if "torch_shm" in (p.info["name"] or "")}, set(
+        os.listdir("/dev/shm")
+    )
 
 
 def kept_batches(kind):
@@ -147,7 +154,9 @@ def play(name, loader):
     try:
         return SCENARIOS[name][0](LOADERS[loader])
     except Exception as error:
-        text = " ".join(str(error).split())
+        lines = str(error).strip().splitlines()
+        # The stock loader puts the cause below the worker's traceback, and ShardLoader above.
+        text = lines[-1] if lines[0].startswith("Caught") else " ".join(lines[:2])
         return f"`{type(error).__name__}: {text[:150]}{'...' if len(text) > 150 else ''}`"
 
 
