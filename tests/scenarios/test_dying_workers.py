@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from shardloader import ShardDataset, ShardLoader, WorkerError
 from shardloader.workers import postmortem
 from tests.builders import Numbered, assert_same
-from tests.scenarios.running import posix_only, workers_of
+from tests.scenarios.running import posix_only, run, workers_of
 
 
 def decode_natively(sample):
@@ -68,6 +68,21 @@ def test_a_worker_that_keeps_crashing_names_signal_samples_and_stack(source):
     cause = "SIGSEGV.*not a lack of memory" if sys.platform != "win32" else ""
     with pytest.raises(WorkerError, match=rf"(?s){cause}.*samples \[12, 13\].*in decode_natively"):
         list(loader)
+
+
+@posix_only
+def test_the_stack_is_reported_after_a_framework_has_reset_signal_handlers(shards, tmp_path):
+    body = """
+        import faulthandler
+        from tests.scenarios.test_dying_workers import decode_natively
+        faulthandler.enable()
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        try:
+            list(ShardLoader(source, 2, num_workers=1, transform=decode_natively))
+        except RuntimeError as error:
+            say(error)
+    """
+    assert "in decode_natively" in run(body, shards, tmp_path)
 
 
 @posix_only

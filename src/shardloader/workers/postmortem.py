@@ -61,9 +61,12 @@ class StackLog:
             self._fd = duplicate.detach()
 
         def install(self) -> None:
+            # Inherited, it may count as enabled with its handlers gone: Lightning resets them.
+            faulthandler.disable()
             faulthandler.enable(self._fd)
-            # Harmless by default and unused by schedulers, unlike SIGUSR1 and SIGUSR2.
-            faulthandler.register(signal.SIGURG, self._fd)
+            # Harmless by default and unused by schedulers, unlike SIGUSR1 and SIGUSR2. It goes to
+            # the main thread, and the stacks of threads that keep running cannot be read safely.
+            faulthandler.register(signal.SIGURG, self._fd, all_threads=False)
 
         def watch(self, timeout: float) -> None:
             """Nothing to prepare: `ask` sends a signal."""
