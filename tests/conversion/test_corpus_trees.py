@@ -22,7 +22,7 @@ CASES = json.loads((CORPUS / "expected.json").read_text())["cases"]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_case_converts_or_is_refused_by_name_as_expected(name, tmp_path):
+def test_each_case_converts_or_is_refused_by_name_as_expected(name, tmp_path, caplog):
     if extra := EXTRAS.get(name.partition("_")[0]):
         pytest.importorskip(extra)
     case, root = CASES[name], CORPUS / name
@@ -30,7 +30,7 @@ def test_each_case_converts_or_is_refused_by_name_as_expected(name, tmp_path):
     if bad := doubtful + [file["path"] for file in case["bad_files"]]:
         with pytest.raises(SourceError) as error:
             convert(root, tmp_path / "out")
-        assert all(str(root / path) in str(error.value) for path in bad)
+        assert all(str(root / path) in str(error.value) + caplog.text for path in bad)
     wanted = [volume for volume in case["volumes"] if volume["outcome"] == "convert"]
     if bad and not wanted:
         return

@@ -61,6 +61,8 @@ def assert_made_of(sample, *images, mask=None):
         ),
         ("fold_0/ad/a fold_1/cn/b", {"fold_0/ad/a": "ad", "fold_1/cn/b": "cn"}),
         ("subset0/a subset0/b subset1/c subset1/d", {}),
+        ("images_001/a images_001/b images_002/c images_002/d", {}),
+        ("CS_4941/CS_4941_1 CS_4941/CS_4941_2 DU_5849/DU_5849_1 DU_5849/DU_5849_2", {}),
         ("t1/a t2/a", {}),
         ("10004/21057 10004/51033 19/14374 26/333", {}),
         ("a b", {}),
@@ -112,6 +114,13 @@ def test_a_file_outside_the_class_folders_gets_no_invented_label(run, caplog):
 def test_a_class_that_is_named_like_a_split_warns(run, caplog):
     assert run("train/a extra/b").classes == ["extra", "train"]
     assert "train is named like a split" in caplog.text
+
+
+def test_doubtful_classes_warn(run, caplog):
+    run("alice/scan bob/scan carol/scan")
+    assert "classes of one sample each" in caplog.text
+    run("JPEGImages/a SegmentationClass/a")
+    assert "Named like masks" in caplog.text
 
 
 def test_modality_folders_are_not_classes_and_a_case_stays_in_one_split(run, caplog):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from shardloader.conversion.pool import Pool
-from shardloader.conversion.report import progress
+from shardloader.conversion.report import progress, warn
 from shardloader.conversion.tasks import Attempt
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Found, Header, Item, find_items, read_header, read_tags
 from shardloader.sources.formats.item import name_under
 from shardloader.sources.formats.signatures import extension_of
+from shardloader.sources.listing import some
 from shardloader.sources.walk import walk
 
 Question = TypeVar("Question")
@@ -65,11 +67,42 @@ def survey(
         for path, reason in found.problems:
             item = Item("unreadable", name_under(root, path, extension_of(path)), path, (path,))
             result.probes[item] = f"{path} {reason}"
+    _place_localizers(result, [f.localizers for f in findings if isinstance(f, Found)])
+    warn(_scattered_series(result.items))
     probes = _ask_all(pool, partial(_probe, max_bytes, tags), result.items, "planning", "files")
     for item, probe in zip(result.items, probes, strict=True):
         result.probes[item] = crash_message(item.path, probe) if isinstance(probe, Crash) else probe
     result.items = sorted(result.probes, key=lambda item: (item.name, item.path.name))
     return result
+
+
+def _place_localizers(result: Survey, by_folder: Sequence[Sequence[Item]]) -> None:
+    """They come with every scanner export, and are the data only where there is nothing else."""
+    everything = [item for items in by_folder for item in items]
+    if not result.items:
+        result.items = everything
+        return
+    result.ignored += [(item.path, "a DICOM localizer or projection") for item in everything]
+    warn(
+        f"{items[0].path.parent}: left out {some((item.path.name for item in items), 5)}. "
+        "Localizers and projections become samples only in a tree that holds nothing else."
+        for items in by_folder
+        if items
+    )
+
+
+def _scattered_series(items: Sequence[Item]) -> list[str]:
+    """Some exports start a new folder every so many files, in the middle of a series."""
+    folders = defaultdict(set)
+    for item in items:
+        if item.series:
+            folders[item.series].add(item.files[0].parent)
+    return [
+        f"{some(sorted(shared), 3)} hold slices of one DICOM series, and each gives its own "
+        "sample. If they are parts of one volume, move them into one folder."
+        for shared in folders.values()
+        if len(shared) > 1
+    ]
 
 
 class Crash(str):

@@ -121,11 +121,9 @@ def test_localizers_reports_and_segmentations_are_set_aside(tmp_path):
     del report.Rows, report.PixelData
     save(tmp_path / "report.dcm", report)
     assert load(tmp_path)[0].shape == (1, 6, 4, 2)
-    assert {path.name for path, _ in found_in(tmp_path).ignored} == {
-        "scout",
-        "seg.dcm",
-        "report.dcm",
-    }
+    found = found_in(tmp_path)
+    assert {path.name for path, _ in found.ignored} == {"seg.dcm", "report.dcm"}
+    assert [item.name for item in found.localizers] == ["scout"]
 
 
 def test_radiographs_stand_alone_and_say_what_they_lack(tmp_path):

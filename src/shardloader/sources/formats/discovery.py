@@ -116,6 +116,7 @@ def _add_series(found: Found, root: Path, files: list[Path]) -> None:
 
         series = group_series(root, files)
     found.items += series.items
+    found.localizers += series.localizers
     found.ignored += series.ignored
     found.problems += series.problems
 

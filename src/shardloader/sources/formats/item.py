@@ -26,6 +26,8 @@ class Item:
     path: Path  # What messages name: the file, or the series' folder.
     files: tuple[Path, ...]  # Every file that is read; a header comes before its data.
     subject: str | None = None  # A hash of the DICOM patient id.
+    study: str | None = None  # A hash of that and the study's UID.
+    series: str | None = None  # For a stack of slices, a hash of those and the series' UID.
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Found:
     """A folder's files, sorted out. The text beside a path is the reason, without the path."""
 
     items: list[Item] = field(default_factory=list)
+    localizers: list[Item] = field(default_factory=list)  # One for each file.
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     problems: list[tuple[Path, str]] = field(default_factory=list)
 

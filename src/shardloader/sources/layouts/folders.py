@@ -14,7 +14,9 @@ from shardloader.sources.listing import some
 _NUMBERED_SUBJECT = re.compile(r"(?:p|pt|s|id)[-_]?\d\d+", re.I)
 _NUMBERED_CLASS = re.compile(r"\d{1,2}|n\d{8}|(?:class|label|grade|stage|type|group|c).?\d+", re.I)
 # Only a lower-case pt: pT1 and pT2 are tumour stages.
-_PART = re.compile(r"(?:^|[-_. ])(?:(?i:part|batch|chunk|dis[ck]|fold|subset)|pt)[-_ ]?\d+$")
+_PART = re.compile(
+    r"(?:^|[-_. ])(?:(?i:part|batch|chunk|dis[ck]|fold|subset)|pt)[-_ ]?\d+$|^images[-_]\d+$"
+)
 
 
 def one_case_per_item(items: Sequence[Item]) -> Layout:
@@ -70,7 +72,8 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
     for case in layout.cases:
         splits[case.split].append(case)
     undivided = []
-    for cases in splits.values():
+    classes: set[str] = set()
+    for cases in sorted(splits.values(), key=len, reverse=True):
         depth = _dividing_depth(cases)
         if depth is None:
             undivided += cases
@@ -79,12 +82,14 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
         for case in cases:
             if len(case.folders) > depth:
                 groups[case.folders[depth]].append(case)
-        if not insist and _are_subjects(groups):
-            layout.warnings.append(_no_labels(groups, "subjects"))
+        # A small split is poor evidence, so it follows a larger one.
+        settled = insist or classes.issuperset(groups)
+        if not settled and (kind := _owners(groups)):
+            layout.warnings.append(_no_labels(groups, kind))
             for name, members in groups.items():
                 for case in members:
                     case.subjects.append(name)
-        elif not insist and _are_modalities(groups):
+        elif not settled and _are_modalities(groups):
             layout.warnings.append(
                 f"{_no_labels(groups, 'modalities of the same cases')} Each file is a sample; "
                 "to choose or stack modalities, pass --field."
@@ -93,11 +98,17 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
                 case.subjects.append(_own_id(case))
         else:
             _label(groups, depth)
-    classes = {case.label for case in layout.cases}
+            classes.update(groups)
+    classes.update(str(case.label) for case in layout.cases if case.label is not None)
     for case in undivided:  # A small split may hold only one of the classes.
         if named := [folder for folder in case.folders if folder in classes or insist]:
             case.label = named[-1]
-    if not insist and (odd := sorted(filter(words.is_split_word, map(str, classes)))):
+    if not insist and 2 < len(classes) == sum(case.label is not None for case in layout.cases):
+        layout.warnings.append(
+            f"The folders {some(sorted(classes), 3)} became classes of one sample each. If they "
+            "are subjects, pass --layout files."
+        )
+    if not insist and (odd := sorted(filter(words.is_split_word, classes))):
         layout.warnings.append(
             f"The folder {odd[0]} is named like a split, but became a class. If it is a split, "
             "pass --field with {split} in the pattern."
@@ -137,6 +148,26 @@ def _dividing_depth(cases: Sequence[Case]) -> int | None:
     return None
 
 
+def _owners(groups: dict[str, list[Case]]) -> str | None:
+    """What the folders stand for, if each seems to hold one person's scans."""
+    if _are_subjects(groups):
+        return "subjects"
+    studies = [{case.first.study for case in cases} for cases in groups.values()]
+    if _one_each(studies) and len(set().union(*studies)) == 1:
+        return "the series of one DICOM study"
+    if all(len(cases) == 1 for cases in groups.values()):
+        return None  # A small sample of a dataset with classes looks the same.
+    patients = [{case.first.subject for case in cases} for cases in groups.values()]
+    if _one_each(patients) and len(set().union(*patients)) == len(groups):
+        return "subjects"
+    # One patient id throughout may be an anonymiser's, but then a class holds several studies.
+    return "DICOM studies" if _one_each(studies) else None
+
+
+def _one_each(ids: Sequence[set[str | None]]) -> bool:
+    return all(len(found) == 1 and None not in found for found in ids)
+
+
 def _are_subjects(groups: dict[str, list[Case]]) -> bool:
     if all(words.subject_in(name) or _NUMBERED_SUBJECT.fullmatch(name) for name in groups):
         return True
@@ -148,10 +179,12 @@ def _are_subjects(groups: dict[str, list[Case]]) -> bool:
         return True
     long_numbers = 2 * sum(bool(re.search(r"\d{3}", name)) for name in groups) > len(groups)
     patients = [{case.first.subject for case in cases} for cases in groups.values()]
-    if all(len(patient) == 1 and None not in patient for patient in patients):
+    if _one_each(patients):
         return long_numbers or len(set().union(*patients)) == len(groups)
     if not long_numbers:
         return False
+    if all(name in stem_of(case.first) for name, cases in groups.items() for case in cases):
+        return True
     stems = {frozenset(stem_of(case.first) for case in cases) for cases in groups.values()}
     return len(stems) == 1 and not any(re.search(r"\d\d|^\d", stem) for stem in stems.pop())
 

@@ -56,7 +56,7 @@ def guess(items: Sequence[Item], on_one_grid: OnOneGrid) -> tuple[Layout | None,
             "grids, so each is a sample of its own. Choose among them with --field."
         )
     names = {name for item in items for name in folders_of(item)}
-    mask_folders = {name for name in names if words.role_of_file(name) == ("", MASK)}
+    mask_folders = set(filter(words.suggests_masks, names))
     suspects = [roles[MASK][0] for roles in masked]
     suspects += [item for item in items if mask_folders.intersection(folders_of(item)[-1:])]
     if suspects:

@@ -72,6 +72,11 @@ def role_of_folders(folders: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
     return folders, ""
 
 
+def suggests_masks(folder: str) -> bool:
+    """True of masks and SegmentationClass, but not of the class with_mask."""
+    return role_of_file(folder) == ("", MASK) or "segmentation" in folder.lower()
+
+
 def is_split_word(name: str) -> bool:
     return name.lower() in _SPLITS
 

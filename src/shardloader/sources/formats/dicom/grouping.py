@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +12,21 @@ from pathlib import Path
 from pydicom.uid import UID
 
 from shardloader.sources.formats.dicom.files import open_header, values
+from shardloader.sources.formats.dicom.frames import frames_of
+from shardloader.sources.formats.dicom.stacking import is_turned
 from shardloader.sources.formats.item import Found, Item, Refusal, name_under
 from shardloader.sources.formats.reading import explain
 from shardloader.sources.formats.signatures import extension_of, placeholder
 
 _SERIES_TAGS = ("PatientID", "StudyInstanceUID", "SeriesInstanceUID", "SeriesNumber")
 _PLACE_TAGS = ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
-_TAGS = (*_SERIES_TAGS, *_PLACE_TAGS, "SOPClassUID", "Modality", "ImageType", "NumberOfFrames")
+_KIND_TAGS = ("ImageType", "SeriesDescription", "ProtocolName")
+_TAGS = (*_SERIES_TAGS, *_PLACE_TAGS, *_KIND_TAGS, "SOPClassUID", "Modality", "NumberOfFrames")
+# MR scanners seldom put LOCALIZER in ImageType, and each vendor has its own word.
+_OVERVIEW = re.compile(
+    r"locali[sz]|scout|survey|pilot|projection|(?:3|three|tri).?pl|(?<![a-z])(?:loc|mip)(?![a-z])",
+    re.IGNORECASE,
+)
 _SLICED_MODALITIES = ("CT", "MR", "PT")
 # They have pixels, but would be misread as scans.
 _NOT_SCANS = {"SEG": "a DICOM segmentation; export it as NIfTI", "RTDOSE": "a DICOM dose grid"}
@@ -26,10 +35,10 @@ _NOT_SCANS = {"SEG": "a DICOM segmentation; export it as NIfTI", "RTDOSE": "a DI
 @dataclass(frozen=True)
 class _File:
     path: Path
-    patient: str
-    series: tuple[str, ...]  # Ends with the series number.
+    series: tuple[str, ...]  # The values of _SERIES_TAGS.
     stacks: bool  # False for radiographs, clips and screenshots, which each stand alone.
     localizer: bool
+    named_overview: bool
 
 
 def group_series(root: Path, paths: Sequence[Path]) -> Found:
@@ -49,16 +58,28 @@ def group_series(root: Path, paths: Sequence[Path]) -> Found:
     groups: list[list[_File]] = []
     for files in series.values():
         stack = [file for file in files if file.stacks]
-        if any(not file.localizer for file in stack):
-            reason = "a localizer inside a DICOM series"
-            found.ignored += [(file.path, reason) for file in stack if file.localizer]
-            stack = [file for file in stack if not file.localizer]
-        groups += [[file] for file in files if not file.stacks] + ([stack] if stack else [])
+        scan = [file for file in stack if not file.localizer]
+        if _is_overview(scan):
+            scan = []
+        aside = [file for file in stack if file.localizer or not scan]
+        found.localizers += [_item(root, [file], False, Counter()) for file in aside]
+        groups += [[file] for file in files if not file.stacks] + ([scan] if scan else [])
 
     numbers = Counter(group[0].series[-1] for group in groups if len(group) > 1)
     alone = len(groups) == 1 and not (found.problems and len(groups[0]) == 1)
     found.items = [_item(root, group, alone, numbers) for group in groups]
     return found
+
+
+def _is_overview(files: Sequence[_File]) -> bool:
+    """A name alone proves little, so the slices must also face several ways."""
+    if not all(file.named_overview for file in files):
+        return False
+    try:
+        frames = [one for file in files for one in frames_of(file.path, open_header(file.path)[0])]
+    except Exception:  # Reading the series will report it.
+        return False
+    return any(is_turned(frame, frames[0]) for frame in frames)
 
 
 def _identify(path: Path) -> _File | str:
@@ -86,10 +107,10 @@ def _identify(path: Path) -> _File | str:
     screenshot = bool(sop_class) and "Secondary Capture" in UID(sop_class).name
     return _File(
         path,
-        str(dataset.get("PatientID") or "").strip(),
         tuple(str(dataset.get(tag) or "").strip() for tag in _SERIES_TAGS),
         stacks=placed or (one_frame and modality in _SLICED_MODALITIES and not screenshot),
         localizer="LOCALIZER" in values(dataset.get("ImageType")),
+        named_overview=any(_OVERVIEW.search(str(dataset.get(tag, ""))) for tag in _KIND_TAGS),
     )
 
 
@@ -103,8 +124,16 @@ def _item(root: Path, group: list[_File], alone: bool, numbers: Counter[str]) ->
         # Never the UID itself, which can be traced back to the patient.
         suffix = number if number.isdigit() and numbers[number] == 1 else _digest(*first.series)[:8]
         name = name_under(root, folder / f"series-{suffix}")
-    subject = _digest(first.patient) if first.patient else None
-    return Item("dicom", name, path, tuple(file.path for file in group), subject)
+    patient, study, series, _ = first.series
+    return Item(
+        "dicom",
+        name,
+        path,
+        tuple(file.path for file in group),
+        subject=_digest(patient) if patient else None,
+        study=_digest(patient, study) if study else None,
+        series=_digest(*first.series) if series and first.stacks else None,
+    )
 
 
 def _digest(*texts: str) -> str:

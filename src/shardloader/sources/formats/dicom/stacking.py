@@ -50,13 +50,16 @@ def stack(frames: Sequence[Frame]) -> Stack:
     return Stack(slices, volumes.LPS_TO_RAS @ affine, warnings)
 
 
+def is_turned(one: Frame, other: Frame) -> bool:
+    if one.orientation is None or other.orientation is None:
+        return False
+    return bool(np.abs(one.orientation - other.orientation).max() > _SAME_DIRECTION)
+
+
 def _check_alike(frames: Sequence[Frame]) -> None:
     first = frames[0]
     for frame in frames:
-        difference = None
-        if frame.orientation is not None and first.orientation is not None:
-            turned = np.abs(frame.orientation - first.orientation).max() > _SAME_DIRECTION
-            difference = "orientations" if turned else None
+        difference = "orientations" if is_turned(frame, first) else None
         if frame.size != first.size:
             difference = "sizes"
         elif frame.spacing[:2] != first.spacing[:2] and not np.allclose(
