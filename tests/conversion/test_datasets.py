@@ -73,6 +73,14 @@ def test_float_masks_are_indexed_and_stored_as_they_are(tmp_path, dtype, shape):
     assert_array_equal(soft["mask"], masks[1])
 
 
+def test_masks_may_have_a_channel_for_each_instance(tmp_path):
+    masks = [np.ones((count, 1, 2), np.uint8) for count in (1, 2, 0)]
+    samples = [{"image": np.ones((3, 1, 2)), "mask": mask} for mask in masks]
+    for sample, mask in zip(stored(convert(samples, tmp_path / "out")), masks, strict=True):
+        assert_array_equal(sample["mask"], mask)
+        assert len(sample[FOREGROUND]) == mask.size
+
+
 def test_splits_come_from_a_dict_or_from_shares(tmp_path):
     given = convert({"train": Squares(3), "val": iter([Squares()[9]])}, tmp_path / "given")
     assert (given.splits, given.classes) == ({"train": 3, "val": 1}, ["even", "odd"])

@@ -199,6 +199,22 @@ def test_picture_masks_give_class_numbers_not_colours(root, out):
     assert_array_equal([sample["mask"][0] for sample in stored(convert(root, out))], [classes] * 2)
 
 
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_mask_drawn_in_alpha_alone_is_not_stored_empty(root, out, channels):
+    drawn = voxels("drawn", (4, 5)) % 2 * 255
+    save(tree(root, "images/a.png") / "masks/a.png", np.stack([drawn] * channels, axis=-1))
+    assert_array_equal(stored(convert(root, out))[0]["mask"][0], drawn)
+    save(root / "masks/a.png", np.stack([0 * drawn] * (channels - 1) + [drawn], axis=-1))
+    with pytest.raises(SourceError, match=r"a\.png cannot be a mask.*alpha"):
+        convert(root, out, overwrite=True)
+
+
+def test_a_jpeg_mask_warns(root, out, caplog):
+    Image.new("L", (5, 4)).save(tree(root, "a.png") / "a_mask.jpg")
+    convert(root, out)
+    assert "a_mask.jpg is a JPEG mask" in caplog.text
+
+
 def test_pictures_become_rgb_only_when_they_are_mixed(root, out):
     assert convert(tree(root, "grey.png"), out).fields["image"].shape == (1, 4, 5)
     save(root / "alpha.png", voxels("alpha", (4, 5, 4)))

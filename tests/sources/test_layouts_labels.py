@@ -54,9 +54,27 @@ def test_ids_stay_text_and_na_is_a_label(run):
 
 def test_ids_without_their_zeros_are_refused_with_the_spelling_that_works(run):
     names = "IXI002-Guys-0828-T1 IXI012-HH-1211-T1"
-    with pytest.raises(SourceError, match="If row '2' means 'IXI002'"):
+    with pytest.raises(SourceError, match=r"""row '2' means 'IXI002'.*="IXI"&TEXT\(A2,"000"\)"""):
         run(names, "IXI_ID,label 2,a 12,b")
     assert run("", "IXI_ID,label IXI002,a IXI012,b").classes == ["a", "b"]
+
+
+def test_ids_of_which_only_some_lost_their_zeros_get_that_advice_too(run, caplog):
+    with pytest.raises(SourceError, match=r"002 .*has no row"):
+        run("002 100", "id,label 2,a 100,b")
+    assert "If row '2' means '002'" in caplog.text
+
+
+def test_a_sample_that_fits_two_rows_warns(run, caplog):
+    run("1/2 2/1", "patient,label 1,a 2,b")
+    assert "1/2 fits both row '2' and row '1'" in caplog.text
+
+
+@pytest.mark.parametrize("table", ["id,label x,a", "id,label a,x a,y"])
+def test_a_bad_table_hides_no_bad_file(run, tmp_path, table):
+    (tree(tmp_path / "source", "a") / "b.nii").touch()
+    with pytest.raises(SourceError, match=r"(?s)table\.csv.*b\.nii is empty"):
+        run("", table)
 
 
 def test_a_missing_bids_value_does_not_become_a_class_silently(run, tmp_path, caplog):

@@ -43,11 +43,7 @@ def apply_table(root: Path, layout: Layout, settings: Settings) -> Path | None:
         others = some(name for name in table.column_names if name != table.id_column)
         layout.warnings.append(f"{path} gives no label. Pick --label-column from: {others}.")
         return None
-    if (
-        not asked
-        and path.name != _UNASKED[0]
-        and not any(labels.match_rows(layout.cases, table)[1])
-    ):
+    if not asked and path.name != _UNASKED[0] and not labels.match_rows(layout.cases, table):
         layout.warnings.append(f"{path} is not used: its ids match no sample.")
         return None
     labels.join(layout, path, table, settings.columns, settings.subject_column)

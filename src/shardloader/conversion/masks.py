@@ -39,10 +39,26 @@ def as_mask(array: Array) -> Array:
     raise ValueError(f"its values run from {low} to {high}, beyond int32")
 
 
+def as_grey(picture: Array) -> Array:
+    """The first channel. Raises ValueError if the others show something that it does not."""
+    grey, colours = picture[0], 3 if len(picture) >= 3 else 1
+    if (picture[1:colours] != grey).any():
+        raise ValueError("it is in colour")
+    # Alpha that only hides the background is harmless, but some tools draw in alpha alone.
+    behind = picture[colours:, grey == grey.min()]
+    if (behind != behind[:, :1]).any():
+        raise ValueError("it is drawn in its alpha or another extra channel")
+    return picture[:1]
+
+
 def is_indexable(dtype: DTypeLike, shape: Shape, image: Shape, kind: Kind | None) -> bool:
-    """Whether a mask has one value for each voxel of its image, with or without a channel axis."""
+    """Whether a mask may lie on its image's grid, with or without a channel axis.
+
+    All of a split's masks must agree on this, however many channels each has.
+    """
     grids = (image, image[1:]) if kind == "array" else (image[1:],)
-    return np.dtype(dtype).kind in "biuf" and len(shape) > 1 and (shape[0] == 1 or shape in grids)
+    flat = len(shape) == 2 and (shape[0] == 1 or shape in grids)
+    return np.dtype(dtype).kind in "biuf" and (len(shape) > 2 or flat)
 
 
 def foreground(mask: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardloader.conversion.c_order import copy_into
 from shardloader.conversion.grids import Grid, Turn, turn_onto
-from shardloader.conversion.masks import as_mask
+from shardloader.conversion.masks import as_grey, as_mask
 from shardloader.errors import SourceError
 from shardloader.schema import Array, common_dtype, exact_cast
 from shardloader.sources.formats import ArrayInfo, Header, Item, read
@@ -26,7 +26,7 @@ class Part:
     """One item's share of a field."""
 
     item: Item
-    rgb: bool = False
+    rgb: bool = False  # An image is made RGB; a mask has colour channels to lose.
     turn: Turn | None = None
     add_axis: bool = False
 
@@ -92,7 +92,7 @@ class Recipe:
 
 
 def _read(name: str, part: Part) -> dict[str, Array]:
-    arrays = read(part.item, rgb=part.rgb, raw_palette=name == "mask")
+    arrays = read(part.item, rgb=part.rgb and name != "mask", raw_palette=name == "mask")
     if len(arrays) > 1:
         return {_field_name(name, inner): array for inner, array in arrays.items()}
     (array,) = arrays.values()
@@ -101,11 +101,7 @@ def _read(name: str, part: Part) -> dict[str, Array]:
     if name != "mask":
         return {name: array}
     try:
-        if part.rgb and len(array) > 1:
-            if (array[1:3] != array[:1]).any():
-                raise ValueError("it is in colour")
-            array = array[:1]
-        return {name: as_mask(array)}
+        return {name: as_mask(as_grey(array) if part.rgb else array)}
     except ValueError as error:
         raise SourceError(
             f"{part.item.path} cannot be a mask: {error}. Save it as whole class numbers, or "
@@ -154,6 +150,11 @@ def write_recipe(
         elif name == "mask":
             part, info = _mask(items, main, headers)
             parts, arrays = [part], {name: info}
+            if items[0].format == "jpeg":
+                warnings.append(
+                    f"{items[0].path} is a JPEG mask, so its compression noise becomes classes. "
+                    "Threshold it in a transform, or save it as PNG."
+                )
         else:
             parts, info = _channels(name, items, headers, to_rgb)
             arrays = {name: info}

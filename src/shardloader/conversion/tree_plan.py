@@ -14,7 +14,7 @@ from shardloader.conversion import field_sets, forecast, labelling, recipes
 from shardloader.conversion.fingerprints import digest, transform_digest
 from shardloader.conversion.plan import Plan, cut, default_shard_size, shard_name, split_order
 from shardloader.conversion.recipes import Part, Recipe
-from shardloader.conversion.report import warn
+from shardloader.conversion.report import refusal, warn
 from shardloader.conversion.settings import Settings
 from shardloader.conversion.shard_task import FileSamples, PlannedShard
 from shardloader.conversion.survey import Probe, Survey
@@ -41,9 +41,15 @@ def plan_tree(root: Path, found: Survey, settings: Settings, max_bytes: int) -> 
     def on_one_grid(items: Sequence[Item]) -> bool:
         return recipes.on_one_grid([probes[item].header for item in items if item in probes])
 
-    layout = layouts.arrange(root, found.items, on_one_grid, settings.layout, settings.fields)
+    layout = Layout(settings.layout)
     try:
+        layout = layouts.arrange(root, found.items, on_one_grid, settings.layout, settings.fields)
         return _plan(root, layout, found, probes, settings, max_bytes)
+    except SourceError as error:
+        if not (problems := _problems(root, layout, found)):
+            raise
+        others = refusal(problems, "Only headers were read so far.")
+        raise SourceError(f"{error}\nAlso {others}") from error
     finally:
         warn(layout.warnings)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 from shardloader.errors import SourceError
@@ -42,12 +42,13 @@ def _names(case: Case) -> Iterator[tuple[str, str]]:
         yield "ADNI image number", last.removeprefix("I")
 
 
+_BY_WHOLE_PATH = ("key", "path", "path without extension")
 # Under these rules, two cases with one id are namesakes rather than scans of one subject.
 _BY_OWN_NAME = ("file name", "name", "stem", "last word", "ADNI image number")
 
 
-def match_rows(cases: Sequence[Case], table: Table) -> tuple[str, list[str | None]]:
-    """Each case's row, under the one rule that matches the most cases.
+def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str | None]]]:
+    """The rules that match the most cases, most specific first, and each case's row under them.
 
     One rule serves all, so that a case missing from the table cannot pick up a stranger's row
     through a looser rule.
@@ -55,8 +56,8 @@ def match_rows(cases: Sequence[Case], table: Table) -> tuple[str, list[str | Non
     ids = {row_id.replace("\\", "/").removeprefix("./"): row_id for row_id in table.rows}
     hits = [{rule: ids[name] for rule, name in _names(case) if name in ids} for case in cases]
     scores = Counter(rule for hit in hits for rule in hit)
-    rule = scores.most_common(1)[0][0] if scores else "key"
-    return rule, [hit.get(rule) for hit in hits]
+    best = [rule for rule, score in scores.items() if score == max(scores.values())]
+    return [(rule, [hit.get(rule) for hit in hits]) for rule in best]
 
 
 def join(
@@ -64,20 +65,28 @@ def join(
 ) -> None:
     """Give each case its label, columns and subject, and refuse those without a row."""
     layout.warnings += table.warnings
-    rule, row_ids = match_rows(layout.cases, table)
-    if layout.cases and not any(row_ids):
+    if not layout.cases:
+        return
+    if not (readings := match_rows(layout.cases, table)):
         raise SourceError(
             f"No sample has a row in {path}. Column {table.id_column!r} holds "
             f"{some(map(repr, table.rows), 5)}; the samples are "
             f"{some((repr(case.key) for case in layout.cases), 5)}. Ids are compared as text, "
-            f"so 007 is not 7. {_advice(layout.cases, table)}"
+            "so 007 is not 7. "
+            + (_advice(layout.cases, table.rows) or "Correct them, or pass --id-column.")
         )
+    rule, row_ids = readings[0]
+    if rule not in _BY_WHOLE_PATH:
+        layout.warnings += _rivals(path, layout.cases, [ids for _, ids in readings])[:1]
     sharing = defaultdict(list)
     for case, row_id in zip(layout.cases, row_ids, strict=True):
         sharing[row_id].append(case)
     unmatched = sharing.pop(None, [])
     if unused := [row_id for row_id in table.rows if row_id not in sharing]:
-        layout.warnings.append(f"{path} has rows that match no sample: {some(unused, 100)}.")
+        advice = _advice(unmatched, set(unused))
+        layout.warnings.append(
+            f"{path} has rows that match no sample: {some(unused, 100)}. {advice}".strip()
+        )
     layout.cases = _without_rows(layout, path, unmatched, {c[0].split for c in sharing.values()})
     blanks = {column: _blank(table, column) for column in columns}
     for row_id, cases in sharing.items():
@@ -105,13 +114,33 @@ def join(
     layout.cases.sort(key=lambda case: case.key)
 
 
-def _advice(cases: Sequence[Case], table: Table) -> str:
+def _rivals(
+    path: Path, cases: Sequence[Case], readings: Sequence[Sequence[str | None]]
+) -> list[str]:
+    """In 3/7.nii, the patient's number and the scan's may both be ids in the table."""
+    return [
+        f"{case.key} fits both row {taken!r} and row {other!r} of {path}, and was given the "
+        "first. If that is wrong, write whole keys in the table."
+        for reading in readings[1:]
+        for case, taken, other in zip(cases, readings[0], reading, strict=True)
+        if taken and other and taken != other
+    ]
+
+
+def _advice(cases: Sequence[Case], rows: Container[str]) -> str:
     """Spreadsheets drop leading zeros, and IXI's table calls IXI002 just 2."""
     for case in cases[:100]:
         for word in re.split(r"[-_. /]", case.key):
-            if (match := re.fullmatch(r"\D*0+(\d+)", word)) and match[1] in table.rows:
-                return f"If row {match[1]!r} means {word!r}, write the ids that way in the table."
-    return "Correct them, or pass --id-column."
+            if not (match := re.fullmatch(r"(\D*)(0*(\d+))", word)):
+                continue
+            prefix, digits, number = match.groups()
+            if row := next((text for text in (digits, number) if text in rows), None):
+                formula = f'"{prefix}"&' * bool(prefix) + f'TEXT(A2,"{"0" * len(digits)}")'
+                return (
+                    f"If row {row!r} means {word!r}, write the ids that way in the table "
+                    f"(in a spreadsheet, ={formula})."
+                )
+    return ""
 
 
 def _without_rows(
