@@ -13,6 +13,8 @@ from shardloader.loading.dataset import ShardBacked, ShardDataset
 from shardloader.loading.subsets import unwrap
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, exact_cast
 
+_NOISE = 1e-6  # In voxels: far above the rounding of the affines' arithmetic.
+
 
 def save_nifti(
     prediction: torch.Tensor | Array, dataset: Any, key: str, path: str | os.PathLike[str]
@@ -38,7 +40,13 @@ def save_nifti(
             f"The prediction for {key!r} has the shape {tuple(prediction.shape)}, but the stored "
             f"volume has the extent {stored[1]}. Cut a batch's padding off, by its image_shape."
         )
-    to_stored = np.linalg.solve(stored[0], original[0]) if stored is not original else np.eye(4)
+    for affine, _ in (stored, original):
+        if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine) < 4:
+            raise ValueError(
+                f"The affine of {key!r} is singular, so it places nothing: {affine.tolist()}. "
+                "Repair the source's header, and convert again."
+            )
+    to_stored = np.linalg.solve(stored[0], original[0])
     volumes = [_resample(channel, to_stored, original[1]) for channel in channels]
     data = volumes[0] if len(volumes) == 1 else np.stack(volumes, axis=-1)
     image = nibabel.nifti1.Nifti1Image(data, original[0])
@@ -58,6 +66,8 @@ def _grids(shards: ShardDataset, key: str) -> tuple[_Grid, _Grid]:
         raise ValueError(f"{shards.path} has no volumes with an affine, so no grid to save on.")
     if key not in shards._rows_by_key:
         raise KeyError(f"{shards!r} has no sample with the key {key!r}.")
+    if len(shards._rows_by_key) < len(shards):
+        raise ValueError(f"{shards!r} repeats some keys. Give each sample its own, or one split.")
 
     def value(name: str) -> Array:
         return np.asarray(reader.value(name, shards._rows_by_key[key]))
@@ -83,14 +93,21 @@ def _as_channels(prediction: torch.Tensor | Array) -> Array:
 
 
 def _resample(volume: Array, to_stored: Array, extent: tuple[int, ...]) -> Array:
-    if volume.shape == extent and np.allclose(to_stored, np.eye(4), atol=1e-6):
-        return volume
-    transform = require("scipy.ndimage", "resample").affine_transform
-    if np.allclose(to_stored, to_stored.round(), atol=1e-6):
-        to_stored = to_stored.round()  # Only flips, swaps and crops: keep every value exact.
-    options = {"matrix": to_stored, "output_shape": extent}
-    order = int(volume.dtype.kind in "fc")
-    inside = transform(np.ones(volume.shape, np.uint8), order=0, mode="grid-constant", **options)
-    values: Array = transform(volume, order=order, mode="nearest", **options)
-    values[inside == 0] = 0
-    return values
+    """`to_stored` takes a voxel index of the result to one of `volume`."""
+    to_stored = np.where(np.abs(to_stored) < 1e-9, 0, to_stored)
+    indices = np.indices(extent, sparse=True)
+    picks, inside = [], np.ones((), bool)
+    for (*steps, start), length in zip(to_stored[:3], volume.shape, strict=True):
+        # Leaving out the zero steps keeps these one-dimensional, unless the grid was rotated.
+        at = start + sum(step * index for step, index in zip(steps, indices, strict=True) if step)
+        nearest = np.floor(at + 0.5 + _NOISE).astype(np.intp)
+        # Respacing rounds the length, which may leave out up to half a voxel. That is no crop.
+        uncropped = at.max() + np.abs(steps).sum() / 2 < length - 1e-4
+        inside = inside & (nearest >= 0) & ((nearest < length) | uncropped)
+        picks.append(nearest.clip(0, length - 1))
+    if volume.dtype.kind in "fc" and np.abs(to_stored - to_stored.round()).max() > _NOISE:
+        transform = require("scipy.ndimage", "resample").affine_transform
+        values = transform(volume, to_stored, output_shape=extent, order=1, mode="nearest")
+    else:
+        values = volume[tuple(picks)]
+    return np.asarray(np.where(inside, values, volume.dtype.type(0)))
