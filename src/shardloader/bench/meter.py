@@ -53,7 +53,7 @@ def measure_speed(
     settle: Callable[[], None] | None = None,
 ) -> Speed:
     """`settle` waits for work that `consume` has only started, as on a GPU."""
-    cpu = _cpu_seconds()
+    cpu, began = _cpu_seconds(), time.perf_counter()  # Slow to read, so workers get ahead.
     for _ in range(8):  # What was prefetched while the clock stood still does not count.
         consume(next(batches))
     samples, start = 0, time.perf_counter()
@@ -61,7 +61,9 @@ def measure_speed(
         samples += consume(next(batches))
     if settle:
         settle()
-    return Speed(samples, time.perf_counter() - start, _cpu_seconds() - cpu)
+    end = time.perf_counter()
+    timed_share = (end - start) / (end - began)
+    return Speed(samples, end - start, (_cpu_seconds() - cpu) * timed_share)
 
 
 def measure_memory(

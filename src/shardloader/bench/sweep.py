@@ -9,12 +9,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from shardloader.bench import meter
 from shardloader.loading import devices, ranks
@@ -23,6 +24,7 @@ from shardloader.loading.loader import ShardLoader
 
 OURS, STOCK = "ShardLoader", "DataLoader"
 _AS_GOOD = 0.9  # Fewer workers win if they come this close to the best.
+_STOCK_TIMEOUT_SECONDS = 120  # It waits for ever if a worker fails to send a batch.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def _trial(
         try:
             outcome = outcome or stage() or {}
         except (MemoryError, OSError, RuntimeError) as error:  # Such as a full /dev/shm: a result.
-            outcome = {"error": str(error).strip().splitlines()[-1]}
+            outcome = {"error": (str(error).strip() or repr(error)).splitlines()[-1]}
         _gather(None)  # All ranks time the same stretch.
     return outcome
 
@@ -105,10 +107,21 @@ def _loader(
         shuffle=sampler is None,
         sampler=sampler,
         num_workers=workers,
-        collate_fn=dataset.collate,
+        # torch's own collation stacks straight into shared memory, but cannot pad.
+        collate_fn=partial(_pad, dataset) if dataset._padding.varying else None,
+        timeout=_STOCK_TIMEOUT_SECONDS if workers else 0,
         persistent_workers=workers > 0,
         pin_memory=device is not None and devices.has_streams(device),
     )
+
+
+def _pad(dataset: ShardDataset, samples: list[Any]) -> Any:
+    batch = dataset.collate(samples)
+    if get_worker_info():  # Left to the queue's thread, a full /dev/shm would hang the loader.
+        for value in batch.values():
+            if isinstance(value, torch.Tensor):
+                value.share_memory_()
+    return batch
 
 
 class _Consumer:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from shardloader.cli.console import reporting, say
+from shardloader.cli.console import BAD_DATA, reporting, say
 from shardloader.sizes import format_size
 
 _ROW = "{:<12}{:>8}{:>12}{:>8}{:>8}{:>12}{:>15}"
@@ -51,6 +52,8 @@ def bench(wants_json: bool, **options: Any) -> None:
             raise click.UsageError(str(error)) from None
         if report:
             say(json.dumps(report, indent=2) if wants_json else _table(report))
+            if report["recommended_workers"] is None:  # No run of ShardLoader succeeded.
+                sys.exit(BAD_DATA)
 
 
 def _table(report: dict[str, Any]) -> str:

@@ -76,7 +76,8 @@ def verify(shards: Path) -> None:
         if faults:
             say("\n".join([*faults, f"{len(faults)} of {total} shards are bad."]), err=True)
             sys.exit(BAD_DATA)
-        say(f"{shards}: ok, {total:,} shards with {sum(manifest.splits.values()):,} samples")
+        samples = sum(manifest.splits.values())
+        say(f"{shards}: ok, {samples:,} samples in {total:,} shard{'s' * (total != 1)}")
 
 
 main.add_command(bench)
