@@ -5,31 +5,16 @@ torchrun --nproc-per-node 2 examples/train_classifier.py mri.shards --checkpoint
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
+from launch import RANK, joined, parallel
 from torch import nn
 
 from shardloader import ShardLoader
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shards")
-    parser.add_argument("--split")
-    parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--checkpoint", type=Path)
-    args = parser.parse_args()
-
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-    if "RANK" in os.environ:
-        dist.init_process_group()
-    first_rank = not dist.is_initialized() or dist.get_rank() == 0
-
+def main(args, device):
     # No DistributedSampler: the loader takes this rank's share by itself.
     loader = ShardLoader(
         args.shards,
@@ -51,7 +36,7 @@ def main():
     if args.checkpoint and args.checkpoint.exists():
         for name, state in torch.load(args.checkpoint, map_location="cpu").items():
             parts[name].load_state_dict(state)
-    network = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    network = parallel(model)
 
     for epoch in range(loader.epoch, args.epochs):
         loader.set_epoch(epoch)  # Keeps a position that was just loaded.
@@ -60,17 +45,22 @@ def main():
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if args.checkpoint and first_rank:  # The loader's state is the same on every rank.
+            if args.checkpoint and RANK == 0:  # The loader's state is the same on every rank.
                 partial = args.checkpoint.with_suffix(".partial")
                 torch.save({name: part.state_dict() for name, part in parts.items()}, partial)
                 partial.replace(args.checkpoint)
-        if first_rank:
+        if RANK == 0:
             print(f"epoch {epoch}: loss {loss.item():.3f}")
-    if first_rank:
+    if RANK == 0:
         print(loader.stats())
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards")
+    parser.add_argument("--split")
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--checkpoint", type=Path)
+    args = parser.parse_args()
+    with joined() as device:
+        main(args, device)

@@ -6,12 +6,12 @@ python examples/train_unet.py task.shards predictions      # or: torchrun --npro
 """
 
 import argparse
-import os
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from launch import RANK, WORLD_SIZE, joined, parallel
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset
@@ -63,7 +63,7 @@ def jitter(patch):
 def train(model, volumes, args, device):
     patches = RandomPatches(volumes, args.size, per_volume=8, foreground=0.33, transform=jitter)
     loader = ShardLoader(patches, 2, shuffle=True, seed=0, device=device)
-    network = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    network = parallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, args.epochs * len(loader))
     for epoch in range(args.epochs):
@@ -75,15 +75,14 @@ def train(model, volumes, args, device):
             loss.backward()
             optimizer.step()
             schedule.step()
-        if os.environ.get("RANK", "0") == "0":
+        if RANK == 0:
             print(f"epoch {epoch}: loss {loss.item():.3f}", flush=True)
 
 
 @torch.no_grad()
 def validate(model, volumes, args, device):
     """The Dice of each case of this rank. Ranks share out whole volumes, so each can stitch."""
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    mine = Subset(volumes, range(rank, len(volumes), ranks))
+    mine = Subset(volumes, range(RANK, len(volumes), WORLD_SIZE))
     patches = GridPatches(mine, args.size, overlap=0.5)
     stitcher, cases, scores = Stitcher(patches), iter(mine), []
     for batch in ShardLoader(patches, 4, distributed=False, device=device):
@@ -96,7 +95,20 @@ def validate(model, volumes, args, device):
     return scores
 
 
-def main():
+def main(args, device):
+    torch.manual_seed(0)
+    training, held_out = (ShardDataset(args.shards, split=split) for split in ("train", "val"))
+    model = UNet(len(training[0]["image"]), args.classes).to(device)
+    train(model, training, args, device)
+    scores = validate(model.eval(), held_out, args, device)
+    total = sum((score.mean() for score in scores), torch.zeros(())).to(device)
+    if WORLD_SIZE > 1:
+        dist.all_reduce(total)
+    if RANK == 0:
+        print(f"mean Dice over {len(held_out)} held-out cases: {total.item() / len(held_out):.3f}")
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shards")
     parser.add_argument("predictions", type=Path)
@@ -104,24 +116,5 @@ def main():
     parser.add_argument("--size", type=int, default=32, help="of a patch")
     parser.add_argument("--epochs", type=int, default=20)
     args = parser.parse_args()
-
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-    if "RANK" in os.environ:
-        dist.init_process_group()
-    torch.manual_seed(0)
-    training, held_out = (ShardDataset(args.shards, split=split) for split in ("train", "val"))
-    model = UNet(len(training[0]["image"]), args.classes).to(device)
-    train(model, training, args, device)
-    scores = validate(model.eval(), held_out, args, device)
-    total = sum((score.mean() for score in scores), torch.zeros(())).to(device)
-    if dist.is_initialized():
-        dist.all_reduce(total)
-        dist.destroy_process_group()
-    if os.environ.get("RANK", "0") == "0":
-        print(f"mean Dice over {len(held_out)} held-out cases: {total.item() / len(held_out):.3f}")
-
-
-if __name__ == "__main__":
-    main()
+    with joined() as device:
+        main(args, device)
