@@ -98,3 +98,12 @@ def test_metaimage_data_of_a_wider_type_than_declared_are_refused(tmp_path):
     (tmp_path / "a.mhd").write_text(DETACHED["a.mhd"].format("a.raw"))
     (tmp_path / "a.raw").write_bytes(VOLUME.astype(np.float32).tobytes())
     assert "a.raw holds 240" in header_refusal(tmp_path)
+
+
+@pytest.mark.parametrize(("unit", "step"), [("mm", 25), ("micrometer", 0.025), ("pixel", 25)])
+def test_nrrd_units_are_converted_or_doubted(tmp_path, unit, step):
+    fields = {"space": "RAS", "space directions": 25 * np.eye(3), "space units": [unit] * 3}
+    nrrd.write(str(tmp_path / "a.nrrd"), VOLUME, fields)
+    header = load(tmp_path)[1]
+    assert_allclose(np.diag(header.affine)[:3], step)
+    assert bool(header.warnings) == (unit == "pixel")

@@ -133,3 +133,19 @@ def test_a_tiff_of_unrelated_images_is_refused(tmp_path):
     for picture in (RGB, RGB[:5, :7, 0]):
         tifffile.imwrite(tmp_path / "a.tif", picture, append=True)
     assert "2 different images" in header_refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.pgm", "a.jp2"])
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_values_are_kept_or_their_rescaling_is_told(tmp_path, name, bits):
+    grey = (DEEP[..., 0] >> 16 - bits).astype(np.uint8 if bits == 8 else np.uint16)
+    data = b"P5 9 6 %d\n" % (2**bits - 1) + grey.astype(grey.dtype.newbyteorder(">")).tobytes()
+    if name == "a.jp2":
+        data = imagecodecs.jpeg2k_encode(grey, level=0, bitspersample=bits)
+    (tmp_path / name).write_bytes(data)
+    image, header = load(tmp_path)
+    if bits == 12:
+        assert "0 to 4095, which is rescaled to 0 to 65535" in header.warnings[0]
+    else:
+        assert_array_equal(image[0], grey)
+        assert not header.warnings

@@ -19,7 +19,13 @@ _SIGNS = {
     **dict.fromkeys(("lps", "left-posterior-superior"), (-1, -1, 1, 1)),
 }
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
-_MILLIMETRES = {"m": 1e3, "cm": 10.0, "um": 1e-3, "micron": 1e-3, "microns": 1e-3, "nm": 1e-6}
+_MILLIMETRES = {
+    **dict.fromkeys(("", "mm", "millimeter", "millimeters", "millimetre", "millimetres"), 1.0),
+    **dict.fromkeys(("um", "micron", "microns", "micrometer", "micrometre"), 1e-3),
+    "m": 1e3,
+    "cm": 10.0,
+    "nm": 1e-6,
+}
 _BEST_RATIO = {"raw": 1, "gzip": contents.BEST_DEFLATE_RATIO, "gz": contents.BEST_DEFLATE_RATIO}
 
 
@@ -85,6 +91,9 @@ def _affine(header: dict[str, Any], spatial: list[int]) -> tuple[Array, list[str
     origin = np.nan_to_num(np.asarray(header.get("space origin", [0, 0, 0]), float))
     units = np.ones(axes.shape[1])
     for index, unit in enumerate(header.get("space units", ())[: len(units)]):
-        units[index] = _MILLIMETRES.get(unit.strip('"').lower(), 1.0)
+        name = unit.strip('"').lower()
+        units[index] = _MILLIMETRES.get(name, 1.0)
+        if name not in _MILLIMETRES and index < 3:  # A fourth is time.
+            warnings.append(f"is measured in {name!r}, which is taken for millimetres")
     affine = volumes.affine_from_axes(axes * units, origin[: len(units)] * units[: len(origin)])
     return np.diag(signs or _SIGNS["lps"]) @ affine, warnings

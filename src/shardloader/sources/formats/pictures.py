@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 import zlib
 from typing import IO, Any
@@ -27,6 +28,8 @@ _MODES = {
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
 # More pixels than this for each byte of the file cannot be true.
 _MOST_PIXELS_A_BYTE = {"png": 8 * contents.BEST_DEFLATE_RATIO, "jpeg": 2048, "bmp": 128, "ppm": 8}
+# The first component's sign and bit count, in the codestream's SIZ segment.
+_JPEG2000_DEPTH = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
 
 
 def read_header(item: Item) -> Header:
@@ -34,8 +37,7 @@ def read_header(item: Item) -> Header:
         image = _open(file, item)
         mode = _MODES[image.mode]
         stored_shape = (pixels.CHANNELS[mode], image.height, image.width)
-        lossy = _raw_mode(image) == "LA;16B"
-        warnings = ("has 16-bit grey with alpha, of which 8 bits are kept",) if lossy else ()
+        warnings = _rescaling(image, file)
         return pixels.picture_header(
             mode, stored_shape, _dtype(image), _orientation(image), warnings
         )
@@ -81,6 +83,26 @@ def _open(file: IO[bytes], item: Item) -> Any:
             f"{image.width} x {image.height} pixels"
         )
     return image
+
+
+def _rescaling(image: Any, file: IO[bytes]) -> tuple[str, ...]:
+    """Pillow brings some ranges to the 8 or 16 bits of its own modes, and does not say so."""
+    stored = delivered = (0, 255 if _dtype(image) == "uint8" else 65535)
+    if _raw_mode(image) == "LA;16B":
+        stored = (0, 65535)
+    elif image.format == "PPM" and image.mode != "1" and image.tile[0][0] != "raw":
+        stored = (0, image.tile[0][3][-1])
+    elif image.format == "JPEG2000":
+        file.seek(0)
+        if size := _JPEG2000_DEPTH.search(file.read(1 << 20)):
+            signed, bits = divmod(size[1][0], 128)
+            stored = (-(2**bits), 2**bits - 1) if signed else (0, 2 ** (bits + 1) - 1)
+    if stored == delivered:
+        return ()
+    return (
+        f"has the range {stored[0]} to {stored[1]}, which is rescaled to 0 to {delivered[1]}. "
+        "Save it as TIFF to keep its values",
+    )
 
 
 def _last_row(image: Any) -> tuple[int, int, int, int]:
