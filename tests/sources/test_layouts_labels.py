@@ -122,6 +122,11 @@ def test_numbers_stay_numbers_and_columns_become_fields(run):
     assert summary.fields["label"].dtype == summary.fields["visits"].dtype == "int64"
 
 
+@pytest.mark.parametrize("option", [{"columns": ["person"]}, {"subject_column": "person"}])
+def test_a_column_asked_for_as_something_else_is_not_the_label(run, option):
+    assert run("ad/a cn/b", "id,person a,x b,y", **option).classes == ["ad", "cn"]
+
+
 def test_a_trees_own_table_is_found(run, tmp_path):
     tree(tmp_path / "source", "set/a set/b")
     (tmp_path / "source/set/labels.csv").write_text("id,label\nb,x\na,y\n")

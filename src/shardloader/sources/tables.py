@@ -55,9 +55,9 @@ def read_table(
 
     label_at = _locate(path, header, label_column) if label_column else None
     id_at = _locate(path, header, id_column) if id_column else _guess_id(path, header, label_at)
-    if label_at is None:
-        label_at = _guess_label(path, header, id_at, need_label)
     wanted = {name: _locate(path, header, name) for name in columns}
+    if label_at is None:
+        label_at = _guess_label(path, header, id_at, set(wanted.values()), need_label)
     if label_at is not None:
         label_column = label_column or header[label_at]
         wanted = {label_column: label_at, **wanted}
@@ -157,10 +157,14 @@ def _guess_id(path: Path, header: list[str], label_at: int | None) -> int:
     return fits[0]
 
 
-def _guess_label(path: Path, header: list[str], id_at: int, needed: bool) -> int | None:
+def _guess_label(
+    path: Path, header: list[str], id_at: int, taken: set[int], needed: bool
+) -> int | None:
     others = [at for at, name in enumerate(header) if name and at != id_at]
     fits = [at for at in others if _fold(header[at]) == "label"]
-    fits = fits or [at for at in others if _LABEL_NAMES.fullmatch(_fold(header[at]))] or others
+    fits = fits or [at for at in others if _LABEL_NAMES.fullmatch(_fold(header[at]))]
+    if not fits and not taken:  # A column that was asked for as something else is no label.
+        fits = others
     if len(fits) == 1:
         return fits[0]
     if not needed:
