@@ -172,3 +172,22 @@ def test_bad_requests_are_refused(folder, shards, tmp_path):
     shardloader.convert([{**volume(0), "mask": volume(2)["mask"]}], tmp_path / "s", to="arrow")
     with pytest.raises(ValueError, match="one grid"):
         RandomPatches(ShardDataset(tmp_path / "s"), 4)[0]
+
+
+def test_a_field_that_only_one_split_has_is_cut_too(tmp_path):
+    for name, depth in {"train/a": 6, "train/b": 9, "test/c": 12}.items():
+        image = np.arange(depth * 64, dtype=np.float32).reshape(depth, 8, 8)
+        more = {"distance": -image, "boxes": np.ones((depth, 2, 3))} if "train" in name else {}
+        (path := tmp_path / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, image=image, **more)
+    shardloader.convert(tmp_path / "tree", tmp_path / "s")
+    patch = RandomPatches(ShardDataset(tmp_path / "s", split="train"), 4)[1]
+    assert patch["image"].shape == (4, 4, 4)
+    assert patch["distance"].equal(-patch["image"])
+    assert patch["boxes"].shape == (9, 2, 3)
+
+
+def test_foreground_asks_for_the_mask_that_a_transform_never_saw(folder):
+    dataset = ShardDataset(folder, fields=["image"], transform=unchanged)
+    with pytest.raises(ValueError, match="Keep the mask in fields="):
+        RandomPatches(dataset, 8, foreground=1)[0]

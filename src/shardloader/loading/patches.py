@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -24,6 +24,7 @@ from shardloader.shards.reader import Selection
 
 Extent = tuple[int, ...]
 _ROWS_AT_ONCE = 4096
+_SAMPLES_PROBED = 16
 
 
 class Patches(ShardBacked):
@@ -51,17 +52,9 @@ class Patches(ShardBacked):
         if not arrays:
             raise ValueError(f"{shards.path} has no array field to cut patches from.")
         self._main = max(arrays, key=lambda n: (n == "image", n == "mask", arrays[n].max_nbytes))
-        main = arrays[self._main]
-        self.size = _patch_size(size, self._main, main.max_shape, shards._has_channel_axis)
-        rank = len(self.size)
-        spatial = frozenset(
-            name
-            for name, field in arrays.items()
-            if name == "mask"
-            or (field.shape[-rank:], field.max_shape[-rank:])
-            == (main.shape[-rank:], main.max_shape[-rank:])
-        )
-        self._crop = Crop(spatial, self.size)
+        shape = arrays[self._main].max_shape
+        self.size = _patch_size(size, self._main, shape, shards._has_channel_axis)
+        self._crop = Crop(self._spatial_fields(arrays), self.size)
 
     def _volumes(self, indices: Array) -> Array:
         """For each patch, its volume's index in `dataset`."""
@@ -70,6 +63,21 @@ class Patches(ShardBacked):
     def _origin(self, index: int, draw: int | None, extent: Extent, voxels: Any) -> list[int]:
         """`voxels()` gives the volume's rows of (class, flat voxel index)."""
         raise NotImplementedError
+
+    def _spatial_fields(self, names: Iterable[str]) -> frozenset[str]:
+        """Judged by real samples, since the manifest's shapes span the other splits too."""
+        count = min(len(self._shards), _SAMPLES_PROBED)
+        selection = self._shards._reader.select(np.arange(count))
+
+        def extents(name: str) -> list[Extent]:
+            return [view.shape[-len(self.size) :] for view in selection.views(name)]
+
+        grids = extents(self._main)
+        return frozenset(
+            name
+            for name in names
+            if name == "mask" or 2 * sum(map(operator.eq, extents(name), grids)) >= count
+        )
 
     def _rows(self, indices: Array) -> Array:
         return self._stored(self._volumes(indices))
@@ -151,7 +159,7 @@ class Patches(ShardBacked):
             sample["affine"] = plain_tensor(sample["affine"]).clone()  # The transform may keep it.
         arrays = self._on_the_grid(sample)
         extent = self._common_extent(arrays)
-        origin = self._origin(index, draw, extent, lambda: _scanned_voxels(arrays["mask"]))
+        origin = self._origin(index, draw, extent, partial(_scanned_voxels, arrays))
         crop = replace(self._crop, origins=[origin])
         for name, array in arrays.items():
             sample[name] = array.new_empty(crop.shape(tuple(array.shape)))
@@ -293,8 +301,13 @@ def _placed(patch: Sample, origin: Any) -> Sample:
     return patch
 
 
-def _scanned_voxels(mask: torch.Tensor) -> Array:
-    flat = mask.numpy().reshape(-1)
+def _scanned_voxels(arrays: Mapping[str, torch.Tensor]) -> Array:
+    if "mask" not in arrays:
+        raise ValueError(
+            f"foreground needs 'mask', but the dataset's transform gives only {sorted(arrays)}. "
+            "Keep the mask in fields= and in what the transform returns."
+        )
+    flat = arrays["mask"].numpy().reshape(-1)
     voxels = np.flatnonzero(flat > 0)
     voxels = voxels[flat[voxels].argsort(kind="stable")]
     return np.stack([flat[voxels].astype(np.int64), voxels], axis=1)
