@@ -213,3 +213,12 @@ def test_verify_finds_an_offset_that_is_in_bounds_but_wrong(folder):
     manifest = Manifest.load(folder)
     with pytest.raises(FormatError, match="not where the manifest says"):
         verify_shard(folder, manifest, manifest.shards[0])
+
+
+@pytest.mark.parametrize("change", [{"dtype": "int32"}, {"shape": [3, 2], "max_shape": [3, 2]}])
+def test_verify_finds_a_type_or_shape_that_fits_but_is_wrong(store, change):
+    folder = store([{"x": np.ones((2, 3), np.float32)}])
+    edit_manifest(folder, lambda m: m["fields"]["x"].update(change))
+    manifest = Manifest.load(folder)
+    with pytest.raises(FormatError, match=r"'x' is float32 \(2, 3\) there"):
+        verify_shard(folder, manifest, manifest.shards[0])

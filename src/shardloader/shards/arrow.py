@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.schema import Array, Field, shape_key
-from shardloader.shards.columns import Columns, Layout, element_type, row_bytes
+from shardloader.shards.columns import Columns, Layout, element_type, require_stored_as, row_bytes
 from shardloader.shards.files import map_file
 
 
@@ -45,11 +45,20 @@ def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = Fal
         batch = reader.get_batch(number)
         if validate:
             batch.validate(full=True)
+            _require_types(batch.schema, fields)
         blocks.append(batch.num_rows)
         for name, field in fields.items():
             for column, (buffer, nbytes) in _buffers(batch, name, field).items():
                 extents[name][column] += [buffer.address - whole.address if nbytes else 0, nbytes]
     return blocks, extents
+
+
+def _require_types(schema: Any, fields: Mapping[str, Field]) -> None:
+    for name, field in fields.items():
+        column = schema.field(name)
+        dtype = (column.metadata or {}).get(b"dtype", b"").decode()
+        shape = tuple(getattr(column.type, "shape", ()))
+        require_stored_as(name, field, dtype, shape[:-1] if "complex" in dtype else shape)
 
 
 def _buffers(batch: Any, name: str, field: Field) -> dict[str, tuple[Any, int]]:

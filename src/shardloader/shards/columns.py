@@ -32,6 +32,15 @@ def row_bytes(field: Field) -> dict[str, int | None]:
     return {"values": field.max_nbytes}
 
 
+def require_stored_as(name: str, field: Field, dtype: str, shape: tuple[int, ...]) -> None:
+    """Compare a field with what its file says of the values column. Only fixed shapes are there."""
+    wanted = () if field.is_text or field.varies else field.max_shape
+    if (dtype, shape) != (field.dtype, wanted):
+        raise ValueError(
+            f"field {name!r} is {dtype} {shape} there, but {field.dtype} {wanted} in the manifest"
+        )
+
+
 def encode(field: Field, values: Sequence[Value]) -> Columns:
     """One block's columns. The values already have the field's type."""
     arrays = [_as_array(value) for value in values]

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from shardloader.schema import Array, Field
-from shardloader.shards.columns import Columns, Layout, row_bytes
+from shardloader.shards.columns import Columns, Layout, require_stored_as, row_bytes
 
 _COPY_BYTES = 4 << 20
 
@@ -81,6 +81,8 @@ def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = Fal
                 dataset = file[_dataset_name(name, field, column)]
                 if validate and (dataset.chunks or not dataset.dtype.isnative):
                     raise ValueError(f"{dataset.name} is not contiguous and little-endian")
+                if validate and column == "values" and not field.is_text:
+                    require_stored_as(name, field, dataset.dtype.name, dataset.shape[1:])
                 offset = dataset.id.get_offset() if dataset.nbytes else 0
                 extents[name][column] = [offset, int(dataset.nbytes)]
                 if width is not None:

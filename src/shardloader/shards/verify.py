@@ -25,7 +25,7 @@ def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
     try:
         layout = container_module(path).read_layout(path, reader.fields, validate=True)
     except (KeyError, OSError, ValueError) as error:
-        raise FormatError(f"{path} is not a valid shard ({error}). Convert it again.") from None
+        raise FormatError(f"{path} is not as expected: {error}. Convert it again.") from None
     if layout != (shard.blocks, shard.extents):
         raise FormatError(
             f"{path} is intact, but its columns are not where the manifest says. "
