@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 _NEGLIGIBLE_WAIT = 0.05
 _SLOW_READ_BYTES_PER_SECOND = 1e9
+_DISK_BOUND_BATCH_SECONDS = 2e-3
+_LARGER_BATCHES = "Raise batch_size: these batches are so quick that the cost per batch dominates."
 
 
 @dataclass
@@ -74,7 +76,7 @@ class Stats:
             return f"Set memory_limit={wanted}: with {self.slots} slots, some workers stand idle."
         per_batch = (self.read_seconds + self.transform_seconds) / self.batches
         if per_batch < 2e-4:
-            return "Raise batch_size: these batches are so quick that the cost per batch dominates."
+            return _LARGER_BATCHES
         if self.workers < self.cores:
             return f"Set num_workers={self.cores}: that many cores are free for this rank."
         if self.workers > 2 * self.cores:
@@ -83,9 +85,11 @@ class Stats:
             return "Move work from transform to device_transform or the conversion: cores are full."
         if not self.shard_backed:
             return "Pass a folder made by shardloader.convert: __getitem__ keeps every core busy."
-        if self.slot_bytes / per_batch < _SLOW_READ_BYTES_PER_SECOND:
-            return "Set the path to a copy on a faster, local disk: reading is far below RAM speed."
-        return "Convert with a smaller --dtype or --size: every core copies at memory speed."
+        if self.slot_bytes / per_batch > _SLOW_READ_BYTES_PER_SECOND:
+            return "Convert with a smaller --dtype or --size: every core copies at memory speed."
+        if per_batch < _DISK_BOUND_BATCH_SECONDS:
+            return _LARGER_BATCHES
+        return "Set the path to a copy on a faster, local disk: reading is far below RAM speed."
 
     def __str__(self) -> str:
         arena = f"{format_size(self.arena_bytes)} in {self.slots} slots"
