@@ -133,8 +133,11 @@ def test_a_damaged_sample_among_tiny_batches_can_be_skipped(tmp_path, workers):
         *range(17),
         *range(18, 40),
     ]
+    batches = iter(ShardLoader(folder, 4, num_workers=workers))
+    assert checked_labels(next(batches) for _ in range(4)) == [*range(16)]
     with pytest.raises(FormatError, match=r"(?s)00001\.arrow.*sample 17"):
-        list(ShardLoader(folder, 4, num_workers=workers))
+        next(batches)
+    assert checked_labels(batches) == [*range(20, 40)]
 
 
 def test_a_users_sampler_is_not_touched_before_its_pass(shards):

@@ -97,7 +97,9 @@ class Pipeline:
                 feed = WorkerFeed(filler, ring, self.workers, depth, partial(Pool, *arguments))
             elif run_length > 1 and isinstance(maker, ShardMaker):
                 feed = GatherFeed(maker, ring, run_length)
-            self.feed: Feed = SplittingFeed(feed, run_length, counts, stats) if splits else feed
+            self.feed: Feed = feed
+            if splits:
+                self.feed = SplittingFeed(feed, maker, run_length, counts, stats)
             mover = DeviceMover(backend, self.arena, stats) if backend else None
             if chosen := mover or (pin_for and PinnedMover(pin_for)):
                 stack.callback(chosen.close)

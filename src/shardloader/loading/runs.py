@@ -13,11 +13,12 @@ import torch
 
 from shardloader.errors import FormatError
 from shardloader.loading.feeds import Delivery, Feed, LocalFeed, Ring
-from shardloader.loading.makers import Made
+from shardloader.loading.makers import Made, Maker
 from shardloader.loading.schedule import Step
 from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.loading.tensors import TORCH_TYPES, as_tensor, carrier_type
+from shardloader.ring.layout import Room
 
 
 class GatherFeed(LocalFeed):
@@ -53,8 +54,10 @@ class GatherFeed(LocalFeed):
 class SplittingFeed:
     """With workers: asks for a run as one batch, and copies its parts out."""
 
-    def __init__(self, feed: Feed, run_length: int, feed_stats: Stats, stats: Stats) -> None:
-        self._feed, self._run_length = feed, run_length
+    def __init__(
+        self, feed: Feed, maker: Maker, run_length: int, feed_stats: Stats, stats: Stats
+    ) -> None:
+        self._feed, self._maker, self._run_length = feed, maker, run_length
         self._feed_stats, self._stats = feed_stats, stats
         self._requested: deque[list[Step]] = deque()
         self._parts: Iterator[Delivery] = iter(())
@@ -69,7 +72,9 @@ class SplittingFeed:
                 return None
             self._stats.read_seconds += self._feed_stats.read_seconds
             self._feed_stats.read_seconds = 0.0
-            self._parts = _split(whole, self._requested.popleft())
+            run = self._requested.popleft()
+            damaged = isinstance(whole.error, FormatError)
+            self._parts = map(self._make_alone, run) if damaged else _split(whole, run)
             part = next(self._parts)
         self._stats.copied += part.error is None
         return part
@@ -77,6 +82,13 @@ class SplittingFeed:
     def stop(self) -> None:
         self._parts = iter(())
         self._feed.stop()
+
+    def _make_alone(self, step: Step) -> Delivery:
+        """So that a damaged sample fails its own batch, and not the whole run."""
+        try:
+            return Delivery(step, self._maker.make(step.job, Room()))
+        except FormatError as error:
+            return Delivery(step, Made(), error)
 
 
 def _joined(steps: Iterator[Step], length: int, requested: deque[list[Step]]) -> Iterator[Step]:
@@ -87,7 +99,7 @@ def _joined(steps: Iterator[Step], length: int, requested: deque[list[Step]]) ->
 
 
 def _split(whole: Delivery, run: list[Step]) -> Iterator[Delivery]:
-    if whole.error:  # A damaged shard fails every batch of its run.
+    if whole.error:
         yield from (whole._replace(step=step) for step in run)
         return
     batch = whole.made.batch
