@@ -85,7 +85,7 @@ def test_foreground_picks_classes_evenly_and_its_share_of_patches(folder):
         return torch.cat([b["mask"].flatten() for b in ShardLoader(patches, 500, seed=0)])
 
     assert centres(0, 1.0).bincount().tolist() == pytest.approx([0, 750, 750], abs=70)
-    assert (centres(0, 0.33) > 0).float().mean() == pytest.approx(0.33, abs=0.04)
+    assert (centres(0, 0.33) > 0).float().mean().item() == pytest.approx(0.33, abs=0.04)
     assert not centres(3, 1.0).any()
 
 
