@@ -196,6 +196,8 @@ def _process_group() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             yield
+        if distributed:  # torch 2.6 deadlocks if the group ends while it frees a gather's tensors.
+            dist.barrier()
     finally:
         if distributed:
             dist.destroy_process_group()
