@@ -144,8 +144,8 @@ def test_what_was_cropped_away_becomes_0(tree, tmp_path):
 
 def test_padding_does_not_move_a_resampled_mask(tree, tmp_path):
     masks = []
-    for options in ({}, {"size": 61}):
-        dataset = converted(tree, tmp_path, spacing=(1.5, 2.25, 3), overwrite=True, **options)
+    for size in (None, 61):
+        dataset = converted(tree, tmp_path / str(size), spacing=(1.5, 2.25, 3), size=size)
         masks.append(saved(dataset[0]["mask"], dataset, tmp_path))
     assert np.array_equal(*masks)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -90,7 +91,7 @@ def memory_now(idle_shm: int = 0) -> Memory:
     pss = unreclaimable = 0
     for process in _family():
         with suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
-            if os.path.exists("/proc/self/smaps_rollup"):
+            if sys.platform == "linux" and os.path.exists("/proc/self/smaps_rollup"):
                 sizes = _kilobytes(process.pid, "smaps_rollup") | _kilobytes(process.pid, "status")
                 pss += sizes.get("Pss", 0)
                 unreclaimable += sum(sizes.get(k, 0) for k in ("Pss_Anon", "Pss_Shmem", "VmPTE"))
