@@ -96,6 +96,7 @@ def trial(make, path, workers, seconds, *options):
             or not (batch["image"] % 2 == batch["mask"]).all()
         ):
             raise AssertionError("image and mask are not the same box")
+    meter.measure_speed(batches, touch, seconds)  # Each process first has to fault its pages in.
     rate = meter.measure_speed(batches, touch, seconds).rate
     return {"rate": rate, "unreclaimable": meter.memory_now().unreclaimable}
 

@@ -47,15 +47,19 @@ def soak(seconds, workload):
                 checked += 1
             if random.random() < 0.001:
                 break
-        memory.append((meter.memory_now().unreclaimable, psutil.Process().num_fds()))
+        own = psutil.Process().memory_info()
+        total = meter.memory_now().unreclaimable
+        memory.append((total, own.rss - own.shared, psutil.Process().num_fds()))
     done.set()
     killer.join()
     tenth = max(len(memory) // 10, 1)
-    early, late = (np.median(part, axis=0) for part in (memory[:tenth], memory[-tenth:]))
+    # A leak raises the floor. What lies above it is kept batches and workers' copied pages.
+    early, late = (np.min(part, axis=0) for part in (memory[:tenth], memory[-tenth:]))
     return (
         f"{checked:,} batches right in {len(memory):,} epochs, with "
-        f"{sum(loader.stats().restarts for loader in loaders):,} workers replaced. First and last "
-        f"tenth: {early[0] / 1e6:.0f} and {late[0] / 1e6:.0f} MB, {early[1]:.0f} and {late[1]:.0f} "
+        f"{sum(loader.stats().restarts for loader in loaders):,} workers replaced. Least in the "
+        f"first and last tenth: {early[0] / 1e6:.0f} and {late[0] / 1e6:.0f} MB in all, "
+        f"{early[1] / 1e6:.0f} and {late[1] / 1e6:.0f} MB of heap, {early[2]} and {late[2]} "
         "descriptors."
     )
 
