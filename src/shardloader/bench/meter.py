@@ -95,14 +95,21 @@ def memory_now(idle_shm: int = 0) -> Memory:
                 sizes = _kilobytes(process.pid, "smaps_rollup") | _kilobytes(process.pid, "status")
                 pss += sizes.get("Pss", 0)
                 unreclaimable += sum(sizes.get(k, 0) for k in ("Pss_Anon", "Pss_Shmem", "VmPTE"))
-            else:  # No PSS here: private memory is the nearest figure.
-                private = process.memory_full_info().uss
+            else:
+                private = _nearest_to_pss(process)
                 pss, unreclaimable = pss + private, unreclaimable + private
     return Memory(pss, unreclaimable, max(shm_in_use() - idle_shm, 0))
 
 
 def shm_in_use() -> int:
     return shutil.disk_usage(_SHM).used if os.path.isdir(_SHM) else 0
+
+
+def _nearest_to_pss(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_full_info().uss)
+    except (OSError, psutil.AccessDenied):  # macOS tells only root, and Wine nobody.
+        return int(process.memory_info().rss)
 
 
 def _kilobytes(pid: int, file: str) -> dict[str, int]:
