@@ -157,6 +157,7 @@ def play(name, loader):
         lines = str(error).strip().splitlines()
         # The stock loader puts the cause below the worker's traceback, and ShardLoader above.
         text = lines[-1] if lines[0].startswith("Caught") else " ".join(lines[:2])
+        text = text.removeprefix(f"{type(error).__name__}: ")
         return f"`{type(error).__name__}: {text[:150]}{'...' if len(text) > 150 else ''}`"
 
 

@@ -1,5 +1,7 @@
 """96-cubed patches of BraTS-sized volumes, against memory maps and MONAI."""
 
+import multiprocessing
+import time
 import warnings
 from importlib.util import find_spec
 
@@ -9,7 +11,7 @@ import torch
 
 import shardloader
 from benchmarks.cold import cold_epoch
-from benchmarks.contenders import PROCESSES, stock
+from benchmarks.contenders import CORES, PROCESSES, stock
 from benchmarks.harness import interleaved, isolated, median, table, touch, with_spread
 from benchmarks.workloads import DATA, warm
 from shardloader import RandomPatches, ShardDataset, ShardLoader
@@ -101,6 +103,28 @@ def trial(make, path, workers, seconds, *options):
     return {"rate": rate, "unreclaimable": meter.memory_now().unreclaimable}
 
 
+def copy_boxes(path, seconds, seed):
+    np.random.seed(seed)
+    patches = MemmapPatches(path)
+    ring = [{name: box.copy() for name, box in patches[0].items()} for _ in range(3 * BATCH_SIZE)]
+    for _ in ("warm", "timed"):
+        count, start = 0, time.perf_counter()
+        while time.perf_counter() - start < seconds:
+            for name, box in patches[np.random.randint(len(patches))].items():
+                row = f"V{SIZE * box.itemsize}"
+                ring[count % len(ring)][name].view(row)[...] = box.view(row)
+            count += 1
+    return count / (time.perf_counter() - start)
+
+
+def limit(path, seconds):
+    """Each core copies boxes into its own three batches, as in the ring, and delivers nothing."""
+    warm(path)
+    with multiprocessing.Pool(CORES) as pool:
+        rates = pool.starmap(copy_boxes, [(path, seconds, seed) for seed in range(CORES)])
+    return {"rate": sum(rates)}
+
+
 def cold(path):
     """One patch from each volume, so that nothing is found in the cache."""
     source = RandomPatches(ShardDataset(path), SIZE)
@@ -129,6 +153,7 @@ def run(effort):
         calls = [(trial, make, path, workers, effort.seconds, *options) for workers in PROCESSES]
         best = max(calls, key=lambda call: isolated(*call)["rate"])
         trials[f"{name}, {best[3]} workers"] = best
+    trials["bare copy, ring-sized buffers"] = (limit, root / "npy", effort.seconds)
     results = interleaved(trials, effort.repeats)
     return results | interleaved({"ShardLoader, cold": (cold, root / "shards")}, effort.repeats)
 
@@ -139,8 +164,8 @@ def report(results):
         [
             name,
             with_spread(one["rate"]),
-            "" if name.startswith("ShardLoader") else f"{rate / median(one['rate']):.1f}x",
-            f"{median(one['unreclaimable']) / 1e6:.0f} MB",
+            "" if name.startswith("ShardLoader") else f"{rate / median(one['rate']):.2f}x",
+            f"{median(one['unreclaimable']) / 1e6:.0f} MB" if "unreclaimable" in one else "",
         ]
         for name, one in results.items()
     ]
