@@ -1,17 +1,17 @@
 """Every loader on the three workloads, from a warm page cache."""
 
 import mmap
-import multiprocessing
 import time
 import warnings
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS, CORES, DEFAULT, GATHER, STOCK
+from benchmarks.contenders import CONTENDERS, DEFAULT, GATHER, STOCK
 from benchmarks.harness import (
     interleaved,
     isolated,
     median,
+    on_every_core,
     read_all,
     rounded,
     table,
@@ -80,7 +80,7 @@ def trial(name, workload, workers, seconds):
     return {"touch": touching.rate, "read": reading.rate, "cpu_per_gb": cpu, **vars(memory)}
 
 
-def copy_rows(workload, seconds, seed, batches):
+def copy_rows(workload, seconds, batches, seed):
     rows = MemmapDataset(workload.npy()).rows.reshape(-1).view(np.uint8).data
     width, rng = workload.sample_bytes, np.random.default_rng(seed)
     room = batches * workload.batch_size
@@ -98,11 +98,7 @@ def copy_rows(workload, seconds, seed, batches):
 def limit(workload, seconds, batches):
     """Each core copies shuffled rows into its own buffer of `batches`, and delivers nothing."""
     warm(workload.npy())
-    with multiprocessing.Pool(CORES) as pool:
-        rates = pool.starmap(
-            copy_rows, [(workload, seconds, seed, batches) for seed in range(CORES)]
-        )
-    return {"touch": sum(rates)}
+    return {"touch": on_every_core(copy_rows, workload, seconds, batches)}
 
 
 def run(effort):

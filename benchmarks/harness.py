@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardloader.machine import usable_cores
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -26,6 +28,14 @@ def isolated(function, *arguments):
 
 def _use_start_method(method):
     multiprocessing.set_start_method(method, force=True)
+
+
+def on_every_core(rate, *arguments):
+    """The sum of `rate(*arguments, seed=core)`, run in a process for each core at once."""
+    cores = usable_cores()
+    with multiprocessing.Pool(cores) as pool:
+        runs = [pool.apply_async(rate, arguments, {"seed": core}) for core in range(cores)]
+        return sum(run.get() for run in runs)
 
 
 def interleaved(trials, repeats):

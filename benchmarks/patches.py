@@ -1,6 +1,5 @@
 """96-cubed patches of BraTS-sized volumes, against memory maps and MONAI."""
 
-import multiprocessing
 import time
 import warnings
 from importlib.util import find_spec
@@ -11,8 +10,16 @@ import torch
 
 import shardloader
 from benchmarks.cold import cold_epoch
-from benchmarks.contenders import CORES, PROCESSES, stock
-from benchmarks.harness import interleaved, isolated, median, table, touch, with_spread
+from benchmarks.contenders import PROCESSES, stock
+from benchmarks.harness import (
+    interleaved,
+    isolated,
+    median,
+    on_every_core,
+    table,
+    touch,
+    with_spread,
+)
 from benchmarks.workloads import DATA, warm
 from shardloader import RandomPatches, ShardDataset, ShardLoader
 from shardloader.bench import meter
@@ -120,9 +127,7 @@ def copy_boxes(path, seconds, seed):
 def limit(path, seconds):
     """Each core copies boxes into its own three batches, as in the ring, and delivers nothing."""
     warm(path)
-    with multiprocessing.Pool(CORES) as pool:
-        rates = pool.starmap(copy_boxes, [(path, seconds, seed) for seed in range(CORES)])
-    return {"rate": sum(rates)}
+    return {"rate": on_every_core(copy_boxes, path, seconds)}
 
 
 def cold(path):
