@@ -37,6 +37,8 @@ def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = Fal
     """Where each column's bytes lie. Touches only metadata, unless asked to `validate`."""
     whole = pa.py_buffer(map_file(path))
     reader = pa.ipc.open_file(whole)
+    if validate:
+        _require_types(reader.schema, fields)
     blocks = []
     extents: dict[str, dict[str, list[int]]] = {
         name: {column: [] for column in row_bytes(field)} for name, field in fields.items()
@@ -45,7 +47,6 @@ def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = Fal
         batch = reader.get_batch(number)
         if validate:
             batch.validate(full=True)
-            _require_types(batch.schema, fields)
         blocks.append(batch.num_rows)
         for name, field in fields.items():
             for column, (buffer, nbytes) in _buffers(batch, name, field).items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
@@ -152,20 +152,22 @@ def _owners(groups: dict[str, list[Case]]) -> str | None:
     """What the folders stand for, if each seems to hold one person's scans."""
     if _are_subjects(groups):
         return "subjects"
-    studies = [{case.first.study for case in cases} for cases in groups.values()]
-    if _one_each(studies) and len(set().union(*studies)) == 1:
+    studies = _one_each(groups, lambda item: item.study)
+    if len(studies) == 1:
         return "the series of one DICOM study"
     if all(len(cases) == 1 for cases in groups.values()):
         return None  # A small sample of a dataset with classes looks the same.
-    patients = [{case.first.subject for case in cases} for cases in groups.values()]
-    if _one_each(patients) and len(set().union(*patients)) == len(groups):
+    if len(_one_each(groups, lambda item: item.subject)) == len(groups):
         return "subjects"
     # One patient id throughout may be an anonymiser's, but then a class holds several studies.
-    return "DICOM studies" if _one_each(studies) else None
+    return "DICOM studies" if studies else None
 
 
-def _one_each(ids: Sequence[set[str | None]]) -> bool:
-    return all(len(found) == 1 and None not in found for found in ids)
+def _one_each(groups: dict[str, list[Case]], id_of: Callable[[Item], str | None]) -> set[object]:
+    """The folders' ids, if each folder has exactly one. Otherwise empty."""
+    ids = [{id_of(case.first) for case in cases} for cases in groups.values()]
+    single = all(len(found) == 1 and None not in found for found in ids)
+    return set().union(*ids) if single else set()
 
 
 def _are_subjects(groups: dict[str, list[Case]]) -> bool:
@@ -178,9 +180,8 @@ def _are_subjects(groups: dict[str, list[Case]]) -> bool:
     if sum(map(len, groups.values())) < 2 * len(groups):
         return True
     long_numbers = 2 * sum(bool(re.search(r"\d{3}", name)) for name in groups) > len(groups)
-    patients = [{case.first.subject for case in cases} for cases in groups.values()]
-    if _one_each(patients):
-        return long_numbers or len(set().union(*patients)) == len(groups)
+    if patients := _one_each(groups, lambda item: item.subject):
+        return long_numbers or len(patients) == len(groups)
     if not long_numbers:
         return False
     if all(name in stem_of(case.first) for name, cases in groups.items() for case in cases):
