@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,6 +30,18 @@ def shards(tmp_path_factory):
 @pytest.fixture(params=["shards", "dataset"])
 def source(request, shards):
     return shards if request.param == "shards" else Numbered()
+
+
+@pytest.fixture
+def tiny_shm():
+    """The prefix of a command that is to see a 1 MB /dev/shm."""
+    mount = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
+    prefix = ["unshare", "-m", "sh", "-c", mount, "-"]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("mounting a private /dev/shm is not permitted")
+    return prefix
 
 
 @pytest.fixture(autouse=True, scope="module")

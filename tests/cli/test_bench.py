@@ -9,7 +9,6 @@ from click.testing import CliRunner
 from shardloader.cli.main import main
 from tests.builders import write_shards
 from tests.scenarios.running import linux_only
-from tests.scenarios.test_shared_memory import tiny_shm  # noqa: F401
 
 
 def bench(*arguments):
@@ -42,7 +41,7 @@ def test_bad_usage_exits_2_and_bad_data_1(shards, tmp_path):
 
 @linux_only
 @pytest.mark.parametrize("growth", [0, 1])
-def test_a_small_dev_shm_fails_only_the_stock_loader(growth, tiny_shm, tmp_path):  # noqa: F811
+def test_a_small_dev_shm_fails_only_the_stock_loader(growth, tiny_shm, tmp_path):
     samples = [{"image": np.ones(200_000 + growth * n, np.float32)} for n in range(8)]
     shards = write_shards(tmp_path / "s", samples)
     command = [sys.executable, "-m", "shardloader.cli.main", "bench", shards, "--json"]

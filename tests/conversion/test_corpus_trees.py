@@ -30,7 +30,9 @@ def test_each_case_converts_or_is_refused_by_name_as_expected(name, tmp_path, ca
     if bad := doubtful + [file["path"] for file in case["bad_files"]]:
         with pytest.raises(SourceError) as error:
             convert(root, tmp_path / "out")
-        assert all(str(root / path) in str(error.value) + caplog.text for path in bad)
+        mixed = {v["path"] for v in case["volumes"] if v["outcome"] == "split_or_refuse"}
+        left_out = {path for path in mixed if f"{root / path}: left out" in caplog.text}
+        assert all(str(root / path) in str(error.value) for path in set(bad) - left_out)
     wanted = [volume for volume in case["volumes"] if volume["outcome"] == "convert"]
     if bad and not wanted:
         return

@@ -1,30 +1,10 @@
 """The failures that bring people here, each on shards and on a user's dataset."""
 
-import subprocess
-
 import pytest
 
 from shardloader import ShardLoader
 from tests.builders import Numbered, checked_labels, numbered_shards
 from tests.scenarios.running import linux_only, run
-
-TINY_SHM = [
-    "unshare",
-    "-m",
-    "sh",
-    "-c",
-    'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"',
-    "-",
-]
-
-
-@pytest.fixture
-def tiny_shm():
-    try:
-        subprocess.run([*TINY_SHM, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("mounting a private /dev/shm is not permitted")
-    return TINY_SHM
 
 
 @linux_only

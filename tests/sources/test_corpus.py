@@ -30,7 +30,11 @@ def item_for(case, expected):
     path = CORPUS / case / expected["path"]
     files = {path / name for name in expected["files"]} if path.is_dir() else {path}
     found = found_in(case, path if path.is_dir() else path.parent)
-    if path in dict(found.ignored) or files <= {item.path for item in found.localizers}:
+    if path in dict(found.ignored):
+        assert expected["outcome"] == "convert_or_refuse"
+        return None
+    if files <= {item.path for item in found.localizers}:
+        assert expected["outcome"] in ("convert_or_refuse", "split_or_refuse")
         return None
     (item,) = [item for item in found.items if files <= set(item.files)]
     return item
@@ -51,7 +55,6 @@ def centroid(array, affine):
 def test_values_and_geometry_match_other_readers(case, expected):
     item = item_for(case, expected)
     if item is None:
-        assert expected["outcome"] in ("convert_or_refuse", "split_or_refuse")
         return
     if expected["outcome"] in ("refuse_or_warn", "split_or_refuse"):
         with pytest.raises(SourceError, match=f"{item.path.name}.*(uneven|orientations)"):
