@@ -19,6 +19,7 @@ def joined():
         dist.init_process_group()
     yield device
     if WORLD_SIZE > 1:
+        dist.barrier()  # torch 2.6 can deadlock if the group ends right after a collective.
         dist.destroy_process_group()
 
 
