@@ -17,7 +17,14 @@ from shardloader.cli import convert, main
 from tests.builders import Numbered
 from tests.scenarios.running import ROOT, linux_only
 
-PAGES = ["devices", "distributed", "format", "loader", "migrating", "patches"]
+PAGES = [
+    "how-to/from-dataloader",
+    "reference/devices",
+    "reference/distributed",
+    "reference/format",
+    "reference/loader",
+    "reference/patches",
+]
 COMMANDS = {"convert-dataset": convert.main, "shardloader": main.main}
 
 
@@ -64,7 +71,7 @@ def test_the_examples_of_a_page_run(page, data, tmp_path, monkeypatch):
 
 
 def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"

@@ -13,7 +13,10 @@ from tests.conversion.trees import (
     without_spawning,  # noqa: F401
 )
 
-PAGES = {name: (REPOSITORY / "docs" / name).read_text() for name in ("converting.md", "layouts.md")}
+PAGES = {
+    name: (REPOSITORY / "docs/reference" / name).read_text()
+    for name in ("converting.md", "layouts.md")
+}
 
 
 def blocks(language):

@@ -66,7 +66,7 @@ def convert(
 
     `source` is a folder, a map-style dataset, an iterable of dicts, or a dict of datasets or
     iterables by split. A folder's `output` defaults to NAME.shards in the current folder. The
-    keywords are the flags of convert-dataset; docs/converting.md explains each.
+    keywords are the flags of convert-dataset; docs/reference/converting.md explains each.
 
     Raises SourceError for bad data, ShardLoaderError if the output cannot be written, and
     ValueError or TypeError for bad arguments.

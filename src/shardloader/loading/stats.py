@@ -18,7 +18,7 @@ _LARGER_BATCHES = "Raise batch_size: these batches are so quick that the cost pe
 
 @dataclass
 class Stats:
-    """Totals since the loader was made. docs/loader.md explains each."""
+    """Totals since the loader was made. docs/reference/loader.md explains each."""
 
     batches: int = 0
     samples: int = 0

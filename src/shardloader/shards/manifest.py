@@ -1,4 +1,4 @@
-"""manifest.json: what a shard folder holds, and where. docs/format.md is the specification."""
+"""manifest.json: what a shard folder holds, and where. See docs/reference/format.md."""
 
 from __future__ import annotations
 
