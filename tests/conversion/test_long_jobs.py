@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from shardloader import ShardLoaderError, SourceError, convert
-from shardloader.conversion import survey
+from shardloader.conversion.plan import headers
 from tests.conversion.faults import Crash, Stall, convert_stalling, stalled_process, wait_until
 from tests.conversion.trees import (
     by_key,
@@ -114,14 +114,14 @@ def test_a_worker_that_dies_once_costs_nothing(root, out, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only forked workers inherit the patch")
 def test_a_crash_while_reading_a_header_is_reported_by_file(root, out, monkeypatch):
-    read_header = survey.read_header
+    read_header = headers.read_header
 
     def fatal(item, max_bytes):
         if item.name == "d":
             os.kill(os.getpid(), signal.SIGKILL)
         return read_header(item, max_bytes)
 
-    monkeypatch.setattr(survey, "read_header", fatal)
+    monkeypatch.setattr(headers, "read_header", fatal)
     with pytest.raises(SourceError, match=r"d\.nii\.gz crashed .*SIGKILL"):
         convert(root, out)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shardloader import FormatError, ShardLoaderError, SourceError, convert
-from shardloader.conversion.fingerprints import transform_digest
+from shardloader.conversion.plan.fingerprints import transform_digest
 from tests.conversion.trees import (
     by_key,
     contents,

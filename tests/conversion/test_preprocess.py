@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.spatial import is_mask
+from shardloader.conversion.preprocess.spatial import is_mask
+from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.sources.formats import find_items, read, read_header
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardloader.conversion.pool import InProcess, Pool
+from shardloader.conversion.run.pool import InProcess, TaskPool
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
 
@@ -27,7 +27,7 @@ def without_spawning(monkeypatch):
     test_long_jobs.py and test_datasets.py use real workers everywhere.
     """
     if sys.platform != "linux":
-        monkeypatch.setattr(Pool, "run", lambda pool, *work: InProcess(pool._user).run(*work))
+        monkeypatch.setattr(TaskPool, "run", lambda pool, *work: InProcess(pool._user).run(*work))
 
 
 def voxels(name, shape=SHAPE):

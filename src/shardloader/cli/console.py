@@ -18,7 +18,7 @@ INTERRUPTED = 130
 
 def say(text: str, *, err: bool = False) -> None:
     """Print lines as plain text, whatever they hold and whatever the terminal can encode."""
-    from shardloader.conversion.report import printable
+    from shardloader.conversion.messages import printable
 
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "ascii"
     safe = "\n".join(map(printable, text.split("\n")))

@@ -106,7 +106,7 @@ def main(**options: Any) -> None:
     with reporting(after_interrupt="Run the same command again to resume."):
         from shardloader.cli.describe import as_text
         from shardloader.conversion import convert
-        from shardloader.conversion.report import printable
+        from shardloader.conversion.messages import printable
 
         try:
             summary = convert(**options)

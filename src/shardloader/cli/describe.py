@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardloader.conversion import Summary
-from shardloader.conversion.report import printable
+from shardloader.conversion.messages import printable
 from shardloader.sizes import format_size
 from shardloader.sources.listing import some
 

@@ -58,13 +58,13 @@ def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
 def verify(shards: Path) -> None:
     """Check every shard's checksum and structure. Exits 1, naming each bad shard."""
     with reporting():
-        from shardloader.conversion.report import progress
+        from shardloader.conversion.messages import progress_bar
         from shardloader.shards.manifest import Manifest
         from shardloader.shards.verify import verify_shard
 
         manifest = Manifest.load(shards)
         faults, total = [], len(manifest.shards)
-        with progress("verifying", total, "shards") as advance:
+        with progress_bar("verifying", total, "shards") as advance:
             for done, shard in enumerate(manifest.shards, 1):
                 try:
                     verify_shard(shards, manifest, shard)

@@ -12,19 +12,21 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from shardloader.conversion import datasets, summary
-from shardloader.conversion.executors import OnExecutor, dask_executor
-from shardloader.conversion.job import Job
-from shardloader.conversion.output import check_space, check_usable, is_output
-from shardloader.conversion.plan import Plan
-from shardloader.conversion.pool import InProcess, Pool
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.report import warn
-from shardloader.conversion.settings import Settings, as_list, require_choice
+from shardloader.conversion import summary
+from shardloader.conversion.messages import warn
+from shardloader.conversion.plan import datasets
+from shardloader.conversion.plan.headers import survey
+from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.plan.tree import plan_tree
+from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.run.executors import OnExecutor, dask_executor
+from shardloader.conversion.run.pool import InProcess, TaskPool
+from shardloader.conversion.run.task import TaskRunner, Transform, UserCode
+from shardloader.conversion.settings import ConversionSettings, as_list, require_choice
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.survey import survey
-from shardloader.conversion.tasks import Runner, Transform, UserCode
-from shardloader.conversion.tree_plan import plan_tree
+from shardloader.conversion.write.folder import check_space, check_usable, is_output
+from shardloader.conversion.write.job import Conversion
+from shardloader.conversion.write.stream import write_iterables
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.machine import available_memory, usable_cores
 from shardloader.sizes import parse_size
@@ -73,7 +75,7 @@ def convert(
     """
     loose: Any = (orient, spacing, crop_foreground, size, normalize, dtype)
     steps = Preprocess(*loose)  # Which checks them, and gives each one spelling.
-    settings = Settings(
+    settings = ConversionSettings(
         to=to,
         shard_size=None if shard_size is None else parse_size(shard_size),
         layout=layout,
@@ -97,19 +99,21 @@ def convert(
         raise ValueError("Give either scheduler or executor, not both.")
     root = _root(source) if isinstance(source, str | os.PathLike) else None
     parts = {} if root else _parts(source, settings, dry_run)
-    job = Job(root, _folder(root, output), settings, overwrite, on_error == "skip")
+    job = Conversion(root, _folder(root, output), settings, overwrite, on_error == "skip")
     check_usable(job.folder)
     if not root and not all(map(datasets.is_map_style, parts.values())):
         if scheduler or executor:
             raise ValueError("An iterable is read in this process, so it cannot use an executor.")
-        stream = partial(datasets.write_iterables, parts, settings, skip=job.skip)
-        return job.run(Plan(classes=datasets.classes_of(parts)), InProcess(UserCode()), stream)
+        stream = partial(write_iterables, parts, settings, skip=job.skip)
+        return job.run(
+            ConversionPlan(classes=datasets.classes_of(parts)), InProcess(UserCode()), stream
+        )
 
     user = UserCode(transform, parts)
     with ExitStack() as stack:
-        pool = stack.enter_context(Pool(jobs or usable_cores(), user))
+        pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
         # As under a DataLoader, a dataset stays in this process unless workers are asked for.
-        runner: Runner = pool if root or (jobs or 1) > 1 else InProcess(user)
+        runner: TaskRunner = pool if root or (jobs or 1) > 1 else InProcess(user)
         if root:
             found = survey(root, pool, is_output, max_bytes, settings.dicom_tags)
             plan = plan_tree(root, found, settings, max_bytes)
@@ -127,7 +131,7 @@ def convert(
         return job.run(plan, OnExecutor(executor, user, pool) if executor else runner)
 
 
-def _jobs_that_fit(plan: Plan) -> int:
+def _jobs_that_fit(plan: ConversionPlan) -> int:
     """A worker holds a sample about three times: as stored, decoded, and in C order."""
     return max(available_memory() // (3 * plan.largest_sample + 1), 1)
 
@@ -145,7 +149,7 @@ def _root(source: str | os.PathLike[str]) -> Path:
     return root
 
 
-def _parts(source: object, settings: Settings, dry_run: bool) -> dict[str | None, Any]:
+def _parts(source: object, settings: ConversionSettings, dry_run: bool) -> dict[str | None, Any]:
     parts = datasets.by_split(source)
     if unusable := settings.folder_options + ["dry_run"] * dry_run:
         raise ValueError(f"{', '.join(unusable)} can be used only when the source is a folder.")

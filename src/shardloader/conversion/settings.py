@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.tasks import Transform
+from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.run.task import Transform
 from shardloader.schema import is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
@@ -18,7 +18,7 @@ from shardloader.sources.layouts.patterns import compile_pattern
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConversionSettings:
     to: str
     shard_size: int | None
     layout: str

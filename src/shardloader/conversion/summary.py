@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shardloader.conversion.plan import Plan
-from shardloader.conversion.settings import Settings
+from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import Field, public
 from shardloader.shards.manifest import Manifest
 
@@ -45,7 +45,7 @@ def of_manifest(
     path: Path,
     manifest: Manifest,
     status: Literal["converted", "unchanged"] = "converted",
-    plan: Plan | None = None,
+    plan: ConversionPlan | None = None,
 ) -> Summary:
     return Summary(
         path,
@@ -62,7 +62,7 @@ def of_manifest(
     )
 
 
-def of_plan(path: Path, plan: Plan, settings: Settings) -> Summary:
+def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> Summary:
     splits: Counter[str | None] = Counter()
     for shard in plan.shards:
         splits[shard.split] += len(shard.samples)

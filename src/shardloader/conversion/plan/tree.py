@@ -10,14 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion import field_sets, forecast, labelling, recipes
-from shardloader.conversion.fingerprints import digest, transform_digest
-from shardloader.conversion.plan import Plan, cut, default_shard_size, shard_name, split_order
-from shardloader.conversion.recipes import Part, Recipe
-from shardloader.conversion.report import refusal, warn
-from shardloader.conversion.settings import Settings
-from shardloader.conversion.shard_task import FileSamples, PlannedShard
-from shardloader.conversion.survey import Probe, Survey
+from shardloader.conversion.messages import refusal, warn
+from shardloader.conversion.plan import field_sets, labels, predict
+from shardloader.conversion.plan.fingerprints import digest, transform_digest
+from shardloader.conversion.plan.headers import Probe, Survey
+from shardloader.conversion.plan.plan import (
+    ConversionPlan,
+    FileSamples,
+    PlannedShard,
+    cut,
+    default_shard_size,
+    shard_name,
+    split_order,
+)
+from shardloader.conversion.plan.recipes import (
+    Part,
+    Recipe,
+    mixed_colours,
+    on_one_grid,
+    write_recipe,
+)
+from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.schema import Field
 from shardloader.sizes import format_size
@@ -31,19 +44,21 @@ from shardloader.sources.splits import split_cases
 _LEAST_WEIGHT = 8000
 
 
-def plan_tree(root: Path, found: Survey, settings: Settings, max_bytes: int) -> Plan:
+def plan_tree(
+    root: Path, found: Survey, settings: ConversionSettings, max_bytes: int
+) -> ConversionPlan:
     if not found.items:
         seen = [f"{path.name} ({reason})" for path, reason in found.ignored + found.unlistable]
         passed = f" Passed over: {some(seen, 10)}." if seen else ""
         raise SourceError(f"{root} holds no image or array files.{passed}")
     probes = {item: probe for item, probe in found.probes.items() if isinstance(probe, Probe)}
 
-    def on_one_grid(items: Sequence[Item]) -> bool:
-        return recipes.on_one_grid([probes[item].header for item in items if item in probes])
+    def share_a_grid(items: Sequence[Item]) -> bool:
+        return on_one_grid([probes[item].header for item in items if item in probes])
 
     layout = Layout(settings.layout)
     try:
-        layout = layouts.arrange(root, found.items, on_one_grid, settings.layout, settings.fields)
+        layout = layouts.arrange(root, found.items, share_a_grid, settings.layout, settings.fields)
         return _plan(root, layout, found, probes, settings, max_bytes)
     except SourceError as error:
         if not (problems := _problems(root, layout, found)):
@@ -59,28 +74,28 @@ def _plan(
     layout: Layout,
     found: Survey,
     probes: Mapping[Item, Probe],
-    settings: Settings,
+    settings: ConversionSettings,
     max_bytes: int,
-) -> Plan:
-    table = labelling.apply_table(root, layout, settings)
-    cookbook = _write_recipes(layout, probes, max_bytes)
-    classes = labelling.add_labels(layout, cookbook, table)
-    shapes = forecast.predict(layout, cookbook, settings.preprocess)
+) -> ConversionPlan:
+    table = labels.apply_table(root, layout, settings)
+    recipes = _write_recipes(layout, probes, max_bytes)
+    classes = labels.add_labels(layout, recipes, table)
+    shapes = predict.sample_fields(layout, recipes, settings.preprocess)
     layout.cases = [case for case in layout.cases if case.key in shapes]
-    field_sets.separate(layout, cookbook)
+    field_sets.separate(layout, recipes)
     if settings.split and layout.cases:
         split_cases(layout, settings.split, settings.seed)
-    plan = Plan(classes=classes, problems=_problems(root, layout, found))
+    plan = ConversionPlan(classes=classes, problems=_problems(root, layout, found))
     used = table and Path(os.path.abspath(table))
     plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != used]
     plan.leftovers = _leftovers(layout, probes) if plan.problems else []
-    plan.fields = forecast.merge(layout, shapes)
-    plan.exact = settings.transform is None and not forecast.is_bound(settings.preprocess)
-    _cut_shards(plan, layout, cookbook, shapes, probes, settings)
+    plan.fields = predict.merge(layout, shapes)
+    plan.exact = settings.transform is None and not predict.is_bound(settings.preprocess)
+    _cut_shards(plan, layout, recipes, shapes, probes, settings)
     counts = Counter(str(case.label) for case in layout.cases if case.label is not None)
     described = {
         "layout": layout.name,
-        "bare_arrays": all(recipe.kind == "array" for recipe in cookbook.values()),
+        "bare_arrays": all(recipe.kind == "array" for recipe in recipes.values()),
         "channels": layout.channels,
         "mask_classes": layout.mask_classes,
         "table": table and table.name,
@@ -120,14 +135,14 @@ def _write_recipes(
     layout: Layout, probes: Mapping[Item, Probe], max_bytes: int
 ) -> dict[str, Recipe]:
     headers = {item: probe.header for item, probe in probes.items()}
-    to_rgb = recipes.mixed_colours(layout.cases, headers)
-    cookbook = {}
+    to_rgb = mixed_colours(layout.cases, headers)
+    recipes = {}
     for case in layout.cases:
         if not all(item in probes for item in case.all_items):
             continue
         layout.warnings += [text for item in case.all_items for text in headers[item].warnings]
         try:
-            recipe = recipes.write_recipe(case, headers, to_rgb, layout.warnings)
+            recipe = write_recipe(case, headers, to_rgb, layout.warnings)
         except SourceError as error:
             layout.refuse(case.key, str(error))
             continue
@@ -139,27 +154,27 @@ def _write_recipes(
             )
             continue
         recipe.constants |= probes[case.first].tags
-        cookbook[case.key] = recipe
-    if any("affine" in recipe.constants for recipe in cookbook.values()):
-        for recipe in cookbook.values():
+        recipes[case.key] = recipe
+    if any("affine" in recipe.constants for recipe in recipes.values()):
+        for recipe in recipes.values():
             if "affine" not in recipe.names:
                 recipe.constants["affine"] = np.eye(4)
                 layout.warnings.append(
                     f"{recipe.title} has no geometry, unlike others; its affine is the identity."
                 )
-    return cookbook
+    return recipes
 
 
 def _cut_shards(
-    plan: Plan,
+    plan: ConversionPlan,
     layout: Layout,
-    cookbook: Mapping[str, Recipe],
+    recipes: Mapping[str, Recipe],
     shapes: Mapping[str, Mapping[str, Field]],
     probes: Mapping[Item, Probe],
-    settings: Settings,
+    settings: ConversionSettings,
 ) -> None:
     sizes = {
-        case.key: len(case.key) + forecast.stored_size(shapes[case.key], plan.fields)
+        case.key: len(case.key) + predict.stored_size(shapes[case.key], plan.fields)
         for case in layout.cases
     }
     plan.largest_sample = max(sizes.values(), default=0)
@@ -172,9 +187,9 @@ def _cut_shards(
     for split in sorted(splits, key=split_order):
         keys = splits[split]
         fields = {name: plan.fields[name] for name in shapes[keys[0]]}
-        sure = forecast.starting_fields(fields, cookbook[keys[0]], settings)
+        sure = predict.starting_fields(fields, recipes[keys[0]], settings)
         for run in cut([max(sizes[key], least) for key in keys], limit):
-            batch = [cookbook[key] for key in keys[run]]
+            batch = [recipes[key] for key in keys[run]]
             inputs = [_inputs(recipe, probes) for recipe in batch]
             plan.shards.append(
                 PlannedShard(

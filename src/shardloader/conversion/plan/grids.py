@@ -14,7 +14,7 @@ _TOLERANCE_VOXELS = 0.05
 
 
 @dataclass(frozen=True)
-class Grid:
+class VoxelGrid:
     shape: tuple[int, ...]
     affine: Array | None
 
@@ -31,7 +31,7 @@ class Turn:
         return np.flip(turned, tuple(axis + 1 for axis, flip in enumerate(self.flips) if flip))
 
 
-def turn_onto(grid: Grid, target: Grid) -> Turn | None:
+def turn_onto(grid: VoxelGrid, target: VoxelGrid) -> Turn | None:
     """What lays `grid` on `target`: None if it lies there. Raises ValueError if nothing does."""
     sizes = f"shape {grid.shape} against {target.shape}"
     if grid.affine is None or target.affine is None or np.array_equal(grid.affine, target.affine):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from shardloader.conversion.recipes import Recipe
+from shardloader.conversion.plan.recipes import Recipe
 from shardloader.sources.layouts.cases import Case, Layout, folders_of
 from shardloader.sources.listing import some
 

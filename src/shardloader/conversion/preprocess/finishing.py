@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion import masks
 from shardloader.conversion.c_order import in_c_order
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.tasks import Transform
+from shardloader.conversion.preprocess import masks
+from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.run.task import Transform
 from shardloader.errors import SourceError
 from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Array, as_value
 from shardloader.sources.formats.item import Kind

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed, wait
 from contextlib import contextmanager, suppress
 
-from shardloader.conversion.report import warn
-from shardloader.conversion.tasks import Advance, Attempt, Result, Runner, Task, UserCode
+from shardloader.conversion.messages import warn
+from shardloader.conversion.run.task import Advance, Attempt, Result, Task, TaskRunner, UserCode
 from shardloader.errors import ShardLoaderError, WorkerError
 from shardloader.extras import require
 
@@ -17,7 +17,7 @@ _CONNECT_SECONDS = 30
 class OnExecutor:
     """A task that kills the executor's workers is run again by `local`, which names the file."""
 
-    def __init__(self, executor: Executor, user: UserCode, local: Runner) -> None:
+    def __init__(self, executor: Executor, user: UserCode, local: TaskRunner) -> None:
         self._executor, self._user, self._local = executor, user, local
 
     def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:

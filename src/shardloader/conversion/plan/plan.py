@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from shardloader.conversion.recipes import Recipe
-from shardloader.conversion.shard_task import PlannedShard
+from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.run.task import UserCode
 from shardloader.schema import Field
 from shardloader.shards.manifest import SUFFIXES
+from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
 
 LARGEST_DEFAULT_SHARD = 512_000_000
@@ -20,8 +21,49 @@ _SMALLEST_DEFAULT_SHARD = 16_000_000
 _WANTED_SHARDS = 128
 
 
+class UnreadSamples(Protocol):
+    """The samples of one shard, not yet read."""
+
+    def __len__(self) -> int: ...
+
+    def name(self, step: int) -> tuple[str, str]:
+        """The sample's key, and what messages call it."""
+
+    def load(self, step: int, user: UserCode) -> tuple[Any, Kind | None]:
+        """Raises SourceError naming the sample."""
+
+
+@dataclass(frozen=True)
+class FileSamples:
+    recipes: Sequence[Recipe]
+
+    def __len__(self) -> int:
+        return len(self.recipes)
+
+    def name(self, step: int) -> tuple[str, str]:
+        recipe = self.recipes[step]
+        paths = [str(part.item.path) for parts in recipe.parts.values() for part in parts]
+        return recipe.key, paths[0] + (f" (with {', '.join(paths[1:])})" if paths[1:] else "")
+
+    def load(self, step: int, user: UserCode) -> tuple[Any, Kind]:
+        return self.recipes[step].load(), self.recipes[step].kind
+
+
+@dataclass(frozen=True)
+class PlannedShard:
+    """`fingerprint` covers all that decides the shard's bytes; None if that cannot be known."""
+
+    file: str
+    split: str | None
+    samples: UnreadSamples
+    nbytes: int
+    fields: dict[str, Field] | None = None
+    fingerprint: str | None = None
+    form: dict[str, str] | None = None
+
+
 @dataclass
-class Plan:
+class ConversionPlan:
     """`source` goes into the manifest. `exact` says whether `nbytes` can be relied on."""
 
     shards: list[PlannedShard] = field(default_factory=list)

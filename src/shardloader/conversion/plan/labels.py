@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardloader.conversion.recipes import Recipe
-from shardloader.conversion.settings import Settings
+from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.sources import labels, tables
 from shardloader.sources.layouts.cases import Layout, folders_of
@@ -17,7 +17,7 @@ from shardloader.sources.listing import some
 _UNASKED = ("participants.tsv", "labels.csv", "labels.tsv", "labels.xlsx")
 
 
-def apply_table(root: Path, layout: Layout, settings: Settings) -> Path | None:
+def apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Path | None:
     """Join the table that was given, or one that the tree brings along. Returns the one used."""
     wanted = [*settings.columns, *filter(None, [settings.subject_column])]
     asked = bool(settings.labels or settings.id_column or settings.label_column or wanted)

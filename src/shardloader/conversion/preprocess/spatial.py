@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion import resample
+from shardloader.conversion.preprocess import resample
 from shardloader.schema import Array
 
 _MASK_NAME = re.compile(r"mask(?!ed)|label(?!l?ed)|(?<![a-z])(seg|gt\b|roi\b)", re.IGNORECASE)

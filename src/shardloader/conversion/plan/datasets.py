@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from shardloader.conversion.finishing import check_form, describe, finish, form_of
-from shardloader.conversion.plan import (
-    LARGEST_DEFAULT_SHARD,
-    Plan,
+from shardloader.conversion.plan.plan import (
+    ConversionPlan,
+    PlannedShard,
     default_shard_size,
     shard_name,
 )
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.report import progress
-from shardloader.conversion.settings import Settings
-from shardloader.conversion.shard_task import Outcome, PlannedShard, Site
-from shardloader.conversion.tasks import Advance, Attempt, Runner, UserCode
+from shardloader.conversion.preprocess.finishing import describe, finish, form_of
+from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.run.task import Attempt, TaskRunner, UserCode
+from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.schema import Value, as_value
-from shardloader.shards.writer import ShardWriter
-from shardloader.sources.layouts.cases import Problem
 from shardloader.sources.splits import check_split_name, deal
 
 _SAMPLES_TO_WEIGH = 4
@@ -71,7 +65,7 @@ class DatasetSamples:
         return len(self.indices)
 
     def name(self, step: int) -> tuple[str, str]:
-        return _name(self.part, self.indices[step])
+        return sample_name(self.part, self.indices[step])
 
     def load(self, step: int, user: UserCode) -> tuple[Any, None]:
         try:
@@ -80,7 +74,7 @@ class DatasetSamples:
             raise SourceError(f"{self.name(step)[1]} raised {describe(error)}") from error
 
 
-def _name(part: str | None, index: int) -> tuple[str, str]:
+def sample_name(part: str | None, index: int) -> tuple[str, str]:
     return (
         (f"{part}/{index}", f"Sample {index} of {part!r}")
         if part
@@ -115,8 +109,10 @@ def _nbytes(value: Value) -> int:
     return len(value) if isinstance(value, str | bytes) else value.nbytes
 
 
-def plan_datasets(parts: Mapping[str | None, Any], settings: Settings, runner: Runner) -> Plan:
-    plan = Plan(classes=classes_of(parts))
+def plan_datasets(
+    parts: Mapping[str | None, Any], settings: ConversionSettings, runner: TaskRunner
+) -> ConversionPlan:
+    plan = ConversionPlan(classes=classes_of(parts))
     for part, dataset in parts.items():
         count = len(dataset)
         spread = range(0, count, -(-count // _SAMPLES_TO_WEIGH) or 1)
@@ -138,58 +134,10 @@ def _quiet(done: int) -> None:
     """Weighing is too short to show."""
 
 
-def _splits(part: str | None, count: int, settings: Settings) -> Mapping[str | None, Sequence[int]]:
+def _splits(
+    part: str | None, count: int, settings: ConversionSettings
+) -> Mapping[str | None, Sequence[int]]:
     if not settings.split:
         return {part: range(count)}
     dealt = deal({str(index): (None, 1) for index in range(count)}, settings.split, settings.seed)
     return {name: [i for i in range(count) if dealt[str(i)] == name] for name in settings.split}
-
-
-def write_iterables(
-    parts: Mapping[str | None, Any], settings: Settings, site: Site, skip: bool
-) -> list[Outcome]:
-    """Stream each part into shards, starting a new one whenever the last is full."""
-    outcomes: list[Outcome] = []
-    for split, part in parts.items():
-        with progress("converting", None, "samples") as advance:
-            stream = _Stream(split, settings, skip, advance)
-            samples = enumerate(_iterate(part))
-            for first in samples:
-                path = site.work / shard_name(split, len(outcomes), settings.to)
-                outcomes.append(stream.fill(path, chain([first], samples)))
-                if outcomes[-1].written:
-                    site.deliver(outcomes[-1], None)
-    return outcomes
-
-
-@dataclass
-class _Stream:
-    split: str | None
-    settings: Settings
-    skip: bool
-    advance: Advance
-    form: dict[str, str] | None = None
-
-    def fill(self, path: Path, samples: Iterator[tuple[int, Any]]) -> Outcome:
-        problems, limit = [], self.settings.shard_size or LARGEST_DEFAULT_SHARD
-        with ShardWriter(path, None, self.split) as writer:
-            for index, loaded in samples:
-                before = writer.nbytes
-                try:
-                    sample = finish(loaded, None, self.settings.preprocess, self.settings.transform)
-                    check_form(sample, self.form)
-                    writer.add(sample)
-                    self.form = self.form or form_of(sample)
-                except SourceError as error:
-                    key, title = _name(self.split, index)
-                    if not self.skip:
-                        raise SourceError(f"{title}: {error}") from error.__cause__
-                    problems.append(Problem(key, f"{title}: {error}"))
-                self.advance(index + 1)
-                if 2 * writer.nbytes - before > limit:  # One more like it would not fit.
-                    break
-            return Outcome(writer.finish() if writer.samples else None, problems)
-
-
-def _iterate(part: Any) -> Iterator[Any]:
-    return (part[index] for index in range(len(part))) if is_map_style(part) else iter(part)

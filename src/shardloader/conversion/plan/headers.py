@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from shardloader.conversion.pool import Pool
-from shardloader.conversion.report import progress, warn
-from shardloader.conversion.tasks import Attempt
+from shardloader.conversion.messages import progress_bar, warn
+from shardloader.conversion.run.pool import TaskPool
+from shardloader.conversion.run.task import Attempt, crash_message
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Found, Header, Item, find_items, read_header, read_tags
 from shardloader.sources.formats.item import name_under
@@ -50,7 +50,7 @@ class Survey:
 
 def survey(
     root: Path,
-    pool: Pool,
+    pool: TaskPool,
     is_output: Callable[[Path], bool],
     max_bytes: int,
     tags: Sequence[str],
@@ -109,13 +109,6 @@ class Crash(str):
     """How a worker died: a signal's name or an exit code."""
 
 
-def crash_message(subject: object, cause: str) -> str:
-    hint = (
-        "It may need more memory; try fewer --jobs" if cause == "SIGKILL" else "It may be damaged"
-    )
-    return f"{subject} crashed the process that read it, twice ({cause}). {hint}."
-
-
 def _probe(max_bytes: int, tags: Sequence[str], item: Item) -> Probe | str:
     try:
         header = read_header(item, max_bytes)
@@ -148,7 +141,7 @@ class _Questions(Generic[Question, Answer]):
 
 
 def _ask_all(
-    pool: Pool,
+    pool: TaskPool,
     ask: Callable[[Question], Answer],
     questions: Sequence[Question],
     action: str,
@@ -156,5 +149,5 @@ def _ask_all(
 ) -> list[Answer | Crash]:
     size = min(math.ceil(len(questions) / (4 * pool.jobs)) or 1, _MOST_STEPS_A_TASK)
     tasks = [_Questions(ask, questions[i : i + size]) for i in range(0, len(questions), size)]
-    with progress(action, len(questions), unit) as advance:
+    with progress_bar(action, len(questions), unit) as advance:
         return [answer for answers in pool.run(tasks, advance) for answer in answers]

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion.tasks import Advance, Attempt, Result, Task, UserCode
+from shardloader.conversion.run.task import Advance, Attempt, Result, Task, UserCode
 from shardloader.errors import ShardLoaderError, WorkerError
 
 _PR_SET_PDEATHSIG = 1
@@ -50,16 +50,16 @@ class InProcess:
         return results
 
 
-class Pool:
+class TaskPool:
     """Starts up to `jobs` workers as they are needed, and kills them on leaving its context."""
 
     def __init__(self, jobs: int, user: UserCode) -> None:
         # Windows waits on at most 63 handles.
         self.jobs = min(jobs, 60) if sys.platform == "win32" else jobs
         self._user = user
-        self._workers: list[_Worker] = []
+        self._workers: list[_TaskWorker] = []
 
-    def __enter__(self) -> Pool:
+    def __enter__(self) -> TaskPool:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -85,7 +85,7 @@ class Pool:
         results: dict[int, Result] = {}
         crashed: dict[int, dict[int, str]] = defaultdict(dict)
         deaths: Counter[tuple[int, int]] = Counter()
-        busy: dict[_Worker, int] = {}
+        busy: dict[_TaskWorker, int] = {}
         while waiting or busy:
             while waiting and len(busy) < self.jobs:
                 worker = next((w for w in self._workers if w not in busy), None) or self._start()
@@ -107,8 +107,8 @@ class Pool:
             advance(done + sum(max(worker.step.value, ~worker.step.value) for worker in busy))
         return [results[index] for index in range(len(tasks))]
 
-    def _start(self) -> _Worker:
-        self._workers.append(_Worker(self._user))
+    def _start(self) -> _TaskWorker:
+        self._workers.append(_TaskWorker(self._user))
         return self._workers[-1]
 
 
@@ -126,7 +126,7 @@ class _Died(Exception):
     """A worker ended without a reply."""
 
 
-class _Worker:
+class _TaskWorker:
     def __init__(self, user: UserCode) -> None:
         context: Any = multiprocessing.get_context(_START_METHOD)
         self.pipe, theirs = context.Pipe()

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardloader.conversion import output, summary
-from shardloader.conversion.plan import Plan
-from shardloader.conversion.report import log, progress, refusal, warn
-from shardloader.conversion.settings import Settings, differences
-from shardloader.conversion.shard_task import CheckTask, FileSamples, Outcome, ShardTask, Site
+from shardloader.conversion import summary
+from shardloader.conversion.messages import log, progress_bar, refusal, warn
+from shardloader.conversion.plan.plan import ConversionPlan, FileSamples
+from shardloader.conversion.run.task import TaskRunner
+from shardloader.conversion.settings import ConversionSettings, differences
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.tasks import Runner
+from shardloader.conversion.write import folder as output
+from shardloader.conversion.write.shard import CheckTask, ShardResult, ShardTask, Workspace
 from shardloader.errors import FormatError, ShardLoaderError, SourceError
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.writer import unify
@@ -27,17 +28,20 @@ _DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 
 @dataclass(frozen=True)
-class Job:
+class Conversion:
     """`root` is None for a Python source."""
 
     root: Path | None
     folder: Path
-    settings: Settings
+    settings: ConversionSettings
     overwrite: bool
     skip: bool
 
     def run(
-        self, plan: Plan, runner: Runner, stream: Callable[[Site], list[Outcome]] | None = None
+        self,
+        plan: ConversionPlan,
+        runner: TaskRunner,
+        stream: Callable[[Workspace], list[ShardResult]] | None = None,
     ) -> Summary:
         """Write the plan's shards, or those that `stream` makes from a source without a plan."""
         if not output.has_leftovers(self.folder) and (done := self._already_done(plan)):
@@ -49,10 +53,12 @@ class Job:
                 if done := self._already_done(plan):
                     return done
                 record = {"source": self.root and str(self.root), **self.settings.to_json()}
-                site = out.begin(record, self.overwrite)
-                outcomes = self._write(plan, runner, out, site)
-                manifest = self._manifest(plan, outcomes + (stream(site) if stream else []), site)
-                out.commit(site, manifest)
+                workspace = out.begin(record, self.overwrite)
+                outcomes = self._write(plan, runner, out, workspace)
+                manifest = self._manifest(
+                    plan, outcomes + (stream(workspace) if stream else []), workspace
+                )
+                out.commit(workspace, manifest)
         except OSError as error:
             if self.root is None and error.errno not in _DISK_FULL:
                 raise  # It may well come from the user's own iterable.
@@ -63,7 +69,7 @@ class Job:
             ) from error
         return summary.of_manifest(self.folder, manifest, "converted", plan)
 
-    def _already_done(self, plan: Plan) -> Summary | None:
+    def _already_done(self, plan: ConversionPlan) -> Summary | None:
         """Raises unless a finished output may be replaced, or is just what was asked for."""
         if self.overwrite or not output.has_manifest(self.folder):
             return None
@@ -89,7 +95,7 @@ class Job:
             "replace it, or choose another place with -o."
         )
 
-    def _refusal(self, plan: Plan, runner: Runner) -> SourceError:
+    def _refusal(self, plan: ConversionPlan, runner: TaskRunner) -> SourceError:
         if plan.nbytes + sum(recipe.nbytes for recipe in plan.leftovers) > _QUICK_TO_DECODE:
             return refusal(
                 plan.problems,
@@ -98,17 +104,23 @@ class Job:
             )
         tasks = [CheckTask(shard.samples) for shard in plan.shards]
         tasks += [CheckTask(FileSamples([recipe])) for recipe in plan.leftovers]
-        with progress("checking", sum(task.steps for task in tasks), "samples") as advance:
+        with progress_bar("checking", sum(task.steps for task in tasks), "samples") as advance:
             found = runner.run(tasks, advance)
         return refusal(sorted(plan.problems + [problem for some in found for problem in some]))
 
-    def _write(self, plan: Plan, runner: Runner, out: output.Output, site: Site) -> list[Outcome]:
+    def _write(
+        self,
+        plan: ConversionPlan,
+        runner: TaskRunner,
+        out: output.OutputFolder,
+        workspace: Workspace,
+    ) -> list[ShardResult]:
         outcomes = {
             shard.file: outcome
             for shard in plan.shards
-            if (outcome := site.finished(shard)) and (self.skip or not outcome.problems)
+            if (outcome := workspace.finished(shard)) and (self.skip or not outcome.problems)
         }
-        if (stale := out.discard_except(site, outcomes.keys())) and self.root:
+        if (stale := out.discard_except(workspace, outcomes.keys())) and self.root:
             warn([f"{self.folder}: the source or settings changed, so {stale} shards are redone."])
         if outcomes:
             log.info("resuming: %s of %s shards are finished", len(outcomes), len(plan.shards))
@@ -122,15 +134,17 @@ class Job:
             if plan.exact:
                 raise
             warn([f"By a rough estimate: {error}"])
-        tasks = [ShardTask(shard, site, self.settings.preprocess, self.skip) for shard in todo]
+        tasks = [ShardTask(shard, workspace, self.settings.preprocess, self.skip) for shard in todo]
         total = sum(task.steps for task in tasks)
         log.info("converting %s samples, about %s", f"{total:,}", format_size(needed))
-        with progress("converting", total, "samples") as advance:
+        with progress_bar("converting", total, "samples") as advance:
             results = runner.run(tasks, advance)
         outcomes.update(zip((shard.file for shard in todo), results, strict=True))
         return [outcomes[shard.file] for shard in plan.shards]
 
-    def _manifest(self, plan: Plan, outcomes: Sequence[Outcome], site: Site) -> Manifest:
+    def _manifest(
+        self, plan: ConversionPlan, outcomes: Sequence[ShardResult], workspace: Workspace
+    ) -> Manifest:
         late = [problem for outcome in outcomes for problem in outcome.problems]
         problems = plan.problems + late
         written = [outcome.written for outcome in outcomes if outcome.written]
@@ -141,7 +155,7 @@ class Job:
                 raise refusal(problems, "That leaves no sample to convert.")
             raise SourceError("The source has no samples.")
         warn(f"skipped: {problem.message}" for problem in problems)
-        fields, shards = unify(site.home, written)
+        fields, shards = unify(workspace.home, written)
         source = dict(plan.source)
         if late:
             source.pop("class_counts", None)  # They were counted before decoding.

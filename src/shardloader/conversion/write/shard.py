@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from shardloader.conversion.finishing import check_form, finish
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.recipes import Recipe
-from shardloader.conversion.survey import crash_message
-from shardloader.conversion.tasks import Attempt, UserCode
+from shardloader.conversion.plan.plan import FileSamples, PlannedShard, UnreadSamples
+from shardloader.conversion.preprocess.finishing import check_form, finish
+from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.run.task import Attempt, crash_message
 from shardloader.errors import ShardLoaderError, SourceError
-from shardloader.schema import Field
 from shardloader.shards.writer import ShardWriter, Written
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
@@ -23,55 +20,14 @@ from shardloader.sources.layouts.cases import Problem
 RECEIPT_SUFFIX = ".receipt"
 
 
-class Samples(Protocol):
-    """The samples of one shard, not yet read."""
-
-    def __len__(self) -> int: ...
-
-    def name(self, step: int) -> tuple[str, str]:
-        """The sample's key, and what messages call it."""
-
-    def load(self, step: int, user: UserCode) -> tuple[Any, Kind | None]:
-        """Raises SourceError naming the sample."""
-
-
 @dataclass(frozen=True)
-class FileSamples:
-    recipes: Sequence[Recipe]
-
-    def __len__(self) -> int:
-        return len(self.recipes)
-
-    def name(self, step: int) -> tuple[str, str]:
-        recipe = self.recipes[step]
-        paths = [str(part.item.path) for parts in recipe.parts.values() for part in parts]
-        return recipe.key, paths[0] + (f" (with {', '.join(paths[1:])})" if paths[1:] else "")
-
-    def load(self, step: int, user: UserCode) -> tuple[Any, Kind]:
-        return self.recipes[step].load(), self.recipes[step].kind
-
-
-@dataclass(frozen=True)
-class PlannedShard:
-    """`fingerprint` covers all that decides the shard's bytes; None if that cannot be known."""
-
-    file: str
-    split: str | None
-    samples: Samples
-    nbytes: int
-    fields: dict[str, Field] | None = None
-    fingerprint: str | None = None
-    form: dict[str, str] | None = None
-
-
-@dataclass(frozen=True)
-class Outcome:
+class ShardResult:
     written: Written | None
     problems: list[Problem]
 
 
 @dataclass(frozen=True)
-class Site:
+class Workspace:
     """Shards are written in `work` and moved to `home` when finished.
 
     The file `claim` exists while this conversion owns the folder.
@@ -88,7 +44,7 @@ class Site:
                 "not share the file system. Workers must see both folders at the same paths."
             )
 
-    def deliver(self, outcome: Outcome, fingerprint: str | None) -> None:
+    def deliver(self, outcome: ShardResult, fingerprint: str | None) -> None:
         """The receipt comes first, so that no shard under its final name is ever without one."""
         assert outcome.written is not None
         self.check()
@@ -102,7 +58,7 @@ class Site:
         (self.work / (name + RECEIPT_SUFFIX)).write_text(json.dumps(receipt))
         (self.work / name).replace(self.home / name)
 
-    def finished(self, shard: PlannedShard) -> Outcome | None:
+    def finished(self, shard: PlannedShard) -> ShardResult | None:
         """What an earlier run made of this very shard, if the file is as it was left."""
         with suppress(OSError, KeyError, TypeError, ValueError):
             receipt = json.loads((self.work / (shard.file + RECEIPT_SUFFIX)).read_bytes())
@@ -113,7 +69,7 @@ class Site:
                 stat.st_size,
                 stat.st_mtime_ns,
             ):
-                return Outcome(written, [Problem(*entry) for entry in receipt["problems"]])
+                return ShardResult(written, [Problem(*entry) for entry in receipt["problems"]])
         return None
 
 
@@ -122,7 +78,7 @@ class ShardTask:
     """With `skip`, bad samples are left out. Without, the shard is dropped, but all are found."""
 
     shard: PlannedShard
-    site: Site
+    workspace: Workspace
     preprocess: Preprocess | None
     skip: bool
 
@@ -130,10 +86,10 @@ class ShardTask:
     def steps(self) -> int:
         return len(self.shard.samples)
 
-    def __call__(self, attempt: Attempt) -> Outcome:
-        self.site.check()
+    def __call__(self, attempt: Attempt) -> ShardResult:
+        self.workspace.check()
         shard, problems = self.shard, []
-        with ShardWriter(self.site.work / shard.file, shard.fields, shard.split) as writer:
+        with ShardWriter(self.workspace.work / shard.file, shard.fields, shard.split) as writer:
             for step in range(self.steps):
                 try:
                     self._store(step, attempt, writer)
@@ -143,9 +99,9 @@ class ShardTask:
                         raise  # A dataset's bug would otherwise be listed once per sample.
                     problems.append(Problem(shard.samples.name(step)[0], str(error)))
             if not writer.samples or (problems and not self.skip):
-                return Outcome(None, problems)
-            outcome = Outcome(writer.finish(), problems)
-        self.site.deliver(outcome, shard.fingerprint)
+                return ShardResult(None, problems)
+            outcome = ShardResult(writer.finish(), problems)
+        self.workspace.deliver(outcome, shard.fingerprint)
         return outcome
 
     def _store(self, step: int, attempt: Attempt, writer: ShardWriter) -> None:
@@ -163,7 +119,7 @@ class ShardTask:
 class CheckTask:
     """Decodes samples and keeps nothing, to find the faults that headers do not show."""
 
-    samples: Samples
+    samples: UnreadSamples
 
     @property
     def steps(self) -> int:
@@ -179,7 +135,7 @@ class CheckTask:
         return problems
 
 
-def _load(samples: Samples, step: int, attempt: Attempt) -> tuple[Any, Kind | None]:
+def _load(samples: UnreadSamples, step: int, attempt: Attempt) -> tuple[Any, Kind | None]:
     if step in attempt.crashed:
         raise SourceError(crash_message(samples.name(step)[1], attempt.crashed[step]))
     attempt.mark(step)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from shardloader.conversion.c_order import copy_into
-from shardloader.conversion.grids import Grid, Turn, turn_onto
-from shardloader.conversion.masks import as_grey, as_mask
+from shardloader.conversion.plan.grids import Turn, VoxelGrid, turn_onto
+from shardloader.conversion.preprocess.masks import as_grey, as_mask
 from shardloader.errors import SourceError
 from shardloader.schema import Array, common_dtype, exact_cast
 from shardloader.sources.formats import ArrayInfo, Header, Item, read
@@ -124,9 +124,9 @@ def mixed_colours(cases: Sequence[Case], headers: Mapping[Item, Header]) -> set[
     return {slot for slot, found in counts.items() if len(found) > 1}
 
 
-def grid_of(header: Header) -> Grid:
+def grid_of(header: Header) -> VoxelGrid:
     shape = next(iter(header.arrays.values())).shape
-    return Grid(shape if header.kind == "array" else shape[1:], header.affine)
+    return VoxelGrid(shape if header.kind == "array" else shape[1:], header.affine)
 
 
 def write_recipe(

@@ -9,22 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from shardloader.conversion import masks
-from shardloader.conversion.preprocess import Preprocess
-from shardloader.conversion.recipes import Recipe
-from shardloader.conversion.settings import Settings
+from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.preprocess import masks
+from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
 from shardloader.sources.layouts.cases import Layout
 from shardloader.sources.listing import some
 
 
-def predict(
-    layout: Layout, cookbook: Mapping[str, Recipe], preprocess: Preprocess | None
+def sample_fields(
+    layout: Layout, recipes: Mapping[str, Recipe], preprocess: Preprocess | None
 ) -> dict[str, dict[str, Field]]:
     """Each sample's fields before any transform. One that cannot be preprocessed is refused."""
     predictions = {}
-    for key, recipe in cookbook.items():
+    for key, recipe in recipes.items():
         try:
             predictions[key] = _fields(recipe, preprocess)
         except (SourceError, ValueError) as error:
@@ -84,7 +84,7 @@ def is_bound(preprocess: Preprocess | None) -> bool:
 
 
 def starting_fields(
-    fields: Mapping[str, Field], example: Recipe, settings: Settings
+    fields: Mapping[str, Field], example: Recipe, settings: ConversionSettings
 ) -> dict[str, Field] | None:
     """What a shard's writer starts from, to be spared a rewrite. Nothing that could be too wide."""
     if settings.transform is not None:

@@ -11,7 +11,7 @@ import sysconfig
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from shardloader.conversion.tasks import Transform
+from shardloader.conversion.run.task import Transform
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 

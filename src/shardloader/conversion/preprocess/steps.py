@@ -15,8 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardloader.conversion import intensity, resample
-from shardloader.conversion.spatial import Spatial, foreground_box, is_mask, reorientation
+from shardloader.conversion.preprocess import intensity, resample
+from shardloader.conversion.preprocess.spatial import (
+    Spatial,
+    foreground_box,
+    is_mask,
+    reorientation,
+)
 from shardloader.schema import NUMBER_TYPES, Array, is_internal
 
 Shaped = tuple[tuple[int, ...], np.dtype[Any]]

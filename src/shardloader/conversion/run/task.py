@@ -43,6 +43,13 @@ class Task(Protocol[Result]):
     def __call__(self, attempt: Attempt) -> Result: ...
 
 
-class Runner(Protocol):
+class TaskRunner(Protocol):
     def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
         """The tasks' results in order. `advance` hears how many steps are done."""
+
+
+def crash_message(subject: object, cause: str) -> str:
+    hint = (
+        "It may need more memory; try fewer --jobs" if cause == "SIGKILL" else "It may be damaged"
+    )
+    return f"{subject} crashed the process that read it, twice ({cause}). {hint}."

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from shardloader.conversion.settings import differences
-from shardloader.conversion.shard_task import RECEIPT_SUFFIX, Site
+from shardloader.conversion.write.shard import RECEIPT_SUFFIX, Workspace
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.shards.manifest import FORMAT_NAME, MANIFEST_NAME, Manifest
 from shardloader.sizes import format_size
@@ -79,7 +79,7 @@ def _is_empty(folder: Path) -> bool:
     return not any(folder.iterdir())
 
 
-class Output:
+class OutputFolder:
     """A locked output folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -87,7 +87,7 @@ class Output:
         self._work = folder / _WORK
         self._new = self._work / "new"
 
-    def begin(self, record: Mapping[str, Any], overwrite: bool) -> Site:
+    def begin(self, record: Mapping[str, Any], overwrite: bool) -> Workspace:
         """Take over from any earlier run. `record` holds the source's path and the settings."""
         home = self._new if has_manifest(self.folder) else self.folder
         path = self._work / "record.json"
@@ -110,20 +110,20 @@ class Output:
         path.write_text(json.dumps(record))
         claim = self._work / f"claim-{secrets.token_hex(8)}"
         claim.touch()
-        return Site(self._work, home, claim)
+        return Workspace(self._work, home, claim)
 
-    def discard_except(self, site: Site, kept: Set[str]) -> int:
+    def discard_except(self, workspace: Workspace, kept: Set[str]) -> int:
         """Remove the earlier run's shards that this one cannot use, and count them."""
-        stale = [path for path in self._delivered(site.home) if path.name not in kept]
+        stale = [path for path in self._delivered(workspace.home) if path.name not in kept]
         for path in stale:
             path.unlink()
             (self._work / (path.name + RECEIPT_SUFFIX)).unlink()
         return len(stale)
 
-    def commit(self, site: Site, manifest: Manifest) -> None:
-        if site.home == self._new:
+    def commit(self, workspace: Workspace, manifest: Manifest) -> None:
+        if workspace.home == self._new:
             self._spare_strangers({shard.file for shard in manifest.shards})
-        manifest.save(site.home)
+        manifest.save(workspace.home)
         self.finish_replacing()
 
     def _spare_strangers(self, names: Set[str]) -> None:
@@ -174,7 +174,7 @@ def _shards_named_in(manifest: Path) -> set[str]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[Output]:
+def locked(folder: Path) -> Iterator[OutputFolder]:
     """Own `folder`. Afterwards, keep its work folder only if there is something to resume."""
     import filelock
 
@@ -192,7 +192,7 @@ def locked(folder: Path) -> Iterator[Output]:
         raise ShardLoaderError(
             f"The file system of {folder} has no locks. Convert elsewhere and move the result."
         ) from None
-    output, keep = Output(folder), False
+    output, keep = OutputFolder(folder), False
     try:
         output.finish_replacing()
         yield output

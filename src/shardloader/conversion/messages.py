@@ -47,7 +47,7 @@ def refusal(problems: Sequence[Problem], note: str = "") -> SourceError:
 
 
 @contextmanager
-def progress(action: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+def progress_bar(action: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the count so far: a bar on a terminal, else log lines."""
     if sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING):
         from tqdm import tqdm

@@ -1,0 +1,1 @@
+"""What happens to one sample between reading and storing it."""

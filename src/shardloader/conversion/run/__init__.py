@@ -1,0 +1,1 @@
+"""Run tasks in this process, in local workers, or on an executor."""

@@ -1,0 +1,1 @@
+"""Carry out a plan: write the shards, then commit them to the output folder."""
