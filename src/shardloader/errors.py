@@ -13,5 +13,9 @@ class FormatError(ShardLoaderError):
     """A shard folder is unfinished, damaged or written by a newer release."""
 
 
+class DamagedSample(FormatError):
+    """One sample's bytes are wrong. Unlike a fault of a whole shard, it may be skipped."""
+
+
 class WorkerError(ShardLoaderError, RuntimeError):
     """A worker keeps dying, is stuck, or raised something that cannot be rebuilt here."""

@@ -127,7 +127,7 @@ def test_a_gather_across_shards_equals_indexing(store, width):
     for count in (1, 3, 2000):
         indices = np.random.default_rng(count).integers(0, 40, count)
         out = np.empty((count, width), np.float32)
-        reader.select(indices).gather("x", out)
+        reader.select(indices).gather("x", out=out)
         assert_array_equal(out, rows[indices])
 
 

@@ -107,7 +107,7 @@ class Patches(ShardBacked):
         indexes = cache(partial(selection.views, FOREGROUND))  # Looked up only if a patch asks.
 
         def voxels(row: int) -> Array:
-            selection.expect([indexes()[row]])
+            selection.expect(FOREGROUND, {row: ()})
             return indexes()[row]
 
         origins = [

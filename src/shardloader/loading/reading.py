@@ -61,7 +61,7 @@ class FieldReader:
             cropped = crop if crop and name in crop.spatial else None
             if name in self._verbatim and not cropped and name not in casts:
                 out = room.array((len(selection), *self._verbatim[name]), self._types[name])
-                selection.gather(name, out)
+                selection.gather(name, out=out)
                 batch[name] = torch.from_numpy(out)
             elif field.is_text:
                 batch[name] = selection.texts(name)
@@ -89,12 +89,10 @@ class FieldReader:
         field = self._fields[name]
         if field.is_text:
             return selection.texts(name).__getitem__
-        rows, picks = selection.small_rows(name)
-        stored, shape = np.dtype(field.dtype), (-1, *field.max_shape)
         dtype = cast or TORCH_TYPES[self._types[name]]
 
         def cut(span: slice) -> torch.Tensor:
-            tensor = torch.from_numpy(rows[picks[span]].view(stored).reshape(shape))
+            tensor = torch.from_numpy(selection.gather(name, span))
             return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
         return cut
@@ -133,7 +131,7 @@ class FieldReader:
         field = self._fields[name]
         if not (crop or field.varies) and field.max_nbytes < SMALL_ROW_BYTES:
             stored = np.empty((len(selection), *field.max_shape), field.dtype)
-            selection.gather(name, stored)
+            selection.gather(name, out=stored)
             out = room.array(stored.shape, dtype)
             out[...] = stored
             return torch.from_numpy(out), []
@@ -142,7 +140,6 @@ class FieldReader:
         if crop:
             views = [view[crop.box(row)] for row, view in enumerate(views)]
         out = room.array((len(views), *self._padding.common_shape(name, shapes)), dtype)
-        selection.expect(views)
         for row, view in enumerate(views):
             self._padding.place(name, out[row, ...], view)
         return torch.from_numpy(out), shapes

@@ -41,7 +41,7 @@ def _labels(dataset: Any) -> Array:
             if field.is_text:
                 labels = np.array(selection.texts("label"))
             else:
-                selection.gather("label", labels := np.empty(len(source), field.dtype))
+                labels = selection.gather("label")
     else:
         listed = getattr(source, "targets", getattr(source, "labels", None))
         labels = None if listed is None else np.asarray(listed)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shardloader.errors import FormatError
+from shardloader.errors import DamagedSample, FormatError
 from shardloader.machine import available_memory
 from shardloader.mapping import address_of
 from shardloader.schema import Array, Field, Value
 from shardloader.shards import readahead
 from shardloader.shards.columns import NO_AXIS, element_type, row_bytes
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
+from shardloader.shards.samples import ALL, Box, Shape, copy_array
 from shardloader.shards.window import ShardFiles
 
 # Rows below this size are gathered in one call, through a buffer that stays in the CPU's cache.
@@ -59,6 +60,10 @@ class ShardReader:
     def __len__(self) -> int:
         return self._length
 
+    def mean_bytes(self, name: str) -> int:
+        """What one sample's values of this field take on average, as stored."""
+        return int(self.lengths[name, "values"].sum()) // max(self._length, 1)
+
     def select(self, indices: Array) -> Selection:
         """`indices` is int64, each from 0 to len - 1. The caller has checked that."""
         return Selection(self, indices)
@@ -72,7 +77,9 @@ class ShardReader:
     def value(self, name: str, index: int) -> Value:
         """One stored value. An array is a read-only view of the file."""
         selection = self.select(np.array([range(self._length)[index]], np.int64))
-        return selection.texts(name)[0] if self.fields[name].is_text else selection.views(name)[0]
+        if self.fields[name].is_text:
+            return selection.texts(name)[0]
+        return selection.read_box(name, 0, ())
 
     def _load_extents(
         self,
@@ -106,7 +113,7 @@ class ShardReader:
 
 
 class Selection:
-    """Some samples, located and mapped, ready to be read field by field."""
+    """Some samples, located and mapped. Each field is located once, when it is first read."""
 
     def __init__(self, reader: ShardReader, indices: Array) -> None:
         self._reader = reader
@@ -116,55 +123,51 @@ class Selection:
         self._window = reader.files.window(self._shards, reader.sample_bytes)
         self._file_starts = self._window.starts[self._shards]
         self._cold = reader.cache is not None and reader.cache.is_cold()
+        self._arrays: dict[str, list[Array]] = {}
+        self._fixed_starts: dict[str, Array] = {}
+        self._ragged_spans: dict[str, tuple[Array, Array]] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def expect(self, views: Sequence[Array]) -> None:
-        """Say which views, or boxes within them, are about to be copied."""
-        if self._cold:
-            for view in views:
-                readahead.request_view(view)
+    def shapes(self, name: str) -> list[Shape]:
+        field = self._reader.fields[name]
+        if not field.varies:
+            return [field.max_shape] * len(self)
+        return [view.shape for view in self.views(name)]
 
-    def gather(self, name: str, out: Array) -> None:
-        """Copy a fixed-shape field into `out`, which is contiguous and of the stored type."""
-        width = out.nbytes // len(out)
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        if self._cold:
+            for row, box in boxes.items():
+                readahead.request_view(self.read_box(name, row, box))
+
+    def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
+        copy_array(out, self.read_box(name, row, box))
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        return self.views(name)[row][(*box, ...)]
+
+    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
+        field = self._reader.fields[name]
+        width, starts = field.max_nbytes, self._located(name)[span]
+        if out is None and width < SMALL_ROW_BYTES:
+            return self._window.rows(width)[starts].view(field.dtype).reshape(-1, *field.max_shape)
+        if out is None:
+            out = np.empty((len(starts), *field.max_shape), field.dtype)
         target = out.reshape(-1).view(np.uint8)
         if width >= SMALL_ROW_BYTES:
-            starts = self._starts(name, "values", width)
-            self._request(starts, width)
             source, into = self._window.bytes.data, target.data
             for done, start in zip(range(0, len(into), width), starts.tolist(), strict=True):
                 into[done : done + width] = source[start : start + width]
-            return
-        (rows, starts), step = self.small_rows(name), _GATHER_BYTES // width
+            return out
+        rows, step = self._window.rows(width), _GATHER_BYTES // width
         for first in range(0, len(starts), step):
             gathered = rows[starts[first : first + step]].view(np.uint8)
             target[first * width : (first + step) * width] = gathered
+        return out
 
-    def small_rows(self, name: str) -> tuple[Array, Array]:
-        """For a small fixed-shape field, (rows, picks): rows[picks[a:b]] copies samples a to b."""
-        width = self._reader.fields[name].max_nbytes
-        starts = self._starts(name, "values", width)
-        self._request(starts, width)
-        return self._window.rows(width), starts
-
-    def views(self, name: str) -> list[Array]:
-        """Each sample's array, as a read-only view of its file. No values are read."""
-        field = self._reader.fields[name]
-        dtype = element_type(field)
-        if field.varies:
-            starts, sizes = self._ragged(name, dtype.itemsize)
-            shapes = self._shapes(name, field, sizes // dtype.itemsize)
-        else:
-            starts = self._starts(name, "values", field.max_nbytes)
-            shapes = [field.max_shape] * len(starts)
-        memory = self._window.bytes
-        pairs = zip(shapes, starts.tolist(), strict=True)
-        return [np.ndarray(shape, dtype, memory, start) for shape, start in pairs]
-
-    def texts(self, name: str) -> list[str] | list[bytes]:
-        starts, sizes = self._ragged(name, 1)
+    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
+        starts, sizes = self._ragged(name, 1, span)
         self._request(starts, int(sizes.max()))
         memory = self._window.bytes.data
         spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
@@ -175,8 +178,33 @@ class Selection:
             for start, end in spans:
                 texts.append(str(memory[start:end], "utf-8"))
         except UnicodeDecodeError:
-            raise self._damaged(name, len(texts), "text that is not UTF-8") from None
+            row = range(len(self))[span][len(texts)]
+            raise self._damaged(name, row, "text that is not UTF-8") from None
         return texts
+
+    def views(self, name: str) -> list[Array]:
+        """Each sample's array, as a read-only view of its file. No values are read."""
+        if name not in self._arrays:
+            field = self._reader.fields[name]
+            dtype = element_type(field)
+            if field.varies:
+                starts, sizes = self._ragged(name, dtype.itemsize, ALL)
+                shapes = self._shapes(name, field, sizes // dtype.itemsize)
+            else:
+                starts = self._starts(name, "values", field.max_nbytes)
+                shapes = [field.max_shape] * len(starts)
+            memory = self._window.bytes
+            pairs = zip(shapes, starts.tolist(), strict=True)
+            self._arrays[name] = [np.ndarray(shape, dtype, memory, start) for shape, start in pairs]
+        return self._arrays[name]
+
+    def _located(self, name: str) -> Array:
+        """Where each sample of a fixed-shape field starts. All of them are about to be read."""
+        if name not in self._fixed_starts:
+            width = self._reader.fields[name].max_nbytes
+            self._fixed_starts[name] = self._starts(name, "values", width)
+            self._request(self._fixed_starts[name], width)
+        return self._fixed_starts[name]
 
     def _starts(self, name: str, column: str, width: int) -> Array:
         starts: Array = self._reader.offsets[name, column][self._blocks]
@@ -189,14 +217,19 @@ class Selection:
         self._request(starts, 8 * count)
         return self._window.rows(8 * count)[starts].view(np.int64).reshape(-1, count)
 
-    def _ragged(self, name: str, itemsize: int) -> tuple[Array, Array]:
+    def _ragged(self, name: str, itemsize: int, span: slice) -> tuple[Array, Array]:
         """Start and size in bytes of each sample, from offsets in the file: so check them."""
-        first, last = self._integers(name, "offsets", 8, 2).T
-        limit = self._reader.lengths[name, "values"][self._blocks] // itemsize
-        wrong = (first < 0) | (last < first) | (last > limit)
-        if wrong.any():
-            raise self._damaged(name, int(wrong.argmax()), "an offset out of bounds")
-        return self._starts(name, "values", 0) + first * itemsize, (last - first) * itemsize
+        if name not in self._ragged_spans:
+            first, last = self._integers(name, "offsets", 8, 2).T
+            limit = self._reader.lengths[name, "values"][self._blocks] // itemsize
+            sound = (first >= 0) & (last >= first) & (last <= limit)
+            starts = self._starts(name, "values", 0) + first * itemsize
+            self._ragged_spans[name] = starts, np.where(sound, (last - first) * itemsize, -1)
+        starts, sizes = (values[span] for values in self._ragged_spans[name])
+        if sizes.min() < 0:
+            row = range(len(self))[span][int(sizes.argmin())]
+            raise self._damaged(name, row, "an offset out of bounds")
+        return starts, sizes
 
     def _shapes(self, name: str, field: Field, sizes: Array) -> list[tuple[int, ...]]:
         rank = len(field.shape)
@@ -212,6 +245,6 @@ class Selection:
         if self._cold:
             readahead.request_ranges(starts + address_of(self._window.bytes), nbytes)
 
-    def _damaged(self, name: str, row: int, what: str) -> FormatError:
+    def _damaged(self, name: str, row: int, what: str) -> DamagedSample:
         path = self._reader.files.paths[self._shards[row]]
-        return FormatError(f"{path} has {what} in field {name!r}. Copy or convert it again.")
+        return DamagedSample(f"{path} has {what} in field {name!r}. Copy or convert it again.")

@@ -1,0 +1,53 @@
+"""What every reader offers for some located samples, however and wherever they are stored."""
+
+from typing import Protocol, TypeAlias
+
+from shardloader.schema import Array
+
+Shape: TypeAlias = tuple[int, ...]
+# One slice for each axis, with a start and a stop that lie inside the array.
+Box: TypeAlias = tuple[slice, ...]
+ALL = slice(None)
+
+
+class Samples(Protocol):
+    """`row` counts from 0 within these samples, and a `span` is a run of rows.
+
+    A fault in one sample's bytes raises DamagedSample.
+    """
+
+    def __len__(self) -> int: ...
+
+    def shapes(self, name: str) -> list[Shape]:
+        """Each sample's shape. No voxels are read."""
+
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        """Say which box of which row is about to be read, so that all are asked for at once."""
+
+    def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
+        """Copy a box into `out`, which has the box's shape, any strides and any type."""
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        """A box as a read-only array of the stored type, without a copy if that is possible."""
+
+    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
+        """A field of fixed shape, stacked in the stored type: in contiguous `out`, or anew."""
+
+    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]: ...
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def copy_array(out: Array, values: Array) -> None:
+    """Copy between arrays of one shape, casting to the type of `out`."""
+    cut_into_rows = not (values.flags.c_contiguous and out.flags.c_contiguous)
+    if (
+        cut_into_rows
+        and values.dtype == out.dtype
+        and values.strides[-1] == out.strides[-1] == values.itemsize
+    ):
+        row = f"V{values.shape[-1] * values.itemsize}"  # As one item, a row costs a third less.
+        out, values = out.view(row), values.view(row)
+    out[...] = values
