@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,6 +19,12 @@ NUMBER_TYPES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 
+Role: TypeAlias = Literal["image", "mask", "other"]
+# Where samples disagree about a field's role or encoding, the one that is later here wins.
+ROLES = (None, "other", "image", "mask")
+ENCODINGS = ("raw", "chunks", "picture")
+CODECS = ("deflate", "zstd", "lz4")
+
 # Fields with this prefix serve the package itself and are not part of a sample.
 INTERNAL_PREFIX = "shardloader."
 # int64 (n, 2), sorted: a mask class above 0, and the flat spatial index of one of its voxels.
@@ -29,12 +35,32 @@ SOURCE_SHAPE = INTERNAL_PREFIX + "source_shape"
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """How a field's values lie in a shard. `name` is one of ENCODINGS, and `codec` of CODECS."""
+
+    name: str = "raw"
+    codec: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.codec}" if self.codec else self.name
+
+
+RAW = Encoding()
+
+
+@dataclass(frozen=True)
 class Field:
-    """A field's type. `shape` has None on each axis that varies; `max_shape` bounds them all."""
+    """A field's type. `shape` has None on each axis that varies; `max_shape` bounds them all.
+
+    The type and shapes are those of the decoded values, whatever the encoding. `role` is what
+    conversion knew the field to be, or None where that was not recorded.
+    """
 
     dtype: str
     shape: tuple[int | None, ...] = ()
     max_shape: tuple[int, ...] = ()
+    role: Role | None = None
+    encoding: Encoding = RAW
 
     @classmethod
     def of(cls, value: Value) -> Field:
@@ -47,6 +73,27 @@ class Field:
         # Arrow's fixed-size lists can be neither empty nor this long, even as complex pairs.
         fixed = 0 < math.prod(shape) < 2**30
         return cls(np.dtype(dtype).name, shape if fixed else (None,) * len(shape), shape)
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Field:
+        """Raises ValueError if the entry contradicts itself."""
+        shape, max_shape = tuple(entry["shape"]), tuple(entry["max_shape"])
+        for size, most in zip(shape, max_shape, strict=True):
+            if most < 0 or size not in (None, most):
+                raise ValueError(f"a field has shape {shape} but max_shape {max_shape}")
+        encoding = Encoding(entry["encoding"], entry.get("codec"))
+        field = cls(entry["dtype"], shape, max_shape, entry.get("role"), encoding)
+        if field.is_encoded != (encoding.codec is not None) or (field.is_encoded and not shape):
+            raise ValueError(f"a field of {field} has the encoding {encoding}")
+        return field
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {**vars(self), "encoding": self.encoding.name}
+        return {**entry, "codec": self.encoding.codec} if self.is_encoded else entry
+
+    @property
+    def is_encoded(self) -> bool:
+        return self.encoding.name != "raw"
 
     @property
     def is_text(self) -> bool:
@@ -63,7 +110,9 @@ class Field:
 
     def stored_like(self, other: Field) -> bool:
         """Whether the two have the same columns on disk."""
-        if self.varies and other.varies:
+        if self.encoding != other.encoding:
+            return False
+        if self.is_encoded or (self.varies and other.varies):
             return (self.dtype, len(self.shape)) == (other.dtype, len(other.shape))
         return (self.dtype, self.shape) == (other.dtype, other.shape)
 
@@ -71,6 +120,9 @@ class Field:
         """The narrowest field that holds both. Raises ValueError if there is none."""
         if self == other:
             return self
+        role = max(self.role, other.role, key=ROLES.index)
+        if self.is_text and self.dtype == other.dtype:
+            return replace(self, role=role)
         if self.is_text or other.is_text:
             raise ValueError(f"it is {self.dtype} in some samples and {other.dtype} in others")
         rank = max(len(self.shape), len(other.shape))
@@ -79,7 +131,9 @@ class Field:
             pairs = zip(self.shape, other.shape, strict=True)
             shape = tuple(mine if mine == theirs else None for mine, theirs in pairs)
         bounds = (field.max_shape + (1,) * (rank - len(field.shape)) for field in (self, other))
-        return Field(common_dtype(self.dtype, other.dtype).name, shape, tuple(map(max, *bounds)))
+        dtype = common_dtype(self.dtype, other.dtype).name
+        encoding = max(self.encoding, other.encoding, key=lambda one: ENCODINGS.index(one.name))
+        return Field(dtype, shape, tuple(map(max, *bounds)), role, encoding)
 
     def __str__(self) -> str:
         axes = zip(self.shape, self.max_shape, strict=True)
