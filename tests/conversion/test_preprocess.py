@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from shardloader.conversion.preprocess.spatial import is_mask
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.sources.formats import find_items, read, read_header
 
@@ -225,8 +224,3 @@ def test_bad_options_are_refused_at_once(options):
 def test_a_sample_that_cannot_be_preprocessed_says_why(options, changes, kind, cause):
     with pytest.raises(ValueError, match=cause):
         Preprocess(**options).apply({**blob(), **changes}, kind)
-
-
-def test_masks_are_told_by_name():
-    assert all(map(is_mask, ["mask", "brainmask", "labels", "tumour_seg", "GT"]))
-    assert not any(map(is_mask, ["image", "t1_masked", "unlabelled", "length"]))

@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from shardloader import SourceError
-from shardloader.sources.tables import read_table
+from shardloader.sources.tables.columns import read_table
 
 PLAIN = "subject_id,label,weight\n007,NA,70.5\n7,patient,1082.25\nZoë,Köln,\n"
 ROWS = {

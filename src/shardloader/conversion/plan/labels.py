@@ -10,9 +10,10 @@ import numpy as np
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
-from shardloader.sources import labels, tables
 from shardloader.sources.layouts.cases import Layout, folders_of
 from shardloader.sources.listing import some
+from shardloader.sources.tables import matching
+from shardloader.sources.tables.columns import read_table
 
 _UNASKED = ("participants.tsv", "labels.csv", "labels.tsv", "labels.xlsx")
 
@@ -31,7 +32,7 @@ def apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Pat
         return None
     id_column = settings.id_column or ("participant_id" if path.name == _UNASKED[0] else None)
     try:
-        table = tables.read_table(
+        table = read_table(
             path, id_column, settings.label_column, wanted, need_label=asked and not wanted
         )
     except SourceError as error:
@@ -43,10 +44,10 @@ def apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Pat
         others = some(name for name in table.column_names if name != table.id_column)
         layout.warnings.append(f"{path} gives no label. Pick --label-column from: {others}.")
         return None
-    if not asked and path.name != _UNASKED[0] and not labels.match_rows(layout.cases, table):
+    if not asked and path.name != _UNASKED[0] and not matching.match_rows(layout.cases, table):
         layout.warnings.append(f"{path} is not used: its ids match no sample.")
         return None
-    labels.join(layout, path, table, settings.columns, settings.subject_column)
+    matching.join(layout, path, table, settings.columns, settings.subject_column)
     return path
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,8 @@ from typing import Any
 import numpy as np
 
 from shardloader.conversion.preprocess import resample
+from shardloader.mask_names import is_mask
 from shardloader.schema import Array
-
-_MASK_NAME = re.compile(r"mask(?!ed)|label(?!l?ed)|(?<![a-z])(seg|gt\b|roi\b)", re.IGNORECASE)
-
-
-def is_mask(name: str) -> bool:
-    """Whether a spatial field holds classes, which are never blended, normalised or cast."""
-    return bool(_MASK_NAME.search(name))
 
 
 @dataclass

@@ -19,9 +19,9 @@ from shardloader.conversion.preprocess import intensity, resample
 from shardloader.conversion.preprocess.spatial import (
     Spatial,
     foreground_box,
-    is_mask,
     reorientation,
 )
+from shardloader.mask_names import is_mask
 from shardloader.schema import NUMBER_TYPES, Array, is_internal
 
 Shaped = tuple[tuple[int, ...], np.dtype[Any]]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardloader.errors import SourceError
-from shardloader.sources import numerals
 from shardloader.sources.listing import some
-from shardloader.sources.sheets import Row, Sheet, read_sheets
+from shardloader.sources.tables import numerals
+from shardloader.sources.tables.sheets import Row, Sheet, read_sheets
 
 Cell = str | int | float | None
 

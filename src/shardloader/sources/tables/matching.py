@@ -12,7 +12,7 @@ from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import Case, Layout, folders_of, stem_of
 from shardloader.sources.listing import some
-from shardloader.sources.tables import Table
+from shardloader.sources.tables.columns import Table
 
 
 def _names(case: Case) -> Iterator[tuple[str, str]]:
