@@ -179,7 +179,7 @@ def test_a_shard_cut_after_opening_is_an_error_and_no_bus_error(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "format version 2.*Upgrade"),
+        (lambda m: m.update(version=3), "format version 3.*Upgrade"),
         (lambda m: m["fields"]["x"].update(encoding="zstd"), "'x' with encoding 'zstd'"),
         (lambda m: m["fields"]["y"].update(dtype="int32"), "field 'y'"),
         (lambda m: m["shards"][1]["extents"]["x"]["values"].__setitem__(0, 2**40), "00001"),

@@ -10,7 +10,6 @@ import click
 from shardloader import __version__
 from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
-from shardloader.errors import FormatError
 
 _SHARDS = click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
 
@@ -35,11 +34,11 @@ def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
     with reporting():
         from shardloader.cli.describe import as_json, as_text
         from shardloader.conversion.summary import of_manifest
-        from shardloader.shards.manifest import Manifest
-        from shardloader.shards.reader import ShardReader
+        from shardloader.shards.folder import ShardFolder
 
-        manifest = Manifest.load(shards)
-        ShardReader(shards, manifest)  # Refuses a folder whose shards are missing or short.
+        folder = ShardFolder(shards)
+        folder.reader()  # Refuses a folder whose shards are missing or short.
+        manifest = folder.manifest
         summary = of_manifest(shards, manifest)
         say(as_json(summary) if wants_json else as_text(summary))
         if preview:
@@ -56,27 +55,20 @@ def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
 @main.command()
 @_SHARDS
 def verify(shards: Path) -> None:
-    """Check every shard's checksum and structure. Exits 1, naming each bad shard."""
+    """Check every byte of SHARDS against its manifest. Exits 1, naming each bad file."""
     with reporting():
         from shardloader.conversion.messages import progress_bar
-        from shardloader.shards.manifest import Manifest
-        from shardloader.shards.verify import verify_shard
+        from shardloader.shards.audit import shard_faults, verify_folder
+        from shardloader.shards.folder import ShardFolder
 
-        manifest = Manifest.load(shards)
-        faults, total = [], len(manifest.shards)
+        folder = ShardFolder(shards)
+        samples, total = folder.manifest.samples, len(folder.manifest.shards)
         with progress_bar("verifying", total, "shards") as advance:
-            for done, shard in enumerate(manifest.shards, 1):
-                try:
-                    verify_shard(shards, manifest, shard)
-                except FormatError as error:
-                    faults.append(f"error: {error}")
-                except OSError as error:
-                    faults.append(f"error: {shards / shard.file} cannot be read ({error}).")
-                advance(done)
+            faults = [f"error: {fault}" for fault in shard_faults(folder, advance)]
         if faults:
             say("\n".join([*faults, f"{len(faults)} of {total} shards are bad."]), err=True)
             sys.exit(BAD_DATA)
-        samples = sum(manifest.splits.values())
+        verify_folder(folder)
         say(f"{shards}: ok, {samples:,} samples in {total:,} shard{'s' * (total != 1)}")
 
 
