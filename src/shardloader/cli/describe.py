@@ -34,7 +34,7 @@ def as_json(summary: Summary) -> str:
         "samples": summary.samples,
         "shards": summary.shards,
         "nbytes": summary.nbytes,
-        "fields": {name: vars(field) for name, field in summary.fields.items()},
+        "fields": {name: field.to_json() for name, field in summary.fields.items()},
         "classes": summary.classes,
         "splits": {name: count for name, count in summary.splits.items() if name is not None},
         "settings": summary.settings,
