@@ -76,4 +76,4 @@ def assert_all_end(processes):
 def workers_of(loader):
     feed = loader._runner.pipeline.feed
     pool = getattr(feed, "_feed", feed)._pool
-    return [psutil.Process(worker.process.pid) for worker in pool._workers.values()]
+    return [psutil.Process(pid) for pid in pool.pids]

@@ -187,7 +187,7 @@ def test_a_forked_child_leaves_the_parents_loader_alone(source, tmp_path):
 
 @linux_only
 def test_sockets_and_arena_are_closed_to_other_users(shards):
-    with channel.meeting_place() as folder:
+    with channel.socket_folder() as folder:
         assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
     loader = ShardLoader(shards, 4, num_workers=2)
     checked_labels(loader)
@@ -198,15 +198,15 @@ def test_sockets_and_arena_are_closed_to_other_users(shards):
 
 
 def test_over_tcp_only_a_peer_with_the_key_is_heard():
-    switchboard = channel.Switchboard()
-    listener, address = switchboard.listen(None, "0")
+    channels = channel.ChannelFactory()
+    listener, address = channels.listen(None, "0")
     assert address.endpoint.startswith("tcp://127.0.0.1:")
-    stranger = switchboard.connect(address._replace(server_key=None))
+    stranger = channels.connect(address._replace(server_key=None))
     stranger.send("stranger")
-    worker = switchboard.connect(address)
-    worker.send("worker")
+    worker = channels.connect(address)
+    worker.greet("worker")
     assert listener._socket.poll(30_000)
     assert listener.receive() == "worker"
     with pytest.raises(TimeoutError):
         listener.receive()
-    switchboard.close()
+    channels.close()

@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset
 
-from shardloader import ShardDataset, ShardLoader, WorkerError
-from shardloader.workers import postmortem
+from shardloader import ShardDataset, ShardLoader, WorkerError, processes
 from tests.builders import Numbered, assert_same
 from tests.scenarios.running import posix_only, run, workers_of
 
@@ -91,8 +90,8 @@ def test_the_stack_is_reported_after_a_framework_has_reset_signal_handlers(shard
     [(2, 3, ": out of memory"), (2, 2, "from outside"), (None, None, "probably out of memory")],
 )
 def test_sigkill_is_told_from_out_of_memory_by_the_cgroup(monkeypatch, before, now, verdict):
-    monkeypatch.setattr(postmortem, "oom_kills", lambda: now)
-    assert verdict in postmortem.cause_of_death(-signal.SIGKILL, before)
+    monkeypatch.setattr(processes, "oom_kills", lambda: now)
+    assert verdict in processes.cause_of_death(-signal.SIGKILL, before)
 
 
 def test_a_dead_worker_of_an_iterable_dataset_is_fatal():

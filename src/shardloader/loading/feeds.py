@@ -21,7 +21,7 @@ from shardloader.ring.arena import Arena
 from shardloader.ring.layout import SMALL_BYTES, Room
 from shardloader.schema import Array
 from shardloader.sizes import format_size
-from shardloader.workers.pool import Pool
+from shardloader.workers.pool import WorkerPool
 
 
 class Delivery(NamedTuple):
@@ -136,11 +136,11 @@ class WorkerFeed:
         ring: Ring,
         workers: int,
         depth: int,
-        make_pool: Callable[[], Pool],
+        make_pool: Callable[[], WorkerPool],
     ) -> None:
         self._filler, self._ring, self._arena = filler, ring, ring.arena
         self._workers, self._depth, self._make_pool = workers, depth, make_pool
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
         self._steps: Iterator[Step] = iter(())
         self._tickets: deque[_Ticket] = deque()
         self._turns: deque[int] = deque()

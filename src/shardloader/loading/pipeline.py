@@ -21,7 +21,7 @@ from shardloader.loading.shard_maker import ShardMaker
 from shardloader.loading.stats import Stats
 from shardloader.loading.transfer import STAGING_BUFFERS, DeviceMover, MovingFeed, PinnedMover
 from shardloader.ring.arena import Arena
-from shardloader.workers.pool import Pool
+from shardloader.workers.pool import WorkerPool
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
 _RUN_BATCHES = 16
@@ -94,7 +94,9 @@ class Pipeline:
                 restart = partial(_count_restart, stats) if maker.can_redo else None
                 context = settings.multiprocessing_context or multiprocessing
                 arguments = (filler, self.arena, self.workers, context, settings.timeout, restart)
-                feed = WorkerFeed(filler, ring, self.workers, depth, partial(Pool, *arguments))
+                feed = WorkerFeed(
+                    filler, ring, self.workers, depth, partial(WorkerPool, *arguments)
+                )
             elif run_length > 1 and isinstance(maker, ShardMaker):
                 feed = GatherFeed(maker, ring, run_length)
             self.feed: Feed = feed

@@ -6,10 +6,14 @@ exists only until the workers have connected, or else loopback TCP under a secre
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import shutil
+import socket as sockets
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -17,8 +21,10 @@ from typing import Any, NamedTuple
 import zmq
 
 POLL_SECONDS = 0.05
-_MAX_FOLDER_BYTES = 60  # A socket's whole path must fit in about 100.
+CONNECT_SECONDS = 60.0
+_TRIAL_THREADS = 4  # ZeroMQ starts two, and a joined thread may count for a moment longer.
 _NOBLOCK = int(zmq.NOBLOCK)
+_log = logging.getLogger("shardloader")
 
 
 class Address(NamedTuple):
@@ -28,24 +34,46 @@ class Address(NamedTuple):
 
 
 @contextmanager
-def meeting_place() -> Iterator[str | None]:
-    """A folder for Unix sockets, or None where ZeroMQ has none. Connections outlive it."""
-    if not zmq.has("ipc"):
-        yield None
-        return
-    parent = tempfile.gettempdir()
-    short = len(os.fsencode(parent)) <= _MAX_FOLDER_BYTES
-    folder = tempfile.mkdtemp(prefix="shardloader-", dir=parent if short else "/tmp")
+def socket_folder() -> Iterator[str | None]:
+    """A folder for Unix sockets, or None if there can be none. Connections outlive it."""
+    folder = _make_socket_folder() if zmq.has("ipc") else None
     try:
         yield folder
     finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _make_socket_folder() -> str | None:
+    for parent in (None, "/tmp"):  # None is the user's temporary folder.
+        try:
+            folder = tempfile.mkdtemp(prefix="shardloader-", dir=parent)
+        except OSError:
+            continue
+        if _can_hold_sockets(folder):
+            return folder
         shutil.rmtree(folder, ignore_errors=True)
+    _log.info("No temporary folder can hold a socket, so workers connect over loopback TCP.")
+    return None
 
 
-class Switchboard:
+def _can_hold_sockets(folder: str) -> bool:
+    """A socket's path must fit in about 100 bytes, and some file systems have no sockets."""
+    if sys.platform == "win32":
+        return False
+    try:
+        with sockets.socket(sockets.AF_UNIX) as trial:
+            trial.bind(os.path.join(folder, "a-trial"))
+    except OSError:
+        return False
+    return True
+
+
+class ChannelFactory:
     """One process's ZeroMQ context. Never use one across a fork."""
 
     def __init__(self) -> None:
+        _check_that_threads_start()
         self._context = zmq.Context()
 
     def listen(self, folder: str | None, name: str) -> tuple[Channel, Address]:
@@ -57,13 +85,18 @@ class Switchboard:
         else:
             key, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_server = True
-            socket.bind("tcp://127.0.0.1:*")
+            try:
+                socket.bind("tcp://127.0.0.1:*")
+            except zmq.ZMQError as error:
+                raise OSError(f"neither TMPDIR nor 127.0.0.1 takes a socket: {error}") from None
             address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_key=key)
         return Channel(socket), address
 
     def connect(self, address: Address) -> Channel:
         socket = self._socket()
         socket.reconnect_ivl = -1  # Whoever takes the address later is a stranger.
+        socket.immediate = True  # So that `greet` waits for the connection, and notices failure.
+        socket.sndtimeo = int(CONNECT_SECONDS * 1000)
         if address.server_key:
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_serverkey = address.server_key
@@ -76,13 +109,40 @@ class Switchboard:
     def _socket(self) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(zmq.DEALER)
         socket.linger = 0
+        socket.handshake_ivl = 0  # A job may be suspended in mid-handshake for any time.
         socket.sndhwm = socket.rcvhwm = 0  # The prefetch depth bounds the queues.
         return socket
+
+
+def _check_that_threads_start() -> None:
+    """ZeroMQ aborts the whole process if it cannot start its threads. This raises instead."""
+    done = threading.Event()
+    started = []
+    try:
+        for _ in range(_TRIAL_THREADS):
+            thread = threading.Thread(target=done.wait, daemon=True)
+            thread.start()
+            started.append(thread)
+    except RuntimeError as error:
+        raise OSError(str(error)) from None
+    finally:
+        done.set()
+        for thread in started:
+            thread.join()
 
 
 class Channel:
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
         self._socket = socket
+
+    def greet(self, message: object) -> None:
+        """Send the first message of the connecting side, once the connection stands."""
+        try:
+            self._socket.send(pickle.dumps(message))
+        except zmq.Again:
+            raise ConnectionError(
+                f"Could not reach the training process in {CONNECT_SECONDS:g} seconds."
+            ) from None
 
     def send(self, message: object) -> None:
         """Never blocks. A message to a dead peer is dropped; the pool notices and resends."""

@@ -1,35 +1,31 @@
 """A worker's life: say hello, fill slots until told to stop, and never outlive the loader."""
 
-import ctypes
 import gc
-import multiprocessing
-import os
 import shutil
-import signal
-import sys
-import threading
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import psutil
 
+from shardloader.processes import die_with_parent, die_with_parent_thread, ignore_signals
 from shardloader.ring.shared import SharedMemory
-from shardloader.workers.channel import Address, Switchboard
+from shardloader.workers.channel import Address, ChannelFactory
 from shardloader.workers.messages import BUSY_WITH, CANCEL_BELOW, HELLO, IDLE, STOP, Fill, Filler
-from shardloader.workers.postmortem import StackLog
-
-_PR_SET_PDEATHSIG = 1
+from shardloader.workers.stacks import StackLog
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkerSetup:
+    """All that a new worker is told, apart from the work itself."""
+
     number: int
     workers: int
     address: Address
     arena: SharedMemory
     status: SharedMemory
     stack_log: StackLog
-    timeout: float
+    patience: float  # Seconds of silence after which the training process wants the stack.
+    ignored_signals: frozenset[int]
     started_by_main_thread: bool
 
 
@@ -37,61 +33,38 @@ def status_bytes(workers: int) -> int:
     return 8 * (BUSY_WITH + workers)
 
 
-def run(briefing: Briefing, filler: Filler) -> None:
+def run(setup: WorkerSetup, filler: Filler) -> None:
     gc.freeze()  # Collecting inherited objects would copy their pages, or free a device's memory.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the training process to handle.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
-    briefing.stack_log.install()
-    threading.Thread(target=_exit_with_parent, args=(briefing.address,), daemon=True).start()
-    status = briefing.status.map(status_bytes(briefing.workers)).view(np.int64)
-    switchboard = Switchboard()
-    channel = switchboard.connect(briefing.address)
-    channel.send(HELLO)
-    arena, started = None, False
+    ignore_signals(setup.ignored_signals)
+    setup.stack_log.install()
+    folder = setup.address.folder
+    die_with_parent(partial(shutil.rmtree, folder, ignore_errors=True) if folder else None)
+    status = setup.status.map(status_bytes(setup.workers)).view(np.int64)
+    channels = ChannelFactory()
+    channel = channels.connect(setup.address)
+    channel.greet(HELLO)
+    if setup.started_by_main_thread:  # Any other thread may end long before its process.
+        die_with_parent_thread()
+
+    # Not at the first job: workers may wait for each other here, and only one may have a job.
+    setup.stack_log.watch(setup.patience)
+    filler.start(setup.number, setup.workers)
+    setup.stack_log.unwatch()
+    status[BUSY_WITH + setup.number] = IDLE
+
+    arena = None
     while (message := channel.receive()) is not STOP:
         fill = Fill(*message)
         result = None
         if fill.ticket >= status[CANCEL_BELOW]:
-            status[BUSY_WITH + briefing.number] = fill.ticket
-            if briefing.timeout:
-                briefing.stack_log.watch(briefing.timeout)
-            if not started:
-                _let_the_kernel_watch_too(briefing)
-                filler.start(briefing.number, briefing.workers)
-                started = True
+            status[BUSY_WITH + setup.number] = fill.ticket
+            setup.stack_log.watch(setup.patience)
             slot = None
             if fill.slot_bytes:
-                arena = briefing.arena.map(fill.arena_bytes) if arena is None else arena
+                arena = setup.arena.map(fill.arena_bytes) if arena is None else arena
                 slot = arena[fill.slot_start : fill.slot_start + fill.slot_bytes]
             result = filler.fill(fill.job, slot)
-            briefing.stack_log.unwatch()
-            status[BUSY_WITH + briefing.number] = IDLE
+            setup.stack_log.unwatch()
+            status[BUSY_WITH + setup.number] = IDLE
         channel.send((fill.ticket, result))
-    switchboard.close()
-
-
-def _exit_with_parent(address: Address) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    try:
-        # The sentinel alone is not enough: any process forked from the parent holds it open.
-        process = psutil.Process(parent.pid)
-        while parent.is_alive() and process.is_running():
-            if process.status() == psutil.STATUS_ZOMBIE:
-                break
-            parent.join(1.0)
-    except psutil.NoSuchProcess:
-        pass
-    if address.folder:
-        shutil.rmtree(address.folder, ignore_errors=True)
-    os._exit(1)
-
-
-def _let_the_kernel_watch_too(briefing: Briefing) -> None:
-    """Native code that hangs with the GIL held would silence the watching thread."""
-    parent = multiprocessing.parent_process()
-    # The signal comes when the starting *thread* ends, and only the main thread lasts.
-    lasting = briefing.started_by_main_thread and parent and parent.pid == os.getppid()
-    if sys.platform == "linux" and lasting:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    channels.close()

@@ -18,6 +18,7 @@ STOP = None
 CANCEL_BELOW = 0
 BUSY_WITH = 1
 IDLE = 0
+STARTING = -1  # In place of a ticket, until `Filler.start` has returned.
 
 
 class Fill(NamedTuple):

@@ -1,52 +1,44 @@
 """Start workers, pass them jobs, replace those that die, and stop them."""
 
-import multiprocessing.process
-import os
 import threading
 import time
 import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from shardloader.errors import WorkerError
-from shardloader.machine import oom_kills
+from shardloader.machine import describe_limits, spare_address_space, spare_descriptors
+from shardloader.processes import parent_signals
 from shardloader.ring.arena import Arena
 from shardloader.ring.shared import SharedMemory
 from shardloader.workers import loop
-from shardloader.workers.channel import Channel, Switchboard, meeting_place
-from shardloader.workers.messages import BUSY_WITH, CANCEL_BELOW, IDLE, STOP, Fill, Filled, Filler
-from shardloader.workers.postmortem import StackLog, cause_of_death
+from shardloader.workers.channel import ChannelFactory, socket_folder
+from shardloader.workers.messages import (
+    BUSY_WITH,
+    CANCEL_BELOW,
+    IDLE,
+    STARTING,
+    STOP,
+    Fill,
+    Filled,
+    Filler,
+)
+from shardloader.workers.process import WorkerProcess
 
 MAX_DEATHS = 3  # Over one batch, or in a row while starting.
+SILENCE_SECONDS = 120.0  # Until the first warning. Each later one waits twice as long.
 _GRACE_SECONDS = 2.0
 _START_SECONDS = 120.0  # Added to `timeout` at the start, since a spawned worker imports torch.
-_NAME = "shardloader-worker"
+_LONGEST_POLL_SECONDS = 1.0  # If one took longer, the whole job was suspended.
+_DESCRIPTORS_PER_WORKER = 7
+_DESCRIPTORS_TO_START = 16  # ZeroMQ's own, in this process and then in a fork of it.
 
 
-@dataclass
-class _Worker:
-    channel: Channel
-    stack_log: StackLog
-    process: Any = None
-    pending: deque[Fill] = field(default_factory=deque)
-    oom_kills_at_start: int | None = None
-
-    def reap(self) -> None:
-        if self.process and self.process.pid:
-            self.process.kill()
-            self.process.join()
-            if self.process.exitcode is not None:
-                self.process.close()
-        self.process = None
-        self.channel.close()
-        self.stack_log.close()
-
-
-class Pool:
+class WorkerPool:
     """Each worker answers its own jobs in order. After any error from here, `close` the pool."""
 
     def __init__(
@@ -61,12 +53,18 @@ class Pool:
         """Without `on_restart`, jobs cannot be redone and a death is fatal."""
         self._filler, self._arena, self._size = filler, arena, size
         self._context, self._timeout, self._on_restart = context, timeout, on_restart
-        self._switchboard = Switchboard()
-        self._shared_status = SharedMemory()
-        self._status = self._shared_status.allocate(loop.status_bytes(size)).view(np.int64)
-        self._workers: dict[int, _Worker] = {}
+        with _explaining_limits():
+            _check_descriptors(size)
+            self._channels = ChannelFactory()
+            self._shared_status = SharedMemory()
+            self._status = self._shared_status.allocate(loop.status_bytes(size)).view(np.int64)
+        self._workers: dict[int, WorkerProcess] = {}
         self._deaths: Counter[int] = Counter()
         self._last_ticket = IDLE
+
+    @property
+    def pids(self) -> list[int | None]:
+        return [worker.pid for worker in self._workers.values()]
 
     def start(self) -> None:
         self._launch(range(self._size))
@@ -75,19 +73,16 @@ class Pool:
         self._last_ticket += 1
         size = self._arena.slot_bytes
         place = () if slot is None else (self._arena.nbytes, slot * size, size)
-        self._send(self._workers[number], Fill(self._last_ticket, job, *place))
+        self._workers[number].send(Fill(self._last_ticket, job, *place))
 
     def has_result(self, number: int) -> bool:
         return self._workers[number].channel.has_message()
 
     def result(self, number: int) -> Any:
         """Wait for this worker's oldest job. From then on, nothing writes that job's slot."""
-        while True:
-            worker = self._workers[number]
-            if message := self._listen(number, self._timeout):
-                break
-            self._replace(number)
-        filled, fill = Filled(*message), worker.pending.popleft()
+        while not (message := self._listen(self._workers[number], self._timeout)):
+            self._replace(self._workers[number])
+        filled, fill = Filled(*message), self._workers[number].pending.popleft()
         if filled.ticket != fill.ticket:
             raise WorkerError(f"Worker {number} answered job {filled.ticket}, not {fill.ticket}.")
         self._deaths.pop(fill.ticket, None)
@@ -99,132 +94,138 @@ class Pool:
 
     def close(self) -> None:
         """When this returns, every worker has been reaped."""
-        running = [worker for worker in self._workers.values() if worker.process]
         try:
             self.cancel()
+            running = [worker for worker in self._workers.values() if not worker.has_ended()]
             for worker in running:
                 worker.channel.send(STOP)
             # A moment to finish, since a dataset may hold a lock or be writing a cache file.
             deadline = time.monotonic() + _GRACE_SECONDS
             for worker in running:
-                if worker.process.pid:
-                    worker.process.join(max(deadline - time.monotonic(), 0))
+                worker.wait(max(deadline - time.monotonic(), 0))
         finally:
             for worker in self._workers.values():
-                worker.reap()
-            self._switchboard.close()
+                worker.close()
+            self._channels.close()
             self._shared_status.close()
 
-    def _send(self, worker: _Worker, fill: Fill) -> None:
-        worker.pending.append(fill)
-        worker.channel.send(tuple(fill))
-
-    def _listen(self, number: int, timeout: float) -> Any:
+    def _listen(self, worker: WorkerProcess, timeout: float) -> Any:
         """The worker's next message, or None if it has died."""
-        worker = self._workers[number]
-        deadline = time.monotonic() + timeout
+        waited, warn_after = 0.0, SILENCE_SECONDS
         while True:
+            before = time.monotonic()
             try:
                 return worker.channel.receive()
             except TimeoutError:
-                pass
-            if not worker.process.is_alive():
+                waited += min(time.monotonic() - before, _LONGEST_POLL_SECONDS)
+            if worker.has_ended():
                 return None
-            if timeout and time.monotonic() > deadline:
-                stack = worker.stack_log.ask(worker.process.pid)
-                worker.process.kill()
+            if timeout and waited > timeout:
+                stack = worker.current_stack()
+                worker.kill()
                 raise WorkerError(
-                    f"{self._subject(number)} timed out after {timeout:g} seconds"
-                    f"{self._doing(number)}. Fix what it waits for, or raise timeout."
-                    + _stack_section(stack)
+                    f"{worker} timed out after {timeout:g} seconds {self._activity(worker)}. "
+                    f"Fix what it waits for, or raise timeout.{_stack_section(stack)}"
                 )
+            if waited > warn_after:
+                warnings.warn(
+                    f"{worker} has been silent for {warn_after:g} seconds "
+                    f"{self._activity(worker)}. The loader keeps waiting; set timeout to make "
+                    f"this an error.{_stack_section(worker.current_stack())}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                warn_after *= 2
 
     def _launch(self, numbers: Iterable[int]) -> None:
+        timeout = self._timeout and self._timeout + _START_SECONDS
         for attempts_left in reversed(range(MAX_DEATHS)):
-            with meeting_place() as folder:
-                for number in numbers:
-                    self._start_process(number, folder)
-                timeout = self._timeout and self._timeout + _START_SECONDS
-                numbers = [number for number in numbers if not self._listen(number, timeout)]
-            for number in numbers:
-                if not attempts_left:
-                    raise WorkerError(
-                        f"{self._obituary(number)} while starting, {MAX_DEATHS} times in a row; "
-                        "see its output above. Unless workers are forked, the dataset's class "
-                        "must be importable and the script's work must stand under "
-                        "`if __name__ == '__main__':`."
-                    )
-                self._workers[number].reap()
-            if not numbers:
+            with socket_folder() as folder:
+                with _explaining_limits():
+                    workers = [self._start_worker(number, folder) for number in numbers]
+                dead = [worker for worker in workers if not self._listen(worker, timeout)]
+            if not dead:
                 return
+            if not attempts_left:
+                raise WorkerError(
+                    f"{dead[0].describe_death()} while starting, {MAX_DEATHS} times in a row; "
+                    "see its output above. Unless workers are forked, the dataset's class must "
+                    "be importable and the script's work must stand under "
+                    f"`if __name__ == '__main__':`. {describe_limits()}"
+                )
+            for worker in dead:
+                worker.close()
+            numbers = [worker.number for worker in dead]
 
-    def _start_process(self, number: int, folder: str | None) -> None:
-        channel, address = self._switchboard.listen(folder, str(number))
-        worker = _Worker(channel, StackLog(), oom_kills_at_start=oom_kills())
-        self._workers[number] = worker
-        self._status[BUSY_WITH + number] = IDLE
-        briefing = loop.Briefing(
-            number,
-            self._size,
-            address,
-            self._arena.shared,
-            self._shared_status,
-            worker.stack_log,
-            self._timeout,
-            threading.current_thread() is threading.main_thread(),
+    def _start_worker(self, number: int, folder: str | None) -> WorkerProcess:
+        channel, address = self._channels.listen(folder, str(number))
+        worker = self._workers[number] = WorkerProcess(number, channel)
+        self._status[BUSY_WITH + number] = STARTING
+        setup = loop.WorkerSetup(
+            number=number,
+            workers=self._size,
+            address=address,
+            arena=self._arena.shared,
+            status=self._shared_status,
+            stack_log=worker.stack_log,
+            patience=self._timeout or SILENCE_SECONDS,
+            ignored_signals=parent_signals(),
+            started_by_main_thread=threading.current_thread() is threading.main_thread(),
         )
-        worker.process = self._context.Process(
-            target=loop.run, args=(briefing, self._filler), name=f"{_NAME}-{number}", daemon=True
-        )
-        worker.process.start()
+        worker.start(self._context, setup, self._filler)
+        return worker
 
-    def _replace(self, number: int) -> None:
-        worker = self._workers[number]
-        ticket = self._current(number).ticket
+    def _replace(self, worker: WorkerProcess) -> None:
+        ticket = self._current(worker).ticket
         self._deaths[ticket] += 1
-        story = f"{self._obituary(number)}. That was{self._doing(number)}"
+        story = f"{worker.describe_death()}. That was {self._activity(worker)}"
         if not self._on_restart or self._deaths[ticket] == MAX_DEATHS:
             verdict = (
                 f"It is the batch's death number {MAX_DEATHS}. Try these with num_workers=0."
                 if self._on_restart
                 else "A worker of an IterableDataset cannot be replaced."
             )
+            if spare_address_space() is not None:  # Native code that runs out of it often crashes.
+                verdict += f" {describe_limits()}"
             raise WorkerError(f"{story}. {verdict}{_stack_section(worker.stack_log.read())}")
-        worker.reap()
-        self._launch([number])
+        worker.close()
+        with _explaining_limits():
+            _check_descriptors(1)
+        self._launch([worker.number])
         for fill in worker.pending:
-            self._send(self._workers[number], fill)
+            self._workers[worker.number].send(fill)
         self._on_restart()
         warnings.warn(f"{story}. It was replaced and its batches redone.", RuntimeWarning, 2)
 
-    def _current(self, number: int) -> Fill:
+    def _current(self, worker: WorkerProcess) -> Fill:
         """The job a worker was on. Replies to the jobs before it may have been lost with it."""
-        pending, ticket = self._workers[number].pending, self._status[BUSY_WITH + number]
-        return next((fill for fill in pending if fill.ticket == ticket), pending[0])
+        ticket = self._status[BUSY_WITH + worker.number]
+        return next((fill for fill in worker.pending if fill.ticket == ticket), worker.pending[0])
 
-    def _doing(self, number: int) -> str:
-        if not self._workers[number].pending:
-            return " while starting"
-        return f" while loading {self._filler.describe(self._current(number).job)}"
+    def _activity(self, worker: WorkerProcess) -> str:
+        if not worker.pending or self._status[BUSY_WITH + worker.number] == STARTING:
+            return "while starting"
+        return f"while loading {self._filler.describe(self._current(worker).job)}"
 
-    def _subject(self, number: int) -> str:
-        return f"Worker {number} (pid {self._workers[number].process.pid})"
 
-    def _obituary(self, number: int) -> str:
-        worker = self._workers[number]
-        cause = cause_of_death(worker.process.exitcode, worker.oom_kills_at_start)
-        return f"{self._subject(number)} {cause}"
+def _check_descriptors(workers: int) -> None:
+    """Without a descriptor, ZeroMQ aborts the process or silently fails to connect."""
+    needed = _DESCRIPTORS_TO_START + _DESCRIPTORS_PER_WORKER * workers
+    spare = spare_descriptors()
+    if spare is not None and spare < needed:
+        raise OSError(f"they need {needed} more open files, and only {spare} are left")
+
+
+@contextmanager
+def _explaining_limits() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        raise WorkerError(
+            f"Workers could not be started: {str(error) or 'out of memory'}. {describe_limits()} "
+            "Raise the limit that was reached, or lower num_workers."
+        ) from error
 
 
 def _stack_section(stack: str) -> str:
     return f"\n\nThe worker's Python stack:\n{stack}" if stack else ""
-
-
-def _disown_workers() -> None:
-    """A child of plain os.fork would otherwise terminate its parent's workers as it exits."""
-    children: set[Any] = getattr(multiprocessing.process, "_children", set())
-    children -= {child for child in children if child.name.startswith(_NAME)}
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_workers)

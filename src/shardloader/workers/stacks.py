@@ -1,4 +1,4 @@
-"""Find out where a worker was, and why it died."""
+"""Find out where a worker is stuck, or where it was when it crashed."""
 
 import faulthandler
 import os
@@ -6,20 +6,24 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from multiprocessing import reduction
 from typing import Any
 
-from shardloader.machine import oom_kills
-
 _ANSWER_SECONDS = 1.0
-_CRASHES = {"SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE"}
+
+
+def _scratch_file() -> Any:
+    if hasattr(os, "memfd_create"):  # A locked-down container may have no folder to write in.
+        return open(os.memfd_create("worker-stack"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 class StackLog:
     """A self-deleting file in which a worker leaves its Python stack, even from a segfault."""
 
     def __init__(self) -> None:
-        self._file: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file = _scratch_file()
         self._fd: int = self._file.fileno()
 
     def read(self) -> str:
@@ -75,7 +79,8 @@ class StackLog:
             """Nothing to undo."""
 
         def ask(self, pid: int) -> str:
-            os.kill(pid, signal.SIGURG)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGURG)
             deadline = time.monotonic() + _ANSWER_SECONDS
             sizes = [0]
             while time.monotonic() < deadline and not (
@@ -83,25 +88,7 @@ class StackLog:
             ):
                 time.sleep(0.02)
                 sizes.append(os.fstat(self._fd).st_size)
-            return self.read()
-
-
-def cause_of_death(exit_code: int, oom_kills_before: int | None) -> str:
-    if exit_code >= 0:
-        if exit_code >= 0xC0000000:
-            return f"crashed in native code with Windows status {exit_code:#x}"
-        return f"exited with code {exit_code}"
-    name = {int(known): known.name for known in signal.Signals}.get(-exit_code, "a signal")
-    cause = f"was killed by {name} ({signal.strsignal(-exit_code)})"
-    if name in _CRASHES:
-        return f"{cause}: a crash in native code, not a lack of memory"
-    if name == "SIGBUS":
-        return f"{cause}: a mapped file shrank, or its storage failed"
-    if name != "SIGKILL":
-        return cause
-    kills = oom_kills()
-    if kills is None or oom_kills_before is None:
-        return f"{cause}: probably out of memory, or else killed by a scheduler or a person"
-    if kills > oom_kills_before:
-        return f"{cause}: out of memory. Lower num_workers or memory_limit, or ask for more memory"
-    return f"{cause} from outside: the kernel reports no out-of-memory kill"
+            stack = self.read()
+            self._file.seek(0)  # The worker may live on, and its next stack must stand alone.
+            self._file.truncate()
+            return stack
