@@ -228,7 +228,7 @@ class RandomPatches(Patches):
             flat = boxes.labelled_voxel(labelled, *chances[:2])
             voxel = np.unravel_index(flat % math.prod(extent), extent)  # Drops uncut leading axes.
             return boxes.around([int(at) for at in voxel], extent, self.size)
-        return boxes.anywhere(extent, self.size, chances[2:])
+        return list(boxes.anywhere(np.array(extent), self.size, np.array(chances[2:])).tolist())
 
 
 class GridPatches(Patches):
@@ -253,7 +253,7 @@ class GridPatches(Patches):
         if not 0 <= overlap < 1:
             raise ValueError(f"overlap is {overlap}. Give a share from 0 up to, but not, 1.")
         self.overlap = overlap
-        self._grid = boxes.Grid(self.size, overlap)
+        self._grid = boxes.Grid(self.size, [overlap])
         self._volume_extents = self._all_extents()
         counts = self._grid.counts(self._volume_extents).prod(axis=1)
         self._firsts = np.concatenate([[0], np.cumsum(counts)])

@@ -7,10 +7,10 @@ import numpy as np
 from shardloader.schema import Array
 
 
-def anywhere(extent: Sequence[int], size: Sequence[int], chances: Sequence[float]) -> list[int]:
-    """A uniform origin, from one number in [0, 1) per axis."""
-    axes = zip(extent, size, chances, strict=True)
-    return [int(chance * (max(length - width, 0) + 1)) for length, width, chance in axes]
+def anywhere(extents: Array, size: Sequence[int], chances: Array) -> Array:
+    """A uniform origin for each row of `extents`, from one number in [0, 1) per axis."""
+    places = np.maximum(extents - np.array(size), 0) + 1
+    return np.asarray(chances * places).astype(np.int64)
 
 
 def around(voxel: Sequence[int], extent: Sequence[int], size: Sequence[int]) -> list[int]:
@@ -31,9 +31,10 @@ def labelled_voxel(index: Array, class_chance: float, voxel_chance: float) -> in
 class Grid:
     """Patches that cover a volume, the last on each axis flush with its far edge."""
 
-    def __init__(self, size: Sequence[int], overlap: float) -> None:
+    def __init__(self, size: Sequence[int], overlap: Sequence[float]) -> None:
         self._size = np.array(size, np.int64)
-        self._stride = np.maximum(self._size - np.round(self._size * overlap).astype(np.int64), 1)
+        shared = np.round(self._size * np.array(overlap)).astype(np.int64)
+        self._stride = np.maximum(self._size - shared, 1)
 
     def counts(self, extents: Array) -> Array:
         """Patches along each axis, for one extent or a row each of several."""

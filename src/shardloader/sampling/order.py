@@ -26,15 +26,15 @@ def mix(*values: int) -> int:
     return key
 
 
-def hashed(values: Array, key: int) -> Array:
+def hashed(values: Array, key: int | Array) -> Array:
     """An independent-looking uint64 for each value."""
-    bits = values.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
+    bits = values.astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(key, np.uint64)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_MIX_1)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_MIX_2)
     return np.asarray(bits ^ bits >> np.uint64(31))
 
 
-def uniform(values: Array, key: int) -> Array:
+def uniform(values: Array, key: int | Array) -> Array:
     """A float in [0, 1) for each value."""
     return (hashed(values, key) >> np.uint64(11)) * 2.0**-53
 

@@ -1,0 +1,141 @@
+"""RandomPatches and GridPatches: the user's classes, which hold and check the arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardloader.datasets import spatial
+from shardloader.datasets.patch_sources import GridPatchSource, RandomPatchSource
+from shardloader.datasets.shard_dataset import ShardDataset
+from shardloader.datasets.source import Shards, Source, Transform
+from shardloader.datasets.view import ShardView, snapshot, unwrap
+from shardloader.schema import FOREGROUND
+from shardloader.shards.samples import Shape
+
+
+class VolumeView(ShardView):
+    """A dataset whose samples are parts of the volumes of `dataset`."""
+
+    def __init__(self, dataset: Any, transform: Transform | None) -> None:
+        inner, _ = unwrap(dataset)
+        name = type(self).__name__
+        if not isinstance(inner, ShardDataset):
+            raise TypeError(
+                f"{name} are cut from a ShardDataset or a Subset of one, not from a "
+                f"{type(inner).__name__}. Convert it with shardloader.convert first."
+            )
+        if type(inner).__getitem__ is not ShardDataset.__getitem__:
+            raise TypeError(
+                f"{name} are read from the shards, which would bypass "
+                f"{type(inner).__name__}.__getitem__. Move its work into a transform."
+            )
+        self.dataset, self.transform = dataset, transform
+        self._last_volumes: Source | None = None
+
+    def _volumes(self) -> Source:
+        self._last_volumes = snapshot(self.dataset, self._last_volumes)
+        if self._last_volumes is None:
+            raise TypeError(f"dataset is now a {type(self.dataset).__name__}. Give a ShardDataset.")
+        return self._last_volumes
+
+
+class RandomPatches(VolumeView):
+    """`per_volume` random patches from each volume of a ShardDataset, new ones each epoch.
+
+    Args:
+        dataset: A ShardDataset, or a Subset of one.
+        size: One int, or one for each spatial axis. None takes the whole of that axis.
+        per_volume: Patches from each volume in one epoch.
+        foreground: The share of patches centred on a labelled voxel of `mask`.
+        transform: Runs on each patch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        size: int | Sequence[int | None],
+        per_volume: int = 1,
+        foreground: float = 0.0,
+        *,
+        transform: Transform | None = None,
+    ) -> None:
+        super().__init__(dataset, transform)
+        self.size = _patch_size(size, self._volumes().shards)
+        self.per_volume, self.foreground = per_volume, foreground
+        self.snapshot()  # Refuses wrong arguments now.
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._volumes(), self.size, self.per_volume, self.foreground, self.transform
+
+    def _freeze(self) -> Source:
+        volumes = self._volumes()
+        if operator.index(self.per_volume) < 1:
+            raise ValueError(f"per_volume is {self.per_volume}. Give 1 or more.")
+        if not 0 <= self.foreground <= 1:
+            raise ValueError(f"foreground is {self.foreground}. Give a share from 0 to 1.")
+        if self.foreground and FOREGROUND not in volumes.shards.reader.fields:
+            raise ValueError(
+                f"foreground={self.foreground} needs a field 'mask' of class numbers, but this "
+                f"part of {volumes.shards.path} has none. Convert with masks, or leave it at 0."
+            )
+        size = _patch_size(self.size, volumes.shards)
+        return RandomPatchSource(volumes, size, self.transform, self.per_volume, self.foreground)
+
+
+class GridPatches(VolumeView):
+    """Patches that cover each volume of a ShardDataset, volume after volume.
+
+    Args:
+        dataset: A ShardDataset, or a Subset of one.
+        size: One int, or one for each spatial axis. None takes the whole of that axis.
+        overlap: The share of a patch that its neighbour covers too: one, or one for each axis.
+        transform: Runs on each patch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        size: int | Sequence[int | None],
+        overlap: float | Sequence[float] = 0.25,
+        *,
+        transform: Transform | None = None,
+    ) -> None:
+        super().__init__(dataset, transform)
+        self.size, self.overlap = _patch_size(size, self._volumes().shards), overlap
+        self.snapshot()  # Refuses wrong arguments now.
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._volumes(), self.size, self.overlap, self.transform
+
+    def _freeze(self) -> Source:
+        volumes = self._volumes()
+        size = _patch_size(self.size, volumes.shards)
+        shares = _per_axis(self.overlap, len(size))
+        if len(shares) != len(size) or not all(s is not None and 0 <= s < 1 for s in shares):
+            raise ValueError(
+                f"overlap is {self.overlap}. Give a share from 0 up to, but not, 1; or one such "
+                f"share for each of the {len(size)} axes."
+            )
+        return GridPatchSource(volumes, size, self.transform, [float(share) for share in shares])
+
+
+def _patch_size(size: int | Sequence[int | None], shards: Shards) -> Shape:
+    name, ranks = spatial.main_field(shards), spatial.spatial_ranks(shards)
+    shape = shards.reader.fields[name].max_shape
+    sizes = _per_axis(size, ranks[0])
+    positive = (s is None or (hasattr(s, "__index__") and s >= 1) for s in sizes)
+    if not sizes or len(sizes) not in ranks or not all(positive):
+        raise ValueError(
+            f"size is {size}, but field {name!r} has {ranks[0]} spatial axes in its shape {shape}. "
+            f"Give one positive int, or {ranks[0]} of them with None for a whole axis."
+        )
+    axes = zip(sizes, shape[-len(sizes) :], strict=True)
+    return tuple(longest if wanted is None else operator.index(wanted) for wanted, longest in axes)
+
+
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    return [value] * rank if np.ndim(value) == 0 else list(value)

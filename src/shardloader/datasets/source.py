@@ -1,0 +1,186 @@
+"""Source: a shard-backed dataset frozen for one pass. It is all that the loader knows of one.
+
+A new kind of dataset subclasses Source, and says how long it is, which stored sample each index
+stands for, and what to cut from it. Reading, padding, casting and collating come from here.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import xxhash
+
+from shardloader.datasets.collate import padded_collate
+from shardloader.datasets.cuts import Cut
+from shardloader.datasets.fields import Casts, FieldReader, Sample, delivered_type
+from shardloader.datasets.padding import Padding
+from shardloader.ring.allocator import Allocator, aligned
+from shardloader.schema import Array, Field
+from shardloader.shards.reader import ShardReader
+from shardloader.shards.samples import ALL
+
+Transform: TypeAlias = Callable[[Sample], Any]
+
+_READ_AT_ONCE_BYTES = 16 << 20  # Beyond this, the heap would not reuse the memory.
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """The stored samples under a source. A *row* is an index into them."""
+
+    path: Path
+    reader: ShardReader
+    fingerprint: bytes  # Saved states hold a hash of it, so it must not change between releases.
+    has_channel_axis: bool
+
+    def keys(self, rows: Array) -> list[str] | None:
+        field = self.reader.fields.get("key")
+        if field is None or field.dtype != "string":
+            return None
+        return [str(key) for key in self.reader.select(rows).texts("key")] if len(rows) else []
+
+    @cached_property
+    def rows_by_key(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self.keys(np.arange(len(self.reader))) or ())}
+
+    def column(self, name: str, rows: Array) -> Array | None:
+        """A field that has one number or text per sample, or None if there is no such field."""
+        field = self.reader.fields.get(name)
+        if field is None or field.shape:
+            return None
+        samples = self.reader.select(rows)
+        return np.array(samples.texts(name)) if field.is_text else samples.gather(name)
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """How the user asked for samples to look: ShardDataset's fields, dtype, pad and as_tuple."""
+
+    names: tuple[str, ...]
+    casts: Casts
+    padding: Padding
+    as_tuple: bool
+
+    def arrange(self, sample: Mapping[str, Any]) -> Any:
+        return tuple(sample[name] for name in self.names) if self.as_tuple else sample
+
+
+class Source(ABC):
+    """`indices` are int64, from 0 to len - 1. `draws` holds a random uint64 for each index.
+
+    Without draws, a random source follows torch's generator, like any augmentation.
+    """
+
+    kind = "shards"  # What a saved state calls it.
+    is_random = False
+    pads_samples = False  # Whether even a single sample may hold padding, as a patch does.
+
+    def __init__(
+        self,
+        shards: Shards,
+        presentation: Presentation,
+        fields: Mapping[str, Field],
+        transform: Transform | None,
+    ) -> None:
+        """`fields` describes what comes out of a cut, and `transform` runs on that."""
+        self.shards, self.presentation, self.transform = shards, presentation, transform
+        self.fields = fields
+        self._reader = FieldReader(fields)
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def rows(self, indices: Array) -> Array:
+        """The stored sample behind each index."""
+
+    @abstractmethod
+    def cut(self, indices: Array, draws: Array | None) -> Cut:
+        """Locate the samples, and settle what to take from each."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.transform is not None
+
+    def read_batch(self, cut: Cut, allocator: Allocator, casts: Casts, span: slice = ALL) -> Any:
+        """A whole batch in one copy. Only for a source that runs no user code."""
+        return self.presentation.arrange(self._reader.batch(cut, span, allocator, casts))
+
+    def read_samples(self, indices: Array, draws: Array | None) -> list[Sample]:
+        """Each sample as `transform` gets it. Read `samples_at_once` at most."""
+        casts = self.casts_before_padding if self.pads_samples else {}
+        return self._reader.samples(self.cut(indices, draws), casts)
+
+    def finish(self, sample: Any, casts: Casts) -> Any:
+        """What is left to do to a sample after `transform`."""
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            if sample is None:
+                raise TypeError("The transform returned None. Return the sample from it.")
+            if casts:
+                raise TypeError("dtype= names fields, so the transform must return a dict of them.")
+            return sample
+        if casts:
+            sample = {
+                name: torch.as_tensor(value).to(casts[name]) if name in casts else value
+                for name, value in sample.items()
+            }
+        return self.presentation.arrange(sample)
+
+    def collate(self, samples: Sequence[Any], allocator: Allocator) -> Any:
+        padding, names = self.presentation.padding, self.presentation.names
+        return padded_collate(samples, allocator, padding, names)
+
+    @cached_property
+    def casts_before_padding(self) -> Casts:
+        """Those that cannot wait, since only the new type holds the padding: -1 in a uint8 mask."""
+        return {
+            name: cast
+            for name, cast in self.presentation.casts.items()
+            if name in self.fields
+            and not self.presentation.padding.fits(name, delivered_type(self.fields[name]))
+        }
+
+    @property
+    def samples_at_once(self) -> int:
+        sample_bytes = self.batch_bytes(1, {}) + self.text_bytes
+        return max(_READ_AT_ONCE_BYTES // max(sample_bytes, 1), 1)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return not any(field.varies for field in self.fields.values())
+
+    def batch_bytes(self, batch_size: int, casts: Casts) -> int:
+        """The size of a batch's arrays: exact if shapes are fixed, and else an upper bound."""
+        sizes = self._reader.array_bytes(casts)
+        sizes += [8 * len(self.fields[name].shape) for name in self.presentation.padding.varying]
+        return sum(aligned(batch_size * size) for size in sizes)
+
+    @cached_property
+    def text_bytes(self) -> int:
+        """The mean size of one sample's strings and bytes."""
+        texts = [name for name, field in self.fields.items() if field.is_text]
+        return sum(map(self.shards.reader.mean_bytes, texts))
+
+    def identity(self, outer_subset: bytes = b"") -> str:
+        """Tells one dataset from another in a saved state. It must not change between releases."""
+        return f"{self.kind} {xxhash.xxh3_64_hexdigest(outer_subset + self._fingerprint())}"
+
+    @property
+    def options(self) -> str:
+        """What else a resumed run should agree on, such as the patch size."""
+        return ""
+
+    @property
+    def subset_bytes(self) -> bytes:
+        """For the identity: the indices of a Subset, if this is one."""
+        return b""
+
+    def _fingerprint(self) -> bytes:
+        return self.shards.fingerprint

@@ -1,0 +1,155 @@
+"""What the user's shard-backed datasets share, and the way from any dataset to its Source."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset, Subset
+
+from shardloader.datasets.cuts import Cut
+from shardloader.datasets.fields import Sample
+from shardloader.datasets.source import Source
+from shardloader.ring.allocator import HEAP
+from shardloader.schema import Array
+
+
+class ShardView(Dataset[Any]):
+    """A dataset over shards. Its attributes may be changed at any time, and count from then on."""
+
+    _frozen: tuple[tuple[Any, ...], Source] | None = None
+
+    def __len__(self) -> int:
+        return len(self.snapshot())
+
+    def __getitem__(self, index: int) -> Any:
+        source = self.snapshot()
+        (sample,) = source.read_samples(in_range([operator.index(index)], len(source)), None)
+        sample = source.transform(sample) if source.transform else sample
+        return source.finish(sample, source.presentation.casts)
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """A `collate_fn` for the stock DataLoader that pads as ShardLoader does."""
+        return self.snapshot().collate(samples, HEAP)
+
+    def snapshot(self) -> Source:
+        """For ShardLoader: the dataset as it is now. It is the same object until that changes."""
+        settings = self._settings()
+        if self._frozen is None or any(map(operator.is_not, settings, self._frozen[0])):
+            self._frozen = settings, self._freeze()
+        return self._frozen[1]
+
+    def _settings(self) -> tuple[Any, ...]:
+        """Everything that `_freeze` looks at."""
+        raise NotImplementedError
+
+    def _freeze(self) -> Source:
+        """Check the settings, and make a Source of them."""
+        raise NotImplementedError
+
+
+def snapshot(dataset: Any, previous: Source | None = None) -> Source | None:
+    """The Source of a ShardView or of Subsets of one, else None. `previous` if nothing changed."""
+    view, index_lists = _peel(dataset)
+    if not isinstance(view, ShardView):
+        return None
+    source = view.snapshot()
+    if not index_lists:
+        return source
+    if isinstance(previous, SubsetSource) and previous.is_made_of(source, index_lists):
+        return previous
+    if any(not _are_integers(indices) for indices in index_lists):
+        return None
+    return SubsetSource(source, index_lists)
+
+
+def unwrap(dataset: Any) -> tuple[Any, Array | None]:
+    """The dataset under any Subsets, and its index for each of theirs (None without a Subset)."""
+    indices = None
+    while type(dataset) is Subset and _are_integers(dataset.indices):
+        inner = np.asarray(dataset.indices).astype(np.int64)
+        indices = inner if indices is None else inner[indices]
+        dataset = dataset.dataset
+    return dataset, indices
+
+
+def in_range(indices: Any, length: int) -> Array:
+    """`indices` as int64 from 0 to `length` - 1. Negative ones count from the end."""
+    if not _are_integers(indices):
+        raise TypeError(f"Shards are indexed by single integers, not by {indices!r}.")
+    array = np.asarray(indices).astype(np.int64)
+    outside = (array < -length) | (array >= length)
+    if outside.any():
+        raise IndexError(f"Index {array[outside][0]} is out of range for {length} samples.")
+    return np.where(array < 0, array + length, array)
+
+
+class SubsetSource(Source):
+    """Some samples of another source. `index_lists` are those of nested Subsets, outermost first."""
+
+    def __init__(self, whole: Source, index_lists: Sequence[Any]) -> None:
+        super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
+        self.is_random, self._whole = whole.is_random, whole
+        # Copies, to notice a list that is shuffled in place.
+        self._index_lists = [
+            indices.copy() if type(indices) is list else np.asarray(indices).copy()
+            for indices in index_lists
+        ]
+        outermost, *others = (np.array(indices, np.int64) for indices in self._index_lists)
+        for inner in others:
+            outermost = inner[outermost]
+        self._as_given, self._indices = outermost, in_range(outermost, len(whole))
+
+    def is_made_of(self, whole: Source, index_lists: Sequence[Any]) -> bool:
+        if whole is not self._whole or len(index_lists) != len(self._index_lists):
+            return False
+        return all(
+            now == then if type(now) is type(then) is list else np.array_equal(now, then)
+            for now, then in zip(index_lists, self._index_lists, strict=True)
+        )
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def rows(self, indices: Array) -> Array:
+        return self._whole.rows(self._indices[indices])
+
+    def cut(self, indices: Array, draws: Array | None) -> Cut:
+        return self._whole.cut(self._indices[indices], draws)
+
+    def read_samples(self, indices: Array, draws: Array | None) -> list[Sample]:
+        return self._whole.read_samples(self._indices[indices], draws)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self._whole.runs_user_code
+
+    @property
+    def samples_at_once(self) -> int:
+        return self._whole.samples_at_once
+
+    def identity(self, outer_subset: bytes = b"") -> str:
+        return self._whole.identity(self.subset_bytes)
+
+    @property
+    def options(self) -> str:
+        return self._whole.options
+
+    @property
+    def subset_bytes(self) -> bytes:
+        return self._as_given.tobytes()
+
+
+def _peel(dataset: Any) -> tuple[Any, list[Any]]:
+    index_lists = []
+    while type(dataset) is Subset:
+        index_lists.append(dataset.indices)
+        dataset = dataset.dataset
+    return dataset, index_lists
+
+
+def _are_integers(indices: Any) -> bool:
+    array = np.asarray(indices)
+    return not array.size or (array.ndim == 1 and array.dtype.kind in "iu")
