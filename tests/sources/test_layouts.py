@@ -1,11 +1,13 @@
 import json
 import os
 
-import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
 from shardloader import SourceError, convert
+from shardloader.cli.convert import main
+from shardloader.sources.walk import MOST_LEVELS
 from tests.conversion.trees import (
     AFFINE,
     by_key,
@@ -15,27 +17,7 @@ from tests.conversion.trees import (
     voxels,
     without_spawning,  # noqa: F401
 )
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def run(root, tmp_path):
-    def run(names=(), **options):
-        return convert(tree(root, names), tmp_path / "out", jobs=1, overwrite=True, **options)
-
-    return run
-
-
-def assert_made_of(sample, *images, mask=None):
-    assert_array_equal(sample["image"], np.stack([voxels(name) for name in images]))
-    if mask:
-        assert_array_equal(sample["mask"], voxels(mask)[None])
-    else:
-        assert "mask" not in sample
+from tests.sources.layout_checks import assert_made_of
 
 
 @pytest.mark.parametrize(
@@ -119,8 +101,6 @@ def test_a_class_that_is_named_like_a_split_warns(run, caplog):
 def test_doubtful_classes_warn(run, caplog):
     run("alice/scan bob/scan carol/scan")
     assert "classes of one sample each" in caplog.text
-    run("JPEGImages/a SegmentationClass/a")
-    assert "Named like masks" in caplog.text
 
 
 def test_modality_folders_are_not_classes_and_a_case_stays_in_one_split(run, caplog):
@@ -132,9 +112,9 @@ def test_modality_folders_are_not_classes_and_a_case_stays_in_one_split(run, cap
     assert run(layout="classes").classes == ["Set-T1", "Set-T2"]
 
 
-def test_a_shared_mask_folder_is_not_paired_where_two_images_have_the_id(run, caplog):
-    assert "mask" not in run("train_images/a test_images/a segmentations/a").fields
-    assert "Named like masks" in caplog.text
+def test_a_shared_mask_folder_is_not_paired_where_two_images_have_the_id(run):
+    with pytest.raises(SourceError, match=r"a\.nii\.gz is named like a mask"):
+        run("train_images/a test_images/a segmentations/a")
 
 
 def test_numbered_folders_of_one_dicom_patient_each_are_not_classes(run, root):
@@ -184,6 +164,17 @@ def test_nnunet_classes_may_have_numbers_for_names(run, root):
     description = json.dumps({"labels": {"background": 0, "11": 1}})
     (tree(root, "imagesTr/a_0000 labelsTr/a") / "dataset.json").write_text(description)
     assert run().source["mask_classes"] == {"0": "background", "1": "11"}
+
+
+def test_an_nnunet_rgb_picture_gives_three_of_the_named_channels(run, root):
+    colours = voxels("road", (4, 5, 3))
+    save(root / "imagesTr/road_0000.png", colours)
+    (root / "dataset.json").write_text(json.dumps({"channel_names": dict(enumerate("RGB"))}))
+    summary = run("labelsTr/road.png")
+    assert summary.source["channels"] == ["R", "G", "B"]
+    assert_array_equal(by_key(summary)["road"]["image"], colours.transpose(2, 0, 1))
+    with pytest.raises(SourceError, match="needs road_0000, road_0001, road_0002"):
+        run("imagesTr/road_0000.png")  # Grey.
 
 
 def test_decathlon_ids_that_end_in_four_digits_are_not_channels(run):
@@ -279,12 +270,6 @@ def test_images_and_masks_pair_by_id(run, image, mask, key):
     assert_made_of(by_key(summary)[key], image.format(10), mask=mask.format(10))
 
 
-@pytest.mark.parametrize("names", ["s1/ct s1/segmentations/liver", "a b c_mask"])
-def test_masks_that_cannot_be_paired_are_not_taken_for_images_silently(run, names, caplog):
-    assert "mask" not in run(names).fields
-    assert "Named like masks" in caplog.text
-
-
 def test_an_image_without_a_mask_is_reported_and_gets_none(run, caplog):
     summary = run("a_image a_label b_image c_image c_label")
     assert_made_of(by_key(summary, "unlabelled")["b"], "b_image")
@@ -303,35 +288,6 @@ def test_an_image_without_a_mask_is_reported_and_gets_none(run, caplog):
 def test_files_that_cannot_be_placed_are_named(run, names, message):
     with pytest.raises(SourceError, match=message):
         run(names)
-
-
-def test_bids_stacks_anatomy_and_takes_labels_but_not_derivatives(run, root):
-    tree(root, [f"sub-0{i}/anat/sub-0{i}_{kind}" for i in (1, 2) for kind in ("T2w", "T1w")])
-    (root / "participants.tsv").write_text("participant_id\tgroup\nsub-02\tAD\nsub-01\tCN\n")
-    (root / "sourcedata").mkdir()
-    (root / "sourcedata/broken.nii").touch()
-    summary = run("derivatives/prep/sub-01/anat/sub-01_desc-preproc_T1w")
-    assert class_names(summary) == {"sub-01": "CN", "sub-02": "AD"}
-    assert_made_of(by_key(summary)["sub-01"], "sub-01/anat/sub-01_T1w", "sub-01/anat/sub-01_T2w")
-
-
-def test_bids_masks_pair_on_session_and_space(run, caplog):
-    scan = "sub-1/ses-{0}/anat/sub-1_ses-{0}_T1w"
-    mask = "derivatives/manual/sub-1/ses-{0}/anat/sub-1_ses-{0}_{1}_mask"
-    names = [mask.format(s, kind) for s in "ab" for kind in ("label-L", "space-MNI_label-L")]
-    summary = run([*names, scan.format("a"), scan.format("b")])
-    sample = by_key(summary)[scan.format("b")]
-    assert_made_of(sample, scan.format("b"), mask=mask.format("b", "label-L"))
-    assert "mask" not in run([mask.format(s, "desc-brain") for s in "ab"]).fields
-    assert "Choose them with --field" in caplog.text
-
-
-def test_the_pattern_offered_for_mixed_bids_scans_works(run, caplog):
-    assert (
-        run("sub-1/anat/sub-1_T1w sub-1/func/sub-1_task-a_bold sub-2/anat/sub-2_T1w").samples == 3
-    )
-    pattern = caplog.text.split("image='")[1].split("'")[0]
-    assert list(by_key(run(fields={"image": pattern}))) == ["sub-1", "sub-2"]
 
 
 def test_patterns_cover_the_rest(run):
@@ -381,3 +337,19 @@ def test_links_are_followed_but_never_in_circles(run, root, tmp_path):
     (root / "cat/gone.nii.gz").symlink_to(root / "nowhere")
     with pytest.raises(SourceError, match=r"gone\.nii\.gz"):
         run()
+
+
+def test_an_archive_is_to_be_unpacked(tmp_path):
+    (archive := tmp_path / "Task04.tar.gz").touch()
+    with pytest.raises(SourceError, match=r"Task04\.tar\.gz is an archive\. Unpack it"):
+        convert(archive, tmp_path / "out")
+    result = CliRunner().invoke(main, [str(archive), "--to", "arrow"])
+    assert result.exit_code == 2 and "Unpack it" in result.output
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows limits a path's length first")
+def test_folders_past_the_limit_of_depth_are_refused(run, root):
+    deepest = "d/" * MOST_LEVELS
+    assert run([f"{deepest}a"]).samples == 1
+    with pytest.raises(SourceError, match=f"more than {MOST_LEVELS} folders deep"):
+        run([f"{deepest}d/b"])

@@ -11,6 +11,7 @@ import click
 
 from shardloader import __version__
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+from shardloader.sources.walk import why_not_a_folder
 
 
 def _numbers(kind: type[float] | type[int]) -> Callable[[Any, Any, str | None], Any]:
@@ -36,8 +37,14 @@ def _patterns(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, li
     return fields
 
 
+def _folder(_context: Any, _argument: Any, source: Path) -> Path:
+    if problem := why_not_a_folder(source):
+        raise click.BadParameter(problem)
+    return source
+
+
 @click.command("convert-dataset", context_settings=HELP_FLAGS)
-@click.argument("source", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("source", type=click.Path(exists=True, path_type=Path), callback=_folder)
 @click.option("--to", required=True, type=click.Choice(["arrow", "hdf5"]), help="Shard format.")
 @click.option("-o", "--output", metavar="DIR", help="Where to write.  [default: ./NAME.shards]")
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print the plan.")
@@ -61,6 +68,13 @@ def _patterns(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, li
     metavar="NAME=PATTERN",
     callback=_patterns,
     help="Spell out the layout, as in mask='{id}/seg.nii.gz'. Repeat a name to stack channels.",
+)
+@click.option(
+    "--missing-modality",
+    type=click.Choice(["fail", "zeros"]),
+    default="fail",
+    help="Refuse a case that lacks a modality (the default), or fill that channel with zeros and "
+    "add the field modality_present.",
 )
 @click.option(
     "--labels",

@@ -31,6 +31,7 @@ from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.machine import available_memory, usable_cores
 from shardloader.sizes import parse_size
 from shardloader.sources.splits import parse_shares
+from shardloader.sources.walk import why_not_a_folder
 
 
 def convert(
@@ -45,6 +46,7 @@ def convert(
     label_column: str | None = None,
     subject_column: str | None = None,
     columns: str | Sequence[str] = (),
+    missing_modality: Literal["fail", "zeros"] = "fail",
     dicom_tags: str | Sequence[str] = (),
     split: str | Mapping[str, float] | None = None,
     seed: int = 0,
@@ -85,6 +87,7 @@ def convert(
         label_column=label_column,
         subject_column=subject_column,
         columns=as_list(columns),
+        missing_modality=missing_modality,
         dicom_tags=as_list(dicom_tags),
         split=None if split is None else parse_shares(split),
         seed=seed,
@@ -138,9 +141,8 @@ def _jobs_that_fit(plan: ConversionPlan) -> int:
 
 def _root(source: str | os.PathLike[str]) -> Path:
     root = Path(os.path.abspath(os.path.expanduser(source)))
-    if not root.is_dir():
-        problem = "is a file" if root.exists() else "does not exist"
-        raise SourceError(f"{root} {problem}. Give the folder that holds the dataset.")
+    if problem := why_not_a_folder(root):
+        raise SourceError(problem)
     if is_output(root):
         raise SourceError(
             f"{root} is a shard folder already. To change its format, give convert() a "

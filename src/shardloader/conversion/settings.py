@@ -28,6 +28,7 @@ class ConversionSettings:
     label_column: str | None
     subject_column: str | None
     columns: list[str]
+    missing_modality: str
     dicom_tags: list[str]
     split: dict[str, float] | None
     seed: int
@@ -37,6 +38,7 @@ class ConversionSettings:
     def __post_init__(self) -> None:
         require_choice("to", self.to, tuple(SUFFIXES))
         require_choice("layout", self.layout, LAYOUTS)
+        require_choice("missing_modality", self.missing_modality, ("fail", "zeros"))
         if self.fields and self.layout != "auto":
             raise ValueError("--field spells out the layout, so --layout cannot be given too.")
         if self.transform is not None and not callable(self.transform):
@@ -55,6 +57,7 @@ class ConversionSettings:
         """The options in use that mean something only for a folder of files."""
         names = ("fields", "labels", "id_column", "label_column", "subject_column", "columns")
         used = [name for name in (*names, "dicom_tags") if getattr(self, name)]
+        used += ["missing_modality"] * (self.missing_modality != "fail")
         return used + ["layout"] * (self.layout != "auto")
 
     def to_json(self) -> dict[str, Any]:
@@ -63,6 +66,7 @@ class ConversionSettings:
             **vars(self),
             "layout": None if self.layout == "auto" else self.layout,
             "labels": self.labels and self.labels.name,
+            "missing_modality": self.missing_modality != "fail" and self.missing_modality,
             "seed": self.seed if self.split else None,
             "preprocess": None,
             **(dataclasses.asdict(self.preprocess) if self.preprocess else {}),

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+# The work for a path grows with the square of its depth, and no real dataset comes near this.
+MOST_LEVELS = 200
+_ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _LITTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin"})
 
 
@@ -20,6 +23,17 @@ class Tree:
     unreadable: list[tuple[Path, str]] = field(default_factory=list)
 
 
+def why_not_a_folder(source: Path) -> str | None:
+    """What to tell a user whose source is no folder."""
+    if source.is_dir():
+        return None
+    if not source.exists():
+        return f"{source} does not exist. Give the folder that holds the dataset."
+    if source.name.lower().endswith(_ARCHIVES):
+        return f"{source} is an archive. Unpack it, and give the folder that it makes."
+    return f"{source} is a file. Give the folder that holds the dataset."
+
+
 def walk(root: Path, is_output: Callable[[Path], bool]) -> Tree:
     """Follow links, but enter no folder twice, and prefer a folder's real name to a link's."""
     tree = Tree()
@@ -27,6 +41,10 @@ def walk(root: Path, is_output: Callable[[Path], bool]) -> Tree:
     plain, linked = deque([root]), deque[Path]()
     while plain or linked:
         folder = (plain or linked).popleft()
+        if len(folder.parts) - len(root.parts) > MOST_LEVELS:
+            reason = f"lies more than {MOST_LEVELS} folders deep. Move its files nearer the top."
+            tree.unreadable.append((folder, f"{folder} {reason}"))
+            continue
         if (real := os.path.realpath(folder)) in entered:
             tree.ignored.append((folder, "link to a folder that is read already"))
             continue

@@ -11,8 +11,10 @@ import numpy as np
 
 from shardloader.conversion.c_order import copy_into
 from shardloader.conversion.plan.grids import Turn, VoxelGrid, turn_onto
+from shardloader.conversion.preprocess.intensity import MODALITY_PRESENT
 from shardloader.conversion.preprocess.masks import as_grey, as_mask
 from shardloader.errors import SourceError
+from shardloader.mask_names import MASK
 from shardloader.schema import Array, common_dtype, exact_cast
 from shardloader.sources.formats import ArrayInfo, Header, Item, read
 from shardloader.sources.formats.item import Kind
@@ -68,7 +70,8 @@ class Recipe:
                 except SourceError as error:
                     failures.append(str(error))
             if not failures:
-                sample |= pieces[0] if len(parts) == 1 else {name: self._stack(name, pieces)}
+                whole = len(parts) == 1 and self._filled_channels(name) is None
+                sample |= pieces[0] if whole else {name: self._stack(name, pieces)}
         if failures:
             raise SourceError(" ".join(failures))
         for name, info in self.arrays.items():
@@ -88,17 +91,26 @@ class Recipe:
                 start += len(array)
         except ValueError as error:
             raise SourceError(f"{self.title} cannot be stacked with the others: {error}.") from None
-        return stack
+        if (filled := self._filled_channels(name)) is None:
+            return stack
+        with_gaps = np.zeros((len(filled), *stack.shape[1:]), dtype)
+        with_gaps[filled] = stack
+        return with_gaps
+
+    def _filled_channels(self, name: str) -> Array | None:
+        """Which of a field's channels its files give. None if they give all."""
+        present = self.constants.get(MODALITY_PRESENT) if name == "image" else None
+        return present if isinstance(present, np.ndarray) and not present.all() else None
 
 
 def _read(name: str, part: Part) -> dict[str, Array]:
-    arrays = read(part.item, rgb=part.rgb and name != "mask", raw_palette=name == "mask")
+    arrays = read(part.item, rgb=part.rgb and name != MASK, raw_palette=name == MASK)
     if len(arrays) > 1:
         return {_field_name(name, inner): array for inner, array in arrays.items()}
     (array,) = arrays.values()
     array = array[None] if part.add_axis else array
     array = part.turn.apply(array) if part.turn else array
-    if name != "mask":
+    if name != MASK:
         return {name: array}
     try:
         return {name: as_mask(as_grey(array) if part.rgb else array)}
@@ -117,8 +129,8 @@ def mixed_colours(cases: Sequence[Case], headers: Mapping[Item, Header]) -> set[
     """The fields, and places in their stacks, whose pictures differ in their channel count."""
     counts = defaultdict(set)
     for case in cases:
-        for name, items in case.items.items():
-            for place, item in enumerate(items):
+        for name in case.items:
+            for place, item in case.by_place(name).items():
                 if item in headers and headers[item].picture_mode:
                     counts[name, place].add(headers[item].arrays["image"].shape[0])
     return {slot for slot, found in counts.items() if len(found) > 1}
@@ -133,13 +145,13 @@ def write_recipe(
     case: Case, headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]], warnings: list[str]
 ) -> Recipe:
     """Raises SourceError if the case's files do not fit together."""
-    main = next((items[0] for name, items in case.items.items() if name != "mask"), case.first)
+    main = next((items[0] for name, items in case.items.items() if name != MASK), case.first)
     recipe = Recipe(case.key, headers[main].kind)
     if headers[main].affine is not None:
         recipe.constants["affine"] = headers[main].affine
     for name, items in case.items.items():
         several = [item for item in items if len(headers[item].arrays) > 1]
-        if several and (len(items) > 1 or name == "mask"):
+        if several and (case.is_stack(name) or name == MASK):
             raise SourceError(
                 f"{several[0].path} holds several arrays, so it cannot be a mask or a channel. "
                 "Pass --layout files to make a field of each."
@@ -147,7 +159,7 @@ def write_recipe(
         if several:
             parts = [Part(items[0])]
             arrays = {_field_name(name, k): v for k, v in headers[items[0]].arrays.items()}
-        elif name == "mask":
+        elif name == MASK:
             part, info = _mask(items, main, headers)
             parts, arrays = [part], {name: info}
             if items[0].format == "jpeg":
@@ -156,7 +168,7 @@ def write_recipe(
                     "Threshold it in a transform, or save it as PNG."
                 )
         else:
-            parts, info = _channels(name, items, headers, to_rgb)
+            parts, info = _channels(case, name, headers, to_rgb)
             arrays = {name: info}
             if items[0] is not main and not on_one_grid([headers[main], headers[items[0]]]):
                 warnings.append(f"{items[0].path} lies on another grid than `affine` describes.")
@@ -196,16 +208,17 @@ def _misfit(item: Item, target: Item, how: str) -> SourceError:
 
 
 def _channels(
-    name: str, items: Sequence[Item], headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]]
+    case: Case, name: str, headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]]
 ) -> tuple[list[Part], ArrayInfo]:
-    parts, infos = [], []
-    for place, item in enumerate(items):
+    items, parts, infos = case.items[name], [], []
+    for place, item in case.by_place(name).items():
         header = headers[item]
         (info,) = header.arrays.values()
         rgb = header.picture_mode is not None and (name, place) in to_rgb
-        add_axis = header.kind == "array" and len(items) > 1
+        add_axis = header.kind == "array" and case.is_stack(name)
         shape = (1, *info.shape) if add_axis else (3, *info.shape[1:]) if rgb else info.shape
-        parts.append(Part(item, rgb, _turn(item, items[0], headers) if place else None, add_axis))
+        turn = None if item is items[0] else _turn(item, items[0], headers)
+        parts.append(Part(item, rgb, turn, add_axis))
         infos.append(ArrayInfo(shape, info.dtype))
     if len(infos) == 1:
         return parts, infos[0]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.conversion.messages import refusal, warn
-from shardloader.conversion.plan import field_sets, labels, predict
+from shardloader.conversion.plan import field_sets, labels, modalities, predict
 from shardloader.conversion.plan.fingerprints import digest, transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
 from shardloader.conversion.plan.plan import (
@@ -36,7 +36,7 @@ from shardloader.schema import Field
 from shardloader.sizes import format_size
 from shardloader.sources import layouts
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Layout, Problem
+from shardloader.sources.layouts.cases import Layout, Problem, SourceTree
 from shardloader.sources.listing import some
 from shardloader.sources.splits import split_cases
 
@@ -56,9 +56,13 @@ def plan_tree(
     def share_a_grid(items: Sequence[Item]) -> bool:
         return on_one_grid([probes[item].header for item in items if item in probes])
 
+    headers = {item: probe.header for item, probe in probes.items()}
+    tree = SourceTree(
+        root, found.items, share_a_grid, headers, settings.missing_modality == "zeros"
+    )
     layout = Layout(settings.layout)
     try:
-        layout = layouts.arrange(root, found.items, share_a_grid, settings.layout, settings.fields)
+        layout = layouts.arrange(tree, settings.layout, settings.fields)
         return _plan(root, layout, found, probes, settings, max_bytes)
     except SourceError as error:
         if not (problems := _problems(root, layout, found)):
@@ -155,6 +159,7 @@ def _write_recipes(
             continue
         recipe.constants |= probes[case.first].tags
         recipes[case.key] = recipe
+    modalities.fill_gaps(layout, recipes, headers)
     if any("affine" in recipe.constants for recipe in recipes.values()):
         for recipe in recipes.values():
             if "affine" not in recipe.names:

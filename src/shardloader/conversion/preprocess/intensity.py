@@ -8,6 +8,9 @@ import numpy as np
 
 from shardloader.schema import Array, exact_cast
 
+# One flag for each channel of `image`. A channel that was filled in with zeros stays zeros.
+MODALITY_PRESENT = "modality_present"
+
 
 def parse_window(method: str) -> tuple[float, float] | None:
     """The bounds of "window:LO,HI", or None for the other methods. Raises ValueError."""

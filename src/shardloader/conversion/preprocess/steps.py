@@ -132,6 +132,9 @@ class Preprocess:
         for name, array in grid.arrays.items():
             if not is_mask(name):
                 grid.arrays[name] = self._values(array, kind)
+        present = sample.get(intensity.MODALITY_PRESENT)
+        if self.normalize and isinstance(present, np.ndarray):
+            grid.arrays["image"][~present] = 0
         if size:
             grid.pad(size)  # Last, so that padding is 0 and has no say in the statistics.
         return {**sample, **grid.arrays, **({} if grid.affine is None else {"affine": grid.affine})}

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from shardloader.errors import SourceError
-from shardloader.sources.formats import Item
-from shardloader.sources.layouts import bids, decathlon, folders, patterns, suffixes
-from shardloader.sources.layouts.cases import Layout, OnOneGrid, paths
+from shardloader.sources.layouts import bids, decathlon, folders, patterns, stray_masks, suffixes
+from shardloader.sources.layouts.cases import Layout, SourceTree, paths
 
 LAYOUTS = ("auto", "files", "classes", "pairs", "subjects", "decathlon", "bids")
 
 
 def arrange(
-    root: Path,
-    items: Sequence[Item],
-    on_one_grid: OnOneGrid,
-    name: str = "auto",
-    fields: Mapping[str, Sequence[str]] | None = None,
+    tree: SourceTree, name: str = "auto", fields: Mapping[str, Sequence[str]] | None = None
 ) -> Layout:
-    """Group `items` into cases, sorted by key, as the layout `name` or the patterns say."""
-    if fields:
-        layout = patterns.arrange(root, items, fields)
-    else:
-        layout = _group(root, items, on_one_grid, name)
+    """Group the files into cases, sorted by key, as the layout `name` or the patterns say."""
+    layout = patterns.arrange(tree, fields) if fields else _group(tree, name)
     if name != "files":
         folders.name_splits(layout)
         folders.name_classes(layout, insist=name == "classes")
@@ -34,27 +25,23 @@ def arrange(
         case.split = "all-cases" if case.split == "all" else case.split
     labelled = any(case.label is not None for case in layout.cases)
     if name == "classes" and not labelled:
-        raise SourceError(f"{root} has no class folders. Put each class's files in its own.")
+        raise SourceError(f"{tree.root} has no class folders. Put each class's files in its own.")
     if layout.name == "files" and labelled:
         layout.name = "classes"
     _refuse_duplicates(layout)
     return layout
 
 
-def _group(root: Path, items: Sequence[Item], on_one_grid: OnOneGrid, name: str) -> Layout:
+def _group(tree: SourceTree, name: str) -> Layout:
     guessing = name == "auto"
-    if name == "decathlon" or (guessing and decathlon.matches(items)):
-        return decathlon.arrange(root, items)
-    if name == "bids" or (guessing and bids.matches(items)):
-        return bids.arrange(root, items, on_one_grid)
-    if name == "pairs":
-        return suffixes.pairs(items)
-    if name == "subjects":
-        return suffixes.subjects(items)
-    layout, doubts = suffixes.guess(items, on_one_grid) if guessing else (None, [])
-    layout = layout or folders.one_case_per_item(items)
-    layout.warnings += doubts
-    return layout
+    if name == "decathlon" or (guessing and decathlon.matches(tree.items)):
+        return decathlon.arrange(tree)
+    if name == "bids" or (guessing and bids.matches(tree.items)):
+        return bids.arrange(tree)
+    if name in ("files", "classes"):
+        return folders.one_case_per_item(tree.items)
+    by_words = {"auto": suffixes.guess, "pairs": suffixes.pairs, "subjects": suffixes.subjects}
+    return stray_masks.keep_out(tree, by_words[name])
 
 
 def _refuse_duplicates(layout: Layout) -> None:

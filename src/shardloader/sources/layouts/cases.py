@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from shardloader.sources.formats import Item
+from shardloader.sources.formats import Header, Item
 from shardloader.sources.listing import some
 
 OnOneGrid: TypeAlias = Callable[[Sequence[Item]], bool]
+Label: TypeAlias = str | int | float | tuple[int | float, ...]
+
+ZEROS_HINT = "To keep a case that lacks a modality, pass --missing-modality zeros."
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    """All that a layout may go by: the files, what their headers say, and one wish of the user."""
+
+    root: Path
+    items: Sequence[Item]
+    on_one_grid: OnOneGrid
+    headers: Mapping[Item, Header]  # Unreadable files have none.
+    allow_missing_modality: bool = False
+
+    def path_of(self, item: Item) -> str:
+        return item.path.relative_to(self.root).as_posix()
 
 
 class Problem(NamedTuple):
@@ -27,20 +44,31 @@ class Case:
     """One sample to be. Several items under one field are stacked as its channels.
 
     `folders` are those above the case, which may name its split and class. Cases that share
-    any of their `subjects` stay in one split.
+    any of their `subjects` stay in one split. Under --missing-modality zeros, `present` says
+    which of the layout's channels the items of `image` are.
     """
 
     key: str
     items: dict[str, list[Item]]
     folders: tuple[str, ...] = ()
     split: str | None = None
-    label: str | int | float | None = None
+    label: Label | None = None
     subjects: list[str] = field(default_factory=list)
     columns: dict[str, str | int | float] = field(default_factory=dict)
+    present: tuple[bool, ...] = ()
 
     @property
     def first(self) -> Item:
         return next(iter(self.items.values()))[0]
+
+    def is_stack(self, name: str) -> bool:
+        return len(self.items[name]) > 1 or (name == "image" and bool(self.present))
+
+    def by_place(self, name: str) -> dict[int, Item]:
+        """A field's items, under their places in its stack. A missing modality leaves a gap."""
+        present = self.present if name == "image" else ()
+        places = [place for place, there in enumerate(present) if there] or count()
+        return dict(zip(places, self.items[name], strict=False))
 
     @property
     def all_items(self) -> list[Item]:
@@ -73,6 +101,11 @@ def shared_start(chains: Sequence[Sequence[str]]) -> int:
     """How many leading parts all of them have in common."""
     columns = zip(*chains, strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+def wrapper_depth(items: Iterable[Item]) -> int:
+    """How many folders only wrap the dataset. Their names say nothing, even BrainSeg_data."""
+    return shared_start(list(set(map(folders_of, items))))
 
 
 def paths(items: Iterable[Item]) -> str:

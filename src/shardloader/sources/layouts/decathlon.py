@@ -10,9 +10,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from shardloader.errors import SourceError
+from shardloader.mask_names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Layout, folders_of, paths, shorten_keys, stem_of
+from shardloader.sources.layouts.cases import (
+    ZEROS_HINT,
+    Case,
+    Layout,
+    SourceTree,
+    folders_of,
+    paths,
+    shorten_keys,
+    stem_of,
+)
 from shardloader.sources.listing import some
 
 _FOLDER = re.compile(r"(images|labels)(tr|ts|val?)", re.IGNORECASE)
@@ -29,8 +39,8 @@ def matches(items: Sequence[Item]) -> bool:
     return any(map(_place, items))
 
 
-def arrange(root: Path, items: Sequence[Item]) -> Layout:
-    layout = Layout("decathlon")
+def arrange(tree: SourceTree) -> Layout:
+    layout, root, items = Layout("decathlon"), tree.root, tree.items
     homes = sorted({root.joinpath(*folders_of(item)[:-1]) for item in items if _place(item)})
     if len(homes) != 1:
         found = f"several datasets: {some(homes)}" if homes else "no imagesTr or imagesTs folder"
@@ -50,10 +60,12 @@ def arrange(root: Path, items: Sequence[Item]) -> Layout:
     channels = [""]
     if numbered:
         last = max(int(item.name[-4:]) for item in _numbered(images))
-        channels = [f"{n:04d}" for n in range(len(layout.channels) or last + 1)]
+        named = len(layout.channels)
+        count = last + 1 if not named or _fills_channels(tree, images, last + 1, named) else named
+        channels = [f"{n:04d}" for n in range(count)]
         layout.channels = layout.channels or channels
     for part in sorted({*images, *masks}):
-        _pair(layout, _SPLITS[part], images[part], masks[part], channels, partners)
+        _pair(tree, layout, _SPLITS[part], images[part], masks[part], channels, partners)
     found_cases = len({_parse(item, numbered)[0] for item in images["tr"]})
     if promised is not None and str(promised) != str(found_cases):
         layout.warnings.append(
@@ -108,12 +120,25 @@ def _has_channel_numbers(images: dict[str, list[Item]], masks: dict[str, list[It
     return len({stem for stem in stems if stem.endswith("_0000")}) > 1
 
 
+def _fills_channels(
+    tree: SourceTree, images: dict[str, list[Item]], files: int, channels: int
+) -> bool:
+    """Whether so many files a case give that many channels, as one RGB picture gives three."""
+    widths: dict[str, int] = {}
+    for item in _numbered(images):
+        if (header := tree.headers.get(item)) and header.picture_mode:
+            number, width = item.name[-4:], header.arrays["image"].shape[0]
+            widths[number] = max(widths.get(number, 0), min(width, 3))
+    return len(widths) == files and sum(widths.values()) == channels
+
+
 def _parse(item: Item, numbered: bool) -> tuple[str, str]:
     match = _CHANNEL.fullmatch(stem_of(item)) if numbered else None
     return (match[1], match[2]) if match else (stem_of(item), "")
 
 
 def _pair(
+    tree: SourceTree,
     layout: Layout,
     split: str,
     images: Sequence[Item],
@@ -137,9 +162,15 @@ def _pair(
     for case_id, files in cases.items():
         files.sort(key=lambda entry: entry[0])
         stack, mask = [item for _, item in files], masks_of[case_id]
-        if [channel for channel, _ in files] != channels:
+        found = [channel for channel, _ in files]
+        present = tuple(channel in found for channel in channels)
+        gaps_allowed = tree.allow_missing_modality and len(channels) > 1
+        if sum(present) < len(found) or not (all(present) or gaps_allowed):
             wanted = some(f"{case_id}_{channel}".rstrip("_") for channel in channels)
-            layout.refuse(case_id, f"Case {case_id} needs {wanted} once, but has {paths(stack)}.")
+            hint = f" {ZEROS_HINT}" if sum(present) == len(found) else ""
+            layout.refuse(
+                case_id, f"Case {case_id} needs {wanted} once, but has {paths(stack)}.{hint}"
+            )
         elif len(mask) > 1:
             layout.refuse(case_id, f"{paths(mask)} could each be the mask of case {case_id}.")
         elif masks and not mask:
@@ -149,5 +180,7 @@ def _pair(
                 "Unlabelled cases belong in imagesTs.",
             )
         else:
-            fields = {"image": stack, "mask": mask} if mask else {"image": stack}
-            layout.cases.append(Case(f"{split}/{case_id}", fields, split=split))
+            fields = {"image": stack, MASK: mask} if mask else {"image": stack}
+            case = Case(f"{split}/{case_id}", fields, split=split)
+            case.present = present if gaps_allowed else ()
+            layout.cases.append(case)

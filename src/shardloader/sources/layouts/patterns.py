@@ -5,11 +5,18 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from shardloader.errors import SourceError
+from shardloader.mask_names import MASK
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Case, Layout, paths, shorten_keys
+from shardloader.sources.layouts.cases import (
+    ZEROS_HINT,
+    Case,
+    Layout,
+    SourceTree,
+    paths,
+    shorten_keys,
+)
 from shardloader.sources.listing import some
 
 _PLACEHOLDERS = ("split", "label", "subject", "id")
@@ -19,9 +26,12 @@ _WILDCARDS = {"**/": "(?:[^/]+/)*", "*": "[^/]*", "?": "[^/]"}
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     """Raises ValueError for a pattern without {id}, or with an unknown placeholder."""
     pieces, seen = [], set()
-    for piece in re.split(r"(\{[^{}]*\}|\*\*/|[*?])", pattern.removeprefix("./")):
-        if not piece.startswith("{"):
-            pieces.append(_WILDCARDS.get(piece) or re.escape(piece))
+    for piece in filter(None, re.split(r"(\{[^{}]*\}|\*\*/|[*?])", pattern.removeprefix("./"))):
+        if not re.fullmatch(r"\{[^{}]*\}", piece):
+            expression = _WILDCARDS.get(piece) or re.escape(piece)
+            # A repeated star matches nothing more, but multiplies the time that a mismatch takes.
+            if not (piece in ("*", "**/") and pieces[-1:] == [expression]):
+                pieces.append(expression)
             continue
         if (name := piece[1:-1]) not in _PLACEHOLDERS:
             known = some(f"{{{name}}}" for name in _PLACEHOLDERS)
@@ -33,15 +43,15 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(pieces))
 
 
-def arrange(root: Path, items: Sequence[Item], fields: Mapping[str, Sequence[str]]) -> Layout:
+def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
     layout = Layout("patterns")
     slots = [(name, text) for name, texts in fields.items() for text in texts]
     compiled = [compile_pattern(text) for _, text in slots]
     identity = [name for name in _PLACEHOLDERS if all(name in p.groupindex for p in compiled)]
     found: dict[str, dict[int, list[Item]]] = defaultdict(dict)
     values: dict[str, dict[str, str]] = defaultdict(dict)
-    for item in items:
-        names = (item.path.relative_to(root).as_posix(), item.name)
+    for item in tree.items:
+        names = (tree.path_of(item), item.name)
         hits = {
             slot: match
             for slot, pattern in enumerate(compiled)
@@ -59,13 +69,13 @@ def arrange(root: Path, items: Sequence[Item], fields: Mapping[str, Sequence[str
     matched = {slot for case in found.values() for slot in case}
     for slot, (name, text) in enumerate(slots):
         if slot not in matched:
-            examples = some((item.path.relative_to(root).as_posix() for item in items), 3)
+            examples = some(map(tree.path_of, tree.items), 3)
             raise SourceError(
-                f"--field {name}={text!r} matches nothing in {root}. Patterns cover the whole "
-                f"path under it, such as {examples}."
+                f"--field {name}={text!r} matches nothing in {tree.root}. Patterns cover the "
+                f"whole path under it, such as {examples}."
             )
     for key, files in found.items():
-        if case := _case(layout, key, slots, files):
+        if case := _case(layout, key, slots, files, tree.allow_missing_modality):
             case.split, case.label = values[key].get("split"), values[key].get("label")
             case.subjects += [values[key][name] for name in ("subject",) if name in values[key]]
             layout.cases.append(case)
@@ -76,9 +86,16 @@ def arrange(root: Path, items: Sequence[Item], fields: Mapping[str, Sequence[str
 
 
 def _case(
-    layout: Layout, key: str, slots: Sequence[tuple[str, str]], files: Mapping[int, list[Item]]
+    layout: Layout,
+    key: str,
+    slots: Sequence[tuple[str, str]],
+    files: Mapping[int, list[Item]],
+    allow_missing_modality: bool,
 ) -> Case | None:
     case = Case(key, {})
+    present = tuple(slot in files for slot, (name, _) in enumerate(slots) if name == "image")
+    is_stack = len(present) > 1 and any(present)
+    case.present = present if is_stack and allow_missing_modality else ()
     for slot, (name, text) in enumerate(slots):
         items = files.get(slot, [])
         if len(items) > 1:
@@ -86,8 +103,9 @@ def _case(
             return None
         if items:
             case.items.setdefault(name, []).extend(items)
-        elif name != "mask":
+        elif name != MASK and not (name == "image" and case.present):
             others = paths(item for items in files.values() for item in items)
-            layout.refuse(key, f"Case {key} has {others}, but nothing that matches {text!r}.")
+            hint = f" {ZEROS_HINT}" if name == "image" and is_stack else ""
+            layout.refuse(key, f"Case {key} has {others}, but nothing that matches {text!r}.{hint}")
             return None
     return case

@@ -7,19 +7,23 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from shardloader.mask_names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import (
+    ZEROS_HINT,
     Case,
     Layout,
-    OnOneGrid,
+    SourceTree,
     folders_of,
     paths,
     shared_start,
     shorten_keys,
     stem_of,
+    wrapper_depth,
 )
-from shardloader.sources.layouts.words import IMAGE, MASK
+from shardloader.sources.layouts.folders import one_case_per_item
+from shardloader.sources.layouts.words import IMAGE
 from shardloader.sources.listing import some
 
 Folders: TypeAlias = tuple[str, ...]
@@ -37,46 +41,48 @@ class Place(NamedTuple):
 _WAY_OUT = "Name the files with --field, or pass --layout files to make each a sample."
 
 
-def guess(items: Sequence[Item], on_one_grid: OnOneGrid) -> tuple[Layout | None, list[str]]:
-    """The layout, if the names show that files belong together; else None, and any doubts."""
-    parallel = _parallel(items)
-    groups = _group(items, parallel)
+def guess(tree: SourceTree) -> Layout:
+    """Group files if their names show that they belong together. Else each is a case."""
+    parallel = _parallel(tree.items)
+    groups = _group(tree.items, parallel)
     masked = [roles for roles in groups.values() if MASK in roles]
     paired = sum(len(roles) > 1 for roles in masked)
     if parallel or (paired and 2 * paired >= len(masked)):
-        return _build(groups), []
-    doubts = []
+        return _build(tree, groups)
+    layout = one_case_per_item(tree.items)
     named = (roles for place, roles in groups.items() if any(place))
     stacks = [_flat(roles) for roles in named if len(roles) > 1 and "" not in roles]
-    if not masked and 2 * sum(map(len, stacks)) >= len(items):
-        if 2 * sum(map(on_one_grid, stacks)) >= len(stacks):
-            return _build(groups), []
-        doubts.append(
+    common = 2 * sum(map(len, stacks)) >= len(tree.items)
+    if stacks and not masked and (common or tree.allow_missing_modality):
+        if 2 * sum(map(tree.on_one_grid, stacks)) >= len(stacks):
+            return _build(tree, groups)
+        layout.warnings.append(
             f"{paths(stacks[0])} and others look like modalities of one case but lie on different "
             "grids, so each is a sample of its own. Choose among them with --field."
         )
-    names = {name for item in items for name in folders_of(item)}
-    mask_folders = set(filter(words.suggests_masks, names))
-    suspects = [roles[MASK][0] for roles in masked]
-    suspects += [item for item in items if mask_folders.intersection(folders_of(item)[-1:])]
-    if suspects:
-        doubts.append(
-            "Named like masks but read as images, since few or none have an image of the same "
-            f"name: {some((item.path for item in suspects), 3)}. Pair masks with --field."
-        )
-    return None, doubts
+    return layout
 
 
-def pairs(items: Sequence[Item]) -> Layout:
-    return _build(_group(items, _parallel(items)))
+def pairs(tree: SourceTree) -> Layout:
+    return _build(tree, _group(tree.items, _parallel(tree.items)))
 
 
-def subjects(items: Sequence[Item]) -> Layout:
+def subjects(tree: SourceTree) -> Layout:
     """Every folder is one case, whatever its files are called."""
     by_folder = defaultdict(list)
-    for item in items:
+    for item in tree.items:
         by_folder[folders_of(item)].append(item)
-    return _build({(folder, ""): _as_one_case(files) for folder, files in by_folder.items()})
+    return _build(tree, {(folder, ""): _as_one_case(files) for folder, files in by_folder.items()})
+
+
+def paired_files(items: Sequence[Item]) -> list[tuple[list[Item], list[Item]]]:
+    """The images and masks that their names put together."""
+    groups = _group(items, _parallel(items)).values()
+    return [
+        ([item for item in _flat(roles) if item not in roles[MASK]], roles[MASK])
+        for roles in groups
+        if MASK in roles and len(roles) > 1
+    ]
 
 
 def _flat(roles: Roles) -> list[Item]:
@@ -84,9 +90,7 @@ def _flat(roles: Roles) -> list[Item]:
 
 
 def _folder_roles(items: Sequence[Item]) -> dict[Folders, tuple[Folders, str]]:
-    """Folders that wrap the whole dataset say nothing, even if one is called BrainSeg_data."""
-    chains = set(map(folders_of, items))
-    wrapper = shared_start(list(chains))
+    chains, wrapper = set(map(folders_of, items)), wrapper_depth(items)
     roles = {chain: words.role_of_folders(chain[wrapper:]) for chain in chains}
     masked = {rest for rest, role in roles.values() if role == MASK}
     for chain, (rest, _) in roles.items():  # T1/a and T2/a, beside masks/a.
@@ -183,19 +187,23 @@ def _as_one_case(items: Sequence[Item]) -> Roles:
     return roles
 
 
-def _build(groups: Groups) -> Layout:
+def _build(tree: SourceTree, groups: Groups) -> Layout:
     in_folders = all(folder and not case_id for folder, case_id in groups)
     layout = Layout("subjects" if in_folders else "pairs")
     images = [[role for role in roles if role != MASK] for roles in groups.values()]
     if any(len(roles) > 1 for roles in images):
         counts = Counter(role for roles in images for role in roles)
         most = max(counts.values())
-        layout.channels = sorted(role for role, count in counts.items() if 2 * count >= most)
+        layout.channels = sorted(
+            role
+            for role, count in counts.items()
+            if 2 * count >= most or (tree.allow_missing_modality and words.modality_of(role))
+        )
     for (folder, case_id), roles in groups.items():
         names = {words.without_suffixes(stem_of(item)) for item in _flat(roles)}
         name = names.pop() if case_id and len(names) == 1 else case_id
         key = "/".join((*folder, name)).strip("/") or _flat(roles)[0].name
-        if case := _case(layout, key, roles):
+        if case := _case(tree, layout, key, roles):
             case.folders = folder if case_id else folder[:-1]
             layout.cases.append(case)
     if in_folders:
@@ -203,14 +211,18 @@ def _build(groups: Groups) -> Layout:
     return layout
 
 
-def _case(layout: Layout, key: str, roles: Roles) -> Case | None:
+def _case(tree: SourceTree, layout: Layout, key: str, roles: Roles) -> Case | None:
     present = [role for role in roles if role != MASK]
     wanted = layout.channels or present
+    is_stack = len(wanted) > 1 and any(role in roles for role in wanted)
+    gaps_allowed = is_stack and tree.allow_missing_modality
     if not present:
         layout.refuse(key, f"{paths(roles[MASK])} is a mask without an image. {_WAY_OUT}")
-    elif missing := [role or "unnamed" for role in wanted if role not in roles]:
+    elif not gaps_allowed and (missing := [r or "unnamed" for r in wanted if r not in roles]):
         layout.refuse(
-            key, f"Case {key} has no {some(missing)} file, only {paths(_flat(roles))}. {_WAY_OUT}"
+            key,
+            f"Case {key} has no {some(missing)} file, only {paths(_flat(roles))}. {_WAY_OUT}"
+            + (f" {ZEROS_HINT}" if is_stack else ""),
         )
     elif rivals := [role for role, items in roles.items() if len(items) > 1]:
         layout.refuse(
@@ -222,7 +234,8 @@ def _case(layout: Layout, key: str, roles: Roles) -> Case | None:
         for role in sorted(set(present) - set(wanted)):
             layout.warnings.append(f"{paths(roles[role])} is left out: few cases have its like.")
             layout.ignored.append((roles[role][0].path, "modality that few cases have"))
-        case = Case(key, {IMAGE: [roles[role][0] for role in wanted]})
+        case = Case(key, {IMAGE: [roles[role][0] for role in wanted if role in roles]})
+        case.present = tuple(role in roles for role in wanted) if gaps_allowed else ()
         if MASK in roles:
             case.items[MASK] = roles[MASK]
             mask_id = words.role_of_file(stem_of(roles[MASK][0]))[0]

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-MASK = "mask"
+from shardloader.mask_names import MASK, MASK_WORDS
+
 IMAGE = "image"
 
-_MASK = r"masks?|labels?|labelmaps?|lbl|segm?|segs|segmentations?|gt|ground[-_ ]?truth|annotations?"
 _IMAGE = r"images?|imgs?|imaging|volumes?|vol|scans?|raw|data|mri?"
 _MODALITY = r"t1[wcn]?|t1ce|t1gd|t2[wf]?|t1wce|flair|pdw?|adc|dwi|hbv|swi|mra|ct|pet|suv"
-_ROLE = rf"(?P<mask>{_MASK})|(?P<image>{_IMAGE})"
+_ROLE = rf"(?P<mask>{MASK_WORDS})|(?P<image>{_IMAGE})"
 _SUFFIX = re.compile(rf"(?:^|[-_. ])(?:{_ROLE}|(?P<modality>{_MODALITY}))$", re.IGNORECASE)
-_NUMBERED_MASK = re.compile(rf"(?<=[\d)])[-_. ](?:{_MASK})[-_]?\d$", re.IGNORECASE)
+_NUMBERED_MASK = re.compile(rf"(?<=[\d)])[-_. ](?:{MASK_WORDS})[-_]?\d$", re.IGNORECASE)
 _PREFIX = re.compile(rf"(?:{_ROLE})(?:[-_. ]|(?=\d))", re.IGNORECASE)
 _FOLDER = re.compile(rf"(?:^|[-_. ])(?:{_ROLE})(?=$|[-_. ])", re.IGNORECASE)
 
@@ -92,3 +92,7 @@ def subject_in(name: str) -> str | None:
     """The subject's id, where the name follows a well-known scheme."""
     match = _SUBJECT.search(name) or _BEFORE_VISIT.search(name)
     return match[0] if match else None
+
+
+def words_of(path: str) -> set[str]:
+    return set(re.split(r"[-_. /]", path))

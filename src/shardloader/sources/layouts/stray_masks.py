@@ -1,0 +1,141 @@
+"""Masks that pair with no image are left out or refused. They never become images."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from shardloader.errors import SourceError
+from shardloader.mask_names import MASK, is_mask
+from shardloader.sources.formats import Item
+from shardloader.sources.layouts import advice, suffixes, words
+from shardloader.sources.layouts.cases import (
+    Layout,
+    SourceTree,
+    folders_of,
+    paths,
+    stem_of,
+    wrapper_depth,
+)
+from shardloader.sources.layouts.words import IMAGE
+from shardloader.sources.listing import some
+
+# Photos and scanner series have such words in their names for other reasons: a face mask, or a
+# segmented acquisition.
+_RARELY_MASKS = ("jpeg", "dicom")
+_AS_IMAGES = "If they are images after all, pass --layout files or --layout classes."
+
+
+def keep_out(tree: SourceTree, arrange: Callable[[SourceTree], Layout]) -> Layout:
+    """Arrange the tree without the masks in its cases' subfolders, then check what is left."""
+    nested = _in_subfolders_of_cases(tree)
+    set_aside = {mask for masks in nested.values() for mask in masks}
+    layout = arrange(replace(tree, items=[item for item in tree.items if item not in set_aside]))
+    if nested:
+        _leave_out_nested(tree, layout, nested)
+    _refuse_masks_as_images(tree, layout)
+    return layout
+
+
+def _in_subfolders_of_cases(tree: SourceTree) -> dict[Item, list[Item]]:
+    """For an image that has a folder to itself, the unpaired masks further down in that folder."""
+    wrapper = wrapper_depth(tree.items)
+    inside = defaultdict(list)
+    for item in tree.items:
+        if words.role_of_file(stem_of(item))[1] != MASK:
+            inside[folders_of(item)].append(item)
+    owners = {
+        folder: images[0]
+        for folder, images in inside.items()
+        if len(folder) > wrapper
+        and not (words.is_split_word(folder[-1]) or is_mask(folder[-1]))
+        and len({words.role_of_file(stem_of(image))[0] for image in images}) == 1
+    }
+    nested = defaultdict(list)
+    for item in tree.items if owners else ():
+        chain = folders_of(item)
+        above = (owners.get(chain[:depth]) for depth in range(wrapper + 1, len(chain)))
+        if (owner := next(filter(None, above), None)) and _may_annotate(tree, item, owner):
+            nested[owner].append(item)
+    if not nested:
+        return {}
+    paired = {
+        item
+        for images, masks in suffixes.paired_files(tree.items)
+        if not any(words.suggests_masks(name) for name in folders_of(images[0])[-1:])
+        for item in (*images, *masks)
+    }
+    unpaired = {owner: [i for i in items if i not in paired] for owner, items in nested.items()}
+    return {owner: masks for owner, masks in unpaired.items() if masks}
+
+
+def _may_annotate(tree: SourceTree, item: Item, image: Item) -> bool:
+    """Two of these must hold, for `item` in a subfolder beside `image`.
+
+    Its path says mask; it lies on the image's grid; the folder is clearly the image's own, as in
+    s1/ct or s1/s1. A file that is called an image or a modality needs the first.
+    """
+    folder = folders_of(image)
+    says_mask = is_mask("/".join(item.name.split("/")[len(folder) :]))
+    if not says_mask and words.role_of_file(stem_of(item))[1]:
+        return False
+    own_folder = words.role_of_file(stem_of(image))[0] in ("", words.role_of_file(folder[-1])[0])
+    if says_mask and own_folder:
+        return True
+    return (says_mask or own_folder) and tree.on_one_grid([image, item])
+
+
+def _leave_out_nested(tree: SourceTree, layout: Layout, nested: dict[Item, list[Item]]) -> None:
+    """They are extras where a case has its mask. Where it has none, the user must choose."""
+    annotated = {item for case in layout.cases if MASK in case.items for item in case.all_items}
+    masks = [mask for masks in nested.values() for mask in masks]
+    image = next(iter(nested))
+    found = f"{some((mask.path for mask in masks), 3)} look like masks in their cases' subfolders"
+    way_out = _how_to_pair(tree, image, masks)
+    if annotated.isdisjoint(nested):
+        raise SourceError(f"{found}. {way_out} {_AS_IMAGES}")
+    layout.ignored += [(mask.path, "a further mask in a case's subfolder") for mask in masks]
+    layout.warnings.append(f"{found}, and are left out. {way_out}")
+
+
+def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
+    wrapper = wrapper_depth(tree.items)
+    images = [item for case in layout.cases for item in case.items[IMAGE]]
+    suspects = [
+        item
+        for item in images
+        if is_mask(stem_of(item)) or any(map(words.suggests_masks, folders_of(item)[wrapper:]))
+    ]
+    if not suspects:
+        return
+    # A word that every image carries tells none of them apart, as with mask/ and no_mask/.
+    plain = [item for item in images if not is_mask("/".join(item.name.split("/")[wrapper:]))]
+    strays = [item for item in suspects if plain and item.format not in _RARELY_MASKS]
+    if not strays:
+        if not any(MASK in case.items for case in layout.cases):
+            layout.warnings.append(
+                "Named like masks but read as images, since few or none have an image of the "
+                f"same name: {some((item.path for item in suspects), 3)}. Pair masks with --field."
+            )
+        return
+    way_out = f"{_how_to_pair(tree, _nearest(strays[0], plain), strays)} {_AS_IMAGES}"
+    refused, cases, layout.cases = set(strays), layout.cases, []
+    for case in cases:
+        if masks := [item for item in case.items[IMAGE] if item in refused]:
+            cause = f"{paths(masks)} is named like a mask, but is not the one mask of any image."
+            layout.refuse(case.key, f"{cause} {way_out}".strip())
+            way_out = ""  # Once is enough.
+        else:
+            layout.cases.append(case)
+
+
+def _nearest(mask: Item, images: Sequence[Item]) -> Item:
+    """The image whose path has the most words in common with the mask's."""
+    own = words.words_of(mask.name)
+    return max(images, key=lambda image: len(own & words.words_of(image.name)))
+
+
+def _how_to_pair(tree: SourceTree, image: Item, masks: Sequence[Item]) -> str:
+    flags = advice.flags_to_pair(tree, image, masks[0], set(tree.items).difference(masks))
+    return f"To choose the files yourself, pass {flags}." if flags else "Name them with --field."

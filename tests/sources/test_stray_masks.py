@@ -1,0 +1,79 @@
+import pytest
+from PIL import Image
+
+from shardloader import SourceError
+from tests.conversion.trees import by_key, without_spawning  # noqa: F401
+from tests.sources.layout_checks import assert_made_of, suggested_fields
+
+
+def two_cases(names):
+    return [name.format(case) for case in (1, 2) for name in names.split()]
+
+
+@pytest.mark.parametrize(
+    "further",
+    [
+        "instances/kidney_instance-1_annotation-1 case_{0}/instances/cyst_instance-1_annotation-2",
+        "masks/liver case_{0}/masks/spleen",
+        "rater1/seg case_{0}/rater2/seg",
+        "organs/liver",
+    ],
+)
+def test_further_masks_in_a_cases_subfolder_are_left_out(run, further, caplog):
+    summary = run(two_cases("case_{0}/imaging case_{0}/segmentation case_{0}/" + further))
+    assert (summary.splits, summary.classes) == ({None: 2}, [])
+    assert_made_of(by_key(summary)["case_2"], "case_2/imaging", mask="case_2/segmentation")
+    chosen = by_key(run(fields=suggested_fields(caplog.text)))["case_2"]
+    assert chosen["mask"].shape == chosen["image"].shape
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "others"),
+    [
+        ("s{0}/ct", "s{0}/segmentations/liver", "s{0}/segmentations/spleen"),
+        ("s{0}/s{0}", "s{0}/organs/s{0}_liver", "s{0}/organs/s{0}_spleen"),
+        ("train/s{0}/scan", "train/s{0}/rater1/seg", "train/s{0}/rater2/seg"),
+        ("p{0}/PATIENT", "p{0}/MASKS_ALL/bone", "p{0}/MASKS_ALL/skin"),
+        ("s{0}/s{0}_t1", "s{0}/s{0}_brainmask", "s{0}/s{0}_t2"),
+        ("a{0}", "a{0}_mask_anna", ""),
+        ("JPEGImages/a{0}", "SegmentationClass/a{0}", ""),
+    ],
+)
+def test_masks_that_need_a_choice_are_refused_with_flags_that_work(run, image, mask, others):
+    with pytest.raises(SourceError) as error:
+        run(two_cases(f"{image} {mask} {others}"))
+    samples = list(by_key(run(fields=suggested_fields(error.value))).values())
+    assert len(samples) == 2
+    assert_made_of(samples[1], image.format(2), mask=mask.format(2))
+
+
+def test_flags_that_would_take_a_mask_for_an_image_are_not_offered(run):
+    with pytest.raises(SourceError, match=r"a1_mask_anna.*Name them with --field\."):
+        run("a1 a1_mask_anna a1_mask_ben")
+
+
+def test_a_lone_mask_is_never_a_sample_unless_the_user_insists(run):
+    with pytest.raises(SourceError, match=r"c_mask\.nii\.gz is named like a mask"):
+        run("a b c_mask")
+    assert list(by_key(run(on_error="skip"))) == ["a", "b"]
+    assert run(layout="files").samples == 3
+
+
+@pytest.mark.parametrize(
+    "names", ["mask/1 no_mask/2", "seg_1 seg_2", "p1/t1 p1/later/t1 p2/t1 p2/later/t1"]
+)
+def test_images_are_not_mistaken_for_masks(run, names):
+    assert run(names).samples == len(names.split())
+
+
+def test_a_photo_of_a_mask_is_an_image(run, root, caplog):
+    root.mkdir()
+    for name in ("hat", "carnival_mask"):
+        Image.new("RGB", (4, 4)).save(root / f"{name}.jpg")
+    assert run().samples == 2
+    assert "Named like masks" in caplog.text
+
+
+def test_a_case_inside_a_case_keeps_its_own_mask(run):
+    summary = run(two_cases("p{0}/t1 p{0}/seg p{0}/later/t1 p{0}/later/seg"))
+    assert_made_of(by_key(summary)["p2/later"], "p2/later/t1", mask="p2/later/seg")
