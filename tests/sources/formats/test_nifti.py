@@ -116,6 +116,7 @@ def test_what_is_not_a_volume_is_refused(tmp_path, fields, cause):
         ({"srow_x": [0, 0, 0, 0]}, "singular"),
         ({"srow_x": [np.nan] * 4}, "not finite"),
         ({"qform_code": 1, "pixdim": [-1, 1, 1, 1, 1, 1, 1, 1]}, "mirror"),
+        ({"qform_code": 1, "sform_code": 4}, "ITK may use the qform"),
         ({"xyzt_units": 3}, "converted to millimetres"),
     ],
 )

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import bz2
 import gzip
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import deflate
 import numpy as np
 
 from shardloader.schema import Array
+from shardloader.sizes import format_size
 from shardloader.sources.formats.item import Refusal
 
 GZIP_MAGIC = b"\x1f\x8b\x08"
 BEST_DEFLATE_RATIO = 1032
+# Compressed data may hold this much beside the voxels: a header, its extensions, a history.
+MOST_SURPLUS = 64_000_000
+# Some codecs can put a blank image of any size into a few bytes, so no claim is impossible.
+BELIEVABLE_RATIO = 10_000
+_ALWAYS_BELIEVED = 200_000_000
 _CHUNK = 1 << 20
 _LONGEST_FOOTER = 1 << 20  # MGZ files keep their history after the voxels.
 
@@ -38,6 +46,25 @@ def check_holds(claimed: int, held: int, where: str = "it") -> None:
         )
 
 
+def check_believable(claimed: int, held: int) -> None:
+    """For codecs without a best ratio: refuse a large image in a tiny file."""
+    if claimed > max(_ALWAYS_BELIEVED, held * BELIEVABLE_RATIO):
+        raise Refusal(
+            f"claims {format_size(claimed)} in {held:,} bytes, so its header is probably damaged",
+            "If it really is that large and nearly blank, save it as NIfTI or .npy",
+        )
+
+
+def check_chunk(packed: int, unpacked: int) -> None:
+    """For decoders that inflate whatever they are given: no codec makes a chunk much larger."""
+    if packed > 2 * unpacked + (1 << 16):
+        raise too_much(unpacked)
+
+
+def too_much(described: int) -> Refusal:
+    return Refusal(f"holds more than the {described:,} bytes that its header describes")
+
+
 def check_length(path: Path, needed: int, gzipped: bool) -> None:
     """Refuse a file that is shorter than `needed` bytes, in constant memory."""
     size = path.stat().st_size
@@ -49,8 +76,7 @@ def check_length(path: Path, needed: int, gzipped: bool) -> None:
         if _stated_length(file.read(), needed) is not None:
             return
     # It is cut short, padded, or made of several gzip members. Only inflating tells which.
-    with gzip.open(path) as stream:
-        check_holds(needed, sum(iter(lambda: len(stream.read(_CHUNK)), 0)))
+    check_holds(needed, sum(map(len, _inflated_chunks(path, needed))))
 
 
 def read_bytes(path: Path, offset: int, count: int, gzipped: bool) -> Array:
@@ -58,6 +84,8 @@ def read_bytes(path: Path, offset: int, count: int, gzipped: bool) -> Array:
     needed, size = offset + count, path.stat().st_size
     check_holds(needed, size * BEST_DEFLATE_RATIO if gzipped else size)
     if gzipped:
+        if offset > MOST_SURPLUS:
+            raise Refusal(f"has a damaged header, which puts the voxels at byte {offset:,}")
         inflated = _inflate_at_once(path, needed) or _inflate_in_steps(path, needed)
         data = np.frombuffer(inflated, np.uint8)[offset:needed]
     else:
@@ -88,18 +116,26 @@ def _inflate_at_once(path: Path, needed: int) -> bytearray | None:
 
 def _inflate_in_steps(path: Path, needed: int) -> bytearray:
     inflated = bytearray()
-    with gzip.open(path) as stream:
-        while chunk := stream.read(_CHUNK):  # To the very end, where the checksum is.
-            inflated += chunk[: needed - len(inflated)]
+    for chunk in _inflated_chunks(path, needed):
+        inflated += chunk[: needed - len(inflated)]
     return inflated
 
 
-def inflate_zlib(packed: bytes, count: int) -> bytes:
-    """Exactly `count` bytes from a zlib or gzip stream, with its checksum verified."""
-    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    data = stream.decompress(packed, count + 1)
-    if len(data) > count:
-        raise Refusal(f"holds more than the {count:,} bytes that its header describes")
+def _inflated_chunks(path: Path, needed: int) -> Iterator[bytes]:
+    """To the very end, where the checksum is, unless that lies far past the `needed` bytes."""
+    with gzip.open(path) as stream:
+        while chunk := stream.read(_CHUNK):
+            if stream.tell() > needed + MOST_SURPLUS:
+                raise too_much(needed)
+            yield chunk
+
+
+def inflate(packed: bytes, count: int, *, surplus: int = 0, bzip2: bool = False) -> bytes:
+    """`count` bytes, and up to `surplus` more, of zlib, gzip or bzip2. The checksum is verified."""
+    stream = bz2.BZ2Decompressor() if bzip2 else zlib.decompressobj(zlib.MAX_WBITS | 32)
+    data = stream.decompress(packed, count + surplus + 1)
+    if len(data) > count + surplus:
+        raise too_much(count)
     if not stream.eof:
         raise Refusal("is truncated: its compressed data end early")
     check_holds(count, len(data))

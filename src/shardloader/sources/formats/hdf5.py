@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import h5py
@@ -17,16 +18,19 @@ _SELF_CONTAINED = "Make it self-contained (h5repack --merge), or write a convert
 
 
 def read_header(item: Item) -> Header:
+    size = item.path.stat().st_size
     with h5py.File(item.path, "r", locking=False) as file:
         datasets, others = _datasets(file)
         warnings = list(left_out(others))
         arrays = {name: ArrayInfo.of(data.shape, data.dtype) for name, data in datasets.items()}
         for name, dataset in datasets.items():
             _check_filters(dataset)
+            _check_chunks(dataset, size)
             if arrays[name].nbytes and not dataset.id.get_storage_size():
-                most = item.path.stat().st_size * contents.BEST_DEFLATE_RATIO
-                contents.check_holds(arrays[name].nbytes, most)
+                contents.check_holds(arrays[name].nbytes, size * contents.BEST_DEFLATE_RATIO)
                 warnings.append(f"has {dataset.name!r} never written; it reads as its fill value")
+    # Chunks that were never written take no room at all.
+    contents.check_believable(sum(array.nbytes for array in arrays.values()), size)
     return Header("array", arrays, None, tuple(warnings))
 
 
@@ -64,6 +68,14 @@ def _walk(group: h5py.Group, prefix: str, seen: set[object]) -> Iterator[tuple[s
         elif isinstance(member, h5py.Group) and member.id not in seen:
             seen.add(member.id)
             yield from _walk(member, f"{prefix}{name}/", seen)
+
+
+def _check_chunks(dataset: h5py.Dataset, size: int) -> None:
+    """A chunk is inflated whole, and may be far larger than its dataset."""
+    if dataset.chunks and (count := dataset.id.get_num_chunks()):
+        nbytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
+        contents.check_believable(nbytes, size)
+        contents.check_chunk(dataset.id.get_storage_size() // count, nbytes)
 
 
 def _check_filters(dataset: h5py.Dataset) -> None:

@@ -47,7 +47,7 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     pieces = []
     for path, offset in layout.parts:
         if layout.compressed:
-            inflated = contents.inflate_zlib(path.read_bytes()[offset:], layout.part_nbytes)
+            inflated = contents.inflate(path.read_bytes()[offset:], layout.part_nbytes)
             pieces.append(np.frombuffer(inflated, np.uint8))
         else:
             pieces.append(contents.read_bytes(path, offset, layout.part_nbytes, gzipped=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 
 _SILENT = logging.Logger("nibabel's header repairs", logging.CRITICAL + 1)
 _CIFTI_INTENTS = range(3000, 3100)
+_SAME_PLACE_MM = 0.5
 _UNITS = {1: ("metres", 1000.0), 3: ("micrometres", 0.001)}
 
 
@@ -116,10 +118,26 @@ def _nifti_affine(header: Any) -> tuple[Array, list[str]]:
         qform_handedness = -1 if header["pixdim"][0] < 0 else 1
         if np.linalg.det(affine[:3, :3]) * qform_handedness < 0:
             warnings.append("has an sform and a qform that mirror each other; the sform is used")
+        elif _distance_between_forms(header) > _SAME_PLACE_MM:
+            warnings.append(
+                "has an sform and a qform that disagree; the sform is used, as in nibabel, "
+                "while ITK may use the qform"
+            )
     if unit := _UNITS.get(int(header["xyzt_units"]) & 7):
         affine[:3] *= unit[1]
         warnings.append(f"is measured in {unit[0]}; its affine is converted to millimetres")
     return affine, warnings
+
+
+def _distance_between_forms(header: Any) -> float:
+    """How far apart the sform and the qform put a corner of the volume, at most."""
+    try:
+        difference = header.get_sform() - header.get_qform()
+    except ValueError:  # The qform is no rotation, so nobody can use it.
+        return 0.0
+    sides = (*header.get_data_shape(), 1, 1)[:3]
+    corners = np.array(list(itertools.product(*((0, side - 1) for side in sides), [1])))
+    return float(np.linalg.norm(corners @ difference.T, axis=1).max())
 
 
 def _analyze_affine(header: Any, item: Item) -> tuple[Array, list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import zipfile
 from typing import IO, Any
@@ -14,6 +15,8 @@ from shardloader.sources.formats import contents
 from shardloader.sources.formats.item import ArrayInfo, Colours, Header, Item, Refusal
 from shardloader.sources.formats.named_arrays import field_names, left_out
 from shardloader.sources.formats.volumes import native
+
+_LONGEST_HEADER = 1 << 14  # More than NumPy itself accepts.
 
 
 def read_header(item: Item) -> Header:
@@ -61,7 +64,10 @@ def _members(
             with archive.open(member) as stream:
                 shape, dtype = _describe(stream, min(member.file_size, most))
             if dtype.name in NUMBER_TYPES:
-                numeric[name] = (member, ArrayInfo.of(shape, dtype))
+                info = ArrayInfo.of(shape, dtype)
+                if member.file_size > info.nbytes + _LONGEST_HEADER:
+                    raise contents.too_much(info.nbytes)
+                numeric[name] = (member, info)
                 continue
             name += " (pickled)" if dtype.hasobject else ""
         if not member.is_dir():
@@ -71,6 +77,7 @@ def _members(
 
 
 def _describe(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    file = io.BytesIO(file.read(_LONGEST_HEADER))
     if npy_format.read_magic(file) == (1, 0):
         shape, _, dtype = npy_format.read_array_header_1_0(file)
     else:

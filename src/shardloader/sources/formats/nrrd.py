@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import math
-from typing import Any
+from typing import IO, Any
 
 import nrrd
 import numpy as np
-from nrrd.reader import _determine_datatype
 
 from shardloader.schema import Array
 from shardloader.sources.formats import contents, detached, volumes
@@ -26,7 +26,8 @@ _MILLIMETRES = {
     "cm": 10.0,
     "nm": 1e-6,
 }
-_BEST_RATIO = {"raw": 1, "gzip": contents.BEST_DEFLATE_RATIO, "gz": contents.BEST_DEFLATE_RATIO}
+_GZIP = ("gzip", "gz")
+_BZIP2 = ("bzip2", "bz2")
 
 
 def read_header(item: Item) -> Header:
@@ -36,20 +37,54 @@ def read_header(item: Item) -> Header:
     order, rank = _axis_order(header)
     sizes = [int(header["sizes"][axis]) for axis in order]
     shape = (*sizes[:rank], *[1] * (3 - rank), *sizes[rank:])
-    return volumes.volume_header(shape, _determine_datatype(header), *_affine(header, order[:rank]))
+    return volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank]))
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
     with item.path.open("rb") as file:
         header = nrrd.read_header(file)
         _check_data(item, header, file.tell())
-        if paths := detached.nrrd_data(item.path):
-            header.pop("datafile", None)
-            header["data file"] = str(paths[0].absolute())
-        array = nrrd.read_data(header, file, str(item.path), index_order="F")
+        paths = detached.nrrd_data(item.path)
+        with paths[0].open("rb") if paths else file as data:
+            array = _voxels(header, data)
     order, rank = _axis_order(header)
     array = np.expand_dims(volumes.native(array).transpose(order), tuple(range(rank, 3)))
     return {"image": volumes.channels_first(array)}
+
+
+def _voxels(header: dict[str, Any], data: IO[bytes]) -> Array:
+    if header["encoding"] not in (*_GZIP, *_BZIP2):
+        attached = {key: header[key] for key in header.keys() - {"data file", "datafile"}}
+        plain: Array = nrrd.read_data(attached, data, index_order="F")
+        return plain
+    # pynrrd would inflate all that there is, however little the header describes.
+    for _ in range(_skip(header, "line")):
+        data.readline()
+    nbytes, skip = _nbytes(header), _skip(header, "byte")
+    surplus = contents.MOST_SURPLUS if skip < 0 else 0  # -1 says that the voxels come last.
+    inflated = contents.inflate(
+        data.read(), max(skip, 0) + nbytes, surplus=surplus, bzip2=header["encoding"] in _BZIP2
+    )
+    flat = np.frombuffer(inflated, _dtype(header), offset=len(inflated) - nbytes)
+    return flat.copy().reshape(header["sizes"], order="F")
+
+
+def _dtype(header: dict[str, Any]) -> np.dtype[Any]:
+    """pynrrd tells a type only by reading data, so it is given one voxel to read."""
+    voxel = {"dimension": 1, "sizes": np.array([1]), "type": header["type"], "encoding": "raw"}
+    if header["encoding"] not in ("raw", *_GZIP, *_BZIP2):
+        voxel["endian"] = "little"  # Text needs none.
+    elif "endian" in header:
+        voxel["endian"] = header["endian"]
+    return np.dtype(nrrd.read_data(voxel, io.BytesIO(bytes(8))).dtype)
+
+
+def _nbytes(header: dict[str, Any]) -> int:
+    return math.prod(map(int, header["sizes"])) * _dtype(header).itemsize
+
+
+def _skip(header: dict[str, Any], unit: str) -> int:
+    return int(header.get(f"{unit}skip", header.get(f"{unit} skip", 0)))
 
 
 def _check_data(item: Item, header: dict[str, Any], header_length: int) -> None:
@@ -57,10 +92,20 @@ def _check_data(item: Item, header: dict[str, Any], header_length: int) -> None:
     if len(paths) > 1:
         raise Refusal("spreads its data over several files", "Save it as one .nrrd file")
     held = paths[0].stat().st_size if paths else item.path.stat().st_size - header_length
-    count = math.prod(map(int, header["sizes"]))
-    if ratio := _BEST_RATIO.get(header["encoding"]):
-        claimed = count * _determine_datatype(header).itemsize
-        contents.check_holds(claimed, held * ratio, paths[0].name if paths else "it")
+    where, encoding = paths[0].name if paths else "it", header["encoding"]
+    if header["dimension"] != len(header["sizes"]):
+        raise Refusal(f"has {len(header['sizes'])} sizes for {header['dimension']} axes")
+    lines, skipped = _skip(header, "line"), _skip(header, "byte")
+    if not (0 <= lines <= held and -1 <= skipped <= max(held, contents.MOST_SURPLUS)):
+        raise Refusal(f"has a damaged header, which skips {lines:,} lines and {skipped:,} bytes")
+    if encoding in _BZIP2:
+        contents.check_believable(_nbytes(header), held)
+    elif encoding in _GZIP:
+        contents.check_holds(_nbytes(header), held * contents.BEST_DEFLATE_RATIO, where)
+    elif encoding == "raw":
+        contents.check_holds(_nbytes(header), held, where)
+    else:  # Text takes at least a character for each voxel.
+        contents.check_holds(math.prod(map(int, header["sizes"])), held, where)
 
 
 def _axis_order(header: dict[str, Any]) -> tuple[list[int], int]:

@@ -10,11 +10,27 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from shardloader.schema import Array
 from shardloader.sources.formats import contents, pixels
 from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 
+_OPENERS = {
+    "png": PngImageFile,
+    "jpeg": JpegImageFile,
+    "jpeg2000": Jpeg2KImageFile,
+    "bmp": BmpImageFile,
+    "gif": GifImageFile,
+    "webp": WebPImageFile,
+    "ppm": PpmImageFile,
+}
 _MODES = {
     **dict.fromkeys(("1", "L", "I", "I;16", "I;16B", "I;16L", "F"), "grey"),
     **dict.fromkeys(("P", "PA"), "palette"),
@@ -27,7 +43,15 @@ _MODES = {
 # Pillow keeps only the high byte of 16-bit colour. These raw modes pick the low one instead.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
 # More pixels than this for each byte of the file cannot be true.
-_MOST_PIXELS_A_BYTE = {"png": 8 * contents.BEST_DEFLATE_RATIO, "jpeg": 2048, "bmp": 128, "ppm": 8}
+_MOST_PIXELS_A_BYTE = {
+    "png": 8 * contents.BEST_DEFLATE_RATIO,
+    "gif": 4096,
+    "jpeg": 2048,
+    "bmp": 128,
+    "ppm": 8,
+}
+# WebP and JPEG 2000 have no such bound. A blank picture of a camera's size is believed.
+_PIXELS_ALWAYS_BELIEVED = 25_000_000
 # The first component's sign and bit count, in the codestream's SIZ segment.
 _JPEG2000_DEPTH = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
 
@@ -67,22 +91,28 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
 
 def _open(file: IO[bytes], item: Item) -> Any:
     """Skips Image.open, whose fixed limit on pixels would override the caller's on bytes."""
-    name = item.format.upper()
-    Image.preinit()
-    if name not in Image.OPEN:
-        Image.init()
-    image: Any = Image.OPEN[name][0](file, "")
+    image: Any = _OPENERS[item.format](file)
     if image.mode not in _MODES:
         raise Refusal(f"has the colour mode {image.mode}", "Save it as RGB or grey")
-    if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO adds only previews.
+    _check_size(image, item)
+    if getattr(image, "is_animated", False):
         raise Refusal("is an animation", "Save its frames as separate pictures or one TIFF")
-    size, most = item.path.stat().st_size, _MOST_PIXELS_A_BYTE.get(item.format)
-    if most and image.width * image.height > size * most:
-        raise Refusal(
-            f"is truncated or has a damaged header: {size:,} bytes cannot hold "
-            f"{image.width} x {image.height} pixels"
-        )
     return image
+
+
+def _check_size(image: Any, item: Item) -> None:
+    size, count = item.path.stat().st_size, image.width * image.height
+    claim = f"{image.width} x {image.height} pixels"
+    if most := _MOST_PIXELS_A_BYTE.get(item.format):
+        if count > size * most:
+            raise Refusal(
+                f"is truncated or has a damaged header: {size:,} bytes cannot hold {claim}"
+            )
+    elif count > max(_PIXELS_ALWAYS_BELIEVED, size * contents.BELIEVABLE_RATIO):
+        raise Refusal(
+            f"claims {claim} in {size:,} bytes, so its header is probably damaged",
+            "If it really is that large and nearly blank, save it as PNG",
+        )
 
 
 def _rescaling(image: Any, file: IO[bytes]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -77,14 +78,32 @@ def _open(item: Item) -> Iterator[Any]:
     logger = logging.getLogger("tifffile")
     logger.addFilter(collect)
     try:
-        # Without _multifile, OME metadata could pull in other files.
-        with tifffile.TiffFile(item.path, _multifile=False) as file:
+        flags: dict[str, Any] = {} if _may_follow_ome(item) else {"is_ome": False}
+        with tifffile.TiffFile(item.path, **flags) as file:
             len(file.pages)  # Walks the whole chain.
             yield file
     finally:
         logger.removeFilter(collect)
     if damage := [text for text in errors if "page" in text or "corrupt" in text]:
         raise Refusal(f"is truncated or damaged ({damage[0]})")
+
+
+def _may_follow_ome(item: Item) -> bool:
+    """Not where OME metadata name other files, which tifffile would pull in."""
+    with tifffile.TiffFile(item.path) as file:
+        text = file.ome_metadata
+    try:
+        root = ElementTree.fromstring(text or "<OME/>")
+    except ElementTree.ParseError:
+        return False
+    for link in root.iterfind(".//{*}UUID"):
+        same_name = link.get("FileName", "").lower() == item.path.name.lower()
+        if not (link.text == root.get("UUID") if root.get("UUID") else same_name):
+            return False
+    for image in root.iterfind(".//{*}Pixels"):  # tifffile makes a list as long as the claim.
+        planes = math.prod(int(image.get(f"Size{axis}", 1)) for axis in "ZCT")
+        contents.check_holds(planes, item.path.stat().st_size)
+    return True
 
 
 def _layout(file: Any) -> _Layout:
@@ -148,11 +167,15 @@ def _check_data(series: Any, size: int) -> None:
     if key.compression in (_COMPRESSION.NONE, *_DEFLATE):
         ratio = 1 if key.compression == _COMPRESSION.NONE else contents.BEST_DEFLATE_RATIO
         contents.check_holds(math.prod(series.shape) * key.bitspersample // 8, size * ratio)
+    chunk_nbytes = math.prod(key.chunks) * series.dtype.itemsize
+    contents.check_believable(max(series.nbytes, chunk_nbytes), size)
     for page in series.pages if series.dataoffset is None else [key]:
         if page is None:  # tifffile would fill it with zeros.
             raise Refusal("lacks some of its pages, or keeps them in other files")
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
         contents.check_holds(max(ends), size)
+        if key.compression in _DEFLATE:
+            contents.check_chunk(max(page.databytecounts), chunk_nbytes)
 
 
 def _true_colours(array: Array, layout: _Layout, raw_palette: bool) -> Array:
