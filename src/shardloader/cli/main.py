@@ -44,7 +44,7 @@ def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
         if preview:
             from shardloader.cli.preview import contact_sheet
 
-            sheet = contact_sheet(shards, manifest)
+            sheet = contact_sheet(folder)
             try:
                 sheet.save(preview)
             except ValueError as error:
