@@ -10,6 +10,7 @@ import click
 from shardloader import __version__
 from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+from shardloader.cli.report import report
 
 _SHARDS = click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
 
@@ -73,6 +74,7 @@ def verify(shards: Path) -> None:
 
 
 main.add_command(bench)
+main.add_command(report)
 
 if __name__ == "__main__":
     main()

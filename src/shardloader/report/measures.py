@@ -1,0 +1,152 @@
+"""Figures about one sample. They mean little alone: findings.py compares them across a cohort."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardloader.report.outline import OutlineFit, outline_fit
+from shardloader.schema import Array
+from shardloader.shards.quality import digest_of, is_constant
+
+_VOXELS_FOR_PERCENTILES = 20_000
+_PROBES = 256
+_LEAST_DISTINCT_PROBES = 16
+_CHANNELS_COMPARED = 8
+_LARGEST_COUNTED_CLASS = 65535
+
+
+@dataclass(frozen=True)
+class Intensity:
+    """The 1st, 50th and 99th percentile of a channel's finite values."""
+
+    low: float
+    median: float
+    high: float
+
+
+@dataclass(frozen=True)
+class MaskMeasures:
+    """`values` are those other than 0. `fit` is None where the outline cannot be judged."""
+
+    shape: tuple[int, ...]
+    values: tuple[float, ...]
+    voxels: int
+    fit: OutlineFit | None
+
+
+@dataclass
+class Measures:
+    """Shape, spacing, intensities and probes are those of the main image.
+
+    `probes` are some voxels from fixed places, scaled so that the dot product of two samples'
+    probes is their correlation. `damage` is the error that kept the sample from being read.
+    """
+
+    shape: tuple[int, ...] = ()
+    spacing: tuple[float, ...] = ()
+    intensities: list[Intensity] = field(default_factory=list)
+    constant: list[str] = field(default_factory=list)
+    not_finite: int = 0
+    digest: int | None = None
+    probes: Array | None = None
+    masks: dict[str, MaskMeasures] = field(default_factory=dict)
+    damage: str | None = None
+
+
+def measure(
+    images: Mapping[str, Array],
+    masks: Mapping[str, Array],
+    affine: Array | None,
+    absent_channels: Sequence[int] = (),
+) -> Measures:
+    """The main image comes first. Its `absent_channels` are known to be filled with zeros."""
+    found, main = Measures(), None
+    for name, stored in images.items():
+        image = channels_first(stored)
+        found.constant += _constant_parts(name, image, absent_channels if main is None else ())
+        if image.dtype.kind in "fc":
+            found.not_finite += image.size - int(np.count_nonzero(np.isfinite(image)))
+        if main is None:
+            main = np.abs(image) if image.dtype.kind == "c" else image
+    if main is not None:
+        found.shape = main.shape[1:]
+        found.intensities = [_intensity(channel) for channel in main[:_CHANNELS_COMPARED]]
+        if not is_constant(main):
+            found.digest, found.probes = digest_of(list(images.values())), _probes(main)
+    if affine is not None and affine.shape == (4, 4):
+        found.spacing = tuple(np.linalg.norm(affine[:3, :3], axis=0).tolist())
+    found.masks = {name: _measure_mask(mask, main) for name, mask in masks.items()}
+    return found
+
+
+def channels_first(array: Array) -> Array:
+    """As (channels, height, width) or (channels, x, y, z), however it was stored."""
+    if array.ndim > 3:
+        return array.reshape(-1, *array.shape[-3:])
+    if array.ndim == 3 and array.shape[0] <= 4:
+        return array
+    if array.ndim == 3 and array.shape[-1] in (3, 4) and array.dtype == np.uint8:
+        return np.moveaxis(array, -1, 0)
+    return array[np.newaxis]
+
+
+def _constant_parts(name: str, image: Array, absent: Sequence[int]) -> list[str]:
+    if is_constant(image):
+        return [f"every value of {name} is {image.item(0):g}"]
+    if image.ndim < 4:  # A picture may well have a constant channel, such as its alpha.
+        return []
+    return [
+        f"every value in channel {number} of {name} is {channel.item(0):g}"
+        for number, channel in enumerate(image)
+        if number not in absent and is_constant(channel)
+    ]
+
+
+def _scattered(array: Array, count: int) -> Array:
+    """Values from places that depend only on the array's size, as float64."""
+    if array.size <= count:
+        return array.reshape(-1).astype(np.float64)
+    places = np.sort(np.random.default_rng(0).integers(array.size, size=count))
+    return array[np.unravel_index(places, array.shape)].astype(np.float64)
+
+
+def _intensity(channel: Array) -> Intensity:
+    values = _scattered(channel, _VOXELS_FOR_PERCENTILES)
+    values = np.sort(values[np.isfinite(values)])
+    if not values.size:
+        return Intensity(np.nan, np.nan, np.nan)
+    return Intensity(*(float(values[round(q * (len(values) - 1))]) for q in (0.01, 0.5, 0.99)))
+
+
+def _probes(image: Array) -> Array | None:
+    values = _scattered(image, _PROBES)
+    plain = len(np.unique(values)) < _LEAST_DISTINCT_PROBES
+    if plain or len(values) < _PROBES or not np.isfinite(values).all():
+        return None
+    values /= np.abs(values).max()
+    values -= values.mean()
+    return np.asarray(values / np.linalg.norm(values), np.float32)
+
+
+def _measure_mask(stored: Array, image: Array | None) -> MaskMeasures:
+    on_grid = image is not None and stored.shape == image.shape[1:]
+    mask = stored[np.newaxis] if on_grid else channels_first(stored)
+    labelled = mask != 0
+    values = mask[labelled].real
+    inside = labelled[0] if len(mask) == 1 else labelled.any(axis=0)
+    fit = None
+    if image is not None and inside.shape == image.shape[1:] and values.size:
+        fit = outline_fit(inside, image[:_CHANNELS_COMPARED])
+    return MaskMeasures(inside.shape, _classes(values), int(np.count_nonzero(inside)), fit)
+
+
+def _classes(values: Array) -> tuple[float, ...]:
+    """Fractions are probabilities, and no classes."""
+    if values.dtype.kind == "f":
+        values = values[~((values > 0) & (values < 1))]
+    elif values.size and values.min() > 0 and values.max() <= _LARGEST_COUNTED_CLASS:
+        return tuple(np.flatnonzero(np.bincount(values.astype(np.intp))).tolist())
+    return tuple(np.unique(values)[:_LARGEST_COUNTED_CLASS].astype(np.float64).tolist())

@@ -1,0 +1,94 @@
+"use strict";
+// Only one page of cases is in the document at a time, so thousands of them stay quick.
+const PAGE = 50;
+const PROBLEMS = -1; // Stands for the column of problems, whose order is that of `cases`.
+const byId = (id) => document.getElementById(id);
+const { columns, kinds, cases } = JSON.parse(byId("data").textContent);
+const collator = new Intl.Collator(undefined, { numeric: true });
+const view = { column: PROBLEMS, direction: 1, first: 0, cases: [] };
+const headings = new Map();
+
+function add(parent, tag, text = "") {
+  const child = parent.appendChild(document.createElement(tag));
+  child.textContent = text;
+  return child;
+}
+
+function compare(one, other) {
+  if (view.column === PROBLEMS) return view.direction * (one.rank - other.rank);
+  const [a, b] = [one.cells[view.column], other.cells[view.column]];
+  if (a === null || b === null) return (a === null) - (b === null);
+  const numbers = typeof a === "number" && typeof b === "number";
+  return view.direction * (numbers ? a - b : collator.compare(a, b));
+}
+
+function choose() {
+  const [words, kind] = [byId("search").value.toLowerCase(), byId("kind").value];
+  const hasKind = (one) => !kind || one.problems.some(([found]) => found === kind);
+  view.cases = cases.filter((one) => one.text.includes(words) && hasKind(one)).sort(compare);
+  for (const [column, heading] of headings) {
+    const order = view.direction > 0 ? "ascending" : "descending";
+    heading.setAttribute("aria-sort", column === view.column ? order : "none");
+  }
+  show(0);
+}
+
+function show(first) {
+  view.first = first;
+  const [body, total] = [byId("cases").tBodies[0], view.cases.length];
+  const last = Math.min(first + PAGE, total);
+  body.replaceChildren();
+  for (const one of view.cases.slice(first, last)) addCase(add(body, "tr"), one);
+  byId("position").textContent = total ? `${first + 1} to ${last} of ${total}` : "No case matches.";
+  byId("previous").disabled = first === 0;
+  byId("next").disabled = last === total;
+}
+
+function addCase(row, one) {
+  const place = add(row, "td");
+  if (one.thumbnail) {
+    const picture = add(place, "img");
+    picture.src = "data:image/jpeg;base64," + one.thumbnail;
+    picture.alt = one.cells[0];
+    picture.onclick = () => picture.classList.toggle("large");
+  }
+  addCell(row, one.cells[0]);
+  const problems = add(row, "td");
+  for (const [kind, detail] of one.problems) {
+    const line = add(problems, "div");
+    add(line, "b", kind);
+    line.append(": " + detail);
+  }
+  for (const cell of one.cells.slice(1)) addCell(row, cell);
+}
+
+function addCell(row, value) {
+  const cell = add(row, "td");
+  if (typeof value === "number") Object.assign(cell, { className: "number", textContent: value });
+  else add(cell, "div", value ?? "");
+}
+
+function addHeading(row, column, name) {
+  headings.set(column, add(row, "th"));
+  add(headings.get(column), "button", name).onclick = () => {
+    view.direction = view.column === column ? -view.direction : 1;
+    view.column = column;
+    choose();
+  };
+}
+
+cases.forEach((one, rank) => {
+  one.rank = rank;
+  one.text = [...one.cells, ...one.problems.flat()].join("\n").toLowerCase();
+});
+const head = add(byId("cases").tHead, "tr");
+add(head, "th");
+columns.forEach((name, column) => {
+  addHeading(head, column, name);
+  if (column === 0) addHeading(head, PROBLEMS, "problems");
+});
+for (const kind of kinds) add(byId("kind"), "option", kind);
+byId("search").oninput = byId("kind").onchange = choose;
+byId("previous").onclick = () => show(view.first - PAGE);
+byId("next").onclick = () => show(view.first + PAGE);
+choose();
