@@ -10,7 +10,7 @@ from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.writer import ShardWriter, unify
 
 
-def write_shards(folder, samples, container="arrow", per_shard=16, classes=()):
+def write_shards(folder, samples, container="arrow", per_shard=16, classes=(), codec=None):
     """Store a list of samples, or a dict of such lists by split, with exact control of shards."""
     folder = Path(folder)
     folder.mkdir(parents=True)
@@ -18,7 +18,7 @@ def write_shards(folder, samples, container="arrow", per_shard=16, classes=()):
     for split, members in (samples if isinstance(samples, dict) else {None: samples}).items():
         for first in range(0, len(members), per_shard):
             path = folder / f"{len(written):05}{SUFFIXES[container]}"
-            with ShardWriter(path, split=split) as writer:
+            with ShardWriter(path, split=split, codec=codec) as writer:
                 for sample in members[first : first + per_shard]:
                     writer.add(sample)
                 written.append(writer.finish())

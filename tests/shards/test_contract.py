@@ -1,4 +1,4 @@
-"""One contract for both containers."""
+"""One contract for both containers, raw and compressed."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from shardloader import FormatError, SourceError
 from shardloader.schema import NUMBER_TYPES
 from shardloader.shards import window, writer
+from shardloader.shards.encodings import choice
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.verify import verify_shard
@@ -23,9 +24,19 @@ def container(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=["raw", "compressed"])
+def codec(request, container, monkeypatch):
+    for limit in ("_SMALLEST_IMAGE_BYTES", "_SMALLEST_VECTOR_BYTES"):
+        monkeypatch.setattr(choice, limit, 1)  # Every array is compressed, however small.
+    return choice.DEFAULT_CODECS[container] if request.param == "compressed" else None
+
+
 @pytest.fixture
-def store(container, tmp_path):
-    return lambda samples, per_shard=7: write_shards(tmp_path / "s", samples, container, per_shard)
+def store(container, codec, tmp_path):
+    def write(samples, per_shard=7):
+        return write_shards(tmp_path / "s", samples, container, per_shard, codec=codec)
+
+    return write
 
 
 def open_reader(folder):
@@ -91,9 +102,9 @@ def test_a_late_sample_widens_the_type_shape_and_rank_of_all(store, late):
     assert not list(folder.glob(".*"))
 
 
-def test_a_reused_buffer_is_stored_as_it_was_when_added(container, tmp_path):
+def test_a_reused_buffer_is_stored_as_it_was_when_added(container, codec, tmp_path):
     buffer = np.zeros(4)
-    with writer.ShardWriter(tmp_path / f"a{SUFFIXES[container]}") as shard:
+    with writer.ShardWriter(tmp_path / f"a{SUFFIXES[container]}", codec=codec) as shard:
         for value in range(5):
             buffer[:] = value
             shard.add({"x": buffer})
@@ -121,10 +132,10 @@ def test_a_refused_sample_loses_none_of_the_others(container, tmp_path, bad, mes
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 128, 5000])
-def test_a_gather_across_shards_equals_indexing(store, width):
+def test_a_gather_across_shards_equals_indexing(store, codec, width):
     rows = np.random.default_rng(0).random((40, width), np.float32)
     reader = open_reader(store([{"x": row} for row in rows]))
-    for count in (1, 3, 2000):
+    for count in (1, 3, 50 if codec else 2000):
         indices = np.random.default_rng(count).integers(0, 40, count)
         out = np.empty((count, width), np.float32)
         reader.select(indices).gather("x", out=out)
@@ -220,5 +231,5 @@ def test_verify_finds_a_type_or_shape_that_fits_but_is_wrong(store, change):
     folder = store([{"x": np.ones((2, 3), np.float32)}])
     edit_manifest(folder, lambda m: m["fields"]["x"].update(change))
     manifest = Manifest.load(folder)
-    with pytest.raises(FormatError, match=r"'x' is float32 \(2, 3\) there"):
+    with pytest.raises(FormatError, match=r"'x' is float32 .* there|unexpected shape \(2, 3\)"):
         verify_shard(folder, manifest, manifest.shards[0])

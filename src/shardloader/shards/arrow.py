@@ -1,6 +1,6 @@
 """Arrow IPC shards: one record batch per block."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.schema import Array, Field, shape_key
-from shardloader.shards.columns import Columns, Layout, element_type, require_stored_as, row_bytes
+from shardloader.shards.columns import (
+    INDEX_ROW_BYTES,
+    Columns,
+    Extents,
+    Stored,
+    element_type,
+    header_width,
+    require_stored_as,
+    row_bytes,
+    to_columns,
+)
 from shardloader.shards.files import map_file
 
 
@@ -18,8 +28,9 @@ class Container:
         self._file = pa.OSFile(str(path), "wb")
         self._writer: Any = None
 
-    def append(self, block: Mapping[str, Columns]) -> None:
-        batch = _record_batch(self._fields, block)
+    def append(self, block: Mapping[str, Sequence[Stored]]) -> None:
+        columns = {name: to_columns(field, block[name]) for name, field in self._fields.items()}
+        batch = _record_batch(self._fields, columns)
         if self._writer is None:
             options = pa.ipc.IpcWriteOptions(allow_64bit=True)  # For a sample of 2**31 elements.
             self._writer = pa.ipc.new_file(self._file, batch.schema, options=options)
@@ -33,7 +44,7 @@ class Container:
         self._file.close()
 
 
-def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = False) -> Layout:
+def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = False) -> Extents:
     """Where each column's bytes lie. Touches only metadata, unless asked to `validate`."""
     whole = pa.py_buffer(map_file(path))
     reader = pa.ipc.open_file(whole)
@@ -63,6 +74,8 @@ def _require_types(schema: Any, fields: Mapping[str, Field]) -> None:
 
 
 def _buffers(batch: Any, name: str, field: Field) -> dict[str, tuple[Any, int]]:
+    if field.is_encoded:
+        return _encoded_buffers(batch.column(name), field)
     buffers, rows = batch.column(name).buffers(), batch.num_rows
     if not (field.is_text or field.varies):
         return {"values": (buffers[-1], rows * field.max_nbytes)}
@@ -76,11 +89,29 @@ def _buffers(batch: Any, name: str, field: Field) -> dict[str, tuple[Any, int]]:
     return found
 
 
+def _encoded_buffers(column: Any, field: Field) -> dict[str, tuple[Any, int]]:
+    rows, is_picture = len(column), field.encoding.name == "picture"
+    content = column.field("data" if is_picture else "chunks")
+    pieces = content if is_picture else content.values
+    nbytes = int(np.frombuffer(pieces.buffers()[1], np.int64, len(pieces) + 1)[-1])
+    found = {
+        "values": (pieces.buffers()[2], nbytes),
+        "offsets": (content.buffers()[1], (rows + 1) * 8),
+        "shape": (column.field("shape").buffers()[-1], rows * len(field.shape) * 8),
+        "header": (column.field("header").buffers()[-1], rows * header_width(field) * 8),
+    }
+    if not is_picture:
+        found["index"] = (column.field("index").buffers()[-1], len(pieces) * INDEX_ROW_BYTES)
+    return found
+
+
 def _record_batch(fields: Mapping[str, Field], block: Mapping[str, Columns]) -> Any:
     arrays = {}
     for name, field in fields.items():
-        arrays[name] = _array(field, block[name])
-        if field.varies:
+        arrays[name] = (
+            _encoded_array(block[name]) if field.is_encoded else _array(field, block[name])
+        )
+        if field.varies and not field.is_encoded:
             arrays[shape_key(name)] = _rows(block[name]["shape"].reshape(-1), len(field.shape))
     schema = pa.schema(
         pa.field(name, array.type, metadata={"dtype": fields[name].dtype} if name in fields else {})
@@ -92,10 +123,8 @@ def _record_batch(fields: Mapping[str, Field], block: Mapping[str, Columns]) -> 
 def _array(field: Field, columns: Columns) -> Any:
     values = columns["values"]
     if field.is_text:
-        offsets = columns["offsets"]
         kind = pa.large_string() if field.dtype == "string" else pa.large_binary()
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
-        return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
+        return _texts(kind, columns["offsets"], values)
     if values.dtype == np.bool_:
         values = values.view(np.uint8)  # Arrow's booleans are bits, which cannot be read in place.
     elif values.dtype.kind == "c":
@@ -108,6 +137,28 @@ def _array(field: Field, columns: Columns) -> Any:
         return pa.array(flat)
     tensor = pa.fixed_shape_tensor(pa.from_numpy_dtype(flat.dtype), values.shape[1:])
     return pa.ExtensionArray.from_storage(tensor, _rows(flat, values[0].size))
+
+
+def _encoded_array(columns: Columns) -> Any:
+    values, offsets = columns["values"], columns["offsets"]
+    parts = {
+        name: _rows(columns[name].reshape(-1), columns[name].shape[1])
+        for name in ("shape", "header")
+    }
+    if "index" in columns:
+        index = columns["index"]
+        bounds = np.append(index[:, 0].astype(np.int64), len(values))
+        chunks = _texts(pa.large_binary(), bounds, values)
+        parts["index"] = pa.LargeListArray.from_arrays(offsets, _rows(index.reshape(-1), 3))
+        parts["chunks"] = pa.LargeListArray.from_arrays(offsets, chunks)
+    else:
+        parts["data"] = _texts(pa.large_binary(), offsets, values)
+    return pa.StructArray.from_arrays(list(parts.values()), list(parts))
+
+
+def _texts(kind: Any, offsets: Array, values: Array) -> Any:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
 
 
 def _rows(flat: Array, width: int) -> Any:

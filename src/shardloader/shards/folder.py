@@ -209,6 +209,11 @@ class _JoinedSamples:
         values.flags.writeable = False
         return values[(0, *box, ...)]
 
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        if name not in self._in_table:
+            return self._stored.read_reduced(name, row, box, at_least)
+        return self.read_box(name, row, box)
+
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
         if name not in self._in_table:
             return self._stored.gather(name, span, out)

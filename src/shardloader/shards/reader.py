@@ -9,14 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from shardloader.errors import DamagedSample, FormatError
+from shardloader.errors import FormatError
 from shardloader.machine import available_memory
-from shardloader.mapping import address_of
 from shardloader.schema import Array, Field, Value
 from shardloader.shards import readahead
 from shardloader.shards.columns import NO_AXIS, element_type, row_bytes
+from shardloader.shards.decoding import DECODERS, Decoder
+from shardloader.shards.encodings.cache import RecentChunks
+from shardloader.shards.encodings.pictures import Picture
+from shardloader.shards.located import LocatedRows
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
-from shardloader.shards.samples import ALL, Box, Shape, copy_array
+from shardloader.shards.samples import ALL, Box, Shape, copy_array, whole
 from shardloader.shards.window import ShardFiles
 
 # Rows below this size are gathered in one call, through a buffer that stays in the CPU's cache.
@@ -56,6 +59,7 @@ class ShardReader:
         # Small samples share pages, so if they all fit in memory, reading around them is no waste.
         wants_advice = self.sample_bytes >= SMALL_ROW_BYTES or total > available_memory() // 2
         self.cache = readahead.CacheWatch() if wants_advice else None
+        self.recent_chunks = RecentChunks()
 
     def __len__(self) -> int:
         return self._length
@@ -75,11 +79,19 @@ class ShardReader:
         return blocks
 
     def value(self, name: str, index: int) -> Value:
-        """One stored value. An array is a read-only view of the file."""
-        selection = self.select(np.array([range(self._length)[index]], np.int64))
+        """One sample's value. An array is read-only, and a view of the file if it is raw."""
+        selection = self._one(index)
         if self.fields[name].is_text:
             return selection.texts(name)[0]
-        return selection.read_box(name, 0, ())
+        return selection.read_box(name, 0, whole(selection.shapes(name)[0]))
+
+    def storable(self, name: str, index: int) -> Value | Picture:
+        """The value as a ShardWriter should get it: a picture still as its file's bytes."""
+        picture = self._one(index).picture_file(name, 0)
+        return self.value(name, index) if picture is None else picture
+
+    def _one(self, index: int) -> Selection:
+        return self.select(np.array([range(self._length)[index]], np.int64))
 
     def _load_extents(
         self,
@@ -116,62 +128,80 @@ class Selection:
     """Some samples, located and mapped. Each field is located once, when it is first read."""
 
     def __init__(self, reader: ShardReader, indices: Array) -> None:
-        self._reader = reader
-        self._blocks = reader.blocks_of(indices)
-        self._rows = indices - reader.block_starts[self._blocks]
-        self._shards = reader.block_shards[self._blocks]
-        self._window = reader.files.window(self._shards, reader.sample_bytes)
-        self._file_starts = self._window.starts[self._shards]
-        self._cold = reader.cache is not None and reader.cache.is_cold()
+        self._fields, self._recent_chunks = reader.fields, reader.recent_chunks
+        self._rows = LocatedRows(reader, indices)
         self._arrays: dict[str, list[Array]] = {}
         self._fixed_starts: dict[str, Array] = {}
-        self._ragged_spans: dict[str, tuple[Array, Array]] = {}
+        self._decoders: dict[str, Decoder] = {}
+        self._expected: dict[tuple[str, int], Box] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def shapes(self, name: str) -> list[Shape]:
-        field = self._reader.fields[name]
+        field = self._fields[name]
         if not field.varies:
             return [field.max_shape] * len(self)
+        if field.is_encoded:
+            return list(map(self._decoder(name).shape, range(len(self))))
         return [view.shape for view in self.views(name)]
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        if self._cold:
-            for row, box in boxes.items():
-                readahead.request_view(self.read_box(name, row, box))
+        if not self._rows.listens:
+            return
+        boxes = {row: box for row, box in boxes.items() if self._expected.get((name, row)) != box}
+        if boxes and self._fields[name].is_encoded:
+            self._decoder(name).expect(boxes)
+        elif boxes:
+            self._rows.announce_views({row: self._view(name, row, boxes[row]) for row in boxes})
+        self._expected.update(((name, row), box) for row, box in boxes.items())
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
-        copy_array(out, self.read_box(name, row, box))
+        self.expect(name, {row: box})
+        if self._fields[name].is_encoded:
+            self._decoder(name).copy_box(row, box, out)
+        else:
+            copy_array(out, self._view(name, row, box))
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
-        return self.views(name)[row][(*box, ...)]
+        self.expect(name, {row: box})
+        if self._fields[name].is_encoded:
+            return self._decoder(name).read_box(row, box)
+        return self._view(name, row, box)
+
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        if not self._fields[name].is_encoded:
+            return self.read_box(name, row, box)
+        self.expect(name, {row: box})
+        return self._decoder(name).read_reduced(row, box, at_least)
 
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
-        field = self._reader.fields[name]
+        field, window = self._fields[name], self._rows.window
+        if field.is_encoded:
+            return self._gather_decoded(name, range(len(self))[span], out)
         width, starts = field.max_nbytes, self._located(name)[span]
         if out is None and width < SMALL_ROW_BYTES:
-            return self._window.rows(width)[starts].view(field.dtype).reshape(-1, *field.max_shape)
+            return window.rows(width)[starts].view(field.dtype).reshape(-1, *field.max_shape)
         if out is None:
             out = np.empty((len(starts), *field.max_shape), field.dtype)
         target = out.reshape(-1).view(np.uint8)
         if width >= SMALL_ROW_BYTES:
-            source, into = self._window.bytes.data, target.data
+            source, into = window.bytes.data, target.data
             for done, start in zip(range(0, len(into), width), starts.tolist(), strict=True):
                 into[done : done + width] = source[start : start + width]
             return out
-        rows, step = self._window.rows(width), _GATHER_BYTES // width
+        rows, step = window.rows(width), _GATHER_BYTES // width
         for first in range(0, len(starts), step):
             gathered = rows[starts[first : first + step]].view(np.uint8)
             target[first * width : (first + step) * width] = gathered
         return out
 
     def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
-        starts, sizes = self._ragged(name, 1, span)
-        self._request(starts, int(sizes.max()))
-        memory = self._window.bytes.data
+        starts, sizes = self._rows.ragged(name, 1, span)
+        self._rows.announce(span, starts, sizes)
+        memory = self._rows.window.bytes.data
         spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        if self._reader.fields[name].dtype == "bytes":
+        if self._fields[name].dtype == "bytes":
             return [bytes(memory[start:end]) for start, end in spans]
         texts = []
         try:
@@ -179,72 +209,66 @@ class Selection:
                 texts.append(str(memory[start:end], "utf-8"))
         except UnicodeDecodeError:
             row = range(len(self))[span][len(texts)]
-            raise self._damaged(name, row, "text that is not UTF-8") from None
+            raise self._rows.damaged(name, row, "text that is not UTF-8") from None
         return texts
 
     def views(self, name: str) -> list[Array]:
-        """Each sample's array, as a read-only view of its file. No values are read."""
+        """For a raw field, each sample's array as a view of its file. No values are read."""
         if name not in self._arrays:
-            field = self._reader.fields[name]
+            field = self._fields[name]
             dtype = element_type(field)
             if field.varies:
-                starts, sizes = self._ragged(name, dtype.itemsize, ALL)
+                starts, sizes = self._rows.ragged(name, dtype.itemsize)
                 shapes = self._shapes(name, field, sizes // dtype.itemsize)
             else:
-                starts = self._starts(name, "values", field.max_nbytes)
+                starts = self._rows.starts(name, "values", field.max_nbytes)
                 shapes = [field.max_shape] * len(starts)
-            memory = self._window.bytes
+            memory = self._rows.window.bytes
             pairs = zip(shapes, starts.tolist(), strict=True)
             self._arrays[name] = [np.ndarray(shape, dtype, memory, start) for shape, start in pairs]
         return self._arrays[name]
 
+    def picture_file(self, name: str, row: int) -> Picture | None:
+        """The sample as a JPEG or PNG file, if it is stored as one."""
+        if self._fields[name].encoding.name != "picture":
+            return None
+        self.expect(name, {row: ()})
+        return self._decoder(name).picture_file(row)
+
+    def _decoder(self, name: str) -> Decoder:
+        if name not in self._decoders:
+            field = self._fields[name]
+            decoder_type = DECODERS[field.encoding.name]
+            self._decoders[name] = decoder_type(self._rows, name, field, self._recent_chunks)
+        return self._decoders[name]
+
+    def _view(self, name: str, row: int, box: Box) -> Array:
+        return self.views(name)[row][(*box, ...)]
+
+    def _gather_decoded(self, name: str, rows: range, out: Array | None) -> Array:
+        field = self._fields[name]
+        if out is None:
+            out = np.empty((len(rows), *field.max_shape), field.dtype)
+        box = whole(field.max_shape)
+        self.expect(name, dict.fromkeys(rows, box))
+        for row, target in zip(rows, out, strict=True):
+            self.copy_box(name, row, box, target)
+        return out
+
     def _located(self, name: str) -> Array:
         """Where each sample of a fixed-shape field starts. All of them are about to be read."""
         if name not in self._fixed_starts:
-            width = self._reader.fields[name].max_nbytes
-            self._fixed_starts[name] = self._starts(name, "values", width)
-            self._request(self._fixed_starts[name], width)
+            width = self._fields[name].max_nbytes
+            self._fixed_starts[name] = self._rows.starts(name, "values", width)
+            self._rows.announce(ALL, self._fixed_starts[name], width)
         return self._fixed_starts[name]
 
-    def _starts(self, name: str, column: str, width: int) -> Array:
-        starts: Array = self._reader.offsets[name, column][self._blocks]
-        starts += self._file_starts
-        starts += self._rows * width
-        return starts
-
-    def _integers(self, name: str, column: str, stride: int, count: int) -> Array:
-        starts = self._starts(name, column, stride)
-        self._request(starts, 8 * count)
-        return self._window.rows(8 * count)[starts].view(np.int64).reshape(-1, count)
-
-    def _ragged(self, name: str, itemsize: int, span: slice) -> tuple[Array, Array]:
-        """Start and size in bytes of each sample, from offsets in the file: so check them."""
-        if name not in self._ragged_spans:
-            first, last = self._integers(name, "offsets", 8, 2).T
-            limit = self._reader.lengths[name, "values"][self._blocks] // itemsize
-            sound = (first >= 0) & (last >= first) & (last <= limit)
-            starts = self._starts(name, "values", 0) + first * itemsize
-            self._ragged_spans[name] = starts, np.where(sound, (last - first) * itemsize, -1)
-        starts, sizes = (values[span] for values in self._ragged_spans[name])
-        if sizes.min() < 0:
-            row = range(len(self))[span][int(sizes.argmin())]
-            raise self._damaged(name, row, "an offset out of bounds")
-        return starts, sizes
-
-    def _shapes(self, name: str, field: Field, sizes: Array) -> list[tuple[int, ...]]:
+    def _shapes(self, name: str, field: Field, sizes: Array) -> list[Shape]:
         rank = len(field.shape)
-        stored = self._integers(name, "shape", 8 * rank, rank)
+        stored = self._rows.integers(name, "shape", 8 * rank, rank)
         shapes = [tuple(size for size in row if size != NO_AXIS) for row in stored.tolist()]
         fits = ((stored >= NO_AXIS) & (stored <= field.max_shape)).tolist()
         for row, (shape, size) in enumerate(zip(shapes, sizes.tolist(), strict=True)):
             if not all(fits[row]) or math.prod(shape) != size:
-                raise self._damaged(name, row, f"the shape {shape} for {size} values")
+                raise self._rows.damaged(name, row, f"the shape {shape} for {size} values")
         return shapes
-
-    def _request(self, starts: Array, nbytes: int) -> None:
-        if self._cold:
-            readahead.request_ranges(starts + address_of(self._window.bytes), nbytes)
-
-    def _damaged(self, name: str, row: int, what: str) -> DamagedSample:
-        path = self._reader.files.paths[self._shards[row]]
-        return DamagedSample(f"{path} has {what} in field {name!r}. Copy or convert it again.")

@@ -30,6 +30,13 @@ class Samples(Protocol):
     def read_box(self, name: str, row: int, box: Box) -> Array:
         """A box as a read-only array of the stored type, without a copy if that is possible."""
 
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        """A box of a picture (C, H, W) that is about to be resized to `at_least`.
+
+        A JPEG is decoded at the smallest scale that leaves the box that large. Anything else is
+        exactly `read_box`.
+        """
+
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
         """A field of fixed shape, stacked in the stored type: in contiguous `out`, or anew."""
 

@@ -9,6 +9,7 @@ from shardloader.shards.containers import container_module
 from shardloader.shards.files import checksum
 from shardloader.shards.manifest import Manifest, Shard
 from shardloader.shards.reader import ShardReader
+from shardloader.shards.samples import whole
 
 _SAMPLES_AT_ONCE = 4096
 
@@ -36,5 +37,8 @@ def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
         for name, field in reader.fields.items():
             if field.is_text:
                 selection.texts(name)
-            elif field.varies:
-                selection.views(name)
+            elif field.is_encoded:
+                for row, shape in enumerate(selection.shapes(name)):
+                    selection.read_box(name, row, whole(shape))
+            else:
+                selection.shapes(name)

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from shardloader.errors import SourceError
-from shardloader.schema import Array, Field, Value, as_value, exact_cast, shape_key
-from shardloader.shards.columns import encode
+from shardloader.schema import Encoding, Field, Value, as_value, shape_key
+from shardloader.shards.columns import Stored
 from shardloader.shards.containers import container_module
+from shardloader.shards.encodings.choice import (
+    cast_value,
+    encode_value,
+    encoded_if_large,
+    under_codec,
+)
+from shardloader.shards.encodings.pictures import Picture
 from shardloader.shards.files import checksum, publish
-from shardloader.shards.manifest import Manifest, Shard, fields_from_json, fields_to_json
+from shardloader.shards.manifest import SUFFIXES, Manifest, Shard, fields_from_json, fields_to_json
 from shardloader.shards.reader import ShardReader
 
 # A block is held in memory until it is full. The count bounds the overhead of tiny samples.
 BLOCK_BYTES = 8 << 20
 BLOCK_SAMPLES = 16384
+
+Sample: TypeAlias = dict[str, Value | Picture]
 
 
 @dataclass(frozen=True)
@@ -38,11 +48,12 @@ class Written:
     def from_json(cls, document: Mapping[str, Any]) -> Written:
         return cls(Shard(**document["shard"]), fields_from_json(document["fields"]))
 
-    def samples(self, folder: Path) -> Iterator[dict[str, Value]]:
+    def samples(self, folder: Path) -> Iterator[Sample]:
+        """Each sample in a form that a ShardWriter stores again without loss, in any encoding."""
         manifest = Manifest("", self.fields, [self.shard])
         reader = ShardReader(folder, manifest)
         for index in range(len(reader)):
-            yield {name: reader.value(name, index) for name in self.fields}
+            yield {name: reader.storable(name, index) for name in self.fields}
 
 
 class ShardWriter:
@@ -50,16 +61,26 @@ class ShardWriter:
 
     `fields` is the expected schema. A sample that needs a wider one makes the writer start over
     from what it has written, so a correct guess saves time and a wrong one costs nothing else.
+
+    With a `codec`, large arrays are compressed and a Picture keeps its bytes. Without one, each
+    field keeps the encoding that it has in `fields`. `nbytes` counts the values as decoded.
     """
 
     def __init__(
-        self, path: Path, fields: Mapping[str, Field] | None = None, split: str | None = None
+        self,
+        path: Path,
+        fields: Mapping[str, Field] | None = None,
+        split: str | None = None,
+        codec: str | None = None,
     ) -> None:
         self.samples = 0
         self.nbytes = 0
-        self._path, self._split = path, split
+        self._path, self._split, self._codec = path, split, codec
         self._fields = dict(fields or {})
-        self._block: list[dict[str, Value]] = []
+        if codec:
+            self._fields = {name: under_codec(one, codec) for name, one in self._fields.items()}
+        self._last_found: dict[str, Field] = {}
+        self._block: list[dict[str, Stored]] = []
         self._block_bytes = 0
         self._container: Any = None
         self._partial = path
@@ -78,17 +99,18 @@ class ShardWriter:
 
     def add(self, sample: Mapping[str, object]) -> None:
         """Raises SourceError, and stores nothing, if the sample cannot join those before it."""
-        values = {}
+        values: Sample = {}
         for name, value in sample.items():
             if not isinstance(name, str) or not name or not name.isprintable():
                 raise SourceError(f"{name!r} cannot name a field. Use printable, non-empty text.")
             with _blaming(name):
-                values[name] = as_value(value)
-        fields = self._widened(values)
+                values[name] = value if isinstance(value, Picture) else as_value(value)
+        found = {name: self._field_of(value) for name, value in values.items()}
+        fields = self._fields if found and found == self._last_found else self._widened(found)
         values = _cast(values, fields)
         if any(not field.stored_like(fields[name]) for name, field in self._fields.items()):
             self._start_over(fields)
-        self._fields = fields
+        self._fields, self._last_found = fields, found
         self._append(values)
 
     def finish(self) -> Written:
@@ -98,16 +120,24 @@ class ShardWriter:
         publish(self._partial, self._path)
         return written
 
-    def _widened(self, values: Mapping[str, Value]) -> dict[str, Field]:
-        if not values:
+    def _field_of(self, value: Value | Picture) -> Field:
+        if not isinstance(value, Picture):
+            return Field.of(value)
+        field = Field.of_array(value.dtype, value.shape)
+        return replace(field, encoding=Encoding("picture", self._codec)) if self._codec else field
+
+    def _widened(self, found: Mapping[str, Field]) -> dict[str, Field]:
+        if not found:
             raise SourceError("It has no fields. Yield a dict with at least one.")
-        if self._fields and values.keys() != self._fields.keys():
+        if self._fields and found.keys() != self._fields.keys():
             raise SourceError(
-                f"It has the fields {sorted(values)}, but the others have {sorted(self._fields)}. "
+                f"It has the fields {sorted(found)}, but the others have {sorted(self._fields)}. "
                 "Give every sample the same fields."
             )
-        found = {name: Field.of(value) for name, value in values.items()}
-        return _merged([self._fields, found])
+        fields = merged_fields([self._fields, found])
+        if codec := self._codec:
+            return {name: encoded_if_large(field, codec) for name, field in fields.items()}
+        return fields
 
     def _start_over(self, fields: dict[str, Field]) -> None:
         if not self.samples:
@@ -121,7 +151,7 @@ class ShardWriter:
             self._refill(earlier.samples(folder), earlier.fields)
             raise
 
-    def _refill(self, samples: Iterator[dict[str, Value]], fields: dict[str, Field]) -> None:
+    def _refill(self, samples: Iterator[Sample], fields: dict[str, Field]) -> None:
         if self._container:
             self._container.close()
         self._fields, self._container, self._block = fields, None, []
@@ -129,20 +159,23 @@ class ShardWriter:
         for sample in samples:
             self._append(_cast(sample, fields))
 
-    def _append(self, values: dict[str, Value]) -> None:
-        nbytes = sum(v.nbytes if isinstance(v, np.ndarray) else len(v) for v in values.values())
+    def _append(self, values: Sample) -> None:
+        for_hdf5 = self._path.suffix == SUFFIXES["hdf5"]
+        stored: dict[str, Stored] = {
+            name: encode_value(value, self._fields[name], for_hdf5=for_hdf5)
+            for name, value in values.items()
+        }
+        nbytes = sum(map(_size, stored.values()))
         if self._block_bytes + nbytes > BLOCK_BYTES:
             self._flush()
         # A sample that waits is copied, since its maker may reuse the buffer for the next one.
         alone = nbytes > BLOCK_BYTES // 2 and not self._block
-        self._block.append(
-            {
-                name: _contiguous(value, copy=not alone) if isinstance(value, np.ndarray) else value
-                for name, value in values.items()
-            }
-        )
+        for name, value in stored.items():
+            if isinstance(value, np.ndarray) and not (alone and value.flags.c_contiguous):
+                stored[name] = value.copy()
+        self._block.append(stored)
         self._block_bytes += nbytes
-        self.nbytes += nbytes
+        self.nbytes += sum(map(_decoded_size, values.values()))
         self.samples += 1
         if alone or len(self._block) == BLOCK_SAMPLES:
             self._flush()
@@ -156,12 +189,7 @@ class ShardWriter:
             self._hidden_files.append(self._partial)
             self._container = container_module(self._path).Container(self._partial, self._fields)
         block, self._block, self._block_bytes = self._block, [], 0
-        self._container.append(
-            {
-                name: encode(field, [sample[name] for sample in block])
-                for name, field in self._fields.items()
-            }
-        )
+        self._container.append({name: [sample[name] for sample in block] for name in self._fields})
 
     def _seal(self, name: str) -> Written:
         self._flush()
@@ -182,7 +210,7 @@ def unify(folder: Path, written: Sequence[Written]) -> tuple[dict[str, Field], l
                 f"The samples of {one.shard.file} have the fields {sorted(one.fields)}, but those "
                 f"of {first.shard.file} have {sorted(first.fields)}. Give them the same fields."
             )
-    fields = _merged([one.fields for one in written])
+    fields = merged_fields([one.fields for one in written])
     shards = []
     for one in written:
         if not all(field.stored_like(fields[name]) for name, field in one.fields.items()):
@@ -194,7 +222,8 @@ def unify(folder: Path, written: Sequence[Written]) -> tuple[dict[str, Field], l
     return fields, shards
 
 
-def _merged(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
+def merged_fields(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
+    """The narrowest schema that holds them all. Raises SourceError if there is none."""
     fields: dict[str, Field] = {}
     for schema in schemas:
         for name, field in schema.items():
@@ -210,20 +239,22 @@ def _merged(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
     return fields
 
 
-def _cast(values: Mapping[str, Value], fields: Mapping[str, Field]) -> dict[str, Value]:
-    cast: dict[str, Value] = {}
+def _cast(values: Sample, fields: Mapping[str, Field]) -> Sample:
+    cast = {}
     for name, value in values.items():
         with _blaming(name):
-            if isinstance(value, str):
-                value = value.encode()
-            elif isinstance(value, np.ndarray):
-                value = exact_cast(value, fields[name].dtype)
-            cast[name] = value
+            cast[name] = cast_value(value, fields[name])
     return cast
 
 
-def _contiguous(array: Array, *, copy: bool) -> Array:
-    return array.copy() if copy or not array.flags.c_contiguous else array
+def _size(value: Stored) -> int:
+    return len(value) if isinstance(value, str | bytes) else value.nbytes
+
+
+def _decoded_size(value: Value | Picture) -> int:
+    if isinstance(value, Picture):
+        return math.prod(value.shape) * value.dtype.itemsize
+    return _size(value)
 
 
 @contextmanager

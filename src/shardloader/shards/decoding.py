@@ -1,0 +1,231 @@
+"""Read boxes of an encoded field. No byte is used before a checksum has vouched for it.
+
+header's checksum -> shape, options, and the checksum of the content
+content           -> a picture's bytes; or the index, with each chunk's place and checksum
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from shardloader.schema import Array, Field
+from shardloader.shards.columns import INDEX_ROW_BYTES, NO_AXIS, header_checksum, header_width
+from shardloader.shards.encodings.cache import RecentChunks
+from shardloader.shards.encodings.chunks import Chunking
+from shardloader.shards.encodings.pictures import Form, Picture
+from shardloader.shards.located import LocatedRows
+from shardloader.shards.samples import Box, Shape, copy_array, whole
+
+
+class _Header(NamedTuple):
+    shape: Shape
+    checksum: int
+    options: list[int]
+
+
+class Decoder(ABC):
+    """One encoded field of some located samples. The methods are those of `Samples`.
+
+    Only `expect` announces bytes, so it comes before each read.
+    """
+
+    def __init__(self, rows: LocatedRows, name: str, field: Field, recent: RecentChunks) -> None:
+        self._rows, self._name, self._field, self._recent = rows, name, field, recent
+        self._dtype, self._codec = np.dtype(field.dtype), str(field.encoding.codec)
+        self._memory = rows.window.bytes.data
+        rank, width = len(field.shape), header_width(field)
+        self._shape_rows = rows.integers(name, "shape", 8 * rank, rank)
+        self._header_rows = rows.integers(name, "header", 8 * width, width).view(np.uint64)
+        self._headers: dict[int, _Header] = {}
+
+    def shape(self, row: int) -> Shape:
+        return self._header(row).shape
+
+    @abstractmethod
+    def expect(self, boxes: dict[int, Box]) -> None: ...
+
+    @abstractmethod
+    def copy_box(self, row: int, box: Box, out: Array) -> None: ...
+
+    @abstractmethod
+    def read_box(self, row: int, box: Box) -> Array: ...
+
+    def read_reduced(self, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        return self.read_box(row, box)
+
+    def picture_file(self, row: int) -> Picture | None:
+        return None
+
+    def _header(self, row: int) -> _Header:
+        if row not in self._headers:
+            sizes, header = self._shape_rows[row], self._header_rows[row]
+            expected, checksum, *options = header.tolist()
+            if header_checksum(sizes, header) != expected:
+                raise self._rows.damaged(self._name, row, "a header that fails its checksum")
+            shape = tuple(size for size in sizes.tolist() if size != NO_AXIS)
+            fits = all(
+                0 <= n <= most for n, most in zip(shape, self._field.max_shape, strict=False)
+            )
+            if not fits or not (self._field.varies or shape == self._field.max_shape):
+                raise self._rows.damaged(self._name, row, f"the unexpected shape {shape}")
+            self._headers[row] = _Header(shape, checksum, options)
+        return self._headers[row]
+
+    def _announce_contents(self, rows: list[int], itemsize: int, column: str) -> None:
+        spans = np.array([self._span(row, itemsize, column) for row in rows], np.int64)
+        self._rows.announce(np.array(rows), *spans.T)
+
+    def _content(self, row: int, itemsize: int, column: str, what: str) -> memoryview:
+        start, size = self._span(row, itemsize, column)
+        content = self._memory[start : start + size]
+        if xxh3_64_intdigest(content) != self._header(row).checksum:
+            raise ValueError(f"{what} that fails its checksum")
+        return content
+
+    def _span(self, row: int, itemsize: int, column: str) -> tuple[int, int]:
+        starts, sizes = self._rows.ragged(self._name, itemsize, slice(row, row + 1), column)
+        return int(starts[0]), int(sizes[0])
+
+    def _decoded(self, key: Hashable, decode: Callable[[], Array]) -> Array:
+        array = self._recent.get(key)
+        if array is None:
+            array = decode()
+            array.flags.writeable = False
+        self._recent.used(key, array)
+        return array
+
+    @contextmanager
+    def _blaming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self._rows.damaged(self._name, row, str(error)) from None
+
+
+class ChunkDecoder(Decoder):
+    def __init__(self, rows: LocatedRows, name: str, field: Field, recent: RecentChunks) -> None:
+        super().__init__(rows, name, field, recent)
+        self._origins = rows.starts(name, "values", 0)
+        self._limits = rows.lengths(name, "values")
+        self._indexes: dict[int, tuple[Chunking, Array]] = {}
+
+    def expect(self, boxes: dict[int, Box]) -> None:
+        self._announce_contents(list(boxes), INDEX_ROW_BYTES, "index")
+        wanted = []
+        for row, box in boxes.items():
+            with self._blaming(row):
+                chunking, _ = self._index(row)
+                box = box or whole(chunking.shape)
+                numbers = [number for number, _, _ in chunking.pieces(box)]
+                wanted.append((row, numbers + sorted(set(chunking.level_numbers(box)))))
+        self._announce_chunks(wanted)
+
+    def copy_box(self, row: int, box: Box, out: Array) -> None:
+        if not box:  # A lone number is stored with one axis.
+            box, out = (slice(0, 1),), out[np.newaxis]
+        with self._blaming(row):
+            chunking, _ = self._index(row)
+            level_numbers = chunking.level_numbers(box)
+            levels = {n: self._chunk(row, n, is_levels=True) for n in set(level_numbers)}
+        for number, in_chunk, in_box in chunking.pieces(box):
+            try:
+                values = self._chunk(row, number)[in_chunk]
+                if levels:
+                    values = levels[level_numbers[in_box[0].start]].take(values)
+            except (IndexError, ValueError) as error:
+                what = str(error) if isinstance(error, ValueError) else "a code without a level"
+                raise self._rows.damaged(self._name, row, what) from None
+            copy_array(out[in_box], values)
+
+    def read_box(self, row: int, box: Box) -> Array:
+        out = np.empty([side.stop - side.start for side in box], self._dtype)
+        self.copy_box(row, box, out)
+        out.flags.writeable = False
+        return out
+
+    def _index(self, row: int) -> tuple[Chunking, Array]:
+        """Its rows are a chunk's start within the `values` column, its size and its checksum."""
+        if row not in self._indexes:
+            shape, _, options = self._header(row)
+            chunking = Chunking.from_options(shape, self._dtype, options)
+            content = self._content(row, INDEX_ROW_BYTES, "index", "a chunk index")
+            index = np.frombuffer(content, np.uint64).reshape(-1, 3)
+            if len(index) != chunking.total:
+                raise ValueError(f"{len(index)} chunks instead of {chunking.total}")
+            limit = np.uint64(self._limits[row])
+            if ((index[:, 0] > limit) | (index[:, 1] > limit - index[:, 0])).any():
+                raise ValueError("a chunk out of bounds")
+            self._indexes[row] = chunking, index
+        return self._indexes[row]
+
+    def _announce_chunks(self, wanted: list[tuple[int, list[int]]]) -> None:
+        rows = np.repeat([row for row, _ in wanted], [len(numbers) for _, numbers in wanted])
+        entries = np.concatenate([self._indexes[row][1][numbers] for row, numbers in wanted])
+        starts, sizes, _ = entries.view(np.int64).T
+        self._rows.announce(rows, starts + self._origins[rows], sizes)
+
+    def _chunk(self, row: int, number: int, is_levels: bool = False) -> Array:
+        chunking, index = self._indexes[row]
+        start, size, checksum = index[number].tolist()
+        start += int(self._origins[row])
+        packed = self._memory[start : start + size]
+        if xxh3_64_intdigest(packed) != checksum:
+            raise ValueError("a chunk that fails its checksum")
+        if is_levels:
+            key, unpack = (checksum, self._dtype, chunking.level_shape), chunking.unpack_levels
+            return self._decoded(key, partial(unpack, packed, self._codec))
+        form = (chunking.stored_dtype, chunking.chunk_shape, chunking.differences)
+        return self._decoded((checksum, form), partial(chunking.unpack_chunk, packed, self._codec))
+
+
+class PictureDecoder(Decoder):
+    def expect(self, boxes: dict[int, Box]) -> None:
+        self._announce_contents(list(boxes), 1, "values")
+
+    def copy_box(self, row: int, box: Box, out: Array) -> None:
+        copy_array(out, self.read_box(row, box))
+
+    def read_box(self, row: int, box: Box) -> Array:
+        shape, checksum, options = self._header(row)
+        with self._blaming(row):
+            decode = partial(self._picture(row).decode, self._codec)
+            if box == whole(shape):
+                pixels = decode()
+                pixels.flags.writeable = False
+            else:  # Another patch of this picture is likely to follow.
+                pixels = self._decoded((checksum, self._dtype, shape, *options), decode)
+        return pixels[(*box, ...)]
+
+    def read_reduced(self, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        with self._blaming(row):
+            picture = self._picture(row)
+            if picture.form != Form.JPEG:
+                return self.read_box(row, box)
+            pixels = picture.decode_reduced(box, at_least)
+        pixels.flags.writeable = False
+        return pixels
+
+    def picture_file(self, row: int) -> Picture | None:
+        with self._blaming(row):
+            picture = self._picture(row)
+        # A copy, since a view would keep the file mapped while it is being replaced.
+        return None if picture.form == Form.CHUNK else replace(picture, data=bytes(picture.data))
+
+    def _picture(self, row: int) -> Picture:
+        shape, _, (form, orientation) = self._header(row)
+        data = self._content(row, 1, "values", "a picture")
+        return Picture(data, shape, self._dtype, Form(form), orientation)
+
+
+DECODERS: dict[str, type[ChunkDecoder | PictureDecoder]] = {
+    "chunks": ChunkDecoder,
+    "picture": PictureDecoder,
+}
