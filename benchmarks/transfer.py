@@ -7,6 +7,7 @@ The goal is 90% of a bare copy from pinned memory.
 
 import argparse
 import time
+from functools import partial
 
 import torch
 
@@ -15,7 +16,7 @@ from benchmarks.harness import median, table, with_spread
 from benchmarks.workloads import WORKLOADS, MemmapDataset, warm
 from shardloader import ShardLoader
 from shardloader.bench import meter
-from shardloader.loading.devices import require_device
+from shardloader.loading import devices
 
 BARE = "bare pinned copy"
 
@@ -74,7 +75,7 @@ def make_step(device, synchronize, seconds):
 
 
 def run(workload, device, workers, seconds=3.0, repeats=3):
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = partial(devices.synchronize, device)
     step, step_seconds = make_step(device, synchronize, 0.02)
     warm(workload.shards()), warm(workload.npy())
     results = {}
@@ -106,7 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=min(CORES, 8))
     arguments = parser.parse_args()
     try:
-        chosen = require_device(arguments.device)
+        chosen = devices.require_device(arguments.device)
     except ValueError as error:
         parser.error(str(error))
     for label in ("volumes", "images"):

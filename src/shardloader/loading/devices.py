@@ -64,6 +64,14 @@ def select(device: torch.device) -> None:
     torch.get_device_module(device).set_device(device.index)
 
 
+def synchronize(device: torch.device) -> None:
+    """Wait for all work on this device, which need not be the current one."""
+    if has_streams(device):
+        torch.get_device_module(device).synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
 def pin(value: Any) -> Any:
     """A copy in torch's pinned allocator, which guards it during copies on any stream."""
     return value.pin_memory() if hasattr(value, "pin_memory") else value
@@ -75,8 +83,9 @@ class Backend:
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
         index = self._module.current_device() if device.index is None else device.index
-        self.device = torch.device(device.type, index)
-        self._stream = self._module.Stream(self.device)
+        self._stream = self._module.Stream(index)
+        # Not `device`: under Ascend's transfer_to_npu, "cuda" is another name for an NPU.
+        self.device: torch.device = self._stream.device
 
     @property
     def can_register(self) -> bool:
@@ -105,7 +114,8 @@ class Backend:
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Start a copy. It may read `tensor` at any time until the next fence has passed."""
-        with self._module.stream(self._stream):
+        # Leaving a stream selects the earlier one's device, which would open a context on GPU 0.
+        with self._module.device(self.device), self._module.stream(self._stream):
             return tensor.to(self.device, non_blocking=True)
 
     def fence(self) -> Any:
