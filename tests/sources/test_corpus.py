@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from shardloader import ShardDataset, SourceError, convert
 from shardloader.sources.formats import find_items, read, read_header
+from tests.sources.formats.second_opinion import assert_as_dcm2niix
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
 if not CORPUS.is_dir():
@@ -19,6 +21,13 @@ VOLUMES = [
     pytest.param(case, volume, id=f"{case}/{volume['path']}")
     for case, expected in CASES.items()
     for volume in expected["volumes"]
+]
+PLACED_SERIES = [
+    volume
+    for volume in VOLUMES
+    if volume.values[1]["format"] == "DICOM"
+    and volume.values[1]["outcome"] == "convert"
+    and volume.values[1].get("centroid_ras")
 ]
 
 
@@ -51,6 +60,37 @@ def centroid(array, affine):
     return (affine @ [*index, 1])[:3]
 
 
+def assert_values(array, expected, kind):
+    converted = expected.get("mode") == "CMYK"
+    stats = expected["rgb_stats" if converted else "stats"]
+    finite = array[np.isfinite(array)].astype(np.float64)
+    scaled = (expected["scl_slope"], expected["scl_inter"]) != (1, 0)
+    tolerance = 1e-2 if expected["format"] == "JPEG" else 1e-5 if scaled else 1e-9
+    assert (array.size, array.size - finite.size) == (stats["count"], stats["nonfinite"])
+    assert [finite.sum(), finite.min(), finite.max()] == pytest.approx(
+        [stats["sum"], stats["min"], stats["max"]], rel=tolerance
+    )
+    if not converted:
+        assert sorted(set(array.shape) - {1}) == sorted(set(expected["shape"]) - {1})
+    if "sha256_f64" in expected and not scaled and not stats["nonfinite"]:
+        ordered = np.ascontiguousarray(as_the_reference_orders_it(array, kind), "<f8")
+        assert hashlib.sha256(ordered).hexdigest() == expected["sha256_f64"]
+
+
+def assert_geometry(array, affine, expected):
+    if "affine_ras" in expected:
+        np.testing.assert_allclose(affine, expected["affine_ras"], atol=1e-4)
+    if expected.get("centroid_ras"):
+        np.testing.assert_allclose(centroid(array, affine), expected["centroid_ras"], atol=0.05)
+
+
+def assert_quadrants(rgb, expected):
+    top, left = rgb.shape[1] // 2, rgb.shape[2] // 2
+    halves = (rgb[:, :top], rgb[:, top:])
+    means = [[half[..., :left].mean(), half[..., left:].mean()] for half in halves]
+    np.testing.assert_allclose(means, expected["rgb_quadrant_means"], rtol=0.01)
+
+
 @pytest.mark.parametrize(("case", "expected"), VOLUMES)
 def test_values_and_geometry_match_other_readers(case, expected):
     item = item_for(case, expected)
@@ -65,32 +105,10 @@ def test_values_and_geometry_match_other_readers(case, expected):
     array = read(item)[name]
     assert (array.shape, array.dtype) == (header.arrays[name].shape, header.arrays[name].dtype)
 
-    converted = expected.get("mode") == "CMYK"
-    stats = expected["rgb_stats" if converted else "stats"]
-    finite = array[np.isfinite(array)].astype(np.float64)
-    scaled = (expected["scl_slope"], expected["scl_inter"]) != (1, 0)
-    tolerance = 1e-2 if expected["format"] == "JPEG" else 1e-5 if scaled else 1e-9
-    assert (array.size, array.size - finite.size) == (stats["count"], stats["nonfinite"])
-    assert [finite.sum(), finite.min(), finite.max()] == pytest.approx(
-        [stats["sum"], stats["min"], stats["max"]], rel=tolerance
-    )
-    if not converted:
-        assert sorted(set(array.shape) - {1}) == sorted(set(expected["shape"]) - {1})
-    if "sha256_f64" in expected and not scaled and not stats["nonfinite"]:
-        ordered = np.ascontiguousarray(as_the_reference_orders_it(array, header.kind), "<f8")
-        assert hashlib.sha256(ordered).hexdigest() == expected["sha256_f64"]
-    if "affine_ras" in expected:
-        np.testing.assert_allclose(header.affine, expected["affine_ras"], atol=1e-4)
-    if expected.get("centroid_ras"):
-        np.testing.assert_allclose(
-            centroid(array, header.affine), expected["centroid_ras"], atol=0.05
-        )
+    assert_values(array, expected, header.kind)
+    assert_geometry(array, header.affine, expected)
     if "rgb_quadrant_means" in expected:
-        rgb = read(item, rgb=True)["image"]
-        top, left = rgb.shape[1] // 2, rgb.shape[2] // 2
-        halves = (rgb[:, :top], rgb[:, top:])
-        means = [[half[..., :left].mean(), half[..., left:].mean()] for half in halves]
-        np.testing.assert_allclose(means, expected["rgb_quadrant_means"], rtol=0.01)
+        assert_quadrants(read(item, rgb=True)["image"], expected)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -107,13 +125,27 @@ def test_companions_are_not_samples_and_bad_files_are_named(case):
 @pytest.mark.parametrize(
     "case", sorted(set(CASES) - {"arrays", "bids_empty", "dicom_missing_slice"})
 )
-def test_conversion_stores_what_was_read(case, tmp_path):
+def test_conversion_stores_what_other_readers_find(case, tmp_path):
     convert(CORPUS / case, tmp_path / "out", layout="files", on_error="skip", jobs=1)
     dataset = ShardDataset(tmp_path / "out", split="all")
     stored = {sample["key"]: sample for sample in map(dataset.__getitem__, range(len(dataset)))}
     wanted = [v for v in CASES[case]["volumes"] if v["outcome"].startswith("convert")]
-    for item in filter(None, (item_for(case, expected) for expected in wanted)):
-        sample, header = stored.pop(item.name), read_header(item, 2**30)
-        np.testing.assert_array_equal(sample["image"], read(item, rgb=True)["image"])
-        np.testing.assert_array_equal(sample.get("affine"), header.affine)
+    for expected in wanted:
+        if item := item_for(case, expected):
+            sample = stored.pop(item.name)
+            image = np.asarray(sample["image"])
+            if "rgb_quadrant_means" in expected:
+                assert_quadrants(image, expected)
+                continue
+            assert_values(image, expected, "volume")
+            assert_geometry(image, np.asarray(sample["affine"]), expected)
     assert not stored
+
+
+@pytest.mark.parametrize(("case", "expected"), PLACED_SERIES)
+def test_dicom_matches_dcm2niix(case, expected, tmp_path):
+    item = item_for(case, expected)
+    (folder := tmp_path / "series").mkdir()
+    for path in item.files:
+        shutil.copy(path, folder)
+    assert_as_dcm2niix(read(item)["image"], read_header(item, 2**30).affine, folder, tmp_path)

@@ -134,6 +134,8 @@ def _add_unknown(found: Found, path: Path, slice_suffixes: set[str]) -> None:
         found.problems.append((path, "has no .hdr file that describes it. Copy that beside it."))
     elif _plain_suffix(path) in slice_suffixes and _is_lost_slice(path, start):
         found.problems.append((path, f"lies among DICOM slices but is empty. {GET_IT_AGAIN}."))
+    elif _plain_suffix(path) in slice_suffixes and _is_broken_gzip(path):
+        found.problems.append((path, f"lies among DICOM slices but is damaged. {GET_IT_AGAIN}."))
     elif start.startswith(contents.GZIP_MAGIC) and path.name.lower()[:-3].endswith(
         tuple(EXTENSIONS)
     ):
@@ -145,6 +147,14 @@ def _add_unknown(found: Found, path: Path, slice_suffixes: set[str]) -> None:
 def _plain_suffix(path: Path) -> str:
     """The suffix, unless it is a number, as in slices named after their UID."""
     return path.suffix.lower() if path.suffix[1:].isalpha() else ""
+
+
+def _is_broken_gzip(path: Path) -> bool:
+    try:
+        contents.first_bytes(path)
+    except (OSError, EOFError, zlib.error):
+        return True
+    return False
 
 
 def _is_lost_slice(path: Path, start: bytes) -> bool:

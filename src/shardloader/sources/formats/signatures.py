@@ -17,7 +17,7 @@ EXTENSIONS = {
         "hdf5": ".h5 .hdf5 .hdf .he5",
         "nrrd": ".nrrd .nhdr",
         "metaimage": ".mha .mhd",
-        "dicom": ".dcm .dicom .ima",
+        "dicom": ".dcm .dicom .ima .dcm.gz .dicom.gz .ima.gz",
         "tiff": ".tif .tiff .ome.tif .ome.tiff",
         "png": ".png",
         "jpeg": ".jpg .jpeg .jpe .jfif",
@@ -30,7 +30,7 @@ EXTENSIONS = {
     for extension in extensions.split()
 }
 PAIR_DATA = (".img", ".img.gz")
-GZIPPED_FORMATS = ("nifti", "analyze", "mgh")
+GZIPPED_FORMATS = ("nifti", "analyze", "mgh", "dicom")
 
 _SIGNATURES = {
     # First, because a DICOM preamble may hold anything, often a TIFF header.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import struct
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from pydicom.pixels.utils import pixel_array
 from shardloader.extras import require
 from shardloader.schema import Array
 from shardloader.sources.formats import contents
-from shardloader.sources.formats.dicom.frames import frame_count
+from shardloader.sources.formats.dicom.files import frame_count, pixel_nbytes
 from shardloader.sources.formats.item import Refusal
 
 # pydicom's own choice for these is a GPL library, so libjpeg-turbo is called directly.
@@ -26,6 +28,9 @@ _PLUGINS = {
     **dict.fromkeys(uid.JPEG2000TransferSyntaxes, ("pylibjpeg", "openjpeg")),
 }
 _RLE_RATIO = 64
+_MOST_FRAMES = 200_000
+_JPEG_FRAME_HEADERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+_JPEG_MARKER = re.compile(rb"\xff([^\xff])")
 
 
 def channels_of(dataset: Any) -> int:
@@ -35,8 +40,6 @@ def channels_of(dataset: Any) -> int:
 def dtype_of(dataset: Any) -> np.dtype[Any]:
     """The type of `decode`'s result."""
     bits = int(dataset.BitsAllocated)
-    if dataset.get("ModalityLUTSequence"):
-        return np.dtype(np.float32)
     if _has_palette(dataset):
         return np.dtype(f"uint{dataset.RedPaletteColorLookupTableDescriptor[2]}")
     if "PixelRepresentation" not in dataset and bits >= 32:  # Parametric maps.
@@ -51,24 +54,25 @@ def check_decodable(dataset: Any, bytes_left: int) -> None:
         require("imagecodecs" if syntax in _TURBO else _PLUGINS[syntax][1], "dicom")
     elif syntax not in uid.UncompressedTransferSyntaxes:
         raise Refusal(f"is compressed as {syntax.name}, which is not supported", "Decompress it")
-    samples = 2 if dataset.get("PhotometricInterpretation") == "YBR_FULL_422" else None
-    sides = (dataset.Rows, dataset.Columns, samples or dataset.get("SamplesPerPixel") or 1)
-    claimed = frame_count(dataset) * math.prod(sides) * dataset.BitsAllocated // 8
-    if syntax == uid.DeflatedExplicitVRLittleEndian:
-        return  # pydicom has inflated it whole, which checks its length.
+    claimed = pixel_nbytes(dataset)
+    if frame_count(dataset) > _MOST_FRAMES:
+        raise Refusal(f"claims {frame_count(dataset):,} frames; the limit is {_MOST_FRAMES:,}")
     if syntax == uid.RLELossless:
         contents.check_holds(claimed, bytes_left * _RLE_RATIO)
     elif syntax.is_compressed:
         contents.check_holds(8 * frame_count(dataset), bytes_left)  # A tag for every frame.
+        contents.check_believable(claimed, bytes_left)
     else:
         contents.check_holds(claimed, bytes_left - (8 if syntax.is_implicit_VR else 12))
 
 
 def decode(dataset: Any) -> Array:
-    """(frames, rows, columns, channels), with colour as RGB and any lookup table applied."""
+    """(frames, rows, columns, channels), as stored, but with colour as RGB."""
     syntax = dataset.file_meta.TransferSyntaxUID
     if not any(kind + "PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
         raise Refusal("is truncated: its pixel data are missing or incomplete")
+    if syntax.is_compressed and syntax != uid.RLELossless:
+        _check_frame_sizes(dataset)
     if syntax in _TURBO:
         array = _decode_jpeg(dataset)
     else:
@@ -76,8 +80,6 @@ def decode(dataset: Any) -> Array:
         array = pixel_array(dataset, decoding_plugin=plugin)
     if _has_palette(dataset):
         array = processing.apply_color_lut(array, dataset)[..., :3]
-    elif dataset.get("ModalityLUTSequence"):
-        array = processing.apply_modality_lut(array, dataset)
     shape = (frame_count(dataset), dataset.Rows, dataset.Columns, channels_of(dataset))
     if array.size != math.prod(shape):
         raise Refusal(f"holds pixels of shape {array.shape}, but its header describes {shape}")
@@ -86,6 +88,37 @@ def decode(dataset: Any) -> Array:
 
 def _has_palette(dataset: Any) -> bool:
     return bool(dataset.get("PhotometricInterpretation") == "PALETTE COLOR")
+
+
+def _check_frame_sizes(dataset: Any) -> None:
+    """Decoders allocate what a frame's own header claims, whatever the DICOM header says."""
+    size_of = _jpeg_size
+    if dataset.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes:
+        size_of = _jpeg2000_size
+    for frame in encaps.generate_frames(dataset.PixelData, number_of_frames=frame_count(dataset)):
+        rows, columns = size_of(frame)
+        if rows * columns > dataset.Rows * dataset.Columns:
+            raise Refusal(
+                f"holds a compressed frame of {columns} x {rows} pixels, "
+                f"but its header describes {dataset.Columns} x {dataset.Rows}"
+            )
+
+
+def _jpeg_size(frame: bytes) -> tuple[int, ...]:
+    """Rows and columns of JPEG or JPEG-LS; zeros if the decoder will have to complain."""
+    at = 2
+    while marker := _JPEG_MARKER.search(frame, at):
+        if marker[1][0] in _JPEG_FRAME_HEADERS:
+            return struct.unpack_from(">2H", frame, marker.end() + 3)
+        at = marker.end() + int.from_bytes(frame[marker.end() : marker.end() + 2], "big")
+    return 0, 0
+
+
+def _jpeg2000_size(frame: bytes) -> tuple[int, ...]:
+    if (at := frame.find(b"\xff\x4f\xff\x51")) < 0:
+        return 0, 0
+    right, bottom, left, top = struct.unpack_from(">4I", frame, at + 8)
+    return bottom - top, right - left
 
 
 def _decode_jpeg(dataset: Any) -> Array:

@@ -10,8 +10,37 @@ from typing import Any
 import numpy as np
 
 from shardloader.schema import Array
-from shardloader.sources.formats.dicom.files import values
+from shardloader.sources.formats import volumes
+from shardloader.sources.formats.dicom.files import frame_count
+from shardloader.sources.formats.dicom.marks import Marks, marks_of
+from shardloader.sources.formats.dicom.scaling import Scaling, scaling_of
+from shardloader.sources.formats.dicom.tags import FrameTags, Private, items, values
 from shardloader.sources.formats.item import Refusal
+
+_MEASURES = "PixelMeasuresSequence/"
+_PIXEL_SPACINGS = (
+    _MEASURES + "PixelSpacing",
+    "FramePixelDataPropertiesSequence/ImagerPixelSpacing",
+    "NominalScannedPixelSpacing",
+    "ImagePlanePixelSpacing",
+)
+_POSITIONS = (
+    "PlanePositionSequence/ImagePositionPatient",
+    "PlanePositionVolumeSequence/ImagePositionVolume",
+)
+_ORIENTATIONS = (
+    "PlaneOrientationSequence/ImageOrientationPatient",
+    "PlaneOrientationVolumeSequence/ImageOrientationVolume",
+)
+# In the order in which the standard nests them.
+_SPECT_VECTORS = ("EnergyWindowVector", "RRIntervalVector", "TimeSlotVector", "SliceVector")
+_CENTIMETRES = 3  # An ultrasound region's code for its units.
+_PHILIPS_COPY = Private(0x2005, "Philips MR Imaging DD 005", 0x0F)
+_UIH_TILES = Private(0x0065, "Image Private Header", 0x51)
+_ONE_POSITION = "gives one position for all its frames, so its affine holds only the voxel size"
+_BY_PROBE = "is placed relative to the ultrasound probe, so left, front and top are unknown"
+_BY_PHILIPS_COPY = "has only Philips' private positions, which may be half a voxel off"
+_KEEP_PRIVATE_TAGS = "Export it again with its private tags, or convert it with dcm2niix"
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,109 +49,150 @@ class Frame:
 
     path: Path
     index: int  # Among the file's frames, or its tiles.
-    instance: str
+    instance_number: float
     size: tuple[int, int]  # Columns, then rows.
     position: Array | None
     orientation: Array | None  # (2, 3): along a row, then down a column.
     spacing: tuple[float, float, float]  # Between columns, rows and, nominally, slices.
-    slope: float
-    intercept: float
-    contrast: tuple[str, ...]  # Magnitude, phase and the like.
-    when: tuple[float, ...]  # Orders the frames that share a position.
+    scaling: Scaling
+    marks: Marks
+    warning: str | None = None  # What is doubtful about its geometry.
 
 
 def frames_of(path: Path, dataset: Any) -> list[Frame]:
-    count = frame_count(dataset)
-    shared = values_of_sequence(dataset, "SharedFunctionalGroupsSequence")[:1]
-    own = values_of_sequence(dataset, "PerFrameFunctionalGroupsSequence")
-    if own and len(own) != count:
-        raise Refusal(f"has {count} frames but describes {len(own)}")
-    if own:
-        return [_frame(path, i, _Tags(dataset, [own[i], *shared])) for i in range(count)]
-    first = _frame(path, 0, _Tags(dataset, shared))
-    if is_mosaic(dataset):
-        return _tiles(first, dataset)
+    count, tags = frame_count(dataset), FrameTags.of(dataset)
+    if groups := items(dataset, "PerFrameFunctionalGroupsSequence"):
+        if len(groups) != count:
+            raise Refusal(f"has {count} frames but describes {len(groups)}")
+        return [_frame(path, index, tags.with_groups(group)) for index, group in enumerate(groups)]
+    first, image_type = _frame(path, 0, tags), values(dataset.get("ImageType"))
+    if "MOSAIC" in image_type:
+        return _siemens_tiles(first, dataset)
+    if "VFRAME" in image_type:
+        return _united_imaging_tiles(first, tags)
+    if "SliceVector" in dataset or {"RECON TOMO", "RECON GATED TOMO"} & set(image_type):
+        return _spect_slices(first, tags)
     if count == 1:
         return [first]
-    return [replace(first, index=index, position=None) for index in range(count)]
+    if first.position is not None:
+        first = replace(first, position=None, warning=_ONE_POSITION)
+    return [replace(first, index=index) for index in range(count)]
 
 
-def frame_count(dataset: Any) -> int:
-    return max(int(dataset.get("NumberOfFrames") or 1), 1)
+def is_tiled(dataset: Any) -> bool:
+    return bool({"MOSAIC", "VFRAME"} & set(values(dataset.get("ImageType"))))
 
 
-def values_of_sequence(dataset: Any, keyword: str) -> list[Any]:
-    return list(dataset.get(keyword) or ())
+def name_pair(one: Frame, other: Frame) -> str:
+    if one.path == other.path:
+        return f"frames {one.index + 1} and {other.index + 1} of {one.path.name}"
+    return f"{one.path.name} and {other.path.name}"
 
 
-def is_mosaic(dataset: Any) -> bool:
-    return "MOSAIC" in values(dataset.get("ImageType"))
-
-
-@dataclass(frozen=True)
-class _Tags:
-    """A frame's tags: from its own functional groups, the shared ones, or the file's top level."""
-
-    dataset: Any
-    groups: list[Any]
-
-    def values(self, sequence: str, keyword: str) -> list[Any]:
-        for group in self.groups:
-            for entry in values_of_sequence(group, sequence)[:1]:
-                if found := values(entry.get(keyword)):
-                    return found
-        return values(self.dataset.get(keyword))
-
-    def numbers(self, sequence: str, keyword: str) -> list[float]:
-        numbers = [float(value) for value in self.values(sequence, keyword)]
-        if not all(map(math.isfinite, numbers)):
-            raise Refusal(f"has {keyword} {numbers}, which is not a number")
-        return numbers
-
-    def rank(self, sequence: str, keyword: str) -> float:
-        """For sorting only, so a malformed value does no harm."""
-        try:
-            return (self.numbers(sequence, keyword) or [0.0])[0]
-        except (ValueError, Refusal):
-            return 0.0
-
-
-def _frame(path: Path, index: int, tags: _Tags) -> Frame:
-    dataset, measures, content = tags.dataset, "PixelMeasuresSequence", "FrameContentSequence"
-    position = tags.numbers("PlanePositionSequence", "ImagePositionPatient")
-    cosines = tags.numbers("PlaneOrientationSequence", "ImageOrientationPatient")
-    orientation = np.reshape(cosines, (2, 3)) if len(cosines) == 6 else None
-    if orientation is not None and np.linalg.norm(np.cross(*orientation)) < 0.5:
-        orientation = None  # Anonymisers write zeros.
-    pitch = tags.numbers(measures, "PixelSpacing") or tags.numbers(measures, "ImagerPixelSpacing")
+def _frame(path: Path, index: int, tags: FrameTags) -> Frame:
+    position, orientation = _placement(tags)
+    warning = _BY_PROBE if position is not None and not tags.values(_POSITIONS[0]) else None
+    if position is None and (copies := tags.private_items(_PHILIPS_COPY)):
+        position, orientation = _placement(tags.with_item(copies[0]))
+        warning = None if position is None else _BY_PHILIPS_COPY
+    pitch = tags.numbers(*_PIXEL_SPACINGS) or _ultrasound_spacing(tags.dataset)
     pitch = [mm if mm > 0 else math.nan for mm in pitch] or [math.nan]
-    gap = tags.rank(measures, "SpacingBetweenSlices") or tags.rank(measures, "SliceThickness")
-    rescale = "PixelValueTransformationSequence"
-    kind = tags.values("MRImageFrameTypeSequence", "ComplexImageComponent")
     return Frame(
         path,
         index,
-        instance=str(dataset.get("SOPInstanceUID") or ""),
-        size=(int(dataset.Columns), int(dataset.Rows)),
-        position=np.array(position) if len(position) == 3 and orientation is not None else None,
+        instance_number=(tags.hints("InstanceNumber") or [0.0])[0],
+        size=(int(tags.dataset.Columns), int(tags.dataset.Rows)),
+        position=position,
         orientation=orientation,
-        spacing=(pitch[-1], pitch[0], abs(gap) or 1.0),
-        slope=(tags.numbers(rescale, "RescaleSlope") or [1.0])[0] or 1.0,
-        intercept=(tags.numbers(rescale, "RescaleIntercept") or [0.0])[0],
-        contrast=tuple(map(str, kind or values(dataset.get("ImageType"))[2:])),
-        when=(
-            tags.rank(content, "TemporalPositionIndex"),
-            tags.rank(content, "TemporalPositionIdentifier"),
-            tags.rank("MREchoSequence", "EffectiveEchoTime") or tags.rank(content, "EchoTime"),
-            tags.rank(content, "InstanceNumber"),
-            tags.rank(content, "AcquisitionNumber"),
-            tags.rank(content, "TriggerTime"),
-            *tags.numbers(content, "DimensionIndexValues"),
-        ),
+        spacing=(pitch[-1], pitch[0], abs(_slice_step(tags)) or 1.0),
+        scaling=scaling_of(tags),
+        marks=marks_of(tags),
+        warning=warning,
     )
 
 
-def _tiles(sheet: Frame, dataset: Any) -> list[Frame]:
+def _placement(tags: FrameTags) -> tuple[Array | None, Array | None]:
+    """The position and the orientation. A position is of no use alone."""
+    position, cosines = tags.numbers(*_POSITIONS), tags.numbers(*_ORIENTATIONS)
+    orientation = np.reshape(cosines, (2, 3)) if len(cosines) == 6 else None
+    # Anonymisers write zeros.
+    if orientation is None or np.linalg.norm(np.cross(*orientation)) < 0.5:
+        return None, None
+    return (np.array(position) if len(position) == 3 else None), orientation
+
+
+def _slice_step(tags: FrameTags) -> float:
+    """Negative if the slices run against their normal, and 0 if the file does not say."""
+    steps = tags.hints(_MEASURES + "SpacingBetweenSlices") + tags.hints(
+        _MEASURES + "SliceThickness"
+    )
+    return next(filter(None, steps), 0.0)
+
+
+def _ultrasound_spacing(dataset: Any) -> list[float]:
+    """Between rows and columns, if all regions of the screen that show tissue have one scale."""
+    scales = {
+        (abs(region.get("PhysicalDeltaY") or 0), abs(region.get("PhysicalDeltaX") or 0))
+        for region in items(dataset, "SequenceOfUltrasoundRegions")
+        if region.get("PhysicalUnitsXDirection") == _CENTIMETRES
+        and region.get("PhysicalUnitsYDirection") == _CENTIMETRES
+    }
+    return [10 * centimetres for centimetres in scales.pop()] if len(scales) == 1 else []
+
+
+def _spect_slices(first: Frame, tags: FrameTags) -> list[Frame]:
+    """Only the first slice is placed. Vectors give each frame's slice, time slot and so on."""
+    count = frame_count(tags.dataset)
+    vectors = {name: found for name in _SPECT_VECTORS if (found := tags.numbers(name))}
+    if odd := [name for name, vector in vectors.items() if len(vector) != count]:
+        raise Refusal(f"has {count} frames, but its {odd[0]} describes {len(vectors[odd[0]])}")
+    slice_numbers = vectors.pop("SliceVector", range(1, count + 1))
+
+    detectors = tags.values("DetectorInformationSequence")
+    origin, orientation = _placement(tags.with_item(detectors[0]) if detectors else tags)
+    step, warning = _slice_step(tags), None
+    if origin is None or orientation is None:
+        # These axes leave only the voxel size in the affine.
+        origin, orientation = np.zeros(3), volumes.LPS_TO_RAS[:2, :3]
+        step, warning = abs(step), volumes.NO_GEOMETRY
+    if not step:
+        step, warning = 1.0, warning or "has no slice spacing, so 1 mm is assumed"
+    normal = np.cross(*orientation)
+    return [
+        replace(
+            first,
+            index=index,
+            position=origin + (number - 1) * step * normal,
+            orientation=orientation,
+            marks={"dimension index": tuple(vector[index] for vector in vectors.values())},
+            warning=warning,
+        )
+        for index, number in enumerate(slice_numbers)
+    ]
+
+
+def _united_imaging_tiles(sheet: Frame, tags: FrameTags) -> list[Frame]:
+    """A private sequence places each tile. Unlike Siemens' sheets, these may not be square."""
+    tiles = tags.private_items(_UIH_TILES)
+    frames = [_frame(sheet.path, index, tags.with_item(tile)) for index, tile in enumerate(tiles)]
+    across = _tiles_across(len(tiles))
+    down = math.ceil(len(tiles) / across) if tiles else 0
+    if (
+        not tiles
+        or any(frame.position is None for frame in frames)
+        or frame_count(tags.dataset) != 1
+        or sheet.size[0] % across
+        or sheet.size[1] % down
+    ):
+        raise Refusal(
+            "is a United Imaging mosaic without the tags that say how to unpack it",
+            _KEEP_PRIVATE_TAGS,
+        )
+    size = (sheet.size[0] // across, sheet.size[1] // down)
+    return [replace(frame, size=size) for frame in frames]
+
+
+def _siemens_tiles(sheet: Frame, dataset: Any) -> list[Frame]:
     """Siemens tiles a volume's slices into one sheet, and places the sheet by its centre."""
     from nibabel.nicom import csareader
 
@@ -132,7 +202,7 @@ def _tiles(sheet: Frame, dataset: Any) -> list[Frame]:
     except Exception:  # Missing or scrambled by an anonymiser, in any number of ways.
         count = normal = None
     gap = float(dataset.get("SpacingBetweenSlices") or 0)
-    across = math.isqrt(count - 1) + 1 if count and count > 0 else 0
+    across = _tiles_across(count or 0)
     if (
         sheet.position is None
         or sheet.orientation is None
@@ -141,8 +211,7 @@ def _tiles(sheet: Frame, dataset: Any) -> list[Frame]:
         or any(side % across for side in sheet.size)
     ):
         raise Refusal(
-            "is a Siemens mosaic without the header that says how to unpack it",
-            "Export it again with its private tags, or convert it with dcm2niix",
+            "is a Siemens mosaic without the header that says how to unpack it", _KEEP_PRIVATE_TAGS
         )
     size = (sheet.size[0] // across, sheet.size[1] // across)
     margin = (np.subtract(sheet.size, size) / 2 * sheet.spacing[:2]) @ sheet.orientation
@@ -152,3 +221,7 @@ def _tiles(sheet: Frame, dataset: Any) -> list[Frame]:
         )
         for index in range(count)
     ]
+
+
+def _tiles_across(count: int) -> int:
+    return math.isqrt(count - 1) + 1 if count > 0 else 0

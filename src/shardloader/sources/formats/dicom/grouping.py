@@ -6,14 +6,16 @@ import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pydicom.uid import UID
 
-from shardloader.sources.formats.dicom.files import open_header, values
-from shardloader.sources.formats.dicom.frames import frames_of
+from shardloader.sources.formats.dicom.files import frame_count, open_header
+from shardloader.sources.formats.dicom.frames import frames_of, is_tiled
 from shardloader.sources.formats.dicom.stacking import is_turned
+from shardloader.sources.formats.dicom.tags import FrameTags, values
 from shardloader.sources.formats.item import Found, Item, Refusal, name_under
 from shardloader.sources.formats.reading import explain
 from shardloader.sources.formats.signatures import extension_of, placeholder
@@ -21,7 +23,9 @@ from shardloader.sources.formats.signatures import extension_of, placeholder
 _SERIES_TAGS = ("PatientID", "StudyInstanceUID", "SeriesInstanceUID", "SeriesNumber")
 _PLACE_TAGS = ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
 _KIND_TAGS = ("ImageType", "SeriesDescription", "ProtocolName")
-_TAGS = (*_SERIES_TAGS, *_PLACE_TAGS, *_KIND_TAGS, "SOPClassUID", "Modality", "NumberOfFrames")
+_GRID_TAGS = ("Rows", "Columns", "ImageOrientationPatient")
+_OTHER_TAGS = ("SOPClassUID", "Modality", "NumberOfFrames", "BitsAllocated")
+_TAGS = (*_SERIES_TAGS, *_PLACE_TAGS, *_KIND_TAGS, *_GRID_TAGS, *_OTHER_TAGS)
 # MR scanners seldom put LOCALIZER in ImageType, and each vendor has its own word.
 _OVERVIEW = re.compile(
     r"locali[sz]|scout|survey|pilot|projection|(?:3|three|tri).?pl|(?<![a-z])(?:loc|mip)(?![a-z])",
@@ -39,6 +43,8 @@ class _File:
     stacks: bool  # False for radiographs, clips and screenshots, which each stand alone.
     localizer: bool
     named_overview: bool
+    position: tuple[float, ...]  # Empty unless the file is a single slice.
+    grid: tuple[object, ...]  # What the slices of one volume have in common.
 
 
 def group_series(root: Path, paths: Sequence[Path]) -> Found:
@@ -56,7 +62,7 @@ def group_series(root: Path, paths: Sequence[Path]) -> Found:
             series[file.series].append(file)
 
     groups: list[list[_File]] = []
-    for files in series.values():
+    for files in _join_split_series(list(series.values())):
         stack = [file for file in files if file.stacks]
         scan = [file for file in stack if not file.localizer]
         if _is_overview(scan):
@@ -69,6 +75,26 @@ def group_series(root: Path, paths: Sequence[Path]) -> Found:
     alone = len(groups) == 1 and not (found.problems and len(groups[0]) == 1)
     found.items = [_item(root, group, alone, numbers) for group in groups]
     return found
+
+
+def _join_split_series(series: list[list[_File]]) -> list[list[_File]]:
+    """Some Canon scanners, and some anonymisers, give each slice a series UID of its own."""
+    whole = []
+    pieces: dict[object, list[list[_File]]] = defaultdict(list)
+    for files in series:
+        first = files[0]
+        if first.position and all(file.position == first.position for file in files):
+            patient, study, _, number = first.series
+            pieces[patient, study, number, first.grid].append(files)
+        else:
+            whole.append(files)
+    for alike in pieces.values():
+        if len({files[0].position for files in alike}) > 1:
+            shared = min(files[0].series for files in alike)
+            whole.append([replace(file, series=shared) for files in alike for file in files])
+        else:
+            whole += alike
+    return whole
 
 
 def _is_overview(files: Sequence[_File]) -> bool:
@@ -87,7 +113,7 @@ def _identify(path: Path) -> _File | str:
     with path.open("rb") as file:
         if cause := placeholder(file.read(256)):
             raise Refusal(cause)
-    dataset, bytes_left = open_header(path, (*_TAGS, "Rows"))
+    dataset, bytes_left = open_header(path, _TAGS)
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
     modality = str(dataset.get("Modality", ""))
     if modality in _NOT_SCANS:
@@ -98,20 +124,33 @@ def _identify(path: Path) -> _File | str:
         if "Image Storage" in UID(sop_class).name:
             raise Refusal("is truncated: it ends before its image is described")
         return "DICOM without an image"
-    if not bytes_left and sop_class and "Spectroscopy" in UID(sop_class).name:
+    if not bytes_left and sop_class and not _needs_pixels(UID(sop_class), dataset):
         return "DICOM without an image"
-    one_frame = int(dataset.get("NumberOfFrames") or 1) == 1
+    one_frame = frame_count(dataset) == 1
     placed = "PerFrameFunctionalGroupsSequence" in dataset or (
         one_frame and bool(dataset.get("ImagePositionPatient"))
     )
     screenshot = bool(sop_class) and "Secondary Capture" in UID(sop_class).name
+    tags = FrameTags.of(dataset)
+    one_slice = one_frame and not is_tiled(dataset)
+    cosines = [round(cosine, 2) for cosine in tags.hints("ImageOrientationPatient")]
+    description = str(dataset.get("SeriesDescription", ""))
     return _File(
         path,
         tuple(str(dataset.get(tag) or "").strip() for tag in _SERIES_TAGS),
         stacks=placed or (one_frame and modality in _SLICED_MODALITIES and not screenshot),
         localizer="LOCALIZER" in values(dataset.get("ImageType")),
         named_overview=any(_OVERVIEW.search(str(dataset.get(tag, ""))) for tag in _KIND_TAGS),
+        position=tuple(tags.hints("ImagePositionPatient")) if one_slice else (),
+        grid=(dataset.Rows, dataset.get("Columns"), *cosines, description),
     )
+
+
+def _needs_pixels(sop_class: UID, dataset: Any) -> bool:
+    """Spectra, raw data and private files such as Philips' XX_* have rows but are no images."""
+    if sop_class.is_private or "Spectroscopy" in sop_class.name or "Raw Data" in sop_class.name:
+        return False
+    return "Image Storage" in sop_class.name or "BitsAllocated" in dataset
 
 
 def _item(root: Path, group: list[_File], alone: bool, numbers: Counter[str]) -> Item:

@@ -5,35 +5,47 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from shardloader.errors import SourceError
 from shardloader.schema import Array, common_dtype
 from shardloader.sources.formats import volumes
-from shardloader.sources.formats.dicom import decoding
+from shardloader.sources.formats.dicom import decoding, scaling
 from shardloader.sources.formats.dicom.files import open_header, open_whole
-from shardloader.sources.formats.dicom.frames import Frame, frames_of, is_mosaic
-from shardloader.sources.formats.dicom.stacking import Stack, stack
+from shardloader.sources.formats.dicom.frames import Frame, frames_of, is_tiled, name_pair
+from shardloader.sources.formats.dicom.stacking import stack
 from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 from shardloader.sources.formats.reading import explain
 from shardloader.sources.listing import some
 
 
+@dataclass(frozen=True)
+class _Series:
+    header: Header
+    slices: list[list[Frame]]  # By position, then by volume.
+    scales: dict[Frame, scaling.Scale]
+    inverted: bool  # High values are dark.
+
+
 def read_header(item: Item) -> Header:
-    return _survey(item)[0]
+    return _survey(item).header
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
-    header, stacked = _survey(item)
-    channels, columns, rows, depth = header.arrays["image"].shape
-    repeats = len(stacked.slices[0])
-    shape = (repeats, channels // repeats, depth, rows, columns)
-    volume = np.empty(shape, header.arrays["image"].dtype)
+    series = _survey(item)
+    image = series.header.arrays["image"]
+    channels, columns, rows, depth = image.shape
+    repeats = len(series.slices[0])
+    voxels = np.empty((repeats, channels // repeats, depth, rows, columns), image.dtype)
+    padding = np.zeros(voxels.shape, bool)  # Takes no memory until it is written to.
+    padded = set()
     places: dict[Path, list[tuple[Frame, int, int]]] = defaultdict(list)
-    for z, frames in enumerate(stacked.slices):
+    for z, frames in enumerate(series.slices):
         for repeat, frame in enumerate(frames):
             places[frame.path].append((frame, repeat, z))
     faults = _Faults()
@@ -41,51 +53,84 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
         with faults.of(path):
             dataset = open_whole(path)
             planes = decoding.decode(dataset)
-            if is_mosaic(dataset) and len(planes) == 1:
+            if is_tiled(dataset) and len(planes) == 1:
                 planes = _untile(planes[0], rows, columns)
-            rescalable = not dataset.get("ModalityLUTSequence")
             for frame, repeat, z in wanted:
-                plane = planes[frame.index]
-                if rescalable and _is_rescaled(frame):
-                    plane = plane.astype(np.float64) * frame.slope + frame.intercept
-                volume[repeat, :, z] = np.moveaxis(plane, -1, 0)
+                stored = np.moveaxis(planes[frame.index], -1, 0)
+                voxels[repeat, :, z] = series.scales[frame].apply(stored)
+                if (outside := scaling.padding_in(stored, dataset)) is not None:
+                    padding[repeat, :, z] = outside
+                    padded.add(repeat)
     faults.refuse()
-    return {"image": volume.reshape(channels, depth, rows, columns).transpose(0, 3, 2, 1)}
+    for repeat in padded:
+        _darken(voxels[repeat], padding[repeat], series.inverted)
+    _check_for_copies(voxels, series.slices[0])
+    return {"image": voxels.reshape(channels, depth, rows, columns).transpose(0, 3, 2, 1)}
 
 
-def _survey(item: Item) -> tuple[Header, Stack]:
-    frames: list[Frame] = []
-    dtypes: set[np.dtype[Any]] = set()
-    colours, inverted = set(), False
+def _survey(item: Item) -> _Series:
+    stored_dtypes: dict[Frame, np.dtype[Any]] = {}
+    colours, series_uids, inverted = set(), set(), False
     faults = _Faults()
     for path in item.files:
         with faults.of(path):
             dataset, bytes_left = open_header(path)
             decoding.check_decodable(dataset, bytes_left)
-            own = frames_of(path, dataset)
-            dtype = decoding.dtype_of(dataset)
-            dtypes.add(volumes.scaled_dtype(dtype) if any(map(_is_rescaled, own)) else dtype)
+            stored_dtypes |= dict.fromkeys(frames_of(path, dataset), decoding.dtype_of(dataset))
             colours.add(decoding.channels_of(dataset))
+            series_uids.add(str(dataset.get("SeriesInstanceUID")))
             inverted |= dataset.get("PhotometricInterpretation") == "MONOCHROME1"
-            frames += own
     faults.refuse()
     if len(colours) > 1:
         raise Refusal("mixes colour and grey slices", "Move each kind into a folder of its own")
+    frames = list(stored_dtypes)
     stacked = stack(frames)
-    notes = ["is MONOCHROME1 (high values are dark); values are not inverted"] if inverted else []
+    chosen, notes = scaling.choose_scales([frame.scaling for frame in frames])
+    scales = dict(zip(frames, chosen, strict=True))
+    dtypes = {
+        dtype if scales[frame] == scaling.IDENTITY else volumes.scaled_dtype(dtype)
+        for frame, dtype in stored_dtypes.items()
+    }
+    if inverted:
+        notes.append("is MONOCHROME1 (high values are dark); values are not inverted")
+    if len(series_uids) > 1:
+        notes.append(
+            "has another SeriesInstanceUID at each position; "
+            "the slices are stacked because they share a series number"
+        )
     shape = (*frames[0].size, len(stacked.slices), colours.pop() * len(stacked.slices[0]))
     warnings = stacked.warnings + notes
-    return volumes.volume_header(shape, common_dtype(*dtypes), stacked.affine, warnings), stacked
-
-
-def _is_rescaled(frame: Frame) -> bool:
-    return (frame.slope, frame.intercept) != (1, 0)
+    header = volumes.volume_header(shape, common_dtype(*dtypes), stacked.affine, warnings)
+    return _Series(header, stacked.slices, scales, inverted)
 
 
 def _untile(sheet: Array, rows: int, columns: int) -> Array:
-    across = len(sheet) // rows
-    tiles = sheet.reshape(across, rows, across, columns, -1).swapaxes(1, 2)
-    return tiles.reshape(across * across, rows, columns, -1)
+    down, across = sheet.shape[0] // rows, sheet.shape[1] // columns
+    tiles = sheet.reshape(down, rows, across, columns, -1).swapaxes(1, 2)
+    return tiles.reshape(down * across, rows, columns, -1)
+
+
+def _darken(volume: Array, padding: Array, inverted: bool) -> None:
+    """Give the padding the darkest value that was really measured."""
+    if not padding.all():
+        measured = volume[~padding]
+        volume[padding] = np.nanmax(measured) if inverted else np.nanmin(measured)
+
+
+def _check_for_copies(voxels: Array, frames: list[Frame]) -> None:
+    """A series that was sent twice may have new UIDs, numbers and content times, but no more."""
+    if len(frames) == 1:
+        return
+    seen: dict[object, Frame] = {}
+    for volume, frame in zip(voxels, frames, strict=True):
+        if (volume == volume[..., :1, :1]).all():  # Blank volumes are alike by nature.
+            continue
+        marks = tuple(mark for mark in frame.marks.items() if mark[0] != "content time")
+        twin = seen.setdefault((marks, xxhash.xxh3_128_digest(volume.data)), frame)
+        if twin.path != frame.path:
+            raise Refusal(
+                f"holds the same image twice ({name_pair(twin, frame)})", "Remove the copy"
+            )
 
 
 class _Faults:

@@ -10,41 +10,47 @@ import numpy as np
 
 from shardloader.schema import Array
 from shardloader.sources.formats import volumes
-from shardloader.sources.formats.dicom.frames import Frame
+from shardloader.sources.formats.dicom.frames import Frame, name_pair
+from shardloader.sources.formats.dicom.repeats import sort_repeats, sort_unplaced
 from shardloader.sources.formats.item import Refusal
 
 _SAME_PLACE_MM = 0.01
 _SAME_DIRECTION = 2e-3
-_SEPARATE = "Move each stack into a folder of its own"
 
 
 @dataclass(frozen=True)
 class Stack:
-    slices: list[list[Frame]]  # By position, then by time or echo.
+    slices: list[list[Frame]]  # By position, then by volume.
     affine: Array
     warnings: list[str]
 
 
 def stack(frames: Sequence[Frame]) -> Stack:
     _check_alike(frames)
-    first = frames[0]
     unplaced = [frame for frame in frames if frame.position is None]
-    if len(unplaced) == len(frames):
-        return _by_number(frames)
-    if unplaced:
-        raise Refusal(f"has slices without a position, such as {unplaced[0].path.name}", _SEPARATE)
+    if unplaced and len(unplaced) < len(frames):
+        raise Refusal(
+            f"has slices without a position, such as {unplaced[0].path.name}", _separate(frames)
+        )
+    stacked = _by_number(frames) if unplaced else _on_a_grid(frames)
+    stacked.warnings.extend(dict.fromkeys(frame.warning for frame in frames if frame.warning))
+    if any(map(math.isnan, frames[0].spacing)):
+        stacked.warnings.append("has no pixel spacing, so 1 mm is assumed")
+    return stacked
+
+
+def _on_a_grid(frames: Sequence[Frame]) -> Stack:
+    first = frames[0]
     assert first.orientation is not None
     normal = np.cross(*first.orientation)
     normal /= np.linalg.norm(normal)
-    slices = _by_position(frames, normal)
+    slices = sort_repeats(_by_position(frames, normal))
     origins = np.array([repeats[0].position for repeats in slices])
-    warnings = _check_repeats(slices)
+    warnings = _image_types(slices[0])
     step = normal * first.spacing[2]
     if len(slices) > 1:
         step = (origins[-1] - origins[0]) / (len(slices) - 1)
         warnings += _check_even(slices, origins, step, normal)
-    if any(map(math.isnan, first.spacing)):
-        warnings.append("has no pixel spacing, so 1 mm is assumed")
     in_plane = first.orientation * np.nan_to_num(first.spacing[:2], nan=1.0)[:, None]
     affine = volumes.affine_from_axes(np.vstack([in_plane, step]), origins[0])
     return Stack(slices, volumes.LPS_TO_RAS @ affine, warnings)
@@ -67,22 +73,19 @@ def _check_alike(frames: Sequence[Frame]) -> None:
         ):
             difference = difference or "pixel spacings"
         if difference:
+            pair = name_pair(first, frame)
             raise Refusal(
-                f"is not one volume: slices have different {difference} ({_pair(first, frame)})",
-                _SEPARATE,
+                f"is not one volume: slices have different {difference} ({pair})",
+                _separate(frames),
             )
 
 
 def _by_number(frames: Sequence[Frame]) -> Stack:
-    warnings = [volumes.NO_GEOMETRY]
-    ordered = sorted(frames, key=lambda frame: (frame.when, frame.index))
+    warnings = [] if frames[0].warning else [volumes.NO_GEOMETRY]
     if len({frame.path for frame in frames}) > 1:
-        if len({(frame.when, frame.index) for frame in frames}) < len(frames):
-            raise Refusal("has neither positions nor distinct instance numbers to order its slices")
         warnings.append("is stacked by instance number, and missing slices would go unnoticed")
-    return Stack(
-        [[frame] for frame in ordered], volumes.spacing_affine(frames[0].spacing), warnings
-    )
+    slices = [[frame] for frame in sort_unplaced(frames)]
+    return Stack(slices, volumes.spacing_affine(frames[0].spacing), warnings)
 
 
 def _by_position(frames: Sequence[Frame], normal: Array) -> list[list[Frame]]:
@@ -94,35 +97,17 @@ def _by_position(frames: Sequence[Frame], normal: Array) -> list[list[Frame]]:
         if previous is None or heights[at] - heights[previous] > _SAME_PLACE_MM:
             slices.append([])
         elif np.abs(positions[at] - positions[previous]).max() > 10 * _SAME_PLACE_MM:
-            pair = _pair(frames[previous], frames[at])
-            raise Refusal(f"is not one volume: slices lie side by side ({pair})", _SEPARATE)
+            pair = name_pair(frames[previous], frames[at])
+            raise Refusal(f"is not one volume: slices lie side by side ({pair})", _separate(frames))
         slices[-1].append(frames[at])
         previous = at
-    for repeats in slices:
-        repeats.sort(key=lambda frame: (frame.contrast, frame.when, frame.index))
     return slices
 
 
-def _check_repeats(slices: list[list[Frame]]) -> list[str]:
-    """Every position must have been scanned equally often, and no file may be there twice."""
-    for repeats in slices:
-        seen: dict[object, Frame] = {}
-        for frame in repeats:
-            twin = seen.setdefault((frame.instance, frame.when, frame.index), frame)
-            if twin is not frame:
-                raise Refusal(
-                    f"holds the same image twice ({_pair(twin, frame)})", "Remove the copy"
-                )
-    fewest, most = min(slices, key=len), max(slices, key=len)
-    if len(fewest) != len(most):
-        raise Refusal(
-            f"is incomplete or mixes stacks: it has {len(most)} images at the position of "
-            f"{most[0].path.name}, but {len(fewest)} at that of {fewest[0].path.name}",
-            "Export the whole series again, or remove the extra images",
-        )
-    contrasts = dict.fromkeys("/".join(frame.contrast) for frame in most)
-    if len(contrasts) > 1:
-        return [f"has several image types, stored as channels in the order {', '.join(contrasts)}"]
+def _image_types(repeats: list[Frame]) -> list[str]:
+    kinds = dict.fromkeys("/".join(frame.marks.get("image type", ())) for frame in repeats)
+    if len(kinds) > 1:
+        return [f"has several image types, stored as channels in the order {', '.join(kinds)}"]
     return []
 
 
@@ -135,10 +120,13 @@ def _check_even(slices: list[list[Frame]], origins: Array, step: Array, normal: 
         gaps = np.diff(origins @ normal)
         at = int(np.abs(gaps - np.median(gaps)).argmax())
         if np.ptp(gaps) < _SAME_PLACE_MM:
-            raise Refusal("is not one volume: its slices are shifted against each other", _SEPARATE)
+            raise Refusal(
+                "is not one volume: its slices are shifted against each other",
+                _separate([repeats[0] for repeats in slices]),
+            )
         raise Refusal(
             f"has uneven slice gaps, from {gaps.min():.3g} to {gaps.max():.3g} mm "
-            f"({gaps[at]:.3g} mm between {_pair(slices[at][0], slices[at + 1][0])})",
+            f"({gaps[at]:.3g} mm between {name_pair(slices[at][0], slices[at + 1][0])})",
             "Add the missing slices, or resample the series to NIfTI first",
         )
     warnings = []
@@ -150,7 +138,8 @@ def _check_even(slices: list[list[Frame]], origins: Array, step: Array, normal: 
     return warnings
 
 
-def _pair(one: Frame, other: Frame) -> str:
-    if one.path == other.path:
-        return f"frames {one.index + 1} and {other.index + 1} of {one.path.name}"
-    return f"{one.path.name} and {other.path.name}"
+def _separate(frames: Sequence[Frame]) -> str:
+    """The way out for a series that holds several stacks."""
+    if len({frame.path for frame in frames}) == len(frames):
+        return "Move each stack into a folder of its own"
+    return "Convert it with dcm2niix, which can split the stacks within a file"
