@@ -8,8 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from shardloader import convert
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.sources.formats import find_items, read, read_header
+from tests.conversion.trees import stored, tree, without_spawning  # noqa: F401
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
 OBLIQUE = np.eye(4)
@@ -199,6 +201,13 @@ def test_a_files_other_arrays_move_with_the_largest_or_pass_through():
         {"normalize": "z"},
         {"normalize": "window:5,5"},
         {"dtype": "bfloat16"},
+        {"size": "short:0"},
+        {"spacing": "mean"},
+        {"clip": (-1000, 400)},
+        {"clip": "5"},
+        {"interpolation": "cubic"},
+        {"interpolation": "nearest", "spacing": 1},
+        {"normalize": "ct", "dtype": "uint8"},
         {"normalize": "zscore", "dtype": "uint8"},
     ],
 )
@@ -224,3 +233,9 @@ def test_bad_options_are_refused_at_once(options):
 def test_a_sample_that_cannot_be_preprocessed_says_why(options, changes, kind, cause):
     with pytest.raises(ValueError, match=cause):
         Preprocess(**options).apply({**blob(), **changes}, kind)
+
+
+@pytest.mark.parametrize("options", [{"transform": dict}, {"size": 4}])
+def test_volumes_and_pictures_can_be_changed_together(tmp_path, options):
+    summary = convert(tree(tmp_path / "in", "a b.png"), tmp_path / "out", jobs=1, **options)
+    assert [sample["image"].ndim for sample in stored(summary)] == [4, 3]

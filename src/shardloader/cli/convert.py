@@ -14,14 +14,17 @@ from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
 from shardloader.sources.walk import why_not_a_folder
 
 
-def _numbers(kind: type[float] | type[int]) -> Callable[[Any, Any, str | None], Any]:
+def _numbers(kind: type[float] | type[int], word: str) -> Callable[[Any, Any, str | None], Any]:
+    """Text that starts with `word` is left for `convert` to check."""
+
     def parse(_context: Any, _option: Any, text: str | None) -> Any:
-        if text is None:
-            return None
+        if text is None or text.startswith(word):
+            return text
         try:
             numbers = tuple(kind(part) for part in text.replace("x", ",").split(","))
         except ValueError:
-            raise click.BadParameter(f"{text!r} is not a number, or one for each axis.") from None
+            problem = f"{text!r} is not a number, or one for each axis. See --help."
+            raise click.BadParameter(problem) from None
         return numbers[0] if len(numbers) == 1 else numbers
 
     return parse
@@ -90,16 +93,41 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 @click.option("--split", metavar="SHARES", help="Split by subject, as in train=0.8,val=0.2.")
 @click.option("--seed", type=int, default=0, help="The seed of --split.  [default: 0]")
 @click.option("--orient", metavar="CODE", help="Turn volumes to an orientation such as RAS.")
-@click.option("--spacing", metavar="MM", callback=_numbers(float), help="Resample: 1 or 1,1,2.5.")
+@click.option(
+    "--spacing",
+    metavar="MM",
+    callback=_numbers(float, "median"),
+    help="Resample volumes to this voxel size: 1, or 1,1,2.5, or median for the training split's.",
+)
+@click.option(
+    "--interpolation",
+    type=click.Choice(["linear", "cubic"]),
+    default="linear",
+    help="How --spacing and --size resample images. cubic is anti-aliased.  [default: linear]",
+)
 @click.option("--crop-foreground", is_flag=True, help="Crop away the image's empty margins.")
 @click.option(
     "--size",
     metavar="N",
-    callback=_numbers(int),
-    help="Crop or pad volumes, resize pictures: 128 or 160,192,128.",
+    callback=_numbers(int, "short:"),
+    help="Crop or pad volumes, resize pictures: 128 or 160,192,128. short:256 resizes a picture's "
+    "shorter side, and keeps its aspect ratio.",
 )
-@click.option("--normalize", metavar="HOW", help="zscore, minmax or window:LO,HI.")
+@click.option(
+    "--clip", metavar="LOW,HIGH", help="Clip each image to two of its percentiles, as in 0.5,99.5."
+)
+@click.option(
+    "--normalize",
+    metavar="HOW",
+    help="zscore, zscore:nonzero (leaves the background at 0), minmax, window:LO,HI, or ct "
+    "(nnU-Net's: by the voxels under the training masks).",
+)
 @click.option("--dtype", metavar="TYPE", help="Store images as this type, such as float16.")
+@click.option(
+    "--preprocess-like",
+    metavar="DIR",
+    help="Preprocess exactly as this shard folder was, with the figures of its training split.",
+)
 @click.option("--shard-size", metavar="SIZE", help="[default: 512MB, less for a small dataset]")
 @click.option(
     "--max-sample-size",

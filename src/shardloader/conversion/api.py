@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from shardloader.conversion import summary
 from shardloader.conversion.messages import warn
-from shardloader.conversion.plan import datasets
+from shardloader.conversion.plan import datasets, fitting
 from shardloader.conversion.plan.headers import survey
 from shardloader.conversion.plan.plan import ConversionPlan
 from shardloader.conversion.plan.tree import plan_tree
@@ -51,11 +51,14 @@ def convert(
     split: str | Mapping[str, float] | None = None,
     seed: int = 0,
     orient: str | None = None,
-    spacing: float | Sequence[float] | None = None,
+    spacing: float | Sequence[float] | str | None = None,
+    interpolation: Literal["linear", "cubic"] = "linear",
     crop_foreground: bool = False,
-    size: int | Sequence[int] | None = None,
+    size: int | Sequence[int] | str | None = None,
+    clip: str | Sequence[float] | None = None,
     normalize: str | None = None,
     dtype: DTypeLike | None = None,
+    preprocess_like: str | os.PathLike[str] | None = None,
     transform: Transform | None = None,
     shard_size: int | str | None = None,
     max_sample_size: int | str = "16GiB",
@@ -75,8 +78,10 @@ def convert(
     Raises SourceError for bad data, ShardLoaderError if the output cannot be written, and
     ValueError or TypeError for bad arguments.
     """
-    loose: Any = (orient, spacing, crop_foreground, size, normalize, dtype)
+    loose: Any = (orient, spacing, crop_foreground, size, normalize, dtype, clip, interpolation)
     steps = Preprocess(*loose)  # Which checks them, and gives each one spelling.
+    if preprocess_like is not None:
+        steps = fitting.recorded_steps(preprocess_like, steps, transform)
     settings = ConversionSettings(
         to=to,
         shard_size=None if shard_size is None else parse_size(shard_size),

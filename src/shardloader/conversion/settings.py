@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -69,7 +68,7 @@ class ConversionSettings:
             "missing_modality": self.missing_modality != "fail" and self.missing_modality,
             "seed": self.seed if self.split else None,
             "preprocess": None,
-            **(dataclasses.asdict(self.preprocess) if self.preprocess else {}),
+            **(self.preprocess.keywords() if self.preprocess else {}),
         }
         if self.transform is not None:
             kind = type(self.transform)

@@ -14,6 +14,7 @@ from shardloader.conversion.preprocess import masks
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
+from shardloader.mask_names import MASK
 from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
 from shardloader.sources.layouts.cases import Layout
 from shardloader.sources.listing import some
@@ -41,12 +42,12 @@ def _fields(recipe: Recipe, preprocess: Preprocess | None) -> dict[str, Field]:
         arrays = preprocess.predict_fields(arrays, affine, recipe.kind)
     found |= {name: Field.of_array(dtype, shape) for name, (shape, dtype) in arrays.items()}
     fields = {name: found[name] for name in recipe.names}
-    mask, image = arrays.get("mask"), arrays["image"][0] if "image" in arrays else ()
+    mask, image = arrays.get(MASK), arrays["image"][0] if "image" in arrays else ()
     if mask and masks.is_indexable(mask[1], mask[0], image, recipe.kind):
         fields[FOREGROUND] = Field.of_array(np.int64, (0, 2))
-    is_volume = any(len(shape) == 4 for shape, _ in arrays.values())
-    if preprocess and preprocess.changes_grid and affine is not None and is_volume:
-        fields[SOURCE_AFFINE] = fields["affine"]
+    has_affine = "affine" in fields and fields["affine"].shape == (4, 4)
+    if preprocess and preprocess.changes_grid and has_affine:
+        fields[SOURCE_AFFINE] = Field.of_array(np.float64, (4, 4))
         fields[SOURCE_SHAPE] = Field.of_array(np.int64, (3,))
     return fields
 
@@ -80,7 +81,7 @@ def stored_size(own: Mapping[str, Field], merged: Mapping[str, Field]) -> int:
 
 def is_bound(preprocess: Preprocess | None) -> bool:
     """Whether predicted shapes are only upper bounds."""
-    return bool(preprocess and preprocess.crop_foreground and not preprocess.size)
+    return bool(preprocess and preprocess.shapes_depend_on_voxels)
 
 
 def starting_fields(
@@ -91,7 +92,7 @@ def starting_fields(
         return None
     if not is_bound(settings.preprocess):
         return dict(fields)
-    if example.kind == "array" or not example.arrays.keys() <= {"image", "mask"}:
+    if example.kind == "array" or not example.arrays.keys() <= {"image", MASK}:
         return None
     starting = dict(fields)
     for name in example.arrays:

@@ -14,6 +14,7 @@ from shardloader.conversion.preprocess import masks
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
 from shardloader.errors import SourceError
+from shardloader.mask_names import MASK
 from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Array, as_value
 from shardloader.sources.formats.item import Kind
 
@@ -24,13 +25,10 @@ def finish(
     """`kind` is None for a sample from Python. Raises SourceError, without naming the sample."""
     may_move = transform is not None or (preprocess is not None and preprocess.changes_grid)
     source_grid = _grid(loaded) if may_move else {}
+    had_affine = may_move and bool(source_grid or _grid(loaded, any_rank=True))
     if preprocess:
-        values = _as_dict(loaded)
-        for name, value in values.items():
-            with suppress(ValueError):  # The transform may yet make it storable.
-                values[name] = as_value(value)
         try:
-            loaded = preprocess.apply(values, kind or _kind_of(values))
+            loaded = preprocess.apply(*as_arrays(loaded, kind, preprocess))
         except ValueError as error:
             raise SourceError(str(error)) from None
     if transform is not None:
@@ -42,11 +40,30 @@ def finish(
         name: in_c_order(value) if type(value) is np.ndarray else value
         for name, value in _as_dict(loaded).items()
     }
-    mask, image = _array(sample, "mask"), _array(sample, "image")
+    mask, image = _array(sample, MASK), _array(sample, "image")
     image_shape = () if image is None else image.shape
     if mask is not None and masks.is_indexable(mask.dtype, mask.shape, image_shape, kind):
         sample[FOREGROUND] = masks.foreground(mask)
-    return sample | source_grid if "affine" in sample else sample
+    if had_affine and "affine" in sample:
+        # A picture among volumes has no grid to go back to, but needs the fields that they have.
+        sample |= source_grid or _grid(sample, any_rank=True)
+    return sample
+
+
+def as_arrays(
+    loaded: Any, kind: Kind | None, preprocess: Preprocess
+) -> tuple[dict[str, Any], Kind]:
+    """A sample as `Preprocess` takes it. Raises SourceError or ValueError."""
+    values = _as_dict(loaded)
+    for name, value in values.items():
+        with suppress(ValueError):  # The transform may yet make it storable.
+            values[name] = as_value(value)
+    if kind is not None:
+        return values, kind
+    kind = _kind_of(values)
+    if kind == "picture" and values.get("affine") is not None and preprocess.changes_grid:
+        raise ValueError("it has an affine, but its image is not (C, X, Y, Z). Add the C axis.")
+    return values, kind
 
 
 def form_of(sample: Mapping[str, Any]) -> dict[str, str]:
@@ -95,16 +112,21 @@ def _array(sample: Mapping[str, Any], name: str) -> Array | None:
     return None
 
 
-def _grid(sample: object) -> dict[str, Array]:
+def _grid(sample: object, *, any_rank: bool = False) -> dict[str, Array]:
+    """The sample's affine and the extent of its volume, if it has both."""
     if not isinstance(sample, Mapping):
         return {}
     affine = _array(sample, "affine")
-    arrays = (_array(sample, name) for name in ("image", "mask", *sample))
-    volume = next((array for array in arrays if array is not None and array.ndim == 4), None)
-    if affine is None or affine.shape != (4, 4) or volume is None:
+    if affine is None or affine.shape != (4, 4):
         return {}
-    shape = np.array(volume.shape[1:], np.int64)
-    return {SOURCE_AFFINE: affine.astype(np.float64), SOURCE_SHAPE: shape}
+    arrays = (_array(sample, name) for name in ("image", MASK, *sample))
+    shapes = [array.shape for array in arrays if array is not None]
+    extent = next((shape[1:] for shape in shapes if len(shape) == 4), None)
+    if any_rank:
+        extent = extent or (*shapes[0][-3:], 1, 1, 1)[:3]
+    if extent is None:
+        return {}
+    return {SOURCE_AFFINE: affine.astype(np.float64), SOURCE_SHAPE: np.array(extent, np.int64)}
 
 
 def _kind_of(sample: Mapping[str, Any]) -> Kind:

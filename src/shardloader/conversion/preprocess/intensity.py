@@ -2,59 +2,64 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from shardloader.conversion.preprocess.figures import Foreground
+from shardloader.conversion.preprocess.options import window_of
 from shardloader.schema import Array, exact_cast
 
 # One flag for each channel of `image`. A channel that was filled in with zeros stays zeros.
 MODALITY_PRESENT = "modality_present"
 
 
-def parse_window(method: str) -> tuple[float, float] | None:
-    """The bounds of "window:LO,HI", or None for the other methods. Raises ValueError."""
-    if method in ("zscore", "minmax"):
-        return None
-    name, _, bounds = method.partition(":")
-    try:
-        low, high = map(float, bounds.split(","))
-    except ValueError:
-        low = high = math.nan
-    if name != "window" or not -math.inf < low < high < math.inf:
-        raise ValueError(
-            f"normalize is {method!r}. Give zscore, minmax or window:LO,HI with LO below HI, "
-            "as in window:-1000,400."
-        )
-    return low, high
+def rescale(
+    values: Array,
+    method: str | None,
+    clip: Sequence[float] | None = None,
+    foreground: Foreground | None = None,
+) -> Array:
+    """One channel, clipped to its `clip` percentiles and normalised by `method`, as float32.
 
-
-def normalize(image: Array, method: str, per_channel: bool) -> Array:
-    """As float32. A constant image gives zeros, and so does a value that is not a number."""
-    if image.dtype.kind == "c":
+    `foreground` is what "ct" goes by. Under any method, a constant image gives zeros, and so does
+    a value that is not a number.
+    """
+    if values.dtype.kind == "c":
         raise ValueError("complex values cannot be normalised. Take their magnitude first.")
-    if not per_channel:
-        return _normalize(image, method)
-    result = np.empty_like(image, np.float32)
-    for index, channel in enumerate(image):
-        result[index] = _normalize(channel, method)
-    return result
-
-
-def _normalize(image: Array, method: str) -> Array:
-    values = image.astype(np.float64)
-    if window := parse_window(method):
+    if method == "zscore:nonzero":
+        result, inside = np.zeros(values.shape, np.float32), values != 0
+        result[inside] = rescale(values[inside], "zscore", clip)
+        return result
+    exact = values.astype(np.float64)
+    if clip and not foreground and (known := _finite(exact)).size:
+        np.clip(exact, *np.percentile(known, clip), out=exact)
+    if method is None:
+        return exact.astype(np.float32)
+    if foreground:
+        centre, spread = foreground.mean, foreground.std
+        np.clip(exact, foreground.low, foreground.high, out=exact)
+    elif window := window_of(method):
         centre, spread = window[0], window[1] - window[0]
-        np.clip(values, *window, out=values)
+        np.clip(exact, *window, out=exact)
     else:
-        finite = np.isfinite(values)
-        known = values if finite.all() else values[finite]
-        if not known.size or (low := known.min()) == (high := known.max()):
-            return np.zeros(image.shape, np.float32)
-        centre, spread = (known.mean(), known.std()) if method == "zscore" else (low, high - low)
-    values -= centre
-    values /= spread
-    return np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+        centre, spread = _own_centre_and_spread(_finite(exact), method)
+    if not spread:
+        return np.zeros(values.shape, np.float32)
+    exact -= centre
+    exact /= spread
+    return np.nan_to_num(exact.astype(np.float32), copy=False, posinf=0, neginf=0)
+
+
+def _finite(values: Array) -> Array:
+    finite = np.isfinite(values)
+    return values if finite.all() else values[finite]
+
+
+def _own_centre_and_spread(known: Array, method: str) -> tuple[float, float]:
+    if not known.size or (low := known.min()) == (high := known.max()):
+        return 0, 0
+    return (known.mean(), known.std()) if method == "zscore" else (low, high - low)
 
 
 def cast(image: Array, dtype: str) -> Array:

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardloader.conversion.preprocess.cubic import resample_channel
 from shardloader.extras import require
 from shardloader.schema import Array
 from shardloader.sources.formats.quiet import quiet_decoders
+
+# Under short:N, a picture of one pixel by a million would grow to gigabytes.
+_MOST_ELONGATED = 1000
 
 
 def interpolated_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -34,8 +38,15 @@ def grid_for_spacing(
     return tuple(map(int, sizes)), to_old
 
 
-def interpolate(volume: Array, shape: tuple[int, ...], to_old: Array) -> Array:
-    """Trilinear values of (C, X, Y, Z) on a grid from `grid_for_spacing`."""
+def background_of(channel: Array) -> Any:
+    """0, unless the lowest value fills every corner, as air or padding does in CT."""
+    corners = channel[np.ix_(*[[0, -1]] * channel.ndim)]
+    lowest = channel.min()
+    return lowest if (corners == lowest).all() else 0
+
+
+def interpolate(volume: Array, shape: tuple[int, ...], to_old: Array, cubic: bool) -> Array:
+    """The values of (C, X, Y, Z) on a grid from `grid_for_spacing`."""
     dtype = interpolated_dtype(volume.dtype)
     steps, starts = np.diag(to_old)[:3], to_old[:3, 3]
     if shape == volume.shape[1:] and (steps == 1).all():
@@ -44,6 +55,9 @@ def interpolate(volume: Array, shape: tuple[int, ...], to_old: Array) -> Array:
     result = np.empty((len(volume), *shape), dtype)
     for channel, output in zip(volume, result, strict=True):
         source = np.ascontiguousarray(channel, dtype)
+        if cubic:
+            output[...] = resample_channel(source, shape, steps, starts, background_of(source))
+            continue
         with quiet_decoders():  # Older SciPy warns of the diagonal form, which is the fast one.
             ndimage.affine_transform(source, steps, starts, shape, output, order=1, mode="nearest")
     return result
@@ -57,8 +71,18 @@ def nearest(array: Array, shape: Sequence[int], steps: Sequence[float]) -> Array
     return array
 
 
-def resize_picture(picture: Array, shape: Sequence[int]) -> Array:
-    """Bilinear and antialiased, keeping the type of (C, H, W)."""
+def with_short_side(shape: Sequence[int], length: int) -> tuple[int, ...]:
+    """The long side is rounded down, as torchvision's Resize does."""
+    if max(shape) > _MOST_ELONGATED * min(shape):
+        raise ValueError(
+            f"its shape {tuple(shape)} is over {_MOST_ELONGATED} times as long as it is wide. "
+            "Give --size a height and a width."
+        )
+    return tuple(length * side // min(shape) for side in shape)
+
+
+def resize_picture(picture: Array, shape: Sequence[int], cubic: bool) -> Array:
+    """Bilinear or bicubic, and antialiased, keeping the type of (C, H, W)."""
     from PIL import Image
 
     if picture.shape[1:] == tuple(shape):
@@ -66,7 +90,10 @@ def resize_picture(picture: Array, shape: Sequence[int]) -> Array:
     working = np.uint8 if picture.dtype == np.uint8 else np.float32
     planes = [Image.fromarray(np.ascontiguousarray(plane, working)) for plane in picture]
     size = (shape[1], shape[0])
-    resized = np.stack([np.asarray(p.resize(size, Image.Resampling.BILINEAR)) for p in planes])
+    kernel = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+    resized = np.stack([np.asarray(plane.resize(size, kernel)) for plane in planes])
+    if cubic and working is np.float32:  # An overshoot could wrap around in the cast below.
+        resized = resized.clip(np.nanmin(picture), np.nanmax(picture))
     if picture.dtype.kind != "f" and working is np.float32:
         resized = np.rint(resized)
     return resized.astype(picture.dtype, copy=False)

@@ -32,23 +32,24 @@ class Spatial:
             self.arrays[name] = np.moveaxis(mirrored, [axis - 3 for axis in order], [-3, -2, -1])
         self.affine = self.affine @ to_old
 
-    def respace(self, spacing: Sequence[float]) -> None:
+    def respace(self, spacing: Sequence[float], cubic: bool) -> None:
         shape, to_old = resample.grid_for_spacing(self.shape, self.affine, spacing)
         for name, array in self.arrays.items():
             if is_mask(name):
                 self.arrays[name] = resample.nearest(array, shape, np.diag(to_old)[:3].tolist())
             else:
-                channels = resample.interpolate(array.reshape(-1, *array.shape[-3:]), shape, to_old)
+                volume = array.reshape(-1, *array.shape[-3:])
+                channels = resample.interpolate(volume, shape, to_old, cubic)
                 self.arrays[name] = channels.reshape(*array.shape[:-3], *shape)
         self.affine = self.affine @ to_old
 
-    def resize(self, size: Sequence[int]) -> None:
+    def resize(self, size: Sequence[int], cubic: bool) -> None:
         steps = [have / want for have, want in zip(self.shape, size, strict=True)]
         for name, array in self.arrays.items():
             if is_mask(name):
                 self.arrays[name] = resample.nearest(array, size, steps)
             else:
-                self.arrays[name] = resample.resize_picture(array, size)
+                self.arrays[name] = resample.resize_picture(array, size, cubic)
 
     def crop(self, box: Sequence[slice]) -> None:
         index: Any = (..., *box)
@@ -89,17 +90,10 @@ def foreground_box(grid: Spatial) -> list[slice]:
     for name, array in grid.arrays.items():
         for index in np.ndindex(array.shape[: -grid.rank]):
             channel = array[index]
-            background = 0 if is_mask(name) else _background(channel)
+            background = 0 if is_mask(name) else resample.background_of(channel)
             occupied |= (channel != background) & ~np.isnan(channel)
     box = []
     for axis, length in enumerate(grid.shape):
         hits = np.flatnonzero(occupied.any(axis=tuple(set(range(grid.rank)) - {axis})))
         box.append(slice(int(hits[0]), int(hits[-1]) + 1) if len(hits) else slice(0, length))
     return box
-
-
-def _background(channel: Array) -> Any:
-    """0, unless the lowest value fills every corner, as air or padding does in CT."""
-    corners = channel[np.ix_(*[[0, -1]] * channel.ndim)]
-    lowest = channel.min()
-    return lowest if (corners == lowest).all() else 0

@@ -1,77 +1,72 @@
 """The optional steps between reading a sample and storing it.
 
-They run in one order: orient, spacing, crop to the foreground, crop or resize to `size`, normalise,
-pad to `size`, cast. Every array on the image's grid moves with it, and the affine follows.
+They run in one order: orient, spacing, crop to the foreground, crop or resize to `size`, clip,
+normalise, pad to `size`, cast. Every array on the image's grid moves with it, and the affine
+follows.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardloader.conversion.preprocess import intensity, resample
+from shardloader.conversion.preprocess import intensity, options, resample
+from shardloader.conversion.preprocess.figures import Figures, Foreground
 from shardloader.conversion.preprocess.spatial import (
     Spatial,
     foreground_box,
     reorientation,
 )
-from shardloader.mask_names import is_mask
-from shardloader.schema import NUMBER_TYPES, Array, is_internal
+from shardloader.mask_names import MASK, is_mask
+from shardloader.schema import Array, is_internal
 
 Shaped = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 @dataclass(frozen=True)
 class Preprocess:
+    """The options of `convert`, under their keywords, and the `figures` that some of them need."""
+
     orient: str | None = None
-    spacing: tuple[float, ...] | None = None
+    spacing: tuple[float, ...] | str | None = None
     crop_foreground: bool = False
-    size: tuple[int, ...] | None = None
+    size: tuple[int, ...] | str | None = None
     normalize: str | None = None
     dtype: str | None = None
+    clip: tuple[float, ...] | None = None
+    interpolation: str | None = None
+    figures: Figures | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in (("spacing", float), ("size", None)):  # A number or a list will do too.
+        for name, check in options.CHECKS.items():
             if (given := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(np.array(given, kind).ravel().tolist()))
-        if self.dtype is not None:
-            with suppress(TypeError):  # Refused below.
-                name = str(self.dtype).removeprefix("torch.")
-                dtype = np.dtype(name if name in NUMBER_TYPES else self.dtype)
-                object.__setattr__(self, "dtype", dtype.name)
-        if self.orient is not None:
-            letters = self.orient.upper()
-            if sorted(letters.translate(str.maketrans("LPI", "RAS"))) != sorted("RAS"):
-                raise ValueError(
-                    f"orient is {self.orient!r}. Give one letter of each of R/L, A/P and S/I, "
-                    "as in RAS."
-                )
-            object.__setattr__(self, "orient", letters)
-        if self.spacing is not None and (
-            len(self.spacing) not in (1, 3) or not all(0 < mm < math.inf for mm in self.spacing)
-        ):
-            raise ValueError(f"spacing is {self.spacing}. Give one or three positive millimetres.")
-        if self.size is not None and not (
-            self.size and all(isinstance(n, int) and n > 0 for n in self.size)
-        ):
-            raise ValueError(f"size is {self.size}. Give positive integers: one, or one per axis.")
-        if self.normalize is not None:
-            intensity.parse_window(self.normalize)
-        if self.dtype is not None and self.dtype not in NUMBER_TYPES:
-            raise ValueError(f"dtype is {self.dtype!r}. Choose among {', '.join(NUMBER_TYPES)}.")
+                object.__setattr__(self, name, check(given))
+        if self.interpolation and not (self.spacing or self.size):
+            raise ValueError("Nothing is resampled. Give --interpolation with --spacing or --size.")
         if self.normalize and self.dtype:
-            fitting = ("uint8", "uint16") if self.normalize != "zscore" else ()
+            fitting = () if self.normalize in options.STANDARDISING else ("uint8", "uint16")
             if np.dtype(self.dtype).kind != "f" and self.dtype not in fitting:
                 raise ValueError(
                     f"{self.normalize} gives fractions, which {self.dtype} would round away. "
                     f"Choose {' or '.join(('float16', 'float32', *fitting))}."
                 )
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "figures"}
+
+    @property
+    def needs_figures(self) -> bool:
+        return self.figures is None and (self.spacing == options.MEDIAN or self.normalize == "ct")
+
+    @property
+    def shapes_depend_on_voxels(self) -> bool:
+        """Whether `predict` can only estimate."""
+        return self.crop_foreground and not isinstance(self.size, tuple)
 
     @property
     def changes_grid(self) -> bool:
@@ -85,7 +80,7 @@ class Preprocess:
         kind: str,
         is_mask: bool,
     ) -> Shaped:
-        """A spatial field's shape and type after `apply`; an upper bound under crop_foreground."""
+        """A spatial field's shape and type after `apply`; as if crop_foreground cut nothing."""
         if not shape:
             return shape, np.dtype(dtype)
         self._check_geometry(affine, kind)
@@ -95,12 +90,13 @@ class Preprocess:
             order, _, to_old = reorientation(grid, affine, self.orient)
             grid, affine = tuple(grid[axis] for axis in order), affine @ to_old
         if affine is not None and self.spacing:
-            grid = resample.grid_for_spacing(grid, affine, _per_axis(self.spacing, 3))[0]
+            if not self.needs_figures or self.spacing != options.MEDIAN:  # Else it is asked again.
+                grid = resample.grid_for_spacing(grid, affine, self._millimetres())[0]
             dtype = dtype if is_mask else resample.interpolated_dtype(dtype)
         if self.size:
-            grid = _per_axis(self.size, rank)
+            grid = self._target_size(grid, kind)
         if not is_mask:
-            dtype = self.dtype or (np.float32 if self.normalize else dtype)
+            dtype = self.dtype or (np.float32 if self.normalize or self.clip else dtype)
         return (*channels, *grid), np.dtype(dtype)
 
     def predict_fields(
@@ -113,38 +109,86 @@ class Preprocess:
 
     def apply(self, sample: dict[str, Any], kind: str) -> dict[str, Any]:
         """A new sample. Raises ValueError with the cause; the caller knows the sample's name."""
-        if not (self.changes_grid or self.normalize or self.dtype):
+        if not (self.changes_grid or self.normalize or self.clip or self.dtype):
             return sample
         self._check_geometry(sample.get("affine"), kind)
-        grid = self._spatial_part(sample, kind)
+        grid, cubic = self._spatial_part(sample, kind), self.interpolation == "cubic"
         if self.orient:
             grid.reorient(self.orient)
         if self.spacing:
-            grid.respace(_per_axis(self.spacing, 3))
+            grid.respace(self._millimetres(), cubic)
         if self.crop_foreground:
             grid.crop(foreground_box(grid))
-        size = _per_axis(self.size, grid.rank) if self.size else None
+        size = self._target_size(grid.shape, kind) if self.size else None
         if size and kind == "picture":
-            grid.resize(size)
+            grid.resize(size, cubic)
         elif size:
             starts = [max(have - want, 0) // 2 for have, want in zip(grid.shape, size, strict=True)]
             grid.crop([slice(start, start + n) for start, n in zip(starts, size, strict=True)])
         for name, array in grid.arrays.items():
             if not is_mask(name):
-                grid.arrays[name] = self._values(array, kind)
-        present = sample.get(intensity.MODALITY_PRESENT)
-        if self.normalize and isinstance(present, np.ndarray):
-            grid.arrays["image"][~present] = 0
+                grid.arrays[name] = self._values(name, array, _channels(sample, name, kind))
         if size:
             grid.pad(size)  # Last, so that padding is 0 and has no say in the statistics.
         return {**sample, **grid.arrays, **({} if grid.affine is None else {"affine": grid.affine})}
 
-    def _values(self, image: Array, kind: str) -> Array:
-        if self.normalize:
-            image = intensity.normalize(image, self.normalize, per_channel=kind == "volume")
-            if self.dtype and np.dtype(self.dtype).kind == "u":
-                image *= np.iinfo(self.dtype).max
+    def voxel_size(self, affine: Array | None, kind: str) -> Array:
+        """Millimetres along each axis, after `orient`. Raises ValueError if there are none."""
+        self._check_geometry(affine, kind)
+        assert affine is not None
+        order = reorientation((1, 1, 1), affine, self.orient)[0] if self.orient else [0, 1, 2]
+        sizes: Array = np.linalg.norm(affine[:3, :3], axis=0)[order]
+        return sizes
+
+    def labelled_values(self, sample: dict[str, Any], kind: str) -> dict[str, list[Array]]:
+        """For each image field, the values under the mask: an array for each of its `_channels`."""
+        grid = self._spatial_part(sample, kind)
+        masks = [MASK] if MASK in grid.arrays else list(filter(is_mask, grid.arrays))
+        labelled = np.zeros(grid.shape, bool)
+        for name in masks:
+            labelled |= (grid.arrays[name] > 0).reshape(-1, *grid.shape).any(axis=0)
+        return {
+            name: [image[at][..., labelled] for at in _channels(sample, name, kind)]
+            for name, image in grid.arrays.items()
+            if not is_mask(name)
+        }
+
+    def _millimetres(self) -> tuple[float, ...]:
+        spacing = self.figures.spacing if self.spacing == options.MEDIAN and self.figures else None
+        spacing = self.spacing if isinstance(self.spacing, tuple) else spacing
+        if not spacing:
+            raise ValueError("no median spacing is recorded. Convert the training data again.")
+        return _per_axis(spacing, 3)
+
+    def _target_size(self, shape: tuple[int, ...], kind: str) -> tuple[int, ...]:
+        if not isinstance(self.size, str):
+            return _per_axis(self.size or shape, len(shape))
+        if kind != "picture":
+            raise ValueError(f"--size {self.size} is for pictures. Give {kind}s a plain --size.")
+        return resample.with_short_side(shape, int(self.size.partition(":")[2]))
+
+    def _values(self, name: str, image: Array, channels: Sequence[Any]) -> Array:
+        if self.normalize or self.clip:
+            result = np.zeros_like(image, np.float32)
+            for at, foreground in zip(
+                channels, self._foregrounds(name, len(channels)), strict=True
+            ):
+                result[at] = intensity.rescale(image[at], self.normalize, self.clip, foreground)
+            image = result
+        if self.normalize and self.dtype and np.dtype(self.dtype).kind == "u":
+            image *= np.iinfo(self.dtype).max
         return intensity.cast(image, self.dtype) if self.dtype else image
+
+    def _foregrounds(self, name: str, count: int) -> Sequence[Foreground | None]:
+        if self.normalize != "ct":
+            return [None] * count
+        recorded = self.figures.foreground.get(name, []) if self.figures else []
+        if len(recorded) != count:
+            raise ValueError(
+                f"its {name!r} has {count} channels, but --normalize ct has figures for "
+                f"{len(recorded)}. Give every scan the fields and channels of the training data."
+            )
+        return recorded
 
     def _check_geometry(self, affine: Array | None, kind: str) -> None:
         if not (self.orient or self.spacing):
@@ -157,7 +201,7 @@ class Preprocess:
 
     def _grid_rank(self, shape: tuple[int, ...], kind: str) -> int:
         """How many of the last axes are spatial."""
-        given = len(self.size or ())
+        given = len(self.size) if isinstance(self.size, tuple) else 0
         if kind != "array":
             rank = len(shape) - 1
         elif given > 1:
@@ -199,10 +243,22 @@ class Preprocess:
             if isinstance(value, np.ndarray) and name != "affine" and not is_internal(name)
         }
         names, rank = self._on_the_grid(shapes, kind)
-        affine = sample.get("affine")
-        if affine is not None and kind == "picture" and self.changes_grid:
-            raise ValueError("it has an affine, but its image is not (C, X, Y, Z). Add the C axis.")
-        return Spatial({name: sample[name] for name in names}, affine if rank == 3 else None, rank)
+        affine = sample.get("affine") if rank == 3 else None
+        return Spatial({name: sample[name] for name in names}, affine, rank)
+
+
+def _channels(sample: Mapping[str, Any], name: str, kind: str) -> list[Any]:
+    """An index for each part of an image that is normalised by itself.
+
+    A volume's channels are modalities, with a scale each. A picture's colours share one. A missing
+    modality is in no part, and so stays zeros.
+    """
+    present = sample.get(intensity.MODALITY_PRESENT) if name == "image" else None
+    if not isinstance(present, np.ndarray) or present.shape != sample[name].shape[:1]:
+        return list(range(len(sample[name]))) if kind == "volume" else [...]
+    if kind == "volume":
+        return [index if real else slice(0) for index, real in enumerate(present)]
+    return [present.astype(bool)]
 
 
 def _per_axis(values: tuple[Any, ...], rank: int) -> tuple[Any, ...]:

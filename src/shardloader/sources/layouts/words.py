@@ -96,3 +96,8 @@ def subject_in(name: str) -> str | None:
 
 def words_of(path: str) -> set[str]:
     return set(re.split(r"[-_. /]", path))
+
+
+def is_training_split(split: str | None) -> bool:
+    """A dataset without splits is all for training."""
+    return split is None or _SPLITS.get(split.lower()) == "train"
