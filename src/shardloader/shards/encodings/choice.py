@@ -15,9 +15,13 @@ _SMALLEST_IMAGE_BYTES = 4 << 10
 _SMALLEST_VECTOR_BYTES = 64 << 10
 
 
-def encoded_if_large(field: Field, codec: str) -> Field:
+def is_worth_compressing(field: Field) -> bool:
     smallest = _SMALLEST_IMAGE_BYTES if len(field.shape) > 1 else _SMALLEST_VECTOR_BYTES
-    if field.is_encoded or not field.shape or field.max_nbytes < smallest:
+    return bool(field.shape) and field.max_nbytes >= smallest
+
+
+def encoded_if_large(field: Field, codec: str) -> Field:
+    if field.is_encoded or not is_worth_compressing(field):
         return field
     return replace(field, encoding=Encoding("chunks", codec))
 
