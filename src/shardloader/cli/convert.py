@@ -128,6 +128,18 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     metavar="DIR",
     help="Preprocess exactly as this shard folder was, with the figures of its training split.",
 )
+@click.option(
+    "--compress",
+    is_flag=True,
+    help="Store about as few bytes as the source files, without changing any value. Loading then "
+    "spends CPU time on decoding.",
+)
+@click.option(
+    "--codec",
+    type=click.Choice(["deflate", "zstd", "lz4"]),
+    help="Compress with this codec. lz4 loads fastest but is larger.  [default with --compress: "
+    "zstd for arrow, deflate for hdf5]",
+)
 @click.option("--shard-size", metavar="SIZE", help="[default: 512MB, less for a small dataset]")
 @click.option(
     "--max-sample-size",

@@ -10,9 +10,12 @@ from typing import Any
 
 from shardloader.conversion import Summary
 from shardloader.conversion.messages import printable
+from shardloader.schema import Field
+from shardloader.shards.encodings.choice import is_worth_compressing
 from shardloader.sizes import format_size
 from shardloader.sources.listing import some
 
+_FAR_LARGER = 3
 _HEADINGS = {
     "converted": "{}",
     "unchanged": "{} is up to date; nothing was written",
@@ -53,7 +56,7 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     if len(summary.splits) > 1:
         yield "splits", ['loading needs split=NAME, or split="all" for the fields they share']
     width = max(map(len, summary.fields), default=0) + 2
-    yield "fields", [f"{name:<{width}}{field}" for name, field in summary.fields.items()]
+    yield "fields", [f"{name:<{width}}{_stored(field)}" for name, field in summary.fields.items()]
     if "channels" in source:
         yield "channels", [some(source["channels"])]
     if "mask_classes" in source:
@@ -64,7 +67,7 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
         yield "classes", [some(map("".join, zip(summary.classes, counts, strict=False)))]
     size = ("about " if planned else "") + format_size(summary.nbytes)
     shards = f"{summary.shards:,} {summary.settings['to']} shard{'s' * (summary.shards != 1)}"
-    yield "size", [f"{size} in {shards}"]
+    yield "size", [f"{size} in {shards}", *_compression_advice(summary)]
     if options := [f"{name}={value}" for name, value in summary.settings.items() if name != "to"]:
         yield "settings", [", ".join(options)]
     yield "ignored", list(_ignored(summary.ignored))
@@ -77,6 +80,19 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     split = f", split={_quoted(next(iter(summary.splits)))}" if len(summary.splits) > 1 else ""
     loader = f"ShardLoader({_quoted(_near(summary.path))}{split}, batch_size=4, shuffle=True)"
     yield "load", [f"from shardloader import ShardLoader; loader = {loader}"]
+
+
+def _stored(field: Field) -> str:
+    codec = field.encoding.codec
+    forms = {"raw": "", "chunks": f", as {codec} chunks", "picture": ", as JPEG or PNG files"}
+    return f"{field}{forms[field.encoding.name]}"
+
+
+def _compression_advice(summary: Summary) -> Iterator[str]:
+    growth = summary.nbytes / summary.source_bytes if summary.source_bytes else 0
+    can_shrink = any(map(is_worth_compressing, summary.fields.values()))
+    if growth >= _FAR_LARGER and can_shrink and "codec" not in summary.settings:
+        yield f"{growth:.1f} times the source files; --compress saves space and changes no value"
 
 
 def _ignored(ignored: Sequence[tuple[Path, str]]) -> Iterator[str]:

@@ -29,6 +29,7 @@ from shardloader.conversion.write.job import Conversion
 from shardloader.conversion.write.stream import write_iterables
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.machine import available_memory, usable_cores
+from shardloader.shards.encodings.choice import DEFAULT_CODECS
 from shardloader.sizes import parse_size
 from shardloader.sources.splits import parse_shares
 from shardloader.sources.walk import why_not_a_folder
@@ -60,6 +61,8 @@ def convert(
     dtype: DTypeLike | None = None,
     preprocess_like: str | os.PathLike[str] | None = None,
     transform: Transform | None = None,
+    compress: bool = False,
+    codec: Literal["deflate", "zstd", "lz4"] | None = None,
     shard_size: int | str | None = None,
     max_sample_size: int | str = "16GiB",
     on_error: Literal["fail", "skip"] = "fail",
@@ -84,6 +87,7 @@ def convert(
         steps = fitting.recorded_steps(preprocess_like, steps, transform)
     settings = ConversionSettings(
         to=to,
+        codec=codec or (DEFAULT_CODECS.get(to) if compress else None),
         shard_size=None if shard_size is None else parse_size(shard_size),
         layout=layout,
         fields={name: as_list(patterns) for name, patterns in (fields or {}).items()},
@@ -130,7 +134,7 @@ def convert(
             plan = datasets.plan_datasets(parts, settings, runner)
         if dry_run:
             try:
-                check_space(job.folder, plan.nbytes)
+                check_space(job.folder, plan.likely_bytes(plan.nbytes, settings.codec))
             except ShardLoaderError as error:
                 warn([str(error)])
             return summary.of_plan(job.folder, plan, settings)

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
-from shardloader.schema import is_internal
+from shardloader.schema import CODECS, is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
 from shardloader.sources.layouts.patterns import compile_pattern
@@ -19,6 +19,7 @@ from shardloader.sources.layouts.patterns import compile_pattern
 @dataclass(frozen=True)
 class ConversionSettings:
     to: str
+    codec: str | None
     shard_size: int | None
     layout: str
     fields: dict[str, list[str]]
@@ -36,6 +37,8 @@ class ConversionSettings:
 
     def __post_init__(self) -> None:
         require_choice("to", self.to, tuple(SUFFIXES))
+        if self.codec is not None:
+            require_choice("codec", self.codec, CODECS)
         require_choice("layout", self.layout, LAYOUTS)
         require_choice("missing_modality", self.missing_modality, ("fail", "zeros"))
         if self.fields and self.layout != "auto":

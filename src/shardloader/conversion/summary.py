@@ -19,6 +19,7 @@ class Summary:
 
     `skipped` pairs each key left out with the reason, and `ignored` each file that is no sample.
     `settings` and `source` are the manifest's: what was asked for, and what was found.
+    `source_bytes` is the size of the source files, or 0 where they were not looked at.
     """
 
     path: Path
@@ -32,6 +33,7 @@ class Summary:
     source: dict[str, Any] = field(repr=False)
     skipped: list[tuple[str, str]] = field(repr=False)
     ignored: list[tuple[Path, str]] = field(repr=False)
+    source_bytes: int = field(default=0, repr=False)
 
     @property
     def samples(self) -> int:
@@ -59,6 +61,7 @@ def of_manifest(
         manifest.source,
         [(entry["key"], entry["reason"]) for entry in manifest.source.get("skipped", [])],
         plan.ignored if plan else [],
+        plan.source_bytes if plan else 0,
     )
 
 
@@ -73,9 +76,10 @@ def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> S
         plan.classes,
         dict(splits),
         len(plan.shards),
-        plan.nbytes,
+        plan.likely_bytes(plan.nbytes, settings.codec),
         settings.to_json(),
         plan.source,
         list(plan.problems),
         plan.ignored,
+        plan.source_bytes,
     )

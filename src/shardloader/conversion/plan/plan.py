@@ -75,10 +75,17 @@ class ConversionPlan:
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     exact: bool = False
     largest_sample: int = 0
+    source_bytes: int = 0  # Of the files that samples are made from.
 
     @property
     def nbytes(self) -> int:
         return sum(shard.nbytes for shard in self.shards)
+
+    def likely_bytes(self, raw_bytes: int, codec: str | None) -> int:
+        """What part of the plan will take on disk. Compressed, it is like its source files."""
+        if codec and 0 < self.source_bytes < self.nbytes:
+            return raw_bytes * self.source_bytes // self.nbytes
+        return raw_bytes
 
 
 def default_shard_size(total: int) -> int:

@@ -94,7 +94,9 @@ def _plan(
     plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != used]
     plan.leftovers = _leftovers(layout, probes) if plan.problems else []
     plan.fields = predict.merge(layout, shapes)
-    plan.exact = settings.transform is None and not predict.is_bound(settings.preprocess)
+    plan.exact = settings.transform is None and not (
+        settings.codec or predict.is_bound(settings.preprocess)
+    )
     _cut_shards(plan, layout, recipes, shapes, probes, settings)
     counts = Counter(str(case.label) for case in layout.cases if case.label is not None)
     described = {
@@ -182,6 +184,8 @@ def _cut_shards(
         case.key: len(case.key) + predict.stored_size(shapes[case.key], plan.fields)
         for case in layout.cases
     }
+    items = {item for case in layout.cases for item in case.all_items}
+    plan.source_bytes = sum(size for item in items for size, _ in probes[item].stamps)
     plan.largest_sample = max(sizes.values(), default=0)
     least = 0 if settings.shard_size else _LEAST_WEIGHT
     limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))

@@ -127,14 +127,17 @@ class Conversion:
         todo = [shard for shard in plan.shards if shard.file not in outcomes]
         if not todo:
             return [outcomes[shard.file] for shard in plan.shards]
-        needed = sum(shard.nbytes for shard in todo)
+        needed = plan.likely_bytes(sum(shard.nbytes for shard in todo), self.settings.codec)
         try:
             output.check_space(self.folder, needed)
         except ShardLoaderError as error:
             if plan.exact:
                 raise
             warn([f"By a rough estimate: {error}"])
-        tasks = [ShardTask(shard, workspace, self.settings.preprocess, self.skip) for shard in todo]
+        tasks = [
+            ShardTask(shard, workspace, self.settings.preprocess, self.skip, self.settings.codec)
+            for shard in todo
+        ]
         total = sum(task.steps for task in tasks)
         log.info("converting %s samples, about %s", f"{total:,}", format_size(needed))
         with progress_bar("converting", total, "samples") as advance:

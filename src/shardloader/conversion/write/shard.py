@@ -12,6 +12,7 @@ from shardloader.conversion.plan.plan import FileSamples, PlannedShard, UnreadSa
 from shardloader.conversion.preprocess.finishing import check_form, finish
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Attempt, crash_message
+from shardloader.conversion.write.picture_files import with_picture_files
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.shards.writer import ShardWriter, Written
 from shardloader.sources.formats.item import Kind
@@ -81,6 +82,7 @@ class ShardTask:
     workspace: Workspace
     preprocess: Preprocess | None
     skip: bool
+    codec: str | None
 
     @property
     def steps(self) -> int:
@@ -89,7 +91,8 @@ class ShardTask:
     def __call__(self, attempt: Attempt) -> ShardResult:
         self.workspace.check()
         shard, problems = self.shard, []
-        with ShardWriter(self.workspace.work / shard.file, shard.fields, shard.split) as writer:
+        path = self.workspace.work / shard.file
+        with ShardWriter(path, shard.fields, shard.split, self.codec) as writer:
             for step in range(self.steps):
                 try:
                     self._store(step, attempt, writer)
@@ -110,6 +113,8 @@ class ShardTask:
             sample = finish(sample, kind, self.preprocess, attempt.user.transform)
             attempt.mark(~step)
             check_form(sample, self.shard.form)
+            if self.codec and isinstance(self.shard.samples, FileSamples):
+                sample = with_picture_files(sample, self.shard.samples.recipes[step])
             writer.add(sample)
         except SourceError as error:
             raise SourceError(f"{self.shard.samples.name(step)[1]}: {error}") from error.__cause__

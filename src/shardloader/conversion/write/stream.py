@@ -50,7 +50,7 @@ class _Stream:
 
     def fill(self, path: Path, samples: Iterator[tuple[int, Any]]) -> ShardResult:
         problems, limit = [], self.settings.shard_size or LARGEST_DEFAULT_SHARD
-        with ShardWriter(path, None, self.split) as writer:
+        with ShardWriter(path, None, self.split, self.settings.codec) as writer:
             for index, loaded in samples:
                 before = writer.nbytes
                 try:
