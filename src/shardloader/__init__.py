@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from shardloader.errors import FormatError, ShardLoaderError, SourceError, WorkerError
 
 if TYPE_CHECKING:
+    from shardloader.augmentation.augment import Augment
     from shardloader.conversion import convert
+    from shardloader.datasets.slices import Slices
     from shardloader.inference.nifti import save_nifti
     from shardloader.inference.stitcher import Stitcher
     from shardloader.loading.dataset import ShardDataset
@@ -15,12 +17,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Augment",
     "FormatError",
     "GridPatches",
     "RandomPatches",
     "ShardDataset",
     "ShardLoader",
     "ShardLoaderError",
+    "Slices",
     "SourceError",
     "Stitcher",
     "WorkerError",
@@ -30,6 +34,8 @@ __all__ = [
 
 # Imported on first use, so that conversion never pays for torch, nor training for the decoders.
 _HOMES = {
+    "Augment": "augmentation.augment",
+    "Slices": "datasets.slices",
     "convert": "conversion",
     "save_nifti": "inference.nifti",
     "Stitcher": "inference.stitcher",

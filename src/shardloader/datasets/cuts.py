@@ -98,6 +98,9 @@ class HeldSamples:
     def read_box(self, name: str, row: int, box: Box) -> Array:
         return self._samples[row][name][(*box, ...)]
 
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        return self.read_box(name, row, box)
+
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
         return np.stack([sample[name] for sample in self._samples[span]], out=out)
 

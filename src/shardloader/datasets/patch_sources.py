@@ -12,7 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from shardloader.augmentation.augment import Augment
+from shardloader.augmentation.draws import fresh_draws
 from shardloader.datasets import spatial
+from shardloader.datasets.augmented import Augmenter, affines_of
 from shardloader.datasets.cuts import BoxCut, Cut, HeldSamples
 from shardloader.datasets.fields import FieldReader, Sample
 from shardloader.datasets.source import Source, Transform
@@ -24,6 +27,8 @@ from shardloader.shards.samples import Samples, Shape, whole
 
 # For the row of a located sample: its labelled voxels, as sorted rows of (class, flat index).
 Labelled: TypeAlias = Callable[[int], Array]
+# Each patch's first voxel, and by row the labelled voxels that patches were centred on.
+Places: TypeAlias = tuple[Array, dict[int, list[int]]]
 
 
 class PatchSource(Source):
@@ -32,10 +37,19 @@ class PatchSource(Source):
     kind = "patches of shards"
     pads_samples = True
 
-    def __init__(self, volumes: Source, size: Shape, transform: Transform | None) -> None:
-        self.volumes, self.size = volumes, size
+    def __init__(
+        self,
+        volumes: Source,
+        size: Shape,
+        transform: Transform | None,
+        augment: Augment | None = None,
+    ) -> None:
+        self.volumes, self.size, self._augment = volumes, size, augment
+        self.is_augmented = self.does_real_work = augment is not None
         self.spatial = spatial.spatial_fields(volumes.shards, len(size))
         fields = self._patch_fields(volumes.fields, self.spatial)
+        self._augmenter = self._fit_augment(fields, self.spatial)
+        fields = self._augmenter.fields if self._augmenter else fields
         super().__init__(volumes.shards, volumes.presentation, fields, transform)
 
     @abstractmethod
@@ -43,10 +57,10 @@ class PatchSource(Source):
         """For each patch, its volume's index in `volumes`."""
 
     @abstractmethod
-    def origins(
+    def places(
         self, indices: Array, draws: Array | None, extents: Array, labelled: Labelled
-    ) -> Array:
-        """Each patch's first voxel, given the extent of its volume."""
+    ) -> Places:
+        """Where the patches lie, given the extents of their volumes."""
 
     def rows(self, indices: Array) -> Array:
         return self.volumes.rows(self.volume_indices(indices))
@@ -54,7 +68,8 @@ class PatchSource(Source):
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         samples = self.shards.reader.select(self.rows(indices))
         labelled = partial(_indexed_voxels, samples)
-        return self._cut(samples, self.fields, self.spatial, indices, draws, labelled)
+        stored = self.shards.reader.fields
+        return self._cut(samples, stored, self.spatial, self._augmenter, indices, draws, labelled)
 
     @property
     def runs_user_code(self) -> bool:
@@ -76,17 +91,30 @@ class PatchSource(Source):
         samples: Samples,
         fields: Mapping[str, Field],
         on_grid: frozenset[str],
+        augmenter: Augmenter | None,
         indices: Array,
         draws: Array | None,
         labelled: Labelled,
     ) -> Cut:
         extents = spatial.extents_of(samples, on_grid, len(self.size))
-        origins = self.origins(indices, draws, extents, labelled)
+        if draws is None and self.is_random:
+            draws = fresh_draws(len(indices))
+        origins, anchors = self.places(indices, draws, extents, labelled)
         cut = BoxCut(samples, self.presentation.padding, on_grid, self.size, origins)
         cut.computed["origin"] = origins
-        if "affine" in fields and fields["affine"].shape == (4, 4) and len(self.size) <= 3:
-            cut.computed["affine"] = spatial.moved_affines(samples.gather("affine"), origins)
+        affines = affines_of(samples, fields)
+        if augmenter is not None:
+            return augmenter.cut(cut, draws, affines, anchors)
+        if affines is not None and len(self.size) <= 3:
+            cut.computed["affine"] = spatial.moved_affines(affines, origins)
         return cut
+
+    def _fit_augment(
+        self, fields: Mapping[str, Field], on_grid: frozenset[str]
+    ) -> Augmenter | None:
+        if self._augment is None:
+            return None
+        return Augmenter(self._augment, fields, on_grid, len(self.size))
 
     def _cut_from_memory(self, volume: Sample, indices: Array, draws: Array | None) -> Sample:
         tensors = self._on_the_grid(volume)
@@ -99,12 +127,17 @@ class PatchSource(Source):
             for name, tensor in tensors.items()
         }
         casts = {name: tensor.dtype for name, tensor in tensors.items()}
+        roles = {name: field.role for name, field in self.fields.items()}
+        held = {name: replace(Field.of(a), role=roles.get(name)) for name, a in arrays.items()}
+        fields = self._patch_fields(held, on_grid)
+        if augmenter := self._fit_augment(fields, on_grid):
+            fields = augmenter.fields
+            casts = {name: cast for name, cast in casts.items() if not augmenter.widens(name)}
         for name, cast in self.presentation.casts.items():
             if name in casts and not self.presentation.padding.fits(name, casts[name]):
                 casts[name] = cast
-        fields = self._patch_fields({name: Field.of(a) for name, a in arrays.items()}, on_grid)
         labelled = partial(_scanned_voxels, arrays)
-        cut = self._cut(HeldSamples([arrays]), fields, on_grid, indices, draws, labelled)
+        cut = self._cut(HeldSamples([arrays]), held, on_grid, augmenter, indices, draws, labelled)
         return {**volume, **FieldReader(fields).samples(cut, casts)[0]}
 
     def _on_the_grid(self, volume: Sample) -> dict[str, torch.Tensor]:
@@ -145,8 +178,9 @@ class RandomPatchSource(PatchSource):
         transform: Transform | None,
         per_volume: int,
         foreground: float,
+        augment: Augment | None,
     ) -> None:
-        super().__init__(volumes, size, transform)
+        super().__init__(volumes, size, transform, augment)
         self._per_volume, self._foreground = per_volume, foreground
 
     def __len__(self) -> int:
@@ -159,21 +193,22 @@ class RandomPatchSource(PatchSource):
     def volume_indices(self, indices: Array) -> Array:
         return indices // self._per_volume
 
-    def origins(
+    def places(
         self, indices: Array, draws: Array | None, extents: Array, labelled: Labelled
-    ) -> Array:
-        if draws is None:
-            draws = torch.randint(2**62, (len(indices),)).numpy().astype(np.uint64)
+    ) -> Places:
+        assert draws is not None
         # For each patch: whether it is a foreground one, its class, its voxel, and then its place.
         chances = uniform(np.arange(3 + len(self.size)), draws[:, np.newaxis])
         origins = boxes.anywhere(extents, self.size, chances[:, 3:])
+        anchors = {}
         for row in np.flatnonzero(chances[:, 0] < self._foreground).tolist():
             if len(voxels := labelled(row)):
                 extent = extents[row].tolist()
                 flat = boxes.labelled_voxel(voxels, *chances[row, 1:3])
                 voxel = np.unravel_index(flat % math.prod(extent), extent)  # Drops channel axes.
-                origins[row] = boxes.around([int(at) for at in voxel], extent, self.size)
-        return origins
+                anchors[row] = [int(at) for at in voxel]
+                origins[row] = boxes.around(anchors[row], extent, self.size)
+        return origins, anchors
 
 
 class GridPatchSource(PatchSource):
@@ -198,9 +233,9 @@ class GridPatchSource(PatchSource):
     def volume_indices(self, indices: Array) -> Array:
         return np.asarray(self._firsts.searchsorted(indices, "right") - 1)
 
-    def origins(
+    def places(
         self, indices: Array, draws: Array | None, extents: Array, labelled: Labelled
-    ) -> Array:
+    ) -> Places:
         volumes = self.volume_indices(indices)
         if not np.array_equal(extents, self.extents[volumes]):
             raise ValueError(
@@ -209,7 +244,8 @@ class GridPatchSource(PatchSource):
                 "converting."
             )
         places = zip(extents, indices - self._firsts[volumes], strict=True)
-        return np.array([self.grid.origin(extent, number) for extent, number in places], np.int64)
+        origins = [self.grid.origin(extent, number) for extent, number in places]
+        return np.array(origins, np.int64), {}
 
 
 def _indexed_voxels(samples: Samples, row: int) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.augmentation.augment import Augment
 from shardloader.datasets import spatial
 from shardloader.datasets.patch_sources import GridPatchSource, RandomPatchSource
 from shardloader.datasets.shard_dataset import ShardDataset
@@ -40,6 +41,11 @@ class VolumeView(ShardView):
         self._last_volumes = snapshot(self.dataset, self._last_volumes)
         if self._last_volumes is None:
             raise TypeError(f"dataset is now a {type(self.dataset).__name__}. Give a ShardDataset.")
+        if self._last_volumes.is_augmented:
+            raise ValueError(
+                f"{type(self).__name__} read the stored volumes, which would bypass the "
+                "ShardDataset's augment=. Give it instead to RandomPatches or Slices."
+            )
         return self._last_volumes
 
 
@@ -51,6 +57,7 @@ class RandomPatches(VolumeView):
         size: One int, or one for each spatial axis. None takes the whole of that axis.
         per_volume: Patches from each volume in one epoch.
         foreground: The share of patches centred on a labelled voxel of `mask`.
+        augment: Random changes to each patch, made while it is read and before `transform`.
         transform: Runs on each patch.
     """
 
@@ -61,15 +68,17 @@ class RandomPatches(VolumeView):
         per_volume: int = 1,
         foreground: float = 0.0,
         *,
+        augment: Augment | None = None,
         transform: Transform | None = None,
     ) -> None:
         super().__init__(dataset, transform)
         self.size = _patch_size(size, self._volumes().shards)
-        self.per_volume, self.foreground = per_volume, foreground
+        self.per_volume, self.foreground, self.augment = per_volume, foreground, augment
         self.snapshot()  # Refuses wrong arguments now.
 
     def _settings(self) -> tuple[Any, ...]:
-        return self._volumes(), self.size, self.per_volume, self.foreground, self.transform
+        places = self.size, self.per_volume, self.foreground
+        return self._volumes(), *places, self.augment, self.transform
 
     def _freeze(self) -> Source:
         volumes = self._volumes()
@@ -83,7 +92,9 @@ class RandomPatches(VolumeView):
                 f"part of {volumes.shards.path} has none. Convert with masks, or leave it at 0."
             )
         size = _patch_size(self.size, volumes.shards)
-        return RandomPatchSource(volumes, size, self.transform, self.per_volume, self.foreground)
+        return RandomPatchSource(
+            volumes, size, self.transform, self.per_volume, self.foreground, self.augment
+        )
 
 
 class GridPatches(VolumeView):

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import torch
 
+from shardloader.augmentation.augment import Augment
+from shardloader.datasets.augmented import AugmentedSamples
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.padding import Padding
@@ -30,6 +32,7 @@ class ShardDataset(ShardView):
         split: Which split to read, or "all" for the fields they share. Needed if there are several.
         pad: Padding values by field (default 0), or False to make differing shapes an error.
         as_tuple: Give the values of `fields` as a tuple.
+        augment: Random changes to each sample, made while it is read and before `transform`.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class ShardDataset(ShardView):
         split: str | None = None,
         pad: Mapping[str, float] | Literal[False] | None = None,
         as_tuple: bool = False,
+        augment: Augment | None = None,
     ) -> None:
         self.path = Path(path).absolute()
         manifest = Manifest.load(self.path)
@@ -56,6 +60,7 @@ class ShardDataset(ShardView):
         stored = public(self._shards.reader.fields)
         self.fields = tuple([fields] if isinstance(fields, str) else fields or stored)
         self.transform, self.split, self.as_tuple = transform, split, as_tuple
+        self.augment = augment
         self._casts = dict(_by_field("dtype", dtype))
         self._pad = None if pad is False else dict(_by_field("pad", pad))
         self.snapshot()  # Refuses wrong options now.
@@ -64,7 +69,7 @@ class ShardDataset(ShardView):
         return f"ShardDataset({str(self.path)!r}, {len(self)} samples, fields={self.fields})"
 
     def _settings(self) -> tuple[Any, ...]:
-        return self._shards, self.fields, self.transform, self.as_tuple
+        return self._shards, self.fields, self.transform, self.as_tuple, self.augment
 
     def _freeze(self) -> Source:
         stored = public(self._shards.reader.fields)
@@ -85,6 +90,10 @@ class ShardDataset(ShardView):
             for name in self._pad or {}:
                 padding.value(name, self._casts.get(name, delivered_type(fields[name])))
         presentation = Presentation(tuple(self.fields), self._casts, padding, self.as_tuple)
+        if self.augment is not None:
+            return AugmentedSamples(
+                self._shards, presentation, fields, self.transform, self.augment
+            )
         return WholeSamples(self._shards, presentation, fields, self.transform)
 
     def _is_channels_first(self, name: str, stored: Mapping[str, Field]) -> bool:

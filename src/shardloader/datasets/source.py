@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,6 +22,7 @@ from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Casts, FieldReader, Sample, delivered_type
 from shardloader.datasets.padding import Padding
 from shardloader.ring.allocator import Allocator, aligned
+from shardloader.sampling.order import permute
 from shardloader.schema import Array, Field
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.samples import ALL
@@ -68,6 +69,11 @@ class Presentation:
     padding: Padding
     as_tuple: bool
 
+    def of(self, fields: Mapping[str, Field]) -> Presentation:
+        """For samples that have been cut down to `fields`, where fewer shapes may vary."""
+        varying = frozenset(name for name in self.padding.varying if fields[name].varies)
+        return replace(self, padding=replace(self.padding, varying=varying))
+
     def arrange(self, sample: Mapping[str, Any]) -> Any:
         return tuple(sample[name] for name in self.names) if self.as_tuple else sample
 
@@ -80,6 +86,8 @@ class Source(ABC):
 
     kind = "shards"  # What a saved state calls it.
     is_random = False
+    is_augmented = False
+    does_real_work = False  # Whether a cut costs far more than a copy, so that workers pay.
     pads_samples = False  # Whether even a single sample may hold padding, as a patch does.
 
     def __init__(
@@ -104,6 +112,10 @@ class Source(ABC):
     @abstractmethod
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         """Locate the samples, and settle what to take from each."""
+
+    def shuffled(self, positions: Array, key: int) -> Array:
+        """The indices at `positions` of a random order of all the samples."""
+        return permute(positions, len(self), key)
 
     @property
     def runs_user_code(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardloader.datasets.source import Shards
+from shardloader.mask_names import is_mask
 from shardloader.schema import Array, Field, public
 from shardloader.shards.samples import Samples, Shape
 
@@ -47,6 +48,13 @@ def spatial_fields(shards: Shards, rank: int) -> frozenset[str]:
     grids = extents[main_field(shards)]
     alike = {name for name in arrays if 2 * sum(map(operator.eq, extents[name], grids)) >= count}
     return frozenset(known | alike)
+
+
+def is_image(name: str, field: Field) -> bool:
+    """Whether a field on the grid holds intensities. Where no role is recorded, the name tells."""
+    if field.role in ("image", "mask"):
+        return field.role == "image" and field.dtype != "bool"
+    return field.dtype != "bool" and not is_mask(name)
 
 
 def extents_of(samples: Samples, names: frozenset[str], rank: int) -> Array:

@@ -92,6 +92,7 @@ class SubsetSource(Source):
     def __init__(self, whole: Source, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
         self.is_random, self._whole = whole.is_random, whole
+        self.is_augmented, self.does_real_work = whole.is_augmented, whole.does_real_work
         # Copies, to notice a list that is shuffled in place.
         self._index_lists = [
             indices.copy() if type(indices) is list else np.asarray(indices).copy()

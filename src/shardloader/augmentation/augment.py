@@ -1,0 +1,166 @@
+"""What to change at random, by how much and how often."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from shardloader.augmentation.batches import augment_batch
+from shardloader.augmentation.steps import AugmentSteps, checked_steps
+
+Range: TypeAlias = float | Sequence[float] | None
+Chances: TypeAlias = float | Mapping[str, float]
+
+
+class Augment:
+    """An immutable description of random changes to 2D or 3D samples.
+
+    Pass it as `augment=` to ShardDataset, RandomPatches or Slices, and samples are changed as they
+    are read. Or pass it as a loader's `device_transform`, and batches are changed on the device.
+
+    The spatial steps move images and masks together. The others change images only, and run in the
+    order in which they are listed here. A range is a pair `(low, high)`, or one number.
+
+    Args:
+        rotate: The largest angle in degrees, or one for each of three axes. Volumes turn in
+            millimetre space.
+        scale: A range of zooms, where more than 1 enlarges. 0.1 means (0.9, 1.1).
+        elastic: A range for the largest shift of a smooth deformation, in millimetres, or in
+            voxels where there is no affine. 5 means (0, 5).
+        resized_crop: The size to which a random part of the sample is resized, as one int or one
+            for each spatial axis.
+        flip: The spatial axes to mirror, each half of the time. True means all of them.
+        bias_field: A range for the strength of a smooth shading, as the largest logarithm of its
+            factor. 0.3 means (0, 0.3).
+        noise: A range for the standard deviation of Gaussian noise, in the image's units. For
+            uint8 pictures it is a share of 255. 0.05 means (0, 0.05).
+        blur: A range for the sigma of a Gaussian blur, in voxels. 1 means (0, 1).
+        brightness: A range of factors for the values. 0.25 means (0.75, 1.25).
+        contrast: A range of factors for the distance from the mean. 0.25 means (0.75, 1.25).
+        low_resolution: A range for the share of voxels kept along each axis. 0.5 means (0.5, 1).
+        inverted_gamma: Like `gamma`, on the negated image.
+        gamma: A range of exponents. The mean and deviation are kept. 0.3 means (0.7, 1.3).
+        p: The chance of each step, as one number or by name. Steps that are not named get 1.
+        p_channel: Once an intensity step is chosen, its chance for each channel, given like `p`.
+        keep_thick_slices: Turn, zoom, deform and coarsen only within the slice plane, in volumes
+            whose slices are over three times as thick as their finest spacing.
+    """
+
+    __slots__ = ("_steps",)
+
+    def __init__(
+        self,
+        *,
+        rotate: float | Sequence[float] | None = None,
+        scale: Range = None,
+        elastic: Range = None,
+        resized_crop: int | Sequence[int] | None = None,
+        flip: bool | int | Sequence[int] | None = None,
+        bias_field: Range = None,
+        noise: Range = None,
+        blur: Range = None,
+        brightness: Range = None,
+        contrast: Range = None,
+        low_resolution: Range = None,
+        inverted_gamma: Range = None,
+        gamma: Range = None,
+        p: Chances = 1.0,
+        p_channel: Chances = 1.0,
+        keep_thick_slices: bool = False,
+        **unknown: object,
+    ) -> None:
+        steps = {
+            "rotate": rotate,
+            "scale": scale,
+            "elastic": elastic,
+            "resized_crop": resized_crop,
+            "flip": flip,
+            "bias_field": bias_field,
+            "noise": noise,
+            "blur": blur,
+            "brightness": brightness,
+            "contrast": contrast,
+            "low_resolution": low_resolution,
+            "inverted_gamma": inverted_gamma,
+            "gamma": gamma,
+        }
+        self._steps = checked_steps(steps | unknown, p, p_channel, keep_thick_slices)
+
+    @classmethod
+    def nnunet(cls, **changes: Any) -> Augment:
+        """The default steps, ranges and chances of nnU-Net 2.8.
+
+        Args:
+            **changes: Keywords of Augment that replace nnU-Net's, such as `flip=None`. A dict
+                given as `p` or `p_channel` replaces only the chances that it names.
+        """
+        steps: dict[str, Any] = {
+            "rotate": 30,
+            "scale": (1 / 1.4, 1 / 0.7),  # nnU-Net's 0.7 to 1.4 scales the field of view.
+            "flip": True,
+            "noise": (0, 0.1),  # nnU-Net calls this a variance, but uses it as the deviation.
+            "blur": (0.5, 1),
+            "brightness": (0.75, 1.25),
+            "contrast": (0.75, 1.25),
+            "low_resolution": (0.5, 1),
+            "inverted_gamma": (0.7, 1.5),
+            "gamma": (0.7, 1.5),
+            "keep_thick_slices": True,
+            **changes,
+        }
+        for keyword, usual in _NNUNET_CHANCES.items():
+            given = changes.get(keyword, {})
+            if isinstance(given, Mapping):
+                kept = {name: chance for name, chance in usual.items() if steps[name] is not None}
+                steps[keyword] = {**kept, **given}
+        return cls(**steps)
+
+    @property
+    def steps(self) -> AugmentSteps:
+        """The checked steps, each with its range and chances."""
+        return self._steps
+
+    def __call__(self, batch: Any, pad: float | Mapping[str, float] = 0) -> Any:
+        """Augment a batch on its own device, with new draws from torch's CPU generator.
+
+        Args:
+            batch: A dict, a tuple that starts with the images, or the images alone. Images have
+                the shape (N, C, H, W) or (N, C, D, H, W). The batch itself is not changed.
+            pad: The value outside the images, for all fields or by name.
+
+        Returns:
+            A batch of the same form.
+        """
+        return augment_batch(self._steps, batch, pad)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Augment) and self._steps == other.steps
+
+    def __hash__(self) -> int:
+        return hash(self._steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._steps.keywords()
+
+    def __setstate__(self, keywords: dict[str, Any]) -> None:
+        Augment.__init__(self, **keywords)
+
+    def __repr__(self) -> str:
+        keywords = (f"{name}={value!r}" for name, value in self._steps.keywords().items())
+        return f"Augment({', '.join(keywords)})"
+
+
+_NNUNET_CHANCES = {
+    "p": {
+        "rotate": 0.2,
+        "scale": 0.2,
+        "noise": 0.1,
+        "blur": 0.2,
+        "brightness": 0.15,
+        "contrast": 0.15,
+        "low_resolution": 0.25,
+        "inverted_gamma": 0.1,
+        "gamma": 0.3,
+    },
+    "p_channel": {"blur": 0.5, "low_resolution": 0.5},
+}

@@ -1,0 +1,189 @@
+"""`augment=`: a cut that changes what another cut would take, in the same single copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardloader.augmentation.augment import Augment
+from shardloader.augmentation.draws import fresh_draws
+from shardloader.augmentation.reading import StoredArray, Treatment, Variation, back_end
+from shardloader.datasets import spatial
+from shardloader.datasets.cuts import Cut
+from shardloader.datasets.source import Presentation, Shards, Source, Transform
+from shardloader.schema import Array, Field
+from shardloader.shards.samples import Samples, Shape
+
+_DELIVERED_TYPES = {"image": "float32", "complex": "complex64"}
+_MOST_CHANNELS = 4  # Of a picture in a bare array, which does not say what its axes are.
+
+
+class Augmenter:
+    """An Augment, fitted to the fields of one source. Making it compiles what it needs.
+
+    Args:
+        augment: What to do.
+        fields: What comes out of a plain cut.
+        on_grid: The fields that share the last `rank` axes, and so are augmented.
+        rank: The number of spatial axes.
+        alike: How many channels in a row are one image, as a slice and its neighbours are.
+    """
+
+    def __init__(
+        self,
+        augment: Augment,
+        fields: Mapping[str, Field],
+        on_grid: frozenset[str],
+        rank: int,
+        alike: int = 1,
+    ) -> None:
+        if not isinstance(augment, Augment):
+            raise TypeError(
+                f"augment is {augment!r}. Give an Augment, such as Augment.nnunet(), and pass "
+                "functions of your own as transform=."
+            )
+        self.steps, self.on_grid, self.rank, self.alike = augment.steps, on_grid, rank, alike
+        names = [name for name in fields if name in on_grid]
+        if not names:
+            raise ValueError(f"augment= needs an image or a mask, but fields is {list(fields)}.")
+        self.steps.check_rank(rank, f"field {names[0]!r}, {fields[names[0]]},")
+        self.treatments = {name: self._treatment(name, fields[name]) for name in names}
+        self.fields = {**fields, **{name: self._output(name, fields[name]) for name in names}}
+        masks = {name for name in names if self.treatments[name] == "mask"}
+        images = set(names) - masks
+        back_end().prepare(
+            self.steps, [fields[n].dtype for n in images], [fields[n].dtype for n in masks]
+        )
+
+    def cut(
+        self,
+        plain: Cut,
+        draws: Array | None,
+        affines: Array | None,
+        anchors: Mapping[int, Sequence[int]] | None = None,
+    ) -> Cut:
+        """`affines` are those of the whole samples. `anchors` holds voxels to keep in, by row."""
+        name, rank = next(iter(self.treatments)), self.rank
+        draws = fresh_draws(len(plain)) if draws is None else draws
+        variations = [
+            Variation(
+                self.steps,
+                draw,
+                plain.box(name, row)[-rank:],
+                shape[-rank:],
+                None if affines is None else affines[row],
+                (anchors or {}).get(row),
+            )
+            for row, (shape, draw) in enumerate(
+                zip(plain.shapes(name), draws.tolist(), strict=True)
+            )
+        ]
+        cut = _AugmentedCut(plain, self, variations)
+        if affines is not None and "affine" in self.fields:
+            pairs = zip(variations, affines, strict=True)
+            cut.computed["affine"] = np.array([one.map.moved(affine) for one, affine in pairs])
+        return cut
+
+    def widens(self, name: str) -> bool:
+        """Whether a field comes as floats, whatever its own type."""
+        return self.treatments.get(name) in _DELIVERED_TYPES
+
+    def _treatment(self, name: str, field: Field) -> Treatment:
+        if not spatial.is_image(name, field):
+            return "mask"
+        if field.dtype.startswith("complex"):
+            self.steps.check_complex(name)
+            return "complex"
+        return "picture" if field.dtype == "uint8" and self.rank == 2 else "image"
+
+    def _output(self, name: str, field: Field) -> Field:
+        field = replace(field, dtype=_DELIVERED_TYPES.get(self.treatments[name], field.dtype))
+        if not self.steps.has("resized_crop"):
+            return field
+        size = self.steps.output_size(field.max_shape[-self.rank :])
+        shape, most = field.shape[: -self.rank], field.max_shape[: -self.rank]
+        return replace(field, shape=shape + size, max_shape=most + size)
+
+
+class AugmentedSamples(Source):
+    """Each stored sample, whole and augmented."""
+
+    is_random = is_augmented = does_real_work = pads_samples = True
+
+    def __init__(
+        self,
+        shards: Shards,
+        presentation: Presentation,
+        fields: Mapping[str, Field],
+        transform: Transform | None,
+        augment: Augment,
+    ) -> None:
+        rank = _whole_sample_rank(shards)
+        self._augmenter = Augmenter(augment, fields, spatial.spatial_fields(shards, rank), rank)
+        fields = self._augmenter.fields
+        super().__init__(shards, presentation.of(fields), fields, transform)
+
+    def __len__(self) -> int:
+        return len(self.shards.reader)
+
+    def rows(self, indices: Array) -> Array:
+        return indices
+
+    def cut(self, indices: Array, draws: Array | None) -> Cut:
+        samples, augmenter = self.shards.reader.select(indices), self._augmenter
+        spatial.extents_of(samples, augmenter.on_grid, augmenter.rank)  # Refuses differing grids.
+        affines = affines_of(samples, self.shards.reader.fields)
+        return augmenter.cut(Cut(samples, self.presentation.padding), draws, affines)
+
+
+class _AugmentedCut(Cut):
+    def __init__(self, plain: Cut, augmenter: Augmenter, variations: Sequence[Variation]) -> None:
+        super().__init__(plain.samples, plain.padding)
+        self.reshaped, self.computed = augmenter.on_grid, dict(plain.computed)
+        self._augmenter, self._variations = augmenter, variations
+
+    def shapes(self, name: str) -> list[Shape]:
+        if name not in self.reshaped:
+            return super().shapes(name)
+        pairs = zip(self.stored_shapes(name), self._variations, strict=True)
+        return [shape[: -self._augmenter.rank] + one.map.size for shape, one in pairs]
+
+    def copy(self, name: str, rows: range, out: Array) -> None:
+        if name not in self.reshaped:
+            super().copy(name, rows, out)
+            return
+        treatment, alike = self._augmenter.treatments[name], self._augmenter.alike
+        stored_shapes, shapes = self.stored_shapes(name), self.shapes(name)
+        arrays = {
+            row: StoredArray(self.samples, name, row, stored_shapes[row], treatment, alike)
+            for row in rows
+        }
+        boxes = {row: self._variations[row].box(array) for row, array in arrays.items()}
+        self.samples.expect(name, boxes)
+        fill = self.padding.value(name, out.dtype)
+        for place, row in enumerate(rows):
+            corner = self.padding.fill_beyond(name, out[place], shapes[row])
+            self._variations[row].write(arrays[row], boxes[row], fill, corner)
+
+
+def affines_of(samples: Samples, fields: Mapping[str, Field]) -> Array | None:
+    has_affine = "affine" in fields and fields["affine"].shape == (4, 4)
+    return samples.gather("affine") if has_affine else None
+
+
+def _whole_sample_rank(shards: Shards) -> int:
+    """The number of spatial axes. Of a bare array's three axes, a short first one is channels."""
+    name = spatial.main_field(shards)
+    field = shards.reader.fields[name]
+    if shards.has_channel_axis or len(field.shape) != 3:
+        return spatial.spatial_ranks(shards)[0]
+    if field.max_shape[0] <= _MOST_CHANNELS:
+        return 2
+    if field.dtype == "uint8" and field.shape[2] in (3, 4):
+        raise ValueError(
+            f"Field {name!r} is {field}, which looks like a picture with its channels last, but "
+            "Augment needs them first. Convert with a transform that moves them there."
+        )
+    return 3

@@ -1,0 +1,152 @@
+"""Slices of located volumes, seen as 2D `Samples`, so that they are cut like stored ones."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from shardloader.schema import Array
+from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
+
+_THICKEST_SLAB = 32
+_TURNED_AT_ONCE_BYTES = 1 << 16
+
+
+class _Slab(NamedTuple):
+    """Slices of one volume that are read together. `row` is that of the first to be wanted."""
+
+    row: int
+    first: int
+    last: int
+
+
+class SlicedSamples:
+    """Row n is slice `numbers[n]` of row n of `volumes`, with `contexts[name]` on each side.
+
+    Fields that `contexts` does not name come whole. Successive rows with the same `volume_ids`
+    and nearby slices share one read.
+    """
+
+    def __init__(
+        self,
+        volumes: Samples,
+        volume_ids: Array,
+        numbers: Array,
+        axis: int,
+        contexts: Mapping[str, int],
+    ) -> None:
+        self._volumes, self._axis, self._contexts = volumes, axis - 3, contexts
+        self._numbers: list[int] = numbers.tolist()
+        self._slabs = _slabs(volume_ids.tolist(), self._numbers)
+        self._volume_shapes = {name: volumes.shapes(name) for name in contexts}
+        self._held: tuple[str, _Slab, Array] | None = None
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def shapes(self, name: str) -> list[Shape]:
+        if name not in self._contexts:
+            return self._volumes.shapes(name)
+        shapes, context = self._volume_shapes[name], self._contexts[name]
+        sliced = {shape: slice_shape(shape, self._axis, context) for shape in set(shapes)}
+        return [sliced[shape] for shape in shapes]
+
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        if name in self._contexts:
+            slabs = {self._slabs[row] for row in boxes}
+            boxes = {slab.row: self._box(name, slab) for slab in sorted(slabs)}
+        self._volumes.expect(name, boxes)
+
+    def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
+        if name in self._contexts:
+            copy_array(out, self.read_box(name, row, box))
+        else:
+            self._volumes.copy_box(name, row, box, out)
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        if name not in self._contexts:
+            return self._volumes.read_box(name, row, box)
+        slab, context = self._slabs[row], self._contexts[name]
+        slices = self._read(name, slab)
+        middle = self._numbers[row] - max(slab.first - context, 0)
+        if not context:
+            return slices[..., middle, :, :][box]
+        around = slices.take(range(middle - context, middle + context + 1), -3, mode="clip")
+        return around.reshape(slice_shape(slices.shape, -3, context))[box]
+
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        return self.read_box(name, row, box)
+
+    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
+        if name not in self._contexts:
+            return self._volumes.gather(name, span, out)
+        rows, shapes = range(len(self))[span], self.shapes(name)
+        boxes = {row: whole(shapes[row]) for row in rows}
+        self.expect(name, boxes)
+        if out is None:
+            dtype = self.read_box(name, rows[0], boxes[rows[0]]).dtype
+            out = np.empty((len(rows), *shapes[rows[0]]), dtype)
+        for target, (row, box) in zip(out, boxes.items(), strict=True):
+            self.copy_box(name, row, box, target)
+        return out
+
+    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
+        return self._volumes.texts(name, span)
+
+    def _box(self, name: str, slab: _Slab) -> Box:
+        shape, context = self._volume_shapes[name][slab.row], self._contexts[name]
+        box = list(whole(shape))
+        stop = min(slab.last + context + 1, shape[self._axis])
+        box[self._axis] = slice(max(slab.first - context, 0), stop)
+        return tuple(box)
+
+    def _read(self, name: str, slab: _Slab) -> Array:
+        """As (..., slice, H, W)."""
+        if self._held is None or self._held[:2] != (name, slab):
+            self._held = None  # Lets the heap use its memory again.
+            values = self._volumes.read_box(name, slab.row, self._box(name, slab))
+            if self._axis == -1:
+                values = _last_axis_first(values)
+            self._held = name, slab, values.swapaxes(-3, -2) if self._axis == -2 else values
+        return self._held[2]
+
+
+def slice_shape(shape: Shape, axis: int, context: int) -> Shape:
+    """`axis` counts from the end. Each channel is followed by its own neighbours."""
+    channels, plane = shape[:-3], list(shape[-3:])
+    del plane[axis]
+    if context:
+        channels = (*channels[:-1], (channels or (1,))[-1] * (2 * context + 1))
+    return (*channels, *plane)
+
+
+def _slabs(volume_ids: list[int], numbers: list[int]) -> list[_Slab]:
+    """The slab of each row."""
+    slabs: list[_Slab] = []
+    row = 0
+    while row < len(numbers):
+        first = last = numbers[row]
+        end = row + 1
+        while end < len(numbers) and volume_ids[end] == volume_ids[row]:
+            if max(last, numbers[end]) - min(first, numbers[end]) >= _THICKEST_SLAB:
+                break
+            first, last, end = min(first, numbers[end]), max(last, numbers[end]), end + 1
+        slabs += [_Slab(row, first, last)] * (end - row)
+        row = end
+    return slabs
+
+
+def _last_axis_first(values: Array) -> Array:
+    """From (..., H, W, slices) to (..., slices, H, W), fetching each cache line only once."""
+    *channels, height, width, count = values.shape
+    if count == 1 or values.strides[-1] != values.itemsize:
+        return np.moveaxis(values, -1, -3)
+    turned = np.empty((*channels, count, height, width), values.dtype)
+    as_one_item = values.view(f"V{count * values.itemsize}")
+    step = max(_TURNED_AT_ONCE_BYTES // max(width * as_one_item.itemsize, 1), 1)
+    for channel in np.ndindex(*channels):
+        source, target = as_one_item[channel], turned[channel]
+        for first in range(0, height, step):
+            packed = source[first : first + step].copy().view(values.dtype)
+            target[:, first : first + step] = packed.transpose(2, 0, 1)
+    return turned

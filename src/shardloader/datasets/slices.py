@@ -1,0 +1,168 @@
+"""Slices: every 2D slice of a dataset's volumes."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardloader.augmentation.augment import Augment
+from shardloader.datasets import spatial
+from shardloader.datasets.augmented import Augmenter, affines_of
+from shardloader.datasets.cuts import Cut
+from shardloader.datasets.patches import VolumeView
+from shardloader.datasets.sliced_samples import SlicedSamples, slice_shape
+from shardloader.datasets.source import Source, Transform
+from shardloader.sampling.groups import GroupedOrder
+from shardloader.schema import Array, Field
+
+_PER_READ_ON_LAST_AXIS = 8
+_MOST_PER_READ = 32
+_MOST_CONTEXT = 64
+# A shuffled pass works through this much at a time, so that a page cache can hold it.
+_MIXED_AT_ONCE_BYTES = 2 << 30
+_FEWEST_MIXED = 8
+
+
+class Slices(VolumeView):
+    """Every 2D slice of each volume of a ShardDataset, volume after volume.
+
+    A sample keeps its volume's `key`, and gains `slice`, its number along the axis.
+
+    Args:
+        dataset: A ShardDataset of 3D volumes, or a Subset of one.
+        axis: The spatial axis to cut across: 0, 1 or 2. After conversion to RAS, 2 is axial.
+        context: This many neighbours on each side become further channels of each image. Past the
+            volume's ends, the last slice is repeated. Masks are those of the middle slice.
+        per_read: How many neighbouring slices a shuffled ShardLoader keeps together, up to 32.
+            Default: 8 for axis 2, where one slice costs as much to fetch as several, and else 1.
+        augment: Random changes to each slice, made before `transform`.
+        transform: Runs on each slice.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        axis: int = 2,
+        context: int = 0,
+        *,
+        per_read: int | None = None,
+        augment: Augment | None = None,
+        transform: Transform | None = None,
+    ) -> None:
+        super().__init__(dataset, transform)
+        self.axis, self.context, self.per_read, self.augment = axis, context, per_read, augment
+        self.snapshot()  # Refuses wrong arguments now.
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._volumes(), self.axis, self.context, self.per_read, self.augment, self.transform
+
+    def _freeze(self) -> Source:
+        volumes = self._volumes()
+        if 3 not in spatial.spatial_ranks(volumes.shards):
+            name = spatial.main_field(volumes.shards)
+            raise ValueError(
+                f"Slices are cut from 3D volumes, but field {name!r} is "
+                f"{volumes.shards.reader.fields[name]}. Use the ShardDataset as it is."
+            )
+        if volumes.transform is not None:
+            raise ValueError(
+                "The ShardDataset has a transform, which would run on the whole volume for every "
+                "slice. Give it to Slices, or to shardloader.convert."
+            )
+        axis = _whole_number("axis", self.axis, 0, 2)
+        context = _whole_number("context", self.context, 0, _MOST_CONTEXT)
+        per_read = _PER_READ_ON_LAST_AXIS if axis == 2 else 1
+        if self.per_read is not None:
+            per_read = _whole_number("per_read", self.per_read, 1, _MOST_PER_READ)
+        return SliceSource(volumes, axis, context, per_read, self.augment, self.transform)
+
+
+class SliceSource(Source):
+    kind = "slices of shards"
+
+    def __init__(
+        self,
+        volumes: Source,
+        axis: int,
+        context: int,
+        per_read: int,
+        augment: Augment | None,
+        transform: Transform | None,
+    ) -> None:
+        self.volumes, self.axis, self._context, self._per_read = volumes, axis, context, per_read
+        shards, stored = volumes.shards, volumes.shards.reader.fields
+        self._on_grid = spatial.spatial_fields(shards, 3)
+        self._contexts = {n: context * spatial.is_image(n, stored[n]) for n in self._on_grid}
+        rows = volumes.rows(np.arange(len(volumes)))
+        self.extents = spatial.extents_of_rows(shards, rows, self._on_grid, 3)
+        self._firsts = np.concatenate([[0], np.cumsum(self.extents[:, axis])])
+        if "slice" in volumes.fields:
+            raise ValueError("Slices adds the key 'slice', so leave that field out of fields=.")
+        fields = {name: self._sliced(name, field) for name, field in volumes.fields.items()}
+        fields["slice"] = Field("int64")
+        self._augmenter = None
+        if augment is not None:
+            self._augmenter = Augmenter(augment, fields, self._on_grid, 2, alike=2 * context + 1)
+            fields = self._augmenter.fields
+            self.is_random = self.is_augmented = self.pads_samples = True
+        self.does_real_work = augment is not None or axis == 2
+        volume_bytes = max(sum(stored[name].max_nbytes for name in self._on_grid), 1)
+        at_once = max(_MIXED_AT_ONCE_BYTES // volume_bytes, _FEWEST_MIXED)
+        self._order = GroupedOrder(self.extents[:, axis], per_read, at_once)
+        super().__init__(shards, volumes.presentation.of(fields), fields, transform)
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def rows(self, indices: Array) -> Array:
+        return self.volumes.rows(self._volume_indices(indices))
+
+    def shuffled(self, positions: Array, key: int) -> Array:
+        if self._per_read == 1:
+            return super().shuffled(positions, key)
+        return self._order.indices(positions, key)
+
+    def cut(self, indices: Array, draws: Array | None) -> Cut:
+        volumes = self._volume_indices(indices)
+        numbers = indices - self._firsts[volumes]
+        located = self.shards.reader.select(self.volumes.rows(volumes))
+        spatial.extents_of(located, self._on_grid, 3)  # Refuses fields on different grids.
+        samples = SlicedSamples(located, volumes, numbers, self.axis, self._contexts)
+        cut = Cut(samples, self.presentation.padding)
+        cut.computed["slice"] = numbers
+        affines = affines_of(located, self.shards.reader.fields)
+        if affines is not None:
+            affines = affines[..., [*(a for a in range(3) if a != self.axis), self.axis, 3]]
+            affines[..., 3] += affines[..., 2] * numbers[:, np.newaxis]
+            cut.computed["affine"] = affines
+        return self._augmenter.cut(cut, draws, affines) if self._augmenter else cut
+
+    @property
+    def options(self) -> str:
+        return f"axis {self.axis}, context {self._context}, per_read {self._per_read}"
+
+    def _volume_indices(self, indices: Array) -> Array:
+        return np.asarray(self._firsts.searchsorted(indices, "right") - 1)
+
+    def _sliced(self, name: str, field: Field) -> Field:
+        if name not in self._on_grid:
+            return field
+        context = self._contexts[name]
+        most = slice_shape(field.max_shape, self.axis - 3, context)
+        fixed = slice_shape(tuple(size or 0 for size in field.shape), self.axis - 3, context)
+        return replace(field, shape=tuple(size or None for size in fixed), max_shape=most)
+
+    def _fingerprint(self) -> bytes:
+        return self.shards.fingerprint + self.volumes.subset_bytes
+
+
+def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
+    message = f"{name} is {value!r}. Give a whole number from {lowest} to {highest}."
+    if not hasattr(value, "__index__"):
+        raise TypeError(message)
+    if not lowest <= value <= highest:
+        raise ValueError(message)
+    return operator.index(value)
