@@ -151,6 +151,6 @@ def beside(header: Path, name: str) -> Path:
             "Put the data beside the header and refer to it by its plain name",
         )
     path = header.parent / relative
-    if not path.is_file():
+    if not os.path.isfile(path):  # Path.is_file raises if the name is too long.
         raise Refusal(f"keeps its data in {name!r}, which is missing", "Copy that file beside it")
     return path

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from shardloader.sources.formats.contents import beside
 from shardloader.sources.formats.item import Refusal
 
 _LONGEST_LINE = 1 << 16
-_NUMBERED = re.compile(r"(.*%\d{0,2}d.*?)\s+(\d+)\s+(\d+)\s+(\d+)(?:\s+\d+)?")
+_NUMBERED_NAME = re.compile(r"[^%]*%\d{0,2}d[^%]*")
 
 
 def nrrd_data(header: Path) -> list[Path]:
@@ -46,15 +47,28 @@ def metaimage_fields(header: Path) -> tuple[dict[str, str], int]:
 
 
 def _named(header: Path, value: bytes, following_lines: bytes) -> list[Path]:
+    paths: dict[Path, None] = {}
+    for name in _names(_text(value), following_lines):
+        path = beside(header, name)
+        if path == header or path in paths:
+            raise Refusal(f"has a damaged header, which uses {name!r} twice")
+        paths[path] = None
+    if not paths:
+        raise Refusal("has a damaged header, whose list of data files is empty")
+    return list(paths)
+
+
+def _names(value: str, following_lines: bytes) -> Iterable[str]:
     """Both formats name one file, a LIST of files, or a printf pattern with a range."""
-    name = _text(value)
-    if re.fullmatch(r"LIST(\s+\dD?)?", name):
-        lines = filter(bytes.strip, following_lines.splitlines())
-        return [beside(header, _text(line)) for line in lines]
-    if match := _NUMBERED.fullmatch(name):
-        first, last, step = map(int, match.groups()[1:])
-        return [beside(header, match[1] % number) for number in range(first, last + 1, step)]
-    return [beside(header, name)]
+    if re.fullmatch(r"LIST(\s+\dD?)?", value):
+        return map(_text, filter(bytes.strip, following_lines.splitlines()))
+    for count in (4, 3):  # First, last and step. NRRD may add the rank of each file.
+        pattern, *numbers = value.rsplit(maxsplit=count) or [""]
+        digits = [number for number in numbers if re.fullmatch(r"[0-9]{1,18}", number)]
+        if len(digits) == count and _NUMBERED_NAME.fullmatch(pattern):
+            first, last, step = map(int, digits[:3])
+            return (pattern % number for number in range(first, last + 1, step)) if step else ()
+    return [value]
 
 
 def _text(raw: bytes) -> str:

@@ -45,7 +45,8 @@ def find_items(root: Path, files: Sequence[Path]) -> Found:
             parts = (path, *_detached_data(path, format_name))
             found.items.append(Item(format_name, name_under(root, path, extension), path, parts))
     companions = {part for item in found.items for part in item.files[1:]}
-    found.items = [item for item in found.items if item.path not in companions]
+    # A header stays even if another one names it as its data, or the two could hide each other.
+    found.items = [item for item in found.items if item.path not in companions or item.files[1:]]
     _add_series(found, root, [path for path in dicom if path not in companions])
     slice_suffixes = {_plain_suffix(path) for path in dicom}
     for path in unknown:

@@ -6,6 +6,8 @@ Read directly, because ITK's reader reports damaged compressed data only on stde
 from __future__ import annotations
 
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,11 +25,13 @@ _TYPES = {
     "FLOAT": "f4",
     "DOUBLE": "f8",
 }
+_MOST_AXES = 10  # As in ITK.
 
 
 @dataclass(frozen=True)
 class _Layout:
     fields: dict[str, str]
+    rank: int
     sizes: tuple[int, ...]  # With at least three axes.
     channels: int
     dtype: np.dtype[Any]
@@ -39,7 +43,7 @@ class _Layout:
 def read_header(item: Item) -> Header:
     layout = _parse(item)
     shape = (*layout.sizes, layout.channels)
-    return volumes.volume_header(shape, layout.dtype, *_affine(layout.fields))
+    return volumes.volume_header(shape, layout.dtype, *_affine(layout.fields, layout.rank))
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
@@ -60,22 +64,26 @@ def _parse(item: Item) -> _Layout:
     fields, header_end = detached.metaimage_fields(item.path)
     if not _flag(fields, "BinaryData", default=True):
         raise Refusal("stores its voxels as text", "Save it as binary MetaImage")
-    rank = int(fields["NDims"])
-    sizes = tuple(map(int, fields["DimSize"].split()[:rank]))
-    if len(sizes) != rank:
-        raise Refusal(f"has a damaged header, with {len(sizes)} sizes for {rank} axes")
+    (rank,) = _integers(fields, "NDims", 1)
+    if not 1 <= rank <= _MOST_AXES:
+        raise _bad_entry(fields, "NDims", f"1 to {_MOST_AXES}")
+    sizes = _integers(fields, "DimSize", rank)
     volumes.volume_shape(sizes)
     big = _flag(fields, "BinaryDataByteOrderMSB", _flag(fields, "ElementByteOrderMSB"))
-    code = _TYPES[fields["ElementType"].removeprefix("MET_").removesuffix("_ARRAY")]
+    code = _TYPES.get(fields.get("ElementType", "").removeprefix("MET_").removesuffix("_ARRAY"))
+    if code is None:
+        raise _bad_entry(fields, "ElementType", "a number type such as MET_SHORT")
     dtype = np.dtype((">" if big else "<") + code)
-    channels = int(fields.get("ElementNumberOfChannels", 1))
+    (channels,) = _integers(fields, "ElementNumberOfChannels", 1, default="1")
+    if channels < 1:
+        raise _bad_entry(fields, "ElementNumberOfChannels", "1 or more")
     compressed = _flag(fields, "CompressedData")
 
     paths = detached.metaimage_data(item.path)
     nbytes, uneven = divmod(math.prod(sizes) * channels * dtype.itemsize, len(paths) or 1)
     if uneven or (len(paths) > 1 and math.prod(sizes[2:]) % len(paths)):
         raise Refusal(f"lists {len(paths)} data files, which do not match its size {sizes}")
-    skip = int(fields.get("HeaderSize", 0))
+    (skip,) = _integers(fields, "HeaderSize", 1, default="0")
     parts = []
     for path in paths or [item.path]:
         size, where = path.stat().st_size, path.name if paths else "it"
@@ -84,14 +92,15 @@ def _parse(item: Item) -> _Layout:
             size - nbytes if skip < 0 and not compressed else skip, 0 if paths else header_end
         )
         if compressed:
-            contents.check_holds(int(fields.get("CompressedDataSize", 0)), size - offset, where)
+            (packed_nbytes,) = _integers(fields, "CompressedDataSize", 1, default="0")
+            contents.check_holds(packed_nbytes, size - offset, where)
         ratio = contents.BEST_DEFLATE_RATIO if compressed else 1
         contents.check_holds(nbytes, (size - offset) * ratio, where)
         if not compressed and size - offset >= 2 * nbytes:
             raise Refusal(f"describes {nbytes:,} bytes of voxels, but {where} holds {size:,}")
         parts.append((path, offset))
     return _Layout(
-        fields, (*sizes, 1, 1)[: max(rank, 3)], channels, dtype, compressed, parts, nbytes
+        fields, rank, (*sizes, 1, 1)[: max(rank, 3)], channels, dtype, compressed, parts, nbytes
     )
 
 
@@ -99,20 +108,36 @@ def _flag(fields: dict[str, str], name: str, default: bool = False) -> bool:
     return fields[name][:1] in "Tt1" if fields.get(name) else default
 
 
-def _numbers(fields: dict[str, str], *synonyms: str) -> Array | None:
-    text = next((fields[name] for name in synonyms if fields.get(name)), None)
-    return np.array(text.split(), float) if text else None
+def _integers(fields: dict[str, str], name: str, count: int, default: str = "") -> tuple[int, ...]:
+    words = fields.get(name, default).split()[:count]
+    if len(words) < count or not all(re.fullmatch(r"[-+]?[0-9]{1,18}", word) for word in words):
+        raise _bad_entry(fields, name, "a whole number" if count == 1 else f"{count} whole numbers")
+    return tuple(map(int, words))
 
 
-def _affine(fields: dict[str, str]) -> tuple[Array, list[str]]:
-    rank = int(fields["NDims"])
-    spacing = _numbers(fields, "ElementSpacing", "ElementSize")
-    origin = _numbers(fields, "Offset", "Position", "Origin")
-    matrix = _numbers(fields, "TransformMatrix", "Rotation", "Orientation")
-    axes = np.eye(rank) if matrix is None else matrix.reshape(rank, rank)
+def _numbers(fields: dict[str, str], shape: tuple[int, ...], *synonyms: str) -> Array | None:
+    """From whichever entry is there. A vector may be longer than needed."""
+    for name in filter(fields.get, synonyms):
+        words = fields[name].split()
+        with suppress(ValueError):
+            return np.array(words[: shape[0]] if len(shape) == 1 else words, float).reshape(shape)
+        raise _bad_entry(fields, name, f"{math.prod(shape)} numbers")
+    return None
+
+
+def _bad_entry(fields: dict[str, str], name: str, wanted: str) -> Refusal:
+    found = repr(fields[name][:60]) if name in fields else "missing"
+    return Refusal(f"has a damaged header: {name} is {found}, but should be {wanted}")
+
+
+def _affine(fields: dict[str, str], rank: int) -> tuple[Array, list[str]]:
+    spacing = _numbers(fields, (rank,), "ElementSpacing", "ElementSize")
+    origin = _numbers(fields, (min(rank, 3),), "Offset", "Position", "Origin")
+    matrix = _numbers(fields, (rank, rank), "TransformMatrix", "Rotation", "Orientation")
+    axes = np.eye(rank) if matrix is None else matrix
     if spacing is not None:
-        axes = axes * spacing[:rank, None]
-    affine = volumes.affine_from_axes(axes, np.zeros(rank) if origin is None else origin[:rank])
+        axes = axes * spacing[:, None]
+    affine = volumes.affine_from_axes(axes, np.zeros(rank) if origin is None else origin)
     unplaced = matrix is None and origin is None
     warnings = ["has no position or orientation, so ITK's default (LPS) is assumed"] * unplaced
     return volumes.LPS_TO_RAS @ affine, warnings
