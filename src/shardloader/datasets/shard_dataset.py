@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
-import os
+import copy
+import operator
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Literal
 
+import pyarrow as pa
 import torch
 
 from shardloader.augmentation.augment import Augment
+from shardloader.datasets import filters
 from shardloader.datasets.augmented import AugmentedSamples
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
+from shardloader.datasets.opening import Location, Split, open_shards
 from shardloader.datasets.padding import Padding
-from shardloader.datasets.source import Presentation, Shards, Source, Transform
+from shardloader.datasets.source import Presentation, Source, Transform
 from shardloader.datasets.view import ShardView
-from shardloader.schema import Array, Field, public
-from shardloader.shards.manifest import Manifest, Shard
-from shardloader.shards.reader import ShardReader
+from shardloader.schema import Array, Field, is_internal, public
+from shardloader.shards.mixture import MixedReader
 
 
 class ShardDataset(ShardView):
     """The samples in a shard folder, as dicts of tensors and strings.
 
     Args:
-        path: The folder that `convert-dataset` wrote.
+        path: The folder that `convert-dataset` wrote, or a list of such folders. Several folders
+            follow one another, with their classes matched by name.
         fields: The keys to read, in order. Default: all.
         transform: Takes a sample and returns one. It may work in place.
         dtype: Casts by field, such as `{"image": torch.float32}`, applied after `transform`.
-        split: Which split to read, or "all" for the fields they share. Needed if there are several.
+        split: Which split to read, a list of splits, or "all". Needed if there are several. The
+            samples have the fields that the splits share.
         pad: Padding values by field (default 0), or False to make differing shapes an error.
         as_tuple: Give the values of `fields` as a tuple.
         augment: Random changes to each sample, made while it is read and before `transform`.
@@ -37,26 +43,21 @@ class ShardDataset(ShardView):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Location | Sequence[Location],
         *,
         fields: Sequence[str] | None = None,
         transform: Transform | None = None,
         dtype: Mapping[str, torch.dtype] | None = None,
-        split: str | None = None,
+        split: Split = None,
         pad: Mapping[str, float] | Literal[False] | None = None,
         as_tuple: bool = False,
         augment: Augment | None = None,
     ) -> None:
-        self.path = Path(path).absolute()
-        manifest = Manifest.load(self.path)
-        shards = _shards_of(manifest, split, self.path)
-        self._shards = Shards(
-            self.path,
-            ShardReader(self.path, manifest, shards),
-            fingerprint=" ".join(shard.checksum for shard in shards).encode(),
-            has_channel_axis=not manifest.source.get("bare_arrays"),
-        )
-        self.classes = manifest.classes
+        self._shards = open_shards(path, split)
+        paths = self._shards.paths
+        self.path = paths[0] if len(paths) == 1 else list(paths)
+        self.classes = list(self._shards.reader.classes)
+        self._explain_lost_fields([fields] if isinstance(fields, str) else fields)
         stored = public(self._shards.reader.fields)
         self.fields = tuple([fields] if isinstance(fields, str) else fields or stored)
         self.transform, self.split, self.as_tuple = transform, split, as_tuple
@@ -66,7 +67,58 @@ class ShardDataset(ShardView):
         self.snapshot()  # Refuses wrong options now.
 
     def __repr__(self) -> str:
-        return f"ShardDataset({str(self.path)!r}, {len(self)} samples, fields={self.fields})"
+        return f"ShardDataset({self._shards.path!r}, {len(self)} samples, fields={self.fields})"
+
+    @property
+    def table(self) -> pa.Table:
+        """A `pyarrow.Table` whose row i describes sample i.
+
+        It has `key`, `subject`, `split`, `fold`, `label` (the class's name, or the number) and the
+        kept columns, where they exist. With a list of folders it has `dataset` too.
+        """
+        return self._shards.table
+
+    def where(self, condition: Any = None, /, **values: Any) -> ShardDataset:
+        """The samples that meet all that is asked, in the same order and with the same options.
+
+        Args:
+            condition: A boolean array with an entry for each sample, or a pyarrow expression over
+                `table`, such as `pyarrow.compute.field("age") > 70`.
+            **values: For a column of `table`, a value or a list of values. None finds empty cells.
+        """
+        return self._subset(filters.matching(self.table, condition, values))
+
+    def fold(self, number: int) -> tuple[ShardDataset, ShardDataset]:
+        """For cross-validation: the samples of the other folds, and then those of this fold.
+
+        Args:
+            number: The fold to validate on, counted from 0. Conversion's `--folds` makes them.
+        """
+        training, validation = filters.fold_parts(self.table, operator.index(number))
+        return self._subset(training), self._subset(validation)
+
+    def _subset(self, chosen: Array) -> ShardDataset:
+        subset = copy.copy(self)
+        subset._shards = replace(self._shards, reader=self._shards.reader.subset(chosen))
+        subset.snapshot()  # Lets go of this dataset's.
+        return subset
+
+    def _explain_lost_fields(self, asked: Sequence[str] | None) -> None:
+        reader = self._shards.reader
+        conflicts = reader.conflicts if isinstance(reader, MixedReader) else {}
+        for name, reason in conflicts.items():
+            if not is_internal(name) and (not asked or name in asked):
+                raise ValueError(
+                    f"The folders {self._shards.path} disagree about the field {name!r}: {reason}. "
+                    "Convert them alike, or leave it out with fields=."
+                )
+        lost = sorted(name for name in reader.partial_fields if not is_internal(name))
+        if lost and not asked:
+            warnings.warn(
+                f"Only some of these samples of {self._shards.path} have {lost}, so all are loaded "
+                "without. Choose splits that have them, or name the fields you want with fields=.",
+                stacklevel=3,
+            )
 
     def _settings(self) -> tuple[Any, ...]:
         return self._shards, self.fields, self.transform, self.as_tuple, self.augment
@@ -104,7 +156,9 @@ class ShardDataset(ShardView):
     def _require(self, option: str, names: Iterable[str], known: Collection[str]) -> None:
         for name in names:
             if name not in known:
-                where = f"split {self.split!r} of {self.path}" if self.split else self.path
+                where = self._shards.path
+                if self.split:
+                    where = f"split {self.split!r} of {where}"
                 raise ValueError(f"{option} names {name!r}, but {where} offers only {list(known)}.")
 
 
@@ -119,17 +173,6 @@ class WholeSamples(Source):
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         return Cut(self.shards.reader.select(indices), self.presentation.padding)
-
-
-def _shards_of(manifest: Manifest, split: str | None, path: Path) -> list[Shard]:
-    splits = manifest.splits
-    if split == "all" or (split is None and len(splits) <= 1):
-        return manifest.shards
-    if split is None or split not in splits:
-        listed = ", ".join(f"{name!r} ({count} samples)" for name, count in splits.items() if name)
-        have = f"has the splits {listed}. Pass one of them" if listed else "is not split. Pass None"
-        raise ValueError(f"split is {split!r}, but {path} {have}, or 'all'.")
-    return [shard for shard in manifest.shards if shard.split == split]
 
 
 def _by_field(option: str, values: object) -> Mapping[str, Any]:

@@ -14,17 +14,20 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import torch
 import xxhash
 
 from shardloader.datasets.collate import padded_collate
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Casts, FieldReader, Sample, delivered_type
+from shardloader.datasets.filters import column_of
 from shardloader.datasets.padding import Padding
 from shardloader.ring.allocator import Allocator, aligned
 from shardloader.sampling.order import permute
 from shardloader.schema import Array, Field
-from shardloader.shards.reader import ShardReader
+from shardloader.shards.folder import FolderReader
+from shardloader.shards.mixture import MixedReader
 from shardloader.shards.samples import ALL
 
 Transform: TypeAlias = Callable[[Sample], Any]
@@ -36,10 +39,27 @@ _READ_AT_ONCE_BYTES = 16 << 20  # Beyond this, the heap would not reuse the memo
 class Shards:
     """The stored samples under a source. A *row* is an index into them."""
 
-    path: Path
-    reader: ShardReader
-    fingerprint: bytes  # Saved states hold a hash of it, so it must not change between releases.
+    paths: tuple[Path, ...]
+    reader: FolderReader | MixedReader
     has_channel_axis: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers need nothing that grows with the number of rows."""
+        return {k: v for k, v in vars(self).items() if k not in ("table", "rows_by_key")}
+
+    @property
+    def path(self) -> str:
+        """For messages."""
+        return " + ".join(map(str, self.paths))
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Saved states hold a hash of it, so it must not change between releases."""
+        return self.reader.identity.encode()
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return self.reader.table()
 
     def keys(self, rows: Array) -> list[str] | None:
         field = self.reader.fields.get("key")
@@ -50,6 +70,14 @@ class Shards:
     @cached_property
     def rows_by_key(self) -> dict[str, int]:
         return {key: row for row, key in enumerate(self.keys(np.arange(len(self.reader))) or ())}
+
+    def groups(self, name: str, rows: Array) -> Array:
+        """For each row, a number that stands for its value in a column of the table."""
+        column = column_of(self.table, name).combine_chunks()
+        if not pa.types.is_dictionary(column.type):
+            column = column.dictionary_encode()
+        groups: Array = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()[rows]
+        return groups
 
     def column(self, name: str, rows: Array) -> Array | None:
         """A field that has one number or text per sample, or None if there is no such field."""

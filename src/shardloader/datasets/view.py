@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Sample
@@ -29,6 +30,18 @@ class ShardView(Dataset[Any]):
         (sample,) = source.read_samples(in_range([operator.index(index)], len(source)), None)
         sample = source.transform(sample) if source.transform else sample
         return source.finish(sample, source.presentation.casts)
+
+    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
+        both = super().__add__(other)
+        differing = list(dict.fromkeys(_class_lists(both)))
+        if len(differing) > 1:
+            warnings.warn(
+                f"These datasets number their classes differently: {list(differing[0])} and "
+                f"{list(differing[1])}. Joined with +, one label stands for two classes. Use "
+                "ShardDataset([first_folder, second_folder]), which matches classes by name.",
+                stacklevel=2,
+            )
+        return both
 
     def collate(self, samples: Sequence[Any]) -> Any:
         """A `collate_fn` for the stock DataLoader that pads as ShardLoader does."""
@@ -87,7 +100,7 @@ def in_range(indices: Any, length: int) -> Array:
 
 
 class SubsetSource(Source):
-    """Some samples of another source. `index_lists` are those of nested Subsets, outermost first."""
+    """Some samples of another source. `index_lists` are of nested Subsets, outermost first."""
 
     def __init__(self, whole: Source, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
@@ -141,6 +154,19 @@ class SubsetSource(Source):
     @property
     def subset_bytes(self) -> bytes:
         return self._as_given.tobytes()
+
+
+def _class_lists(dataset: Any) -> Iterator[tuple[str, ...]]:
+    dataset, _ = _peel(dataset)
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _class_lists(part)
+    elif isinstance(dataset, ShardView):
+        reader = dataset.snapshot().shards.reader
+        if "label" in reader.fields:
+            yield tuple(reader.classes)
+    elif isinstance(classes := getattr(dataset, "classes", None), list | tuple):
+        yield tuple(map(str, classes))
 
 
 def _peel(dataset: Any) -> tuple[Any, list[Any]]:

@@ -93,15 +93,24 @@ class FolderReader:
         # The ShardReader counts only the shards in use, so take off the samples of the others.
         self._passed_over, places = np.unique((sizes * ~used).cumsum()[used], return_index=True)
         self._run_starts = firsts[used][places]
-        self._in_table = frozenset() if table is None else table.fields_of(rows)
+        self._in_table = frozenset() if table is None else table.fields_of(rows, np.all)
         self.fields = {
             name: field
             for name, field in manifest.fields.items()
             if name in self._in_table or name in self.stored.fields
         }
+        self.classes = manifest.classes
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @property
+    def partial_fields(self) -> set[str]:
+        """The fields that some of these samples have, and others lack."""
+        found = set().union(*(shard.extents for shard in self.shards))
+        if self.folder.table_file is not None:
+            found |= self.folder.table_file.fields_of(self._rows, np.any)
+        return found - self.fields.keys()
 
     @property
     def sample_bytes(self) -> int:
@@ -112,6 +121,10 @@ class FolderReader:
         if self.folder.table_file is not None and name in self._in_table:
             return self.folder.table_file.mean_bytes(name)
         return self.stored.mean_bytes(name)
+
+    def home(self, index: int) -> tuple[FolderReader, int]:
+        """As in MixedReader."""
+        return self, index
 
     def select(self, indices: Array) -> Samples:
         """`indices` is int64, each from 0 to len - 1. The caller has checked that."""
@@ -134,10 +147,10 @@ class FolderReader:
         in_folder[self._rows.index] = chosen
         return FolderReader(self.folder, rows_where(in_folder))
 
-    def table(self, *, internal: bool = False) -> pa.Table:
+    def table(self) -> pa.Table:
         """Row i describes sample i. It is a copy unless the rows are consecutive."""
         table, index = self.folder.table, self._rows.index
-        table = table.select([n for n in table.column_names if internal or not is_internal(n)])
+        table = table.select([name for name in table.column_names if not is_internal(name)])
         return table[index] if isinstance(index, slice) else table.take(index)
 
     @cached_property
@@ -147,10 +160,10 @@ class FolderReader:
         Saved loader states depend on it, so it must not change between releases.
         """
         words = [shard.replaces or shard.checksum for shard in self.shards]
-        rows = self._rows.take(np.arange(len(self)))
-        if self.folder.table_file is not None:
-            rows = self.folder.table_file.stored_rows.take(rows)
-        stored = self._among_used(rows)
+        if self.folder.table_file is None:
+            stored = self._among_used(self._rows.take(np.arange(len(self))))
+        else:
+            stored = self._among_used(self.folder.table_file.stored_rows[self._rows.index])
         if len(stored) < len(self.stored) or (stored[1:] < stored[:-1]).any():
             words.append(f"rows:{xxhash.xxh3_64_hexdigest(stored.astype('<i8').data)}")
         return " ".join(words)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -150,12 +150,12 @@ class TableFile:
             chosen[~_present(column)] = None in splits
         return chosen
 
-    def fields_of(self, rows: Rows) -> frozenset[str]:
-        """The fields that none of these rows lacks."""
+    def fields_of(self, rows: Rows, how_many: Callable[[Array], Any]) -> frozenset[str]:
+        """The fields that all or any of these rows have: `how_many` is np.all or np.any."""
         return frozenset(
             name
             for name in self.fields
-            if not self._batch[name].null_count or _present(self._batch[name])[rows.index].all()
+            if not self._batch[name].null_count or how_many(_present(self._batch[name])[rows.index])
         )
 
     def mean_bytes(self, name: str) -> int:

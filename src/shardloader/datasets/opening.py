@@ -1,0 +1,56 @@
+"""From ShardDataset's `path` and `split` to the stored samples that they mean."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from shardloader.datasets.source import Shards
+from shardloader.shards.folder import FolderReader, ShardFolder
+from shardloader.shards.mixture import MixedReader
+
+Location: TypeAlias = str | os.PathLike[str]
+Split: TypeAlias = str | Sequence[str] | None
+
+
+def open_shards(path: Location | Sequence[Location], split: Split) -> Shards:
+    locations = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not locations:
+        raise ValueError("path is an empty list. Give at least one shard folder.")
+    folders = [ShardFolder(Path(location).absolute()) for location in locations]
+    readers = _readers(folders, split)
+    bare = {bool(folder.manifest.source.get("bare_arrays")) for folder in folders}
+    paths = tuple(folder.path for folder in folders)
+    if isinstance(path, str | os.PathLike):
+        return Shards(paths, readers[0], has_channel_axis=bare == {False})
+    mixture = MixedReader(dict(zip(_names(paths), readers, strict=True)))
+    return Shards(paths, mixture, has_channel_axis=bare == {False})
+
+
+def _readers(folders: Sequence[ShardFolder], split: Split) -> list[FolderReader]:
+    """Each folder must have one of the splits, and each split must be in one of the folders."""
+    names = [split] if split is None or isinstance(split, str) else list(split)
+    somewhere = {name for folder in folders for name in folder.manifest.splits}
+    readers = []
+    for folder in folders:
+        splits = folder.manifest.splits
+        if split == "all" or (split is None and len(splits) == 1):
+            readers.append(folder.reader())
+        elif split is not None and splits.keys() & names and somewhere.issuperset(names):
+            readers.append(folder.reader(names))
+        else:
+            listed = ", ".join(f"{name!r} ({n} samples)" for name, n in splits.items() if name)
+            have = f"has the splits {listed}. Pass one of them"
+            have = have if listed else "is not split. Pass None"
+            raise ValueError(f"split is {split!r}, but {folder.path} {have}, or 'all'.")
+    return readers
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The folders' names, with as many of their parents as it takes to tell them apart."""
+    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+        names = ["/".join(path.parts[-depth:]) for path in paths]
+        if len(set(names)) == len(names):
+            return names
+    repeated = next(path for path in paths if paths.count(path) > 1)
+    raise ValueError(f"path lists {repeated} twice. To draw from it more often, use weights=.")
