@@ -4,6 +4,7 @@ import openpyxl
 import pytest
 
 from shardloader import SourceError
+from shardloader.sources.tables import sheets
 from shardloader.sources.tables.columns import read_table
 
 PLAIN = "subject_id,label,weight\n007,NA,70.5\n7,patient,1082.25\nZoë,Köln,\n"
@@ -54,9 +55,12 @@ def test_a_table_reads_the_same_however_it_was_saved(table, how):
 
 
 def test_columns_match_in_any_case_and_keep_the_callers_spelling(table):
-    found = table("Subject ID,DX,Body Weight\na,x,3\n", "subject_id", "dx", ["body_weight"])
+    found = table("Subject ID,DX,Body Weight\na,x,3\n", "subject_id", ["dx"], ["body_weight"])
     assert found.rows == {"a": {"dx": "x", "body_weight": 3}}
-    assert (found.label_column, found.column_names) == ("dx", ["Subject ID", "DX", "Body Weight"])
+    assert (found.label_columns, found.column_names) == (
+        ["dx"],
+        ["Subject ID", "DX", "Body Weight"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,7 @@ def test_columns_match_in_any_case_and_keep_the_callers_spelling(table):
 )
 def test_obvious_columns_are_guessed(table, header, expected):
     found = table(f"{header}\n" + ",".join("123"[: header.count(",") + 1]))
-    assert (found.id_column, found.label_column) == expected
+    assert (found.id_column, *found.label_columns) == expected
 
 
 @pytest.mark.parametrize(
@@ -103,14 +107,14 @@ def test_doubt_is_an_error_that_names_the_file(table, content, message):
 
 def test_a_missing_or_repeated_column_is_named(table):
     with pytest.raises(SourceError, match=r"no column 'dx'. Choose among 'id', 'age', 'AGE'"):
-        table("id,age,AGE\na,1,2", label_column="dx")
+        table("id,age,AGE\na,1,2", label_columns=["dx"])
     with pytest.raises(SourceError, match="2 columns named 'Age'"):
-        table("id,age,AGE\na,1,2", label_column="Age")
+        table("id,age,AGE\na,1,2", label_columns=["Age"])
 
 
 def test_a_label_can_be_optional(table):
     found = table("participant_id\tsex\tage\nsub-01\tF\t3", need_label=False)
-    assert (found.label_column, found.rows) == (None, {"sub-01": {}})
+    assert (found.label_columns, found.rows) == ([], {"sub-01": {}})
 
 
 @pytest.mark.parametrize(
@@ -132,7 +136,7 @@ def test_a_column_is_numeric_only_if_every_cell_is(table, cells, expected):
 
 
 def test_a_bids_table_may_leave_a_number_out(table):
-    found = table("participant_id\tage\na\t3\nb\tn/a\n", name="participants.tsv")
+    found = table("participant_id\tage\na\t3\nb\tn/a\n", name="phenotype.tsv")
     assert found.rows == {"a": {"age": 3}, "b": {"age": None}}
 
 
@@ -169,3 +173,31 @@ def test_a_workbook_reads_as_people_see_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(SourceError, match=r'pip install "\.\[excel\]"'):
         read_table(tmp_path / "labels.xlsx")
+
+
+def test_formatted_cells_far_out_are_not_read(tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "label"])
+    book.active.append(["a", "x"])
+    for row in (*range(1, 40), 100_000):
+        book.active.cell(row, 16_384).number_format = "0.0"
+    book.active["A5000"], book.active["B5000"] = "b", "y"
+    book.save(path := tmp_path / "far.xlsx")
+    monkeypatch.setattr(sheets, "MOST_WORKBOOK_CELLS", 100)
+    assert read_table(path).rows == {"a": {"label": "x"}, "b": {"label": "y"}}
+
+
+@pytest.mark.parametrize("limit", ["TEXT_BYTES", "WORKBOOK_BYTES", "WORKBOOK_CELLS"])
+def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "label", "age"])
+    book.save(path := tmp_path / "large.xlsx")
+    monkeypatch.setattr(sheets, f"MOST_{limit}", 2)
+    with pytest.raises(SourceError, match=r"large\.xlsx.*(at most|over) 2"):
+        read_table(path)
+
+
+def test_named_missing_values_match_however_the_number_is_written(table):
+    found = table("id,age\nNA,NA\nb,-999.0\nc,-999.5\nd,?", na_values=["NA", "-999", "?"])
+    assert [row["age"] for row in found.rows.values()] == [None, None, -999.5, None]
+    assert next(iter(found.rows)) == "NA"

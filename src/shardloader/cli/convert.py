@@ -86,7 +86,25 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     help="CSV, TSV or xlsx with a row for each sample or subject.",
 )
 @click.option("--id-column", metavar="NAME", help="The table's column of ids.")
-@click.option("--label-column", metavar="NAME", help="The table's column of labels.")
+@click.option(
+    "--label-column",
+    multiple=True,
+    metavar="NAME",
+    help="The table's column of labels. Repeat it to get a vector of numbers.",
+)
+@click.option(
+    "--na-values",
+    multiple=True,
+    metavar="TEXT,...",
+    callback=lambda _context, _option, texts: [part for text in texts for part in text.split(",")],
+    help="Cells that mean missing, besides empty ones, as in NA,-999.",
+)
+@click.option(
+    "--missing-label",
+    type=click.Choice(["fail", "nan"]),
+    help="Refuse a sample whose numeric label is missing, or store NaN.  "
+    "[default: fail, or nan if --na-values is given]",
+)
 @click.option("--subject-column", metavar="NAME", help="Rows that share it stay in one split.")
 @click.option("--column", "columns", multiple=True, metavar="NAME", help="Keep it as a field.")
 @click.option("--dicom-tag", "dicom_tags", multiple=True, metavar="TAG", help="Keep it as a field.")

@@ -22,7 +22,12 @@ from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.executors import OnExecutor, dask_executor
 from shardloader.conversion.run.pool import InProcess, TaskPool
 from shardloader.conversion.run.task import TaskRunner, Transform, UserCode
-from shardloader.conversion.settings import ConversionSettings, as_list, require_choice
+from shardloader.conversion.settings import (
+    ConversionSettings,
+    as_list,
+    one_or_several,
+    require_choice,
+)
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write.folder import check_space, check_usable, is_output
 from shardloader.conversion.write.job import Conversion
@@ -44,7 +49,9 @@ def convert(
     fields: Mapping[str, str | Sequence[str]] | None = None,
     labels: str | os.PathLike[str] | None = None,
     id_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    na_values: str | Sequence[str | float] = (),
+    missing_label: Literal["fail", "nan"] | None = None,
     subject_column: str | None = None,
     columns: str | Sequence[str] = (),
     missing_modality: Literal["fail", "zeros"] = "fail",
@@ -93,7 +100,9 @@ def convert(
         fields={name: as_list(patterns) for name, patterns in (fields or {}).items()},
         labels=None if labels is None else Path(labels),
         id_column=id_column,
-        label_column=label_column,
+        label_column=one_or_several(label_column),
+        na_values=na_values.split(",") if isinstance(na_values, str) else list(map(str, na_values)),
+        missing_label=missing_label,
         subject_column=subject_column,
         columns=as_list(columns),
         missing_modality=missing_modality,

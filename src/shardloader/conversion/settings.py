@@ -25,7 +25,9 @@ class ConversionSettings:
     fields: dict[str, list[str]]
     labels: Path | None
     id_column: str | None
-    label_column: str | None
+    label_column: str | list[str] | None
+    na_values: list[str]
+    missing_label: str | None
     subject_column: str | None
     columns: list[str]
     missing_modality: str
@@ -41,6 +43,9 @@ class ConversionSettings:
             require_choice("codec", self.codec, CODECS)
         require_choice("layout", self.layout, LAYOUTS)
         require_choice("missing_modality", self.missing_modality, ("fail", "zeros"))
+        require_choice("missing_label", self.missing_label or "fail", ("fail", "nan"))
+        if len(set(self.label_columns)) < len(self.label_columns):
+            raise ValueError(f"label_column names a column twice: {self.label_columns}.")
         if self.fields and self.layout != "auto":
             raise ValueError("--field spells out the layout, so --layout cannot be given too.")
         if self.transform is not None and not callable(self.transform):
@@ -55,10 +60,15 @@ class ConversionSettings:
                 raise ValueError(f"{name!r} cannot name a field: it is taken, or not plain text.")
 
     @property
+    def label_columns(self) -> list[str]:
+        return as_list(self.label_column or ())
+
+    @property
     def folder_options(self) -> list[str]:
         """The options in use that mean something only for a folder of files."""
         names = ("fields", "labels", "id_column", "label_column", "subject_column", "columns")
-        used = [name for name in (*names, "dicom_tags") if getattr(self, name)]
+        more = ("na_values", "missing_label", "dicom_tags")
+        used = [name for name in (*names, *more) if getattr(self, name)]
         used += ["missing_modality"] * (self.missing_modality != "fail")
         return used + ["layout"] * (self.layout != "auto")
 
@@ -91,6 +101,12 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def as_list(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def one_or_several(names: str | Sequence[str] | None) -> str | list[str] | None:
+    """A list of one is recorded as that name, however it was given."""
+    listed = as_list(names or ())
+    return listed[0] if len(listed) == 1 else listed or None
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,45 +11,87 @@ import numpy as np
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
-from shardloader.sources.layouts.cases import Layout, folders_of
+from shardloader.sources.layouts import words
+from shardloader.sources.layouts.cases import Label, Layout, folders_of, stem_of
 from shardloader.sources.listing import some
-from shardloader.sources.tables import matching
-from shardloader.sources.tables.columns import read_table
+from shardloader.sources.tables import bids, matching
+from shardloader.sources.tables.columns import Table, read_table
 
-_UNASKED = ("participants.tsv", "labels.csv", "labels.tsv", "labels.xlsx")
+_PARTICIPANTS = "participants.tsv"
+_UNASKED = (_PARTICIPANTS, "labels.csv", "labels.tsv", "labels.xlsx")
 
 
 def apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Path | None:
     """Join the table that was given, or one that the tree brings along. Returns the one used."""
     wanted = [*settings.columns, *filter(None, [settings.subject_column])]
-    asked = bool(settings.labels or settings.id_column or settings.label_column or wanted)
+    asked = bool(settings.labels or settings.id_column or settings.label_columns or wanted)
     path = settings.labels or _own_table(root, layout)
-    if path is None:
-        if asked:
-            raise ValueError(f"Columns were named, but {root} has no table. Pass --labels TABLE.")
-        return None
-    if not asked and any(case.label is not None for case in layout.cases):
+    if path and not asked and any(case.label is not None for case in layout.cases):
         layout.warnings.append(f"{path} is not used: labels come from folders. Pass --labels.")
         return None
-    id_column = settings.id_column or ("participant_id" if path.name == _UNASKED[0] else None)
     try:
-        table = read_table(
-            path, id_column, settings.label_column, wanted, need_label=asked and not wanted
-        )
+        found = _read(root, path, layout, settings, wanted, need_label=asked and not wanted)
     except SourceError as error:
         if asked:
             raise
         layout.warnings.append(f"The table is not used: {error}")
         return None
-    if not asked and table.label_column is None:
+    if found is None:
+        if asked:
+            raise ValueError(f"Columns were named, but {root} has no table. Pass --labels TABLE.")
+        return None
+    path, table = found
+    if not asked and not table.label_columns:
         others = some(name for name in table.column_names if name != table.id_column)
         layout.warnings.append(f"{path} gives no label. Pick --label-column from: {others}.")
         return None
-    if not asked and path.name != _UNASKED[0] and not matching.match_rows(layout.cases, table):
+    if not asked and path.name != _PARTICIPANTS and not matching.match_rows(layout.cases, table):
         layout.warnings.append(f"{path} is not used: its ids match no sample.")
         return None
-    matching.join(layout, path, table, settings.columns, settings.subject_column)
+    nan_labels = (settings.missing_label or ("nan" if settings.na_values else "fail")) == "nan"
+    matching.join(
+        layout, path, table, settings.columns, settings.subject_column, nan_labels=nan_labels
+    )
     return path
+
+
+def _read(
+    root: Path,
+    path: Path | None,
+    layout: Layout,
+    settings: ConversionSettings,
+    wanted: list[str],
+    *,
+    need_label: bool,
+) -> tuple[Path, Table] | None:
+    """The table at `path`, unless BIDS' tables of sessions or scans have a column that is used."""
+    read = partial(read_table, columns=wanted, na_values=settings.na_values, need_label=need_label)
+    label_columns, visits = settings.label_columns, None
+    is_participants = path is not None and path.name == _PARTICIPANTS
+    id_column = settings.id_column or ("participant_id" if is_participants else None)
+    if not settings.labels and not settings.id_column and (is_participants or path is None):
+        visits = _visit_table(root, layout)
+    if visits and path and not label_columns:  # Only the participants' label is ever guessed.
+        label_columns = read_table(path, id_column, need_label=False).label_columns
+        label_columns = [name for name in label_columns if name not in wanted]
+    if visits and any(map(visits.gives, [*label_columns, *wanted])):
+        for case in layout.cases:  # The rows are cases now, and no longer tie a subject together.
+            case.subjects += filter(None, [words.subject_in(stem_of(case.first))])
+        return visits.path, read(visits.path, bids.KEY, label_columns, sheets=[visits.sheet])
+    if visits and not settings.label_columns and not wanted:
+        layout.warnings.append(
+            f"{visits.path} are not used. For --label-column or --column, they have: "
+            f"{some(visits.own_columns)}."
+        )
+    return (path, read(path, id_column, settings.label_columns)) if path else None
+
+
+def _visit_table(root: Path, layout: Layout) -> bids.VisitTable | None:
+    try:
+        return bids.visit_table(root, layout.cases)
+    except SourceError as error:
+        layout.warnings.append(f"The tables of sessions and scans are not used: {error}")
+        return None
 
 
 def _own_table(root: Path, layout: Layout) -> Path | None:
@@ -80,7 +123,7 @@ def add_labels(layout: Layout, recipes: Mapping[str, Recipe], table: Path | None
     indices = {name: index for index, name in enumerate(classes)}
     rows = {}
     for case in layout.cases:
-        row = dict(case.columns)
+        row: dict[str, Label] = dict(case.columns)
         if found and case.label is not None:
             row["label"] = indices[str(case.label)] if textual else case.label
         rows[case.key] = row
@@ -93,8 +136,12 @@ def add_labels(layout: Layout, recipes: Mapping[str, Recipe], table: Path | None
     return classes
 
 
-def _one_type(cells: Sequence[str | int | float]) -> list[object]:
-    if any(isinstance(cell, str) or 2**63 <= abs(cell) < np.inf for cell in cells):
+def _one_type(cells: Sequence[Label]) -> list[object]:
+    """All as text, as int64 or as float64. A tuple becomes a vector."""
+    parts = [part for cell in cells for part in (cell if isinstance(cell, tuple) else [cell])]
+    dtype = np.int64 if all(isinstance(part, int) for part in parts) else np.float64
+    if any(isinstance(cell, tuple) for cell in cells):
+        return [np.array(cell, dtype) for cell in cells]
+    if any(isinstance(part, str) or 2**63 <= abs(part) < np.inf for part in parts):
         return [str(cell) for cell in cells]
-    dtype = np.int64 if all(isinstance(cell, int) for cell in cells) else np.float64
-    return [dtype(cell) for cell in cells]
+    return [dtype(part) for part in parts]

@@ -24,16 +24,17 @@ _ID_ENDING = re.compile(r"(?i:[\W_]u?id)$|[a-z0-9](U?ID|Id)$")
 _LABEL_NAMES = re.compile(
     r"(label|class|target|category|diagnosis|dx|group|outcome)(s|es|name|id)?|y"
 )
+_TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _TITLE_ROWS_AT_MOST = 50
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` maps an id to its label column and requested columns; None is an empty cell."""
+    """`rows` maps an id to its label columns and requested columns; None is a missing value."""
 
     id_column: str
-    label_column: str | None
+    label_columns: list[str]
     column_names: list[str]
     rows: dict[str, dict[str, Cell]]
     warnings: tuple[str, ...] = ()
@@ -42,25 +43,31 @@ class Table:
 def read_table(
     path: Path,
     id_column: str | None = None,
-    label_column: str | None = None,
+    label_columns: Sequence[str] = (),
     columns: Sequence[str] = (),
     *,
+    na_values: Sequence[str] = (),
     need_label: bool = True,
+    sheets: Sequence[Sheet] | None = None,
 ) -> Table:
-    """Read a CSV, TSV or xlsx table. Columns that are not named are guessed, if only one fits."""
-    named = [name for name in (id_column, label_column, *columns) if name]
-    sheet, start, warnings = _find_header(path, named)
+    """Read a CSV, TSV or xlsx table. Columns that are not named are guessed, if only one fits.
+
+    If `sheets` are given, they stand in for the file, and `path` only names them.
+    """
+    named = [name for name in (id_column, *label_columns, *columns) if name]
+    sheet, start, warnings = _find_header(path, sheets or read_sheets(path), named)
     header = [" ".join(name.split()) for name in sheet.rows[start][1]]
     body = _body(path, sheet, start)
 
-    label_at = _locate(path, header, label_column) if label_column else None
-    id_at = _locate(path, header, id_column) if id_column else _guess_id(path, header, label_at)
+    labels = {name: _locate(path, header, name) for name in label_columns}
+    if id_column:
+        id_at = _locate(path, header, id_column)
+    else:
+        id_at = _guess_id(path, header, set(labels.values()))
     wanted = {name: _locate(path, header, name) for name in columns}
-    if label_at is None:
+    if not labels:
         label_at = _guess_label(path, header, id_at, set(wanted.values()), need_label)
-    if label_at is not None:
-        label_column = label_column or header[label_at]
-        wanted = {label_column: label_at, **wanted}
+        labels = {} if label_at is None else {header[label_at]: label_at}
 
     if nameless := [line for line, cells in body if not cells[id_at]]:
         warnings.append(f"{path} has no id on line {some(nameless)}; passed over.")
@@ -70,19 +77,21 @@ def read_table(
             f"{path} has a header ({_names(header)}) but no rows. Add one per sample."
         )
     values = {
-        name: _column(path, name, body, at, sheet.delimiter, warnings)
-        for name, at in wanted.items()
+        name: _column(path, name, body, at, sheet.delimiter, na_values, warnings)
+        for name, at in (labels | wanted).items()
     }
-    rows = _by_id(path, body, id_at, values, warnings)
-    return Table(header[id_at], label_column, list(filter(None, header)), rows, tuple(warnings))
+    if len(labels) > 1:
+        values |= {name: _as_numbers(path, name, values[name]) for name in labels}
+    rows = _by_id(path, body, _row_ids(header, body, id_at, values), values, warnings)
+    return Table(header[id_at], list(labels), list(filter(None, header)), rows, tuple(warnings))
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return re.sub(r"[\s_.:#-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _names_an_id(name: str) -> bool:
-    folded = _fold(name)
+    folded = fold_name(name)
     fits = _ID_NAMES.fullmatch(folded) or _ID_ENDING.search(name)
     return bool(fits) and not _LABEL_NAMES.fullmatch(folded)
 
@@ -90,22 +99,23 @@ def _names_an_id(name: str) -> bool:
 def _has_known_name(cells: list[str]) -> bool:
     """Further right, a word such as "patient" is more likely a label than a column's name."""
     first = next(filter(None, cells))
-    return _names_an_id(first) or any(_LABEL_NAMES.fullmatch(_fold(cell)) for cell in cells)
+    return _names_an_id(first) or any(_LABEL_NAMES.fullmatch(fold_name(cell)) for cell in cells)
 
 
-def _find_header(path: Path, named: list[str]) -> tuple[Sheet, int, list[str]]:
+def _find_header(
+    path: Path, sheets: Sequence[Sheet], named: list[str]
+) -> tuple[Sheet, int, list[str]]:
     """The sheet and row that look most like a header; the first among equals."""
-    sheets = read_sheets(path)
     if not sheets:
         raise SourceError(f"{path} is empty. It needs a header row, then one row per sample.")
     candidates = []
     for sheet in sheets:
         usual_width = Counter(len(cells) for _, cells in reversed(sheet.rows)).most_common(1)[0][0]
         for index, (_, cells) in enumerate(sheet.rows[:_TITLE_ROWS_AT_MOST]):
-            folded = set(map(_fold, cells)) - {""}
+            folded = set(map(fold_name, cells)) - {""}
             score = (
                 len(folded) > 1,
-                sum(_fold(name) in folded for name in named),
+                sum(fold_name(name) in folded for name in named),
                 not any(map(numerals.is_number, cells)) and _has_known_name(cells),
                 len(cells) >= usual_width,
             )
@@ -135,7 +145,9 @@ def _body(path: Path, sheet: Sheet, start: int) -> list[Row]:
 
 def _locate(path: Path, header: list[str], name: str) -> int:
     matches = [at for at, cell in enumerate(header) if cell == name]
-    matches = matches or [at for at, cell in enumerate(header) if _fold(cell) == _fold(name)]
+    matches = matches or [
+        at for at, cell in enumerate(header) if fold_name(cell) == fold_name(name)
+    ]
     if len(matches) > 1:
         raise SourceError(f"{path} has {len(matches)} columns named {name!r}. Rename all but one.")
     if not matches:
@@ -143,12 +155,12 @@ def _locate(path: Path, header: list[str], name: str) -> int:
     return matches[0]
 
 
-def _guess_id(path: Path, header: list[str], label_at: int | None) -> int:
-    others = [at for at, name in enumerate(header) if name and at != label_at]
+def _guess_id(path: Path, header: list[str], labels_at: set[int]) -> int:
+    others = [at for at, name in enumerate(header) if name and at not in labels_at]
     fits = [at for at in others if header[at] == "participant_id"]  # Fixed by BIDS.
     fits = fits or [at for at in others if _names_an_id(header[at])]
-    if not fits and (label_at is not None or len(others) == 2):
-        fits = [at for at in others if not _LABEL_NAMES.fullmatch(_fold(header[at]))]
+    if not fits and (labels_at or len(others) == 2):
+        fits = [at for at in others if not _LABEL_NAMES.fullmatch(fold_name(header[at]))]
     if len(fits) != 1:
         raise SourceError(
             f"{path} does not make clear which column names the samples: it has {_names(header)}. "
@@ -161,8 +173,8 @@ def _guess_label(
     path: Path, header: list[str], id_at: int, taken: set[int], needed: bool
 ) -> int | None:
     others = [at for at, name in enumerate(header) if name and at != id_at]
-    fits = [at for at in others if _fold(header[at]) == "label"]
-    fits = fits or [at for at in others if _LABEL_NAMES.fullmatch(_fold(header[at]))]
+    fits = [at for at in others if fold_name(header[at]) == "label"]
+    fits = fits or [at for at in others if _LABEL_NAMES.fullmatch(fold_name(header[at]))]
     if not fits and not taken:  # A column that was asked for as something else is no label.
         fits = others
     if len(fits) == 1:
@@ -181,16 +193,27 @@ def _guess_label(
 
 
 def _column(
-    path: Path, name: str, body: list[Row], at: int, delimiter: str, warnings: list[str]
+    path: Path,
+    name: str,
+    body: list[Row],
+    at: int,
+    delimiter: str,
+    na_values: Sequence[str],
+    warnings: list[str],
 ) -> list[Cell]:
     cells = [_normal(row[at]) for _, row in body]
+    missing = {cell for cell in set(cells) if any(_same_value(cell, na) for na in na_values)}
+    cells = ["" if cell in missing else cell for cell in cells]
     distinct = [cell for cell in dict.fromkeys(cells) if cell]
     words = [cell for cell in distinct if not numerals.is_number(cell)]
-    if "n/a" in words and path.name == "participants.tsv":  # BIDS for "missing".
+    if "n/a" in words and path.suffix == ".tsv":  # BIDS for "missing".
         if words == ["n/a"] != distinct:
             distinct.remove(words.pop())
         else:
-            warnings.append(f"{path}: 'n/a' in column {name!r} is kept as a value of its own.")
+            warnings.append(
+                f"{path}: 'n/a' in column {name!r} is kept as a value of its own. If it means "
+                "missing, pass --na-values n/a."
+            )
     if words:
         warnings += _doubts_about_text(path, name, distinct, words)
         return [cell or None for cell in cells]
@@ -208,6 +231,28 @@ def _column(
     return [numbers.get(cell) for cell in cells]
 
 
+def _same_value(cell: str, na_value: str) -> bool:
+    """-999 stands for -999.0 too, which is how a column with decimals is often written."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"(?<=\d)[.,]0{1,2}$", "", _normal(text.strip()))
+
+    return plain(cell) == plain(na_value)
+
+
+def _as_numbers(path: Path, name: str, cells: list[Cell]) -> list[Cell]:
+    """One of several label columns, which form a vector."""
+    words = {cell: _TRUTHS.get(cell.lower()) for cell in cells if isinstance(cell, str)}
+    if others := [word for word, number in words.items() if number is None]:
+        odd = [word for word in others if not numerals.is_number(word)] or others
+        raise SourceError(
+            f"{path}: several label columns make a vector of numbers, but column {name!r} holds "
+            f"{some(map(repr, odd), 5)}. Name missing values with --na-values, or keep a column "
+            "of text with --column."
+        )
+    return [words[cell] if isinstance(cell, str) else cell for cell in cells]
+
+
 def _normal(cell: str) -> str:
     """One spelling for accents, and ordinary digits for full-width ones."""
     if cell.isascii():
@@ -219,7 +264,10 @@ def _normal(cell: str) -> str:
 def _doubts_about_text(path: Path, name: str, distinct: list[str], words: list[str]) -> list[str]:
     doubts = []
     if len(words) < len(distinct) and not all(map(str.isdigit, words)):
-        doubts.append(f"{path}: column {name!r} is text, not numbers, because of {_names(words)}.")
+        doubts.append(
+            f"{path}: column {name!r} is text, not numbers, because of {_names(words)}. "
+            "Name missing values with --na-values."
+        )
     spellings = Counter(map(_fold_value, words))
     if alike := [word for word in words if spellings[_fold_value(word)] > 1]:
         doubts.append(f"{path}: column {name!r} has {_names(alike)}, which are kept apart.")
@@ -231,14 +279,27 @@ def _fold_value(word: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".,;").split())
 
 
+def _row_ids(
+    header: list[str], body: list[Row], id_at: int, values: dict[str, list[Cell]]
+) -> list[str]:
+    """A BIDS table whose values change between sessions names its rows as in sub-01_ses-a."""
+    ids = [cells[id_at] for _, cells in body]
+    if header[id_at] != "participant_id" or "session_id" not in header:
+        return ids
+    if len(set(zip(ids, *values.values(), strict=True))) == len(set(ids)):
+        return ids
+    session_at = header.index("session_id")
+    return [f"{cells[id_at]}_{cells[session_at]}" for _, cells in body]
+
+
 def _by_id(
-    path: Path, body: list[Row], id_at: int, values: dict[str, list[Cell]], warnings: list[str]
+    path: Path, body: list[Row], ids: list[str], values: dict[str, list[Cell]], warnings: list[str]
 ) -> dict[str, dict[str, Cell]]:
     rows: dict[str, dict[str, Cell]] = {}
     first_line: dict[str, int] = {}
     repeats, conflicts = [], []
-    for index, (line, cells) in enumerate(body):
-        key, row = cells[id_at], {name: column[index] for name, column in values.items()}
+    for index, (line, _) in enumerate(body):
+        key, row = ids[index], {name: column[index] for name, column in values.items()}
         if key not in rows:
             rows[key], first_line[key] = row, line
         elif rows[key] == row:

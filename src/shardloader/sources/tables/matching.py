@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
@@ -61,9 +62,18 @@ def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str 
 
 
 def join(
-    layout: Layout, path: Path, table: Table, columns: Sequence[str], subject_column: str | None
+    layout: Layout,
+    path: Path,
+    table: Table,
+    columns: Sequence[str],
+    subject_column: str | None,
+    *,
+    nan_labels: bool = False,
 ) -> None:
-    """Give each case its label, columns and subject, and refuse those without a row."""
+    """Give each case its label, columns and subject, and refuse those without a row.
+
+    With `nan_labels`, a missing number in a label column is NaN, and no reason to refuse.
+    """
     layout.warnings += table.warnings
     if not layout.cases:
         return
@@ -88,10 +98,13 @@ def join(
             f"{path} has rows that match no sample: {some(unused, 100)}. {advice}".strip()
         )
     layout.cases = _without_rows(layout, path, unmatched, {c[0].split for c in sharing.values()})
-    blanks = {column: _blank(table, column) for column in columns}
+    blanks = {column: _blank(table, column) for column in (*columns, *table.label_columns)}
+    with_nan = []
     for row_id, cases in sharing.items():
         assert row_id is not None
         row = table.rows[row_id]
+        gaps = [column for column in table.label_columns if row[column] is None]
+        filled = {name: blanks[name] if (cell := row[name]) is None else cell for name in blanks}
         for case in cases:
             if len(cases) > 1 and rule in _BY_OWN_NAME:
                 layout.refuse(
@@ -99,19 +112,27 @@ def join(
                     f"Row {row_id!r} of {path} fits {some((c.key for c in cases), 5)} alike. "
                     "Write whole keys in the table.",
                 )
-            elif table.label_column and row[table.label_column] is None:
+            elif gaps and ((is_text := blanks[gaps[0]] == "") or not nan_labels):
+                way_out = "" if is_text else " To keep it as NaN, pass --missing-label nan."
                 layout.refuse(
-                    case.key, f"{case.key} has an empty {table.label_column!r} cell in {path}."
+                    case.key, f"{case.key} has an empty {gaps[0]!r} cell in {path}.{way_out}"
                 )
             else:
-                case.label = row[table.label_column] if table.label_column else case.label
+                label: list[Any] = [filled[column] for column in table.label_columns]
+                if label:
+                    case.label = label[0] if len(label) == 1 else tuple(label)
+                with_nan += [case.key] if gaps else []
                 case.subjects.append(f"row {row_id}")
                 if subject_column and row[subject_column] is not None:
                     case.subjects.append(f"subject {row[subject_column]}")
-                for column, blank in blanks.items():
-                    case.columns[column] = blank if (cell := row[column]) is None else cell
+                case.columns |= {column: filled[column] for column in columns}
                 layout.cases.append(case)
     layout.cases.sort(key=lambda case: case.key)
+    if with_nan:
+        layout.warnings.append(
+            f"{path} lacks a label for {len(with_nan):,} of {len(layout.cases):,} samples "
+            f"({some(with_nan, 5)}). It is stored as NaN: leave those out of your loss."
+        )
 
 
 def _rivals(

@@ -8,13 +8,24 @@ import datetime
 import io
 import re
 import warnings
+import zipfile
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardloader.errors import SourceError
 from shardloader.extras import require
+from shardloader.sizes import format_size
+
+# Reading takes many times a file's size in memory, and a workbook is slow to parse too.
+MOST_TEXT_BYTES = 256_000_000
+MOST_WORKBOOK_BYTES = 64_000_000  # Of XML, once unpacked.
+MOST_WORKBOOK_CELLS = 20_000_000  # Empty ones included, as far as the last filled column.
+# A sheet's columns end with the last that holds anything in so many first rows.
+_ROWS_THAT_SET_THE_WIDTH = 1000
+_EXCELS_LAST_ROW = 1_048_576
 
 _DELIMITERS = "\t;,|"  # In order of preference: commas also turn up inside numbers.
 _BYTE_ORDER_MARKS = {
@@ -39,6 +50,11 @@ class Sheet:
 def read_sheets(path: Path) -> list[Sheet]:
     """The sheets of `path` that hold anything. A text file has at most one."""
     try:
+        if (size := path.stat().st_size) > MOST_TEXT_BYTES:
+            raise SourceError(
+                f"{path} has {format_size(size)}, and a table may have at most "
+                f"{format_size(MOST_TEXT_BYTES)}. Keep only the columns that you need."
+            )
         data = path.read_bytes()
     except OSError as error:
         raise SourceError(f"{path} cannot be opened ({error.strerror}). Check the path.") from None
@@ -105,19 +121,52 @@ def _workbook(path: Path, data: bytes) -> list[Sheet]:
         raise SourceError(f"{path} is an Excel workbook, for which {error}") from None
     sheets = []
     try:
+        _check_unpacked_size(path, data)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles and extensions that it drops.
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             for sheet in book.worksheets:
                 if sheet.sheet_state == "visible":
-                    sheet.reset_dimensions()  # Some writers state too small a range.
-                    rows = [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
-                    sheets.append(Sheet(_tidy(list(enumerate(rows, 1))), sheet.title))
+                    sheets.append(Sheet(_tidy(_worksheet_rows(path, sheet)), sheet.title))
+    except SourceError:
+        raise
     except Exception as error:  # Zip, XML and openpyxl errors share no base.
         raise SourceError(
             f"{path} is damaged, or is not an Excel workbook ({error}). Save it as .xlsx or CSV."
         ) from error
     return sheets
+
+
+def _check_unpacked_size(path: Path, data: bytes) -> None:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        size = sum(part.file_size for part in archive.infolist() if "/media/" not in part.filename)
+    if size > MOST_WORKBOOK_BYTES:
+        raise SourceError(
+            f"{path} unpacks to {format_size(size)}, and a workbook may have at most "
+            f"{format_size(MOST_WORKBOOK_BYTES)}. Save the sheet as CSV."
+        )
+
+
+def _worksheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
+    """openpyxl pads each row as far as its last formatted cell, which may be column 16,384."""
+    sheet.reset_dimensions()  # Some writers state too small a range.
+    width = 0
+    for values in sheet.iter_rows(max_row=_ROWS_THAT_SET_THE_WIDTH, values_only=True):
+        if (beyond := values[width:]).count(None) < len(beyond):
+            width += max(at for at, value in enumerate(beyond, 1) if value is not None)
+    if not width:
+        return
+    cells, previous = 0, None
+    for line, row in enumerate(sheet.iter_rows(max_row=_EXCELS_LAST_ROW, max_col=width), 1):
+        if row is previous:  # Rows that the file leaves out are all one empty tuple.
+            continue
+        cells, previous = cells + width, row
+        if cells > MOST_WORKBOOK_CELLS:
+            raise SourceError(
+                f"{path}: the sheet {sheet.title!r} has over {MOST_WORKBOOK_CELLS:,} cells in its "
+                f"{width:,} columns. Delete stray cells on the right, or save it as CSV."
+            )
+        yield line, ["" if cell.value is None else _shown(cell) for cell in row]
 
 
 def _shown(cell: Any) -> str:
@@ -130,13 +179,13 @@ def _shown(cell: Any) -> str:
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         padded = re.fullmatch("0+", cell.number_format or "")
         return str(int(value)).zfill(len(padded[0]) if padded else 0)
-    return "" if value is None else str(value)
+    return str(value)
 
 
-def _tidy(rows: list[Row]) -> list[Row]:
+def _tidy(rows: Iterable[Row]) -> list[Row]:
     tidy = []
     for line, raw in rows:
-        cells = [_unwrap(cell.translate(_INVISIBLE).strip()) for cell in raw]
+        cells = [cell and _unwrap(cell.translate(_INVISIBLE).strip()) for cell in raw]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
