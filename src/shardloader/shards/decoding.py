@@ -7,10 +7,10 @@ content           -> a picture's bytes; or the index, with each chunk's place an
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -94,10 +94,10 @@ class Decoder(ABC):
         starts, sizes = self._rows.ragged(self._name, itemsize, slice(row, row + 1), column)
         return int(starts[0]), int(sizes[0])
 
-    def _decoded(self, key: Hashable, decode: Callable[[], Array]) -> Array:
+    def _decoded(self, key: Hashable, decode: Callable[..., Array], *arguments: object) -> Array:
         array = self._recent.get(key)
         if array is None:
-            array = decode()
+            array = decode(*arguments)
             array.flags.writeable = False
         self._recent.used(key, array)
         return array
@@ -106,7 +106,7 @@ class Decoder(ABC):
     def _blaming(self, row: int) -> Iterator[None]:
         try:
             yield
-        except ValueError as error:
+        except (IndexError, ValueError) as error:
             raise self._rows.damaged(self._name, row, str(error)) from None
 
 
@@ -125,7 +125,7 @@ class ChunkDecoder(Decoder):
                 chunking, _ = self._index(row)
                 box = box or whole(chunking.shape)
                 numbers = [number for number, _, _ in chunking.pieces(box)]
-                wanted.append((row, numbers + sorted(set(chunking.level_numbers(box)))))
+                wanted.append((row, [*numbers, *chunking.level_numbers(box)]))
         self._announce_chunks(wanted)
 
     def copy_box(self, row: int, box: Box, out: Array) -> None:
@@ -133,17 +133,14 @@ class ChunkDecoder(Decoder):
             box, out = (slice(0, 1),), out[np.newaxis]
         with self._blaming(row):
             chunking, _ = self._index(row)
-            level_numbers = chunking.level_numbers(box)
-            levels = {n: self._chunk(row, n, is_levels=True) for n in set(level_numbers)}
-        for number, in_chunk, in_box in chunking.pieces(box):
-            try:
-                values = self._chunk(row, number)[in_chunk]
-                if levels:
-                    values = levels[level_numbers[in_box[0].start]].take(values)
-            except (IndexError, ValueError) as error:
-                what = str(error) if isinstance(error, ValueError) else "a code without a level"
-                raise self._rows.damaged(self._name, row, what) from None
-            copy_array(out[in_box], values)
+            numbers = chunking.level_numbers(box)
+            if len(numbers) <= 1:
+                self._copy_chunks(row, box, out, self._levels(row, numbers[0]) if numbers else None)
+                return
+            for step, number in enumerate(numbers):
+                channel = slice(box[0].start + step, box[0].start + step + 1)
+                levels = self._levels(row, number)
+                self._copy_chunks(row, (channel, *box[1:]), out[step : step + 1], levels)
 
     def read_box(self, row: int, box: Box) -> Array:
         out = np.empty([side.stop - side.start for side in box], self._dtype)
@@ -172,18 +169,50 @@ class ChunkDecoder(Decoder):
         starts, sizes, _ = entries.view(np.int64).T
         self._rows.announce(rows, starts + self._origins[rows], sizes)
 
-    def _chunk(self, row: int, number: int, is_levels: bool = False) -> Array:
-        chunking, index = self._indexes[row]
-        start, size, checksum = index[number].tolist()
-        start += int(self._origins[row])
-        packed = self._memory[start : start + size]
-        if xxh3_64_intdigest(packed) != checksum:
-            raise ValueError("a chunk that fails its checksum")
-        if is_levels:
-            key, unpack = (checksum, self._dtype, chunking.level_shape), chunking.unpack_levels
-            return self._decoded(key, partial(unpack, packed, self._codec))
-        form = (chunking.stored_dtype, chunking.chunk_shape, chunking.differences)
-        return self._decoded((checksum, form), partial(chunking.unpack_chunk, packed, self._codec))
+    def _copy_chunks(self, row: int, box: Box, out: Array, levels: Array | None) -> None:
+        chunking, _ = self._indexes[row]
+        if not (pieces := chunking.pieces(box)):
+            return
+        checksums, packed = self._checked(row, [number for number, _, _ in pieces])
+        form = (chunking.stored_dtype.char, chunking.chunk_shape, chunking.differences)
+
+        def chunk(checksum: int) -> Array:
+            key = (checksum, form)
+            return self._decoded(key, chunking.unpack_chunk, packed[checksum], self._codec)
+
+        def values(stored: Array) -> Array:
+            return stored if levels is None else levels.take(stored)
+
+        # Masks and the air around a head are mostly one empty chunk. One fill serves them all.
+        background, count = Counter(checksums).most_common(1)[0]
+        filled = count > max(len(pieces) // 4, 1) and _is_uniform(chunk(background))
+        if filled:
+            out[...] = values(chunk(background).reshape(-1)[:1])
+        for checksum, (_, in_chunk, in_box) in zip(checksums, pieces, strict=True):
+            if not (filled and checksum == background):
+                out[in_box] = values(chunk(checksum)[in_chunk])
+
+    def _levels(self, row: int, number: int) -> Array:
+        chunking, _ = self._indexes[row]
+        (checksum,), packed = self._checked(row, [number])
+        key = (checksum, self._dtype, chunking.level_shape)
+        return self._decoded(key, chunking.unpack_levels, packed[checksum], self._codec)
+
+    def _checked(self, row: int, numbers: list[int]) -> tuple[list[int], dict[int, memoryview]]:
+        """These chunks' checksums, and the bytes that have each."""
+        values = self._memory[int(self._origins[row]) :]
+        checksums, packed = [], {}
+        for start, size, checksum in self._indexes[row][1][numbers].tolist():
+            packed[checksum] = chunk = values[start : start + size]
+            if xxh3_64_intdigest(chunk) != checksum:
+                raise ValueError("a chunk that fails its checksum")
+            checksums.append(checksum)
+        return checksums, packed
+
+
+def _is_uniform(chunk: Array) -> bool:
+    bits = chunk.tobytes()
+    return bits[chunk.itemsize :] == bits[: -chunk.itemsize]
 
 
 class PictureDecoder(Decoder):
@@ -196,13 +225,15 @@ class PictureDecoder(Decoder):
     def read_box(self, row: int, box: Box) -> Array:
         shape, checksum, options = self._header(row)
         with self._blaming(row):
-            decode = partial(self._picture(row).decode, self._codec)
+            decode = self._picture(row).decode
             if box == whole(shape):
-                pixels = decode()
+                pixels = decode(self._codec)
                 pixels.flags.writeable = False
             else:  # Another patch of this picture is likely to follow.
-                pixels = self._decoded((checksum, self._dtype, shape, *options), decode)
-        return pixels[(*box, ...)]
+                pixels = self._decoded(
+                    (checksum, self._dtype, shape, *options), decode, self._codec
+                )
+        return pixels[box] if box else pixels
 
     def read_reduced(self, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         with self._blaming(row):

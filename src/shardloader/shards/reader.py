@@ -243,7 +243,8 @@ class Selection:
         return self._decoders[name]
 
     def _view(self, name: str, row: int, box: Box) -> Array:
-        return self.views(name)[row][(*box, ...)]
+        view = self.views(name)[row]
+        return view[box] if box else view
 
     def _gather_decoded(self, name: str, rows: range, out: Array | None) -> Array:
         field = self._fields[name]

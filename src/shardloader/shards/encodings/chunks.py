@@ -73,25 +73,23 @@ class Chunking:
     def total(self) -> int:
         return math.prod(self.counts) + self.level_shape[0]
 
-    def pieces(self, box: Box) -> Iterator[Piece]:
+    def pieces(self, box: Box) -> list[Piece]:
         """The chunks that a box touches."""
         cuts, stride = [], math.prod(self.counts)
         for wanted, edge, count in zip(box, self.chunk_shape, self.counts, strict=True):
             if wanted.start >= wanted.stop:
-                return
+                return []
             stride //= count
-            cuts.append(list(_cut_axis(wanted, edge, stride)))
-        for parts in product(*cuts):
-            offsets, in_chunk, in_box = zip(*parts, strict=True)
-            yield sum(offsets), in_chunk, in_box
+            cuts.append(zip(*_cut_axis(wanted, edge, stride), strict=True))
+        offsets, in_chunk, in_box = (product(*axes) for axes in zip(*cuts, strict=True))
+        return list(zip(map(sum, offsets), in_chunk, in_box, strict=True))
 
-    def level_numbers(self, box: Box) -> list[int]:
-        """For each step along a box's first axis, the chunk with its levels; if it has any."""
-        first = math.prod(self.counts)
-        steps = range(box[0].start, box[0].stop)
-        if self.level_shape[0] > 1:
-            return [first + step for step in steps]
-        return [first] * len(steps) * self.level_shape[0]
+    def level_numbers(self, box: Box) -> range:
+        """The chunks with a box's levels: none, one for all of it, or one for each channel."""
+        first, rows = math.prod(self.counts), self.level_shape[0]
+        if rows > 1:
+            return range(first + box[0].start, first + box[0].stop)
+        return range(first, first + rows)
 
     def unpack_chunk(self, packed: memoryview, codec: str) -> Array:
         chunk = codecs.unpack(packed, codec, self.chunk_shape, self.stored_dtype)
