@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -40,7 +41,7 @@ _RARE_SHARE = 0.05
 _OUTLIER_SIGMAS = 5
 _LEAST_SPACING_FACTOR = 1.25
 _LEAST_RANGE_FACTOR = 3
-_LEAST_LEVEL_SHIFT = 1  # In typical ranges.
+_LEAST_LEVEL_SHIFT = 1  # Of the median, in units of the image's own range.
 # Masks that follow no edges, such as boxes, have a fit of 1, and nothing can be told from it.
 _LEAST_COHORT_FIT = 1.15
 _SHARE_OF_COHORT_FIT = 0.35
@@ -85,8 +86,8 @@ def find_problems(cases: Sequence[Case], mask_classes: Collection[float]) -> lis
         declared = mask_classes if name == "mask" else ()
         checks += [_stray_values(measures, name, declared), _displaced(measures, name)]
     findings: list[list[Finding]] = [[] for _ in cases]
-    for check in checks:
-        for row, finding in check:
+    with np.errstate(all="ignore"):  # The figures may be as wild as the images.
+        for row, finding in chain(*checks):
             findings[row].append(finding)
     return [sorted(some, key=lambda finding: finding.rank) for some in findings]
 
@@ -193,8 +194,9 @@ def _odd_intensity(measures: Sequence[Measures]) -> Found:
         if np.isnan(figures).all():
             continue
         low, _, high = np.nanmedian(figures, axis=0)
-        odd = _outliers(_logarithm(figures[:, 2] - figures[:, 0]), np.log(_LEAST_RANGE_FACTOR))
-        odd |= _outliers(figures[:, 1], _LEAST_LEVEL_SHIFT * (high - low))
+        ranges = figures[:, 2] - figures[:, 0]
+        odd = _outliers(_logarithm(ranges), np.log(_LEAST_RANGE_FACTOR))
+        odd |= _outliers(figures[:, 1] / ranges, _LEAST_LEVEL_SHIFT)
         for row in np.flatnonzero(odd).tolist():
             detail = f"channel {channel} has " if channels > 1 else ""
             detail += f"values from {figures[row, 0]:.4g} to {figures[row, 2]:.4g}"
