@@ -139,7 +139,7 @@ def test_real_scans_give_one_flag_when_clean_and_show_every_planted_fault(tmp_pa
     cases = []
     for path in sorted((HIPPOCAMPUS / "imagesTr").iterdir()):
         image, mask = map(nibabel.load, (path, HIPPOCAMPUS / "labelsTr" / path.name))
-        arrays = {"image": image.get_fdata(dtype="f4"), "mask": np.array(mask.dataobj, "u1")}
+        arrays = {"image": image.get_fdata(dtype="f4"), "mask": mask.get_fdata().astype("u1")}
         arrays = {name: array[np.newaxis].copy() for name, array in arrays.items()}
         cases.append({"key": path.name, "affine": image.affine, **arrays})
     expected = planted(cases[:50], cases[50:])

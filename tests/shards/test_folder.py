@@ -123,7 +123,7 @@ def test_the_same_table_gets_the_same_file(path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes"), [([0, 2, 1], ["crane", "crane", "hen"]), ([0, -1, 1], ["a", "b"])]
+    ("labels", "classes"), [([0, 2, 1], ["crane", "crane", "h\udce9n"]), ([0, -1, 1], ["a", "b"])]
 )
 def test_class_numbers_survive_odd_classes(tmp_path, labels, classes):
     path = write_shards(tmp_path / "s", [{"x": 0}] * 3)

@@ -15,7 +15,7 @@ from shardloader.schema import Array, Field, Value
 from shardloader.shards.folder import FolderReader
 from shardloader.shards.reader import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
-from shardloader.shards.table import named_labels
+from shardloader.shards.table import as_unicode, named_labels
 
 
 class MixedReader:
@@ -89,7 +89,7 @@ class MixedReader:
             for name in dict.fromkeys(name for table in tables for name in table.column_names)
         }
         if "label" in columns and self.classes and columns["label"].type == pa.large_string():
-            classes = pa.array(self.classes, pa.large_string())
+            classes = pa.array(as_unicode(self.classes), pa.large_string())
             numbers = pc.index_in(columns["label"], classes).combine_chunks()
             if numbers.null_count == columns["label"].null_count:
                 columns["label"] = named_labels(numbers.cast(pa.int64()), self.classes)
@@ -97,7 +97,7 @@ class MixedReader:
             columns["dataset_column"] = columns.pop("dataset")
         homes = np.repeat(np.arange(len(tables), dtype=np.int32), [len(t) for t in tables])
         columns["dataset"] = pa.DictionaryArray.from_arrays(
-            homes, pa.array(self._names, pa.large_string())
+            homes, pa.array(as_unicode(self._names), pa.large_string())
         )
         return pa.table(columns)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,12 @@ def named_labels(numbers: pa.Array, classes: Sequence[str]) -> pa.Array:
     known = numbers.drop_null().to_numpy()
     if ((known < 0) | (known >= len(classes))).any():
         return numbers
-    return pa.DictionaryArray.from_arrays(numbers, pa.array(classes, pa.large_string()))
+    return pa.DictionaryArray.from_arrays(numbers, pa.array(as_unicode(classes), pa.large_string()))
+
+
+def as_unicode(names: Iterable[str]) -> list[str]:
+    """A class named after a folder may hold bytes that are no UTF-8, which Arrow cannot store."""
+    return [name.encode(errors="backslashreplace").decode() for name in names]
 
 
 def _stored_form(name: str, chunks: pa.ChunkedArray, classes: Sequence[str]) -> pa.Array:
@@ -93,7 +98,7 @@ def _stored_form(name: str, chunks: pa.ChunkedArray, classes: Sequence[str]) -> 
         chunks = chunks.cast(pa.large_binary())
     column = chunks.combine_chunks()
     if pa.types.is_dictionary(column.type):
-        if name == "label" and column.dictionary.to_pylist() == list(classes):
+        if name == "label" and column.dictionary.to_pylist() == as_unicode(classes):
             column = column.indices  # Two classes may have one name, so keep the numbers.
         else:
             return _stored_form(name, pa.chunked_array([column.dictionary_decode()]), classes)
@@ -103,7 +108,7 @@ def _stored_form(name: str, chunks: pa.ChunkedArray, classes: Sequence[str]) -> 
         return column
     if classes and column.type == pa.large_string():
         found = column.dictionary_encode()
-        numbers = {label: number for number, label in enumerate(classes)}
+        numbers = {label: number for number, label in enumerate(as_unicode(classes))}
         names = found.dictionary.to_pylist()
         if unknown := [label for label in names if label not in numbers]:
             raise ValueError(f"the label {unknown[0]!r} is not one of the classes")
@@ -247,7 +252,7 @@ class TableFile:
             for name in ("label", "split")
             if name in types and pa.types.is_dictionary(types[name])
         }
-        if names.get("label", classes) != classes:
+        if "label" in names and names["label"] != as_unicode(classes):
             raise self.damaged("its classes are not the manifest's")
         if "split" in types and "split" not in names:
             raise self.damaged("its splits are not a dictionary of names")

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardloader.schema import Field, public
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
-from shardloader.shards.table import STORED_ROW, named_labels
+from shardloader.shards.table import STORED_ROW, as_unicode, named_labels
 
 _SAMPLES_AT_ONCE = 65536
 
@@ -21,7 +21,8 @@ def table_from_shards(folder: Path, manifest: Manifest) -> pa.Table:
     for split, shards in groupby(manifest.shards, lambda shard: shard.split):
         reader = ShardReader(folder, manifest, list(shards))
         columns = {name: _column(reader, name) for name in names if name in reader.fields}
-        columns["split"] = pa.repeat(pa.scalar(split, pa.large_string()), len(reader))
+        cell = None if split is None else as_unicode([split])[0]
+        columns["split"] = pa.repeat(pa.scalar(cell, pa.large_string()), len(reader))
         parts.append(pa.table(columns))
     table = pa.concat_tables(parts, promote_options="default")
     columns = {name: table[name].combine_chunks() for name in names}
