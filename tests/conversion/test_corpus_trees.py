@@ -17,7 +17,7 @@ from tests.conversion.trees import (
 CORPUS = REPOSITORY.parent / "shared" / "corpus"
 if not CORPUS.is_dir():
     pytest.skip("the corpus of real files is absent", allow_module_level=True)
-EXTRAS = {"nrrd": "nrrd", "metaimage": "SimpleITK", "dicom": "pydicom", "dicomdir": "pydicom"}
+EXTRAS = {"nrrd": "nrrd", "dicom": "pydicom", "dicomdir": "pydicom"}
 CASES = json.loads((CORPUS / "expected.json").read_text())["cases"]
 
 
