@@ -1,10 +1,12 @@
 """Compressed arrays: exact, read box by box, and never wrong after damage."""
 
+import re
 import tracemalloc
 from dataclasses import replace
 
 import h5py
 import numpy as np
+import pyarrow
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -16,6 +18,7 @@ from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.samples import whole
 from tests.builders import write_shards
+from tests.conversion.trees import REPOSITORY
 
 CONTAINERS = ["arrow", "hdf5"]
 
@@ -116,12 +119,23 @@ def test_differences_are_stored_only_where_they_are_smaller():
     assert not chunks.encode_chunks(noise, "zstd", for_hdf5=False).chunking.differences
 
 
-def test_plain_h5py_reads_the_default_form(tmp_path):
-    images = [scan(), scan((1, 9, 50, 50))]
-    folder = stored(tmp_path, *images, container="hdf5", codec=choice.DEFAULT_CODECS["hdf5"])
-    with h5py.File(folder / Manifest.load(folder).shards[0].file) as file:
-        for row, image in enumerate(images):
-            assert_array_equal(file[f"image/values/{row}"][:], image, strict=True)
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_the_documented_recipes_read_the_default_forms(tmp_path, container, dtype):
+    names = {"np": np, "pyarrow": pyarrow}
+    page = (REPOSITORY / "docs/reference/format.md").read_text("utf-8")
+    exec("\n".join(re.findall(r"^def .*\n(?:    .*\n)+", page, re.M)), names)
+    walk = np.random.default_rng(0).integers(0, 3, (1, 40, 50, 33)).cumsum(1)  # Has differences.
+    images = [one.astype(dtype) for one in (scan(), walk, walk * scan(walk.shape))]
+    folder = stored(tmp_path, *images, container=container, codec=choice.DEFAULT_CODECS[container])
+    path = folder / Manifest.load(folder).shards[0].file
+    for row, image in enumerate(images):
+        if container == "arrow":
+            found = names["read_arrow"](pyarrow.ipc.open_file(path).read_all(), "image", row)
+        else:
+            with h5py.File(path) as file:
+                found = names["read_hdf5"](file["image"], row)
+        assert_array_equal(found, image, strict=True)
 
 
 def test_a_box_decodes_only_its_chunks_and_neighbouring_slices_share_them(tmp_path, unpacked):
