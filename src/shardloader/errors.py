@@ -17,5 +17,9 @@ class DamagedSample(FormatError):
     """One sample's bytes are wrong. Unlike a fault of a whole shard, it may be skipped."""
 
 
+class StorageError(FormatError):
+    """A shard folder cannot be reached or written, or the node cache cannot be used."""
+
+
 class WorkerError(ShardLoaderError, RuntimeError):
     """A worker keeps dying, is stuck, or raised something that cannot be rebuilt here."""

@@ -40,6 +40,9 @@ if sys.platform == "win32":
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         return np.frombuffer(mmap.mmap(fd, nbytes, access=access), np.uint8)
 
+    def map_untouched(nbytes: int) -> Array:
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+
     def advise(address: int, nbytes: int, advice: str) -> None:
         """Windows has no madvise."""
 
@@ -51,13 +54,26 @@ else:
     _libc.mmap.argtypes = (*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
     _libc.munmap.argtypes = _RANGE
     _libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
+    # Python names it from 3.13 on. Its number differs between systems and processors.
+    _IS_USUAL_LINUX = sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64")
+    _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _IS_USUAL_LINUX else 0)
 
     def map_descriptor(fd: int, nbytes: int, *, writable: bool = False) -> Array:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        address = _libc.mmap(None, nbytes, protection, mmap.MAP_SHARED, fd, 0)
+        return _map(nbytes, protection, mmap.MAP_SHARED, fd)
+
+    def map_untouched(nbytes: int) -> Array:
+        """Private zeros, which take memory only where they are written."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        memory = _map(nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1)
+        advise(address_of(memory), nbytes, "MADV_NOHUGEPAGE")
+        return memory
+
+    def _map(nbytes: int, protection: int, flags: int, fd: int) -> Array:
+        address = _libc.mmap(None, nbytes, protection, flags, fd, 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        memory = _Memory(address, nbytes, writable)
+        memory = _Memory(address, nbytes, bool(protection & mmap.PROT_WRITE))
         # Not at exit: tensors over this memory may still be read by later exit handlers.
         weakref.finalize(memory, _libc.munmap, address, nbytes).atexit = False
         return np.asarray(memory)

@@ -142,12 +142,13 @@ def test_a_gather_across_shards_equals_indexing(store, codec, width):
         assert_array_equal(out, rows[indices])
 
 
-@pytest.mark.parametrize("limit", ["MAX_MAPPED_SHARDS", "MAX_TOUCHED_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_MAPPED_SHARDS", "MIN_TOUCHED_BYTES"])
 def test_maps_are_dropped_at_the_limit_and_earlier_views_stay_valid(store, monkeypatch, limit):
     monkeypatch.setattr(window, limit, 2)
+    monkeypatch.setattr(window, "available_memory", lambda: 0)
     reader = open_reader(store([{"x": [i, i]} for i in range(20)], per_shard=1))
     views = [reader.value("x", index) for index in range(20)]
-    assert len(reader.files._window.maps) <= 3
+    assert len(reader.files.window(np.array([19]), 0)[0].maps) <= 3
     assert_array_equal(views, [[i, i] for i in range(20)])
 
 

@@ -3,21 +3,22 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from shardloader.datasets.source import Shards
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.mixture import MixedReader
+from shardloader.storage.locations import Location, open_stores
 
-Location: TypeAlias = str | os.PathLike[str]
 Split: TypeAlias = str | Sequence[str] | None
 
 
-def open_shards(path: Location | Sequence[Location], split: Split) -> Shards:
+def open_shards(path: Location | Sequence[Location], split: Split, **storage: Any) -> Shards:
+    """`storage` has the keywords of `open_stores`."""
     locations = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not locations:
         raise ValueError("path is an empty list. Give at least one shard folder.")
-    folders = [ShardFolder(Path(location).absolute()) for location in locations]
+    folders = [ShardFolder(store) for store in open_stores(locations, **storage)]
     readers = _readers(folders, split)
     bare = {bool(folder.manifest.source.get("bare_arrays")) for folder in folders}
     paths = tuple(folder.path for folder in folders)
@@ -46,10 +47,11 @@ def _readers(folders: Sequence[ShardFolder], split: Split) -> list[FolderReader]
     return readers
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def _names(paths: Sequence[Path | str]) -> list[str]:
     """The folders' names, with as many of their parents as it takes to tell them apart."""
-    for depth in range(1, max(len(path.parts) for path in paths) + 1):
-        names = ["/".join(path.parts[-depth:]) for path in paths]
+    parts = [Path(path).parts for path in paths]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = ["/".join(own[-depth:]) for own in parts]
         if len(set(names)) == len(names):
             return names
     repeated = next(path for path in paths if paths.count(path) > 1)

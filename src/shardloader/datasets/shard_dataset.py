@@ -17,20 +17,22 @@ from shardloader.datasets import filters
 from shardloader.datasets.augmented import AugmentedSamples
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
-from shardloader.datasets.opening import Location, Split, open_shards
+from shardloader.datasets.opening import Split, open_shards
 from shardloader.datasets.padding import Padding
 from shardloader.datasets.source import Presentation, Source, Transform
 from shardloader.datasets.view import ShardView
 from shardloader.schema import Array, Field, is_internal, public
 from shardloader.shards.mixture import MixedReader
+from shardloader.storage.locations import Location
 
 
 class ShardDataset(ShardView):
     """The samples in a shard folder, as dicts of tensors and strings.
 
     Args:
-        path: The folder that `convert-dataset` wrote, or a list of such folders. Several folders
-            follow one another, with their classes matched by name.
+        path: The folder that `convert-dataset` wrote, its URL (such as "s3://bucket/mri.shards"),
+            or a list of these. Several folders follow one another, with their classes matched by
+            name.
         fields: The keys to read, in order. Default: all.
         transform: Takes a sample and returns one. It may work in place.
         dtype: Casts by field, such as `{"image": torch.float32}`, applied after `transform`.
@@ -39,6 +41,12 @@ class ShardDataset(ShardView):
         pad: Padding values by field (default 0), or False to make differing shapes an error.
         as_tuple: Give the values of `fields` as a tuple.
         augment: Random changes to each sample, made while it is read and before `transform`.
+        cache: A folder on a fast local disk, through which the shards are read. All of your
+            processes on a node share it. Default: the temporary folder for a URL, and no cache
+            for a path.
+        cache_size: The most that the cache may hold, in bytes or as text such as "200GB". Default:
+            half of the free space on its disk.
+        storage_options: For a URL, what its fsspec file system takes, such as `endpoint_url`.
     """
 
     def __init__(
@@ -52,8 +60,13 @@ class ShardDataset(ShardView):
         pad: Mapping[str, float] | Literal[False] | None = None,
         as_tuple: bool = False,
         augment: Augment | None = None,
+        cache: Location | None = None,
+        cache_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._shards = open_shards(path, split)
+        self._shards = open_shards(
+            path, split, cache=cache, cache_size=cache_size, storage_options=storage_options
+        )
         paths = self._shards.paths
         self.path = paths[0] if len(paths) == 1 else list(paths)
         self.classes = list(self._shards.reader.classes)

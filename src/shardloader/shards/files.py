@@ -4,10 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-import xxhash
-
 from shardloader.mapping import map_descriptor
 from shardloader.schema import Array
+from shardloader.storage.pages import PAGE_BYTES, checksums
 
 
 def map_file(path: Path) -> Array:
@@ -16,12 +15,13 @@ def map_file(path: Path) -> Array:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    buffer = memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return f"xxh3_64:{digest.hexdigest()}"
+    return file_checksums(path)[0]
+
+
+def file_checksums(path: Path) -> tuple[str, str]:
+    """The checksum of the whole file, and those of its pages."""
+    with path.open("rb") as file:
+        return checksums(iter(lambda: file.read(8 * PAGE_BYTES), b""))
 
 
 def publish(partial: Path, final: Path) -> None:

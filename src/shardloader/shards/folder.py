@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardloader.errors import FormatError
+from shardloader.errors import FormatError, StorageError
 from shardloader.schema import Array, Value, is_internal
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
@@ -26,18 +26,21 @@ from shardloader.shards.rows import RowRange, Rows, rows_where
 from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array
 from shardloader.shards.table import TableFile
 from shardloader.shards.version1 import table_from_shards
+from shardloader.storage.locations import as_store
+from shardloader.storage.stores import Store
 
 
 class ShardFolder:
     """One version of a folder: what its manifest said at the moment of opening."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = Manifest.load(path)
+    def __init__(self, folder: Path | Store) -> None:
+        self.store = as_store(folder)
+        self.path = self.store.path
+        self.manifest = Manifest.load(self.store)
         self.table_file = None
         if self.manifest.table is not None:
             with self.blaming_updates():
-                self.table_file = TableFile(path, self.manifest, self.manifest.table)
+                self.table_file = TableFile(self.store, self.manifest, self.manifest.table)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "table"}
@@ -48,7 +51,7 @@ class ShardFolder:
         if self.table_file is not None:
             return self.table_file.arrow
         with self.blaming_updates():
-            return table_from_shards(self.path, self.manifest)
+            return table_from_shards(self.store, self.manifest)
 
     def reader(self, splits: Collection[str | None] | None = None) -> FolderReader:
         """The samples of these splits, or of all, in the table's order."""
@@ -68,8 +71,10 @@ class ShardFolder:
         """A file that an update has removed is no damage, so do not advise converting again."""
         try:
             yield
+        except StorageError:
+            raise
         except FormatError:
-            if Manifest.load(self.path) == self.manifest:
+            if Manifest.load(self.store) == self.manifest:
                 raise
             raise FormatError(
                 f"{self.path} was updated after it was opened. Open it again."
@@ -89,7 +94,7 @@ class FolderReader:
             shard for shard, is_used in zip(manifest.shards, used, strict=True) if is_used
         ]
         with folder.blaming_updates():
-            self.stored = ShardReader(folder.path, manifest, self.shards)
+            self.stored = ShardReader(folder.store, manifest, self.shards)
         # The ShardReader counts only the shards in use, so take off the samples of the others.
         self._passed_over, places = np.unique((sizes * ~used).cumsum()[used], return_index=True)
         self._run_starts = firsts[used][places]

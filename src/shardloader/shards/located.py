@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardloader.errors import DamagedSample
-from shardloader.mapping import address_of
 from shardloader.schema import Array
 from shardloader.shards import readahead
 from shardloader.shards.samples import ALL
@@ -24,25 +23,37 @@ class LocatedRows:
         self._blocks = reader.blocks_of(indices)
         self._rows_in_block = indices - reader.block_starts[self._blocks]
         self._shards = reader.block_shards[self._blocks]
-        self.window = reader.files.window(self._shards, reader.sample_bytes)
+        self.window, self._gate = reader.files.window(self._shards, reader.sample_bytes)
         self._file_starts = self.window.starts[self._shards]
+        self._is_cold = reader.cache is not None and reader.cache.is_cold()
         # False while announcing would change nothing, so that callers can spare the work.
-        self.listens = reader.cache is not None and reader.cache.is_cold()
+        self.listens = self._is_cold or self._gate is not None
         self._spans: dict[str, tuple[Array, Array]] = {}
 
     def __len__(self) -> int:
         return len(self._blocks)
 
     def announce(self, rows: Array | slice, starts: Array, sizes: Array | int) -> None:
-        """These bytes are about to be read. `rows` says to which sample each range belongs."""
-        if self.listens:
-            addresses = starts + address_of(self.window.bytes)
-            readahead.request_ranges(addresses, int(np.max(sizes, initial=0)))
+        """Only now may these bytes be read. `rows` says to which sample each range belongs."""
+        if not self.listens:
+            return
+        sizes = np.broadcast_to(sizes, starts.shape)
+        if self._gate is not None:
+            ranges = [self._shards[rows], starts - self._file_starts[rows], sizes]
+            if not sizes.all():
+                ranges = [values[sizes > 0] for values in ranges]
+            if len(ranges[0]):
+                self._gate(*ranges)
+        if self._is_cold:
+            readahead.request_ranges(starts + self.window.address, sizes)
 
     def announce_views(self, views: dict[int, Array]) -> None:
         """Like `announce`, for a box cut from each of these rows' raw arrays."""
-        for view in views.values():
-            readahead.request_view(view)
+        runs = [readahead.runs_under(view) for view in views.values()]
+        counts = [len(addresses) for addresses, _ in runs]
+        starts = np.concatenate([addresses for addresses, _ in runs]) - self.window.address
+        sizes = np.repeat([nbytes for _, nbytes in runs], counts)
+        self.announce(np.repeat(list(views), counts), starts, sizes)
 
     def starts(self, name: str, column: str, width: int) -> Array:
         """Each sample's start in a column of `width` bytes a sample. With 0, its block's start."""

@@ -17,6 +17,9 @@ import shardloader
 from shardloader.errors import FormatError
 from shardloader.schema import CODECS, ENCODINGS, NUMBER_TYPES, ROLES, TEXT_TYPES, Field
 from shardloader.shards.files import publish
+from shardloader.storage.locations import as_store
+from shardloader.storage.pages import page_count, parse_page_checksums
+from shardloader.storage.stores import Store
 
 MANIFEST_NAME = "manifest.json"
 FORMAT_NAME = "shardloader"
@@ -35,7 +38,8 @@ class Shard:
 
     `extents[field][column]` holds a byte offset and a byte length for each block, flattened.
     `split` belongs to version 1. `replaces` is the checksum of a version 1 shard that held the same
-    samples in the same order: loader states know the shard by that.
+    samples in the same order: loader states know the shard by that. `page_checksums` lets a part
+    of the file be checked (see storage/pages.py); release 0.1.0 wrote none.
     """
 
     file: str
@@ -45,6 +49,7 @@ class Shard:
     blocks: list[int]
     extents: dict[str, dict[str, list[int]]]
     replaces: str | None = None
+    page_checksums: str | None = None
 
     @property
     def samples(self) -> int:
@@ -60,6 +65,7 @@ class TableEntry:
     checksum: str
     fields: list[str]
     splits: dict[str | None, int]
+    page_checksums: str | None = None
 
 
 @dataclass(frozen=True)
@@ -127,18 +133,20 @@ class Manifest:
         return document
 
     @classmethod
-    def load(cls, folder: Path) -> Manifest:
-        path = folder / MANIFEST_NAME
-        if not folder.is_dir():
-            raise FormatError(f"{folder} is not a folder. Give the one that convert-dataset wrote.")
-        try:
-            text = path.read_bytes()
-        except (FileNotFoundError, IsADirectoryError):
+    def load(cls, folder: Path | Store) -> Manifest:
+        store = as_store(folder)
+        if store.folder is not None and not store.folder.is_dir():
             raise FormatError(
-                f"{folder} has no {MANIFEST_NAME}: it is not a shard folder, or its conversion is "
-                "unfinished. Run convert-dataset to make or finish it."
+                f"{store.path} is not a folder. Give the one that convert-dataset wrote."
+            )
+        try:
+            text = store.read(MANIFEST_NAME)
+        except FileNotFoundError:
+            raise FormatError(
+                f"{store.path} has no {MANIFEST_NAME}: it is not a shard folder, or its conversion "
+                "is unfinished. Run convert-dataset to make or finish it."
             ) from None
-        return cls.parse(text, str(path))
+        return cls.parse(text, store.describe(MANIFEST_NAME))
 
     @classmethod
     def parse(cls, text: bytes, path: str) -> Manifest:
@@ -220,6 +228,7 @@ def _shard_from_json(entry: Any, suffix: str, path: str) -> Shard:
         _items(entry, "blocks", int, file),
         _member(entry, "extents", dict, file),
         _optional(entry, "replaces", str, file),
+        _page_checksums(entry, file),
     )
     if min(shard.blocks, default=0) < 1 or not shard.samples <= shard.nbytes <= _MAX_COUNT:
         raise ValueError(
@@ -247,7 +256,16 @@ def _table_from_json(entry: dict[str, Any], path: str) -> TableEntry:
         _member(entry, "checksum", str, "the table"),
         _items(entry, "fields", str, "the table"),
         dict(splits),
+        _page_checksums(entry, "the table"),
     )
+
+
+def _page_checksums(entry: Any, what: str) -> str | None:
+    text = _optional(entry, "page_checksums", str, what)
+    pages = page_count(_member(entry, "nbytes", int, what))
+    if text is not None and len(parse_page_checksums(text)) != pages:
+        raise ValueError(f"{what} does not have a checksum for each of its {pages} pages")
+    return text
 
 
 def _checked_source(source: dict[str, Any]) -> dict[str, Any]:

@@ -42,20 +42,23 @@ class CacheWatch:
         return self._quiet_reads < _QUIET_READS
 
 
-def request_ranges(addresses: Array, nbytes: int) -> None:
-    for address in addresses.tolist():
+def request_ranges(addresses: Array, sizes: Array) -> None:
+    for address, nbytes in zip(addresses.tolist(), sizes.tolist(), strict=True):
         for done in range(0, nbytes, _STEP):
             advise(address + done, min(_STEP, nbytes - done), "MADV_WILLNEED")
 
 
-def request_view(view: Array) -> None:
-    """Request the pages under a box cut from a C-ordered array, and not those between."""
-    if not view.size:
-        return
+def runs_under(view: Array) -> tuple[Array, int]:
+    """Runs of bytes that cover a box cut from a C-ordered array: their addresses, and their size.
+
+    Gaps of less than a memory page are included.
+    """
     starts, run = np.array([address_of(view)], np.int64), view.itemsize
+    if not view.size:
+        return starts, 0
     for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
         if len(starts) == 1 and stride - run < _PAGE:
             run += (size - 1) * stride
         else:
             starts = np.add.outer(np.arange(size) * stride, starts).reshape(-1)
-    request_ranges(starts, run)
+    return starts, run

@@ -13,14 +13,17 @@ from shardloader.errors import FormatError
 from shardloader.machine import available_memory
 from shardloader.schema import Array, Field, Value
 from shardloader.shards import readahead
+from shardloader.shards.cached import CachedShards
 from shardloader.shards.columns import NO_AXIS, element_type, row_bytes
 from shardloader.shards.decoding import DECODERS, Decoder
 from shardloader.shards.encodings.cache import RecentChunks
 from shardloader.shards.encodings.pictures import Picture
+from shardloader.shards.local import LocalShards
 from shardloader.shards.located import LocatedRows
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
 from shardloader.shards.samples import ALL, Box, Shape, copy_array, whole
-from shardloader.shards.window import ShardFiles
+from shardloader.storage.locations import as_store
+from shardloader.storage.stores import Store
 
 # Rows below this size are gathered in one call, through a buffer that stays in the CPU's cache.
 SMALL_ROW_BYTES = 8 << 10
@@ -31,7 +34,7 @@ class ShardReader:
     """The samples of `shards` (default: all) in order, with the fields that they share."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, shards: Sequence[Shard] | None = None
+        self, folder: Path | Store, manifest: Manifest, shards: Sequence[Shard] | None = None
     ) -> None:
         shards = manifest.shards if shards is None else shards
         self.fields = {
@@ -39,7 +42,8 @@ class ShardReader:
             for name, field in manifest.fields.items()
             if all(name in shard.extents for shard in shards)
         }
-        self.files = ShardFiles(folder, shards)
+        store = as_store(folder)
+        self.files = _open_files(store, shards)
         counts = np.fromiter(chain.from_iterable(shard.blocks for shard in shards), np.int64)
         self.block_ends = np.cumsum(counts)
         self.block_starts = self.block_ends - counts
@@ -53,7 +57,7 @@ class ShardReader:
         self.lengths: dict[tuple[str, str], Array] = {}
         for name, field in self.fields.items():
             for column, width in row_bytes(field).items():
-                self._load_extents(folder, shards, counts, name, column, width)
+                self._load_extents(store, shards, counts, name, column, width)
         total = sum(shard.nbytes for shard in shards)
         self.sample_bytes = total // max(self._length, 1)
         # Small samples share pages, so if they all fit in memory, reading around them is no waste.
@@ -95,7 +99,7 @@ class ShardReader:
 
     def _load_extents(
         self,
-        folder: Path,
+        store: Store,
         shards: Sequence[Shard],
         counts: Array,
         name: str,
@@ -107,7 +111,7 @@ class ShardReader:
             offsets, lengths = np.fromiter(flat, np.int64).reshape(len(counts), 2).T.copy()
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise FormatError(
-                f"{folder / MANIFEST_NAME} is damaged in the extents of field {name!r} "
+                f"{store.describe(MANIFEST_NAME)} is damaged in the extents of field {name!r} "
                 f"({error!r}). Copy or convert again."
             ) from None
         sizes = np.array([shard.nbytes for shard in shards], np.int64)[self.block_shards]
@@ -122,6 +126,12 @@ class ShardReader:
                 f"{name!r} at offset {offsets[block]}. Copy or convert it again."
             )
         self.offsets[name, column], self.lengths[name, column] = offsets, lengths
+
+
+def _open_files(store: Store, shards: Sequence[Shard]) -> CachedShards | LocalShards:
+    if store.cache is not None:
+        return CachedShards(store, store.cache, shards)
+    return LocalShards(Path(store.path), shards)
 
 
 class Selection:

@@ -18,9 +18,11 @@ import pyarrow as pa
 
 from shardloader.errors import FormatError
 from shardloader.schema import INTERNAL_PREFIX, Array, Field
-from shardloader.shards.files import checksum, map_file, publish
+from shardloader.shards.cached import CachedShards
+from shardloader.shards.files import checksum, file_checksums, map_file, publish
 from shardloader.shards.manifest import TABLE_SUFFIX, Manifest, TableEntry
 from shardloader.shards.rows import Rows
+from shardloader.storage.stores import Store
 
 # int64: the sample's position in the manifest's shards, counted through all of them.
 STORED_ROW = INTERNAL_PREFIX + "row"
@@ -43,14 +45,14 @@ def write_table(
     try:
         with partial.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
             writer.write_batch(batch)
-        digest, nbytes = checksum(partial), partial.stat().st_size
+        (digest, pages), nbytes = file_checksums(partial), partial.stat().st_size
         path = folder / f"table-{digest.partition(':')[2]}{TABLE_SUFFIX}"
         # Windows cannot replace a file that a running job has mapped.
         if not path.exists() or checksum(path) != digest:
             publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    return TableEntry(path.name, nbytes, digest, list(fields), count_splits(batch)), types
+    return TableEntry(path.name, nbytes, digest, list(fields), count_splits(batch), pages), types
 
 
 def field_of(name: str, kind: pa.DataType) -> Field:
@@ -119,14 +121,15 @@ def _stored_form(name: str, chunks: pa.ChunkedArray, classes: Sequence[str]) -> 
 class TableFile:
     """A folder's table. Opening reads no rows, and a pickled copy maps the same file again."""
 
-    def __init__(self, folder: Path, manifest: Manifest, entry: TableEntry) -> None:
-        self.path = os.path.join(folder, entry.file)
+    def __init__(self, store: Store, manifest: Manifest, entry: TableEntry) -> None:
+        self.path = store.describe(entry.file)
+        self._cached = store.cache and CachedShards(store, store.cache, [entry])
         self.fields = {name: manifest.fields[name] for name in entry.fields}
         self.entry, self._rows = entry, manifest.samples
         self._require_described(manifest.classes, entry.splits)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("path", "fields", "entry", "_rows")}
+        return {name: vars(self)[name] for name in ("path", "fields", "entry", "_rows", "_cached")}
 
     @cached_property
     def arrow(self) -> pa.Table:
@@ -211,6 +214,8 @@ class TableFile:
         return batch
 
     def _open(self) -> Array:
+        if self._cached:
+            return self._cached.whole(0)
         try:
             if (size := os.stat(self.path).st_size) != self.entry.nbytes:
                 raise self.damaged(f"it has {size} bytes and not {self.entry.nbytes}")

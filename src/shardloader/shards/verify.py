@@ -6,7 +6,7 @@ import numpy as np
 
 from shardloader.errors import FormatError
 from shardloader.shards.containers import container_module
-from shardloader.shards.files import checksum
+from shardloader.shards.files import file_checksums
 from shardloader.shards.manifest import Manifest, Shard
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.samples import whole
@@ -18,10 +18,16 @@ def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
     """Raises FormatError unless the file is intact and the manifest describes it truly."""
     path = folder / shard.file
     reader = ShardReader(folder, manifest, [shard])
-    if (found := checksum(path)) != shard.checksum:
+    found, page_checksums = file_checksums(path)
+    if found != shard.checksum:
         raise FormatError(
             f"{path} has the checksum {found}; the manifest says {shard.checksum}. "
             "Copy or convert it again."
+        )
+    if shard.page_checksums not in (None, page_checksums):
+        raise FormatError(
+            f"{path} is intact, but its pages do not have the manifest's checksums. "
+            "Copy the manifest again."
         )
     try:
         layout = container_module(path).read_layout(path, reader.fields, validate=True)

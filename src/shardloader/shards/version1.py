@@ -1,7 +1,6 @@
 """Format version 1 kept labels and splits in its shards. This makes up the table that it lacks."""
 
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +9,17 @@ from shardloader.schema import Field, public
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.table import STORED_ROW, as_unicode, named_labels
+from shardloader.storage.stores import Store
 
 _SAMPLES_AT_ONCE = 65536
 
 
-def table_from_shards(folder: Path, manifest: Manifest) -> pa.Table:
+def table_from_shards(store: Store, manifest: Manifest) -> pa.Table:
     """The split, and a column for each field that is a string, one number or a vector label."""
     names = [name for name, field in public(manifest.fields).items() if _is_column(name, field)]
     parts = []
     for split, shards in groupby(manifest.shards, lambda shard: shard.split):
-        reader = ShardReader(folder, manifest, list(shards))
+        reader = ShardReader(store, manifest, list(shards))
         columns = {name: _column(reader, name) for name in names if name in reader.fields}
         cell = None if split is None else as_unicode([split])[0]
         columns["split"] = pa.repeat(pa.scalar(cell, pa.large_string()), len(reader))

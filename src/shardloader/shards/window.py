@@ -9,119 +9,145 @@ against the manifest are ever followed, so the gaps are never read.
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+import errno
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
-from shardloader.errors import FormatError
-from shardloader.mapping import address_of, map_descriptor, view_addresses
+from shardloader.machine import available_memory, describe_limits
+from shardloader.mapping import address_of, view_addresses
 from shardloader.schema import Array
-from shardloader.shards.manifest import Shard
+from shardloader.sizes import format_size
 
-# Page tables take 1/512 of what was touched and are freed only by unmapping, so a process that
-# may have touched this much starts afresh. That caps them at 32 MiB for any dataset.
-MAX_TOUCHED_BYTES = 16 << 30
+# Page tables take 1/512 of what was touched, and only unmapping frees them. A process may touch
+# this much, or half of the free memory if that is more, before some shards are unmapped.
+MIN_TOUCHED_BYTES = 16 << 30
 PAGE_TABLE_REACH = 2 << 20
 MAX_MAPPED_SHARDS = 16384  # A quarter of Linux's usual vm.max_map_count.
 
+# Comes with a window whose bytes must be fetched or checked before they are read. It takes ranges,
+# as arrays of shard numbers, offsets in those files and sizes above 0. When it returns, the window
+# has the right bytes there, and keeps them.
+Gate: TypeAlias = Callable[[Array, Array, Array], None]
 
-@dataclass(frozen=True)
+
 class Window:
     """Never changed once made, so that a reader on another thread keeps a valid one."""
 
-    starts: Array  # For each shard, its position in `bytes`; -1 while it is not mapped.
-    bytes: Array
-    maps: list[Array]
-    mapped_bytes: int = 0
-    complete: bool = False
-    _rows: dict[int, Array] = field(default_factory=dict)
+    def __init__(self, maps: Mapping[int, Array], addresses: Array, sizes: Array) -> None:
+        """`maps` has the mapped shards, oldest first. The others have the size 0."""
+        self.maps, self._addresses, self._sizes = maps, addresses, sizes
+        mapped = sizes > 0
+        self.complete = bool(mapped.all())
+        self.address = int(addresses[mapped].min()) if maps else 0
+        # For each shard, its position in `bytes`; -1 while it is not mapped.
+        self.starts = np.where(mapped, addresses - self.address, -1)
+        self._rows: dict[int, Array] = {}
+
+    @classmethod
+    def empty(cls, shards: int) -> Window:
+        return cls({}, np.zeros(shards, np.int64), np.zeros(shards, np.int64))
+
+    @cached_property
+    def bytes(self) -> Array:
+        if not self.maps:
+            return np.empty(0, np.uint8)
+        return view_addresses(self.address, int((self.starts + self._sizes).max()), self.maps)
 
     def rows(self, nbytes: int) -> Array:
         """An array whose item i is the `nbytes` that start at byte i."""
         if nbytes not in self._rows:
             kind = f"u{nbytes}" if nbytes in (1, 2, 4, 8) else f"V{nbytes}"
-            count = len(self.bytes) - nbytes + 1
+            count = max(len(self.bytes) - nbytes + 1, 0)
             self._rows[nbytes] = np.ndarray((count,), kind, self.bytes, 0, (1,))
         return self._rows[nbytes]
 
+    def missing(self, shards: Array) -> list[int]:
+        return [] if self.complete else sorted(set(shards[self.starts[shards] < 0].tolist()))
 
-class ShardFiles:
-    """Checks the files' sizes at once, and maps each when it is first read."""
+    def adding(self, maps: Mapping[int, Array]) -> Window:
+        addresses, sizes = self._addresses.copy(), self._sizes.copy()
+        addresses[list(maps)] = [address_of(memory) for memory in maps.values()]
+        sizes[list(maps)] = [len(memory) for memory in maps.values()]
+        return Window({**self.maps, **maps}, addresses, sizes)
 
-    def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
-        self.paths = [os.path.join(folder, shard.file) for shard in shards]
-        self._stamps = [check_size(*pair) for pair in zip(self.paths, shards, strict=True)]
-        self._window: Window
-        self._unmap()
+    def dropping(self, shards: list[int]) -> Window:
+        sizes = self._sizes.copy()
+        sizes[shards] = 0
+        kept = {shard: memory for shard, memory in self.maps.items() if sizes[shard]}
+        return Window(kept, self._addresses, sizes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"paths": self.paths, "_stamps": self._stamps}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._unmap()
+class MappedShards:
+    """Keeps shards mapped, up to a limit on their number and on their page tables.
 
-    def window(self, shards: Array, nbytes_each: int) -> Window:
-        """A window that shows `shards`, for reading about `nbytes_each` per entry."""
-        self._touched += len(shards) * (nbytes_each + PAGE_TABLE_REACH)
+    At a limit, only the most recently mapped ones are dropped. The others stay, so a dataset a
+    little over the limit pays only for that little.
+    """
+
+    def __init__(self, sizes: Array) -> None:
+        self._sizes = sizes
+        self._window = Window.empty(len(sizes))
+        self._touched = np.zeros(len(sizes), np.int64)
+        self._max_touched = max(MIN_TOUCHED_BYTES, available_memory() // 2)
+        self._has_limit = sizes.sum() > self._max_touched or len(sizes) > MAX_MAPPED_SHARDS
+        self._lock = threading.RLock()
+
+    def window(
+        self, shards: Array, nbytes_each: int, map_shard: Callable[[int], Array | None]
+    ) -> Window:
+        """A window on `shards`, for reading about `nbytes_each` per entry.
+
+        A shard for which `map_shard` gives None is left out.
+        """
         window = self._window
-        touched = min(self._touched, window.mapped_bytes)
-        if touched > MAX_TOUCHED_BYTES or len(window.maps) > MAX_MAPPED_SHARDS:
-            window = self._unmap()
-        if not window.complete and len(missing := shards[window.starts[shards] < 0]):
-            window = self._window = self._extend(window, sorted(set(missing.tolist())))
-        return window
+        if not self._has_limit and not window.missing(shards):
+            return window
+        del window  # It would keep the maps that are dropped below.
+        with self._lock:
+            if self._has_limit:
+                self._make_room()
+                counts = np.bincount(shards, minlength=len(self._sizes))
+                self._touched += counts * (nbytes_each + PAGE_TABLE_REACH)
+                np.minimum(self._touched, self._sizes, out=self._touched)
+            if not self._extend(shards, map_shard):
+                self.drop(list(self._window.maps))
+                if not self._extend(shards, map_shard):
+                    raise MemoryError(
+                        f"There is no address space left to map the "
+                        f"{format_size(self._sizes[np.unique(shards)].sum())} of shards that one "
+                        f"batch is read from. {describe_limits()} Raise the limit, or convert "
+                        "with a smaller --shard-size."
+                    )
+            return self._window
 
-    def _unmap(self) -> Window:
-        self._touched = 0
-        self._window = Window(np.full(len(self.paths), -1, np.int64), np.empty(0, np.uint8), [])
-        return self._window
+    def drop(self, shards: list[int]) -> None:
+        """They are unmapped when the last window or view that shows them is gone."""
+        with self._lock:
+            self._window = self._window.dropping(shards)
+            self._touched[shards] = 0
 
-    def _extend(self, window: Window, shards: list[int]) -> Window:
-        maps = [self._map(shard) for shard in shards]
-        window.maps.extend(maps)
-        parts = [*maps, window.bytes] if len(window.bytes) else maps
-        addresses = [address_of(part) for part in parts]
-        low = min(addresses)
-        high = max(address + len(part) for address, part in zip(addresses, parts, strict=True))
-        starts = np.where(window.starts < 0, -1, window.starts + (addresses[-1] - low))
-        starts[shards] = [address - low for address in addresses[: len(maps)]]
-        return Window(
-            starts,
-            view_addresses(low, high - low, window.maps),
-            window.maps,
-            window.mapped_bytes + sum(map(len, maps)),
-            complete=bool(starts.min() >= 0),
-        )
-
-    def _map(self, shard: int) -> Array:
-        path = self.paths[shard]
+    def _extend(self, shards: Array, map_shard: Callable[[int], Array | None]) -> bool:
+        """False if the address space is used up."""
         try:
-            with open(path, "rb", buffering=0) as file:
-                stamp = _stamp(os.fstat(file.fileno()))
-                if stamp == self._stamps[shard]:
-                    return map_descriptor(file.fileno(), stamp[0])
-        except FileNotFoundError:
-            pass
-        raise FormatError(f"{path} was changed or removed after it was opened. Open it again.")
+            tried = {shard: map_shard(shard) for shard in self._window.missing(shards)}
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            return False
+        if maps := {shard: memory for shard, memory in tried.items() if memory is not None}:
+            self._window = self._window.adding(maps)
+        return True
 
-
-def check_size(path: str | Path, shard: Shard) -> tuple[int, int]:
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        raise FormatError(f"{path} is missing. Copy or convert it again.") from None
-    if status.st_size != shard.nbytes:
-        raise FormatError(
-            f"{path} has {status.st_size} bytes; the manifest says {shard.nbytes}. "
-            "Copy or convert it again."
-        )
-    return _stamp(status)
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+    def _make_room(self) -> None:
+        maps = self._window.maps
+        if self._touched.sum() <= self._max_touched and len(maps) <= MAX_MAPPED_SHARDS:
+            return
+        oldest_first = list(maps)
+        touched = self._touched[oldest_first].cumsum()
+        kept = min(touched.searchsorted(self._max_touched * 7 // 8), MAX_MAPPED_SHARDS * 7 // 8)
+        self.drop(oldest_first[kept:])
+        self._touched[self._window.starts < 0] = 0

@@ -23,7 +23,7 @@ from shardloader.shards.encodings.choice import (
     under_codec,
 )
 from shardloader.shards.encodings.pictures import Picture
-from shardloader.shards.files import checksum, publish
+from shardloader.shards.files import file_checksums, publish
 from shardloader.shards.manifest import SUFFIXES, Manifest, Shard, fields_from_json, fields_to_json
 from shardloader.shards.reader import ShardReader
 
@@ -196,7 +196,8 @@ class ShardWriter:
         self._container.finish()
         blocks, extents = container_module(self._path).read_layout(self._partial, self._fields)
         nbytes = self._partial.stat().st_size
-        shard = Shard(name, self._split, nbytes, checksum(self._partial), blocks, extents)
+        checksum, pages = file_checksums(self._partial)
+        shard = Shard(name, self._split, nbytes, checksum, blocks, extents, page_checksums=pages)
         return Written(shard, self._fields)
 
 

@@ -1,0 +1,113 @@
+"""One shard in a store. Whatever is fetched from it is checked before anybody sees it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+
+from shardloader.errors import FormatError
+from shardloader.per_process import PerProcess
+from shardloader.schema import Array
+from shardloader.storage.pages import (
+    PAGE_BYTES,
+    checksums,
+    page_checksum,
+    parse_page_checksums,
+    split_pages,
+)
+from shardloader.storage.stores import FileStatus, Store
+
+_PART_BYTES = 128 * PAGE_BYTES
+_ATTEMPTS = 3  # Bytes may be damaged on their way, and then come right the next time.
+
+
+class RemoteFile:
+    """With page checksums, each page is compared with the manifest.
+
+    Format 1 has none. Its files are asked for their version on opening and after each fetch. When
+    that changes, the whole file is read once, and must still have the manifest's checksum.
+    """
+
+    def __init__(
+        self, store: Store, name: str, nbytes: int, checksum: str, page_checksums: str | None
+    ) -> None:
+        self._store, self._name, self._checksum = store, name, checksum
+        self._page_checksums = page_checksums
+        self._learning: PerProcess[threading.Lock] = PerProcess()
+        self.nbytes, self.path = nbytes, store.describe(name)
+        if page_checksums is None:
+            self._version = self._checked_status().version
+            words = f"{checksum} {self.path} {self._version}"
+        else:
+            words = f"{checksum} {page_checksums}"
+        # The same wherever equal bytes lie, and never the same for other bytes.
+        self.identity = xxhash.xxh3_128_hexdigest(f"{nbytes} {words}".encode())
+        # The number of the lock for writing its mirror. Those of its pages follow.
+        self.write_lock = int(self.identity[:15], 16) + (1 << 60)
+
+    def tag(self, page: int) -> int:
+        """A number for this page among all pages of all files."""
+        return self.write_lock + 1 + page
+
+    def fetch(self, pages: range) -> tuple[bytes, Array]:
+        """These pages, and their checksums."""
+        start, stop = pages.start * PAGE_BYTES, min(pages.stop * PAGE_BYTES, self.nbytes)
+        for _ in range(_ATTEMPTS):
+            data = self._read(start, stop)
+            found = np.array([page_checksum(page) for page in split_pages(data)], np.uint32)
+            if len(data) == stop - start and self._is_right(pages, found):
+                return data, found
+        self._checked_status()
+        raise self._replaced(f"its bytes {start} to {stop} fail their checksums")
+
+    def parts(self) -> Iterator[bytes]:
+        """The whole file, unchecked."""
+        for start in range(0, self.nbytes, _PART_BYTES):
+            yield self._read(start, min(start + _PART_BYTES, self.nbytes))
+
+    def _is_right(self, pages: range, found: Array) -> bool:
+        if self._page_checksums is None:
+            if self._checked_status().version == self._version:
+                return True
+            self._learn_page_checksums()
+        expected = parse_page_checksums(self._page_checksums or "")
+        return np.array_equal(found, expected[pages.start : pages.stop])
+
+    def _learn_page_checksums(self) -> None:
+        """Go on with a version 1 file that was only touched or copied again."""
+        with self._learning.get(threading.Lock):
+            if self._page_checksums is None:
+                checksum, page_checksums = checksums(self.parts())
+                if checksum != self._checksum:
+                    raise self._replaced(f"it has the checksum {checksum} and not {self._checksum}")
+                self._page_checksums = page_checksums
+
+    def _read(self, start: int, stop: int) -> bytes:
+        try:
+            return self._store.read(self._name, start, stop)
+        except FileNotFoundError:
+            raise self._missing() from None
+
+    def _checked_status(self) -> FileStatus:
+        try:
+            status = self._store.status(self._name)
+        except FileNotFoundError:
+            raise self._missing() from None
+        if status.nbytes != self.nbytes:
+            raise self._replaced(f"it has {status.nbytes} bytes and not {self.nbytes}")
+        return status
+
+    def _missing(self) -> FormatError:
+        return FormatError(
+            f"{self.path} is missing. If the folder was updated meanwhile, open it again. "
+            "Otherwise copy or convert it again."
+        )
+
+    def _replaced(self, reason: str) -> FormatError:
+        return FormatError(
+            f"{self.path} is not the file that the manifest describes: {reason}. If it was "
+            "replaced meanwhile, open the folder again. Otherwise copy or convert it again."
+        )
