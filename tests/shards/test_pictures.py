@@ -104,6 +104,20 @@ def test_a_reduced_jpeg_shows_the_same_box(tmp_path, converted, orientation):
         assert np.abs(shift).max() * 169 / 255 < 0.5 * 129 / side
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_blocks": 3}]
+)
+def test_stopping_below_the_box_changes_no_pixel(converted, options):
+    noise, file = np.random.default_rng(0).integers(0, 256, (160, 48, 3), np.uint8), io.BytesIO()
+    Image.fromarray(noise).save(file, "JPEG", **options)
+    pixels, picture = converted(file.getvalue())
+    halved = picture.decode_reduced(whole(pixels.shape), (80, 24))
+    for bottom in range(8, 160, 6):
+        box = np.s_[0:3, 4:bottom, 0:48]
+        assert_array_equal(picture.decode_reduced(box, (160, 48)), pixels[box])
+        assert_array_equal(picture.decode_reduced(box, (1, 24)), halved[:, 2 : bottom // 2])
+
+
 def test_a_png_is_never_reduced(tmp_path, converted):
     pixels, picture = converted(picture_bytes("PNG"))
     samples = stored(tmp_path, picture).select(np.array([0]))

@@ -15,11 +15,13 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from shardloader.schema import Array
 from shardloader.shards.encodings import codecs
-from shardloader.shards.samples import Box, Shape
+from shardloader.shards.samples import Box, Shape, whole
 
 _JPEG_START, _PNG_START = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 # libjpeg-turbo can shrink by any eighth, but only these are faster than not shrinking.
 _JPEG_REDUCTIONS = (8, 4, 2)
+# Colour is interpolated from the rows below, which must be there as in the whole picture.
+_JPEG_CONTEXT_ROWS = 32
 # By EXIF orientation: whether to swap the axes, and then the step along rows and along columns.
 _TURNS = {
     1: (False, 1, 1),
@@ -60,7 +62,7 @@ class Picture:
         """`codec` is needed only for Form.CHUNK."""
         if self.form == Form.CHUNK:
             return codecs.unpack(memoryview(self.data), codec, self.shape, self.dtype)
-        return self._decode_file(1)
+        return self._decode_file(whole(self.shape), 1)
 
     def decode_reduced(self, box: Box, at_least: tuple[int, int]) -> Array:
         """A JPEG's box at the smallest scale that leaves it `at_least` this large.
@@ -69,34 +71,32 @@ class Picture:
         """
         pairs = zip(box[1:], at_least, strict=True)
         room = min((side.stop - side.start) // max(wanted, 1) for side, wanted in pairs)
-        factor = next((factor for factor in _JPEG_REDUCTIONS if factor <= room), 1)
-        pixels, sides = self._decode_file(factor), []
-        _, *steps = _TURNS[self.orientation]
-        for side, size, step in zip(box[1:], self.shape[1:], steps, strict=True):
-            # The file's last reduced pixel may be partly empty. Mirrored, it comes first.
-            shift = factor // 2 + (-size % factor if step < 0 else 0)
-            sides.append(slice((side.start + shift) // factor, (side.stop + shift) // factor))
-        return pixels[(box[0], *sides)]
+        return self._decode_file(box, next((n for n in _JPEG_REDUCTIONS if n <= room), 1))
 
-    def _decode_file(self, factor: int) -> Array:
+    def _decode_file(self, box: Box, factor: int) -> Array:
         if len(self.shape) != 3 or self.orientation not in _TURNS:
             raise ValueError(f"a picture of {self.shape} with orientation {self.orientation}")
         channels, height, width = self.shape
         swapped, row_step, column_step = _TURNS[self.orientation]
-        stored_size = (width, height) if swapped else (height, width)
+        # The picture's size and the box, as they lie in the file.
+        size = (height, width)
+        rows, columns = _mirrored(box[1], height, row_step), _mirrored(box[2], width, column_step)
+        if swapped:
+            size, rows, columns = (width, height), columns, rows
         try:
             if self.form == Form.JPEG:
-                pixels = _decode_jpeg(self.data, channels, stored_size, factor)
+                pixels = _decode_jpeg(self.data, channels, size, rows.stop, factor)
             else:
-                pixels = _decode_with_pillow(self.data, self.form, stored_size)
+                pixels = _decode_with_pillow(self.data, self.form, size)
         except (OSError, SyntaxError, ValueError) as error:
             raise ValueError(f"a picture that cannot be decoded ({error})") from None
         if not np.can_cast(pixels.dtype, self.dtype):
             raise ValueError(f"a picture of {pixels.dtype}, which {self.dtype} cannot hold")
+        pixels = pixels[_reduced(rows, factor), _reduced(columns, factor)]
         pixels = pixels.transpose((2, 1, 0) if swapped else (2, 0, 1))[:, ::row_step, ::column_step]
         if len(pixels) < channels:  # A grey picture among coloured ones.
             pixels = np.broadcast_to(pixels[:1], (channels, *pixels.shape[1:]))
-        return pixels[:channels].astype(self.dtype, copy=False)
+        return pixels[box[0]].astype(self.dtype, copy=False)
 
 
 def keep_file(data: bytes, pixels: Array) -> Picture | None:
@@ -129,10 +129,23 @@ def _readings(data: bytes) -> Iterator[tuple[Form, int]]:
         yield form, orientation if orientation in _TURNS else 1
 
 
+def _mirrored(side: slice, size: int, step: int) -> slice:
+    return side if step > 0 else slice(size - side.stop, size - side.start)
+
+
+def _reduced(side: slice, factor: int) -> slice:
+    return slice((side.start + factor // 2) // factor, (side.stop + factor // 2) // factor)
+
+
 def _decode_jpeg(
-    data: bytes | memoryview, channels: int, size: tuple[int, int], factor: int
+    data: bytes | memoryview, channels: int, size: tuple[int, int], rows: int, factor: int
 ) -> Array:
+    """At least the first `rows` rows, at 1/factor of the scale."""
     _require_size(simplejpeg.decode_jpeg_header(data, strict=False)[:2], size)
+    if rows + _JPEG_CONTEXT_ROWS < size[0] and (place := _height_position(data)):
+        # Told that the picture ends here, libjpeg passes over the rest without decoding it.
+        size = (rows + _JPEG_CONTEXT_ROWS, size[1])
+        data = b"".join((data[:place], size[0].to_bytes(2, "big"), data[place + 2 :]))
     height, width = (-(-side // factor) for side in size)
     pixels: Array = simplejpeg.decode_jpeg(
         data,
@@ -143,6 +156,18 @@ def _decode_jpeg(
         strict=False,  # Pillow let the same flaws pass at conversion, and the checksum holds.
     )
     return pixels
+
+
+def _height_position(data: bytes | memoryview) -> int | None:
+    """Where a baseline or progressive JPEG states its height, if its segments lead there."""
+    place = 2
+    while place + 9 <= len(data) and data[place] == 0xFF and 0xC0 <= data[place + 1] < 0xFF:
+        if data[place + 1] <= 0xC2:
+            return place + 5
+        if data[place + 1] < 0xDB and data[place + 1] != 0xC4:  # Another coding, or the pixels.
+            break
+        place += 2 + int.from_bytes(data[place + 2 : place + 4], "big")
+    return None
 
 
 def _decode_with_pillow(data: bytes | memoryview, form: Form, size: tuple[int, int]) -> Array:
