@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -16,25 +17,29 @@ from shardloader.schema import Array
 
 # Interpolated where they lie. Other types are first copied to float32.
 _READ_IN_PLACE = ("uint8", "int8", "uint16", "int16", "float32")
-_MOST_CELLS = 2**31 - 1
+_MOST_CELLS, _LONGEST_AXIS = 2**31 - 1, 2**20  # Indices are int32, and positions float32.
 # A block is this many consecutive places in each of this many planes of the output.
 _PLACES, _PLANES = 1024, 16
 _PLANES_AHEAD = 3
+_CACHE_LINE, _WIDEST_ITEM = 64, 8  # Bytes.
 _TINY = 1e-7
 
 _SIGNATURES: dict[Kernel, str] = {
-    kernels.locate: "float32[2], float32[2], float32[3], float32[2], int32[1], int32[1], "
-    "bool, uint64, uint64, int32[1], float32[2]",
-    kernels.pick: "in {bits}[1], int32[1], {bits}[1], uint64, uint64, {bits}[2]",
+    kernels.bend: "float32[2], float32[3], float32[2], uint64, uint64, float32[2]",
+    kernels.locate: "float32[2], uint64, uint64, uint64, float32[2], int32[1], int32[1], bool, "
+    "int32[1], float32[2]",
+    kernels.pick: "in {bits}[1], int64, int32[1], {bits}[1], uint64, uint64, {bits}[2]",
     kernels.blend: "in {voxel}[1], int32[1], int64, int32[1], float32[2], float32, {pair}[1], "
     "{voxel}[1], uint64, uint64, float32[2]",
     kernels.apply_bands: "float32[3], float32[3], int64, float32[3], float32[2], float32[1]",
     kernels.add_noise: "float32[1], float32[1], float32, uint32, uint32",
+    kernels.last_axis_first: "in {bits}[1], int64, int64, int64, {bits}[3]",
     kernels.moments: "float32[1]",
     kernels.power: "float32[1], float32, float32, float32",
 }
 
 
+@cache
 def _kernel(function: Kernel, voxel: np.dtype[np.generic] | None = None) -> Kernel:
     bits = 8 * voxel.itemsize if voxel is not None else 0
     names = {"voxel": voxel, "bits": f"uint{bits}", "pair": f"uint{2 * bits}"}
@@ -49,6 +54,8 @@ def prepare(steps: AugmentSteps, image_types: Iterable[str], mask_types: Iterabl
             _kernel(kernels.blend, _interpolated_type(np.dtype(name)))
         for name in mask_types:
             _kernel(kernels.pick, np.dtype(name))
+    if steps.has("elastic"):
+        _kernel(kernels.bend)
     if steps.has("blur", "low_resolution"):
         _kernel(kernels.apply_bands)
     if steps.has("noise"):
@@ -70,7 +77,7 @@ def sample_linear(source: Array, voxel_map: VoxelMap, fill: float, out: Array) -
     for readable, planes in _readable(source, voxel, _as_planes(out)):
         strides = _strides(readable)
         flats = list(map(_flat, readable))
-        ahead = int(np.rint(_PLANES_AHEAD * voxel_map.matrix[:, 0]) @ strides)
+        ahead = _ahead(voxel_map, strides)
         for rows, first, count, cells, fractions in _blocks(voxel_map, source, strides, False):
             for flat, target in zip(flats, planes, strict=True):
                 blend(
@@ -85,9 +92,37 @@ def sample_nearest(source: Array, voxel_map: VoxelMap, fill: float, out: Array) 
     outside = np.full(1, fill, out.dtype).view(bits)
     for readable, planes in _readable(source, out.dtype, _as_planes(out).view(bits)):
         flats = [_flat(channel).view(bits) for channel in readable]
-        for rows, first, count, cells, _ in _blocks(voxel_map, source, _strides(readable), True):
+        strides = _strides(readable)
+        ahead = _ahead(voxel_map, strides)
+        for rows, first, count, cells, _ in _blocks(voxel_map, source, strides, True):
             for flat, target in zip(flats, planes, strict=True):
-                pick(flat, cells, outside, first, count, target[rows])
+                pick(flat, ahead, cells, outside, first, count, target[rows])
+
+
+def prepare_slicing(types: Iterable[str]) -> None:
+    for dtype in map(np.dtype, types):
+        if dtype.itemsize <= _WIDEST_ITEM:
+            _kernel(kernels.last_axis_first, dtype)
+
+
+def last_axis_first(source: Array, out: Array) -> None:
+    """From (H, W, slices) into contiguous (slices, H, W) of the same type."""
+    size = source.itemsize
+    if size > _WIDEST_ITEM or not _lies_in_rows(source):
+        out[...] = source.transpose(2, 0, 1)
+        return
+    row_step, step, _ = (stride // size for stride in source.strides)
+    flat, bits = _flat(source).view(f"u{size}"), out.view(f"u{size}")
+    _kernel(kernels.last_axis_first, source.dtype)(flat, row_step, step, _CACHE_LINE // size, bits)
+
+
+def _ahead(voxel_map: VoxelMap, strides: Array) -> int:
+    return int(np.rint(_PLANES_AHEAD * voxel_map.matrix[:, 0]) @ strides)
+
+
+def _lies_in_rows(array: Array) -> bool:
+    is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return is_regular and array.strides[-1] == array.itemsize
 
 
 def _interpolated_type(stored: np.dtype[np.generic]) -> np.dtype[np.generic]:
@@ -103,21 +138,26 @@ def _readable(
 ) -> Iterator[tuple[Array, Array]]:
     """Channels that the kernels can read, with their outputs: all in place, or a copy of each."""
     _, depth, height, width = source.shape
-    in_rows = width > 1 and source.strides[3] == source.itemsize
-    is_regular = all(stride >= 0 and stride % source.itemsize == 0 for stride in source.strides)
-    if source.dtype == dtype and in_rows and is_regular and _span(source[0]) <= _MOST_CELLS:
+    if max(depth, height, width) > _LONGEST_AXIS:
+        raise _too_large(source)
+    in_rows = width > 1 and _lies_in_rows(source)
+    if source.dtype == dtype and in_rows and _span(source[0]) <= _MOST_CELLS:
         yield source, out
         return
     shape = (1, depth, height, max(width, 2))  # Voxels are fetched in pairs.
     if math.prod(shape) > _MOST_CELLS:
-        raise ValueError(
-            f"Augment would read a box of {source.shape[1:]}, but takes at most {_MOST_CELLS} "
-            "voxels at once. Augment patches of this volume, with RandomPatches."
-        )
+        raise _too_large(source)
     copy = scratch("source", shape, dtype)
     for channel in range(len(source)):
         copy[0] = source[channel]
         yield copy, out[channel : channel + 1]
+
+
+def _too_large(source: Array) -> ValueError:
+    return ValueError(
+        f"Augment would read a box of {source.shape[1:]}, but takes at most {_MOST_CELLS:,} voxels "
+        f"at once, and {_LONGEST_AXIS:,} along an axis. Augment patches, with RandomPatches."
+    )
 
 
 def _strides(source: Array) -> Array:
@@ -147,22 +187,21 @@ def _blocks(
     np.add(np.float32(down)[:, :, np.newaxis], np.float32(across)[:, np.newaxis], out=plane)
     plane = plane.reshape(3, places)
     shifts = np.asarray((matrix[:, 0] * np.arange(depth)).T + voxel_map.offset, np.float32, "C")
-    bends, weights = np.empty((3, 0, places), np.float32), np.empty((depth, 0), np.float32)
-    if (knots := voxel_map.knots) is not None:
-        bends = filters.spread_over_planes(knots, height, width).reshape(3, -1, places)
-        weights = filters.spline(depth, knots.shape[1])
     extent, locate = np.array(source.shape[1:], np.int32), _kernel(kernels.locate)
     cells = scratch("cells", (_PLACES * _PLANES,), np.int32)
     fractions = scratch("fractions", (3, len(cells)))
+    if (knots := voxel_map.knots) is not None:
+        bends = filters.spread_over_planes(knots, height, width).reshape(3, -1, places)
+        weights, bent = filters.spline(depth, knots.shape[1]), scratch("bent", fractions.shape)
     run = len(cells) // min(depth, _PLANES)
     for first in range(0, places, run):
         count = min(run, places - first)
         for start in range(0, depth, _PLANES):
-            rows = slice(start, start + _PLANES)
-            locate(
-                plane, shifts[rows], bends, weights[rows], extent, strides,
-                nearest, first, count, cells, fractions,
-            )  # fmt: skip
+            rows, where = slice(start, start + _PLANES), (plane, first, 0)
+            if knots is not None:
+                _kernel(kernels.bend)(plane, bends, weights[rows], first, count, bent)
+                where = (bent, 0, count)
+            locate(*where, count, shifts[rows], extent, strides, nearest, cells, fractions)
             yield rows, first, count, cells, fractions
 
 

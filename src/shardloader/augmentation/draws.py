@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,17 +75,25 @@ def fresh_draws(count: int) -> Array:
     return torch.randint(2**62, (count,), device="cpu").numpy().astype(np.uint64)
 
 
+def steps_taken(steps: AugmentSteps, draw: int) -> list[str]:
+    return [step.name for step, _ in _taken(steps, draw, SPATIAL + INTENSITY)]
+
+
+def _taken(
+    steps: AugmentSteps, draw: int, names: Sequence[str]
+) -> Iterator[tuple[AugmentStep, _Stream]]:
+    for step in steps:
+        if step.name in names and (stream := _Stream(draw, step.name)).happens(step.chance):
+            yield step, stream
+
+
 def draw_movement(steps: AugmentSteps, draw: int, extent: Sequence[int]) -> Movement:
     """`extent` is the spatial shape of what is to be moved."""
     rank = len(extent)
     drawn: dict[str, Any] = {"flips": (False,) * rank}
     if steps.has("resized_crop"):  # Even when the step is not taken, the size has to come out.
         drawn["crop"] = tuple(slice(0, length) for length in extent)
-    for step in steps:
-        if step.name not in SPATIAL or not (stream := _Stream(draw, step.name)).happens(
-            step.chance
-        ):
-            continue
+    for step, stream in _taken(steps, draw, SPATIAL):
         if step.name == "rotate":
             limits = step.values * 3 if rank == 3 and len(step.values) == 1 else step.values
             drawn["angles"] = tuple(math.radians(stream.between(-most, most)) for most in limits)
@@ -130,9 +138,7 @@ def draw_adjustments(
 ) -> list[Adjustments]:
     """For each channel of an image. A step is chosen for the sample, and its value by channel."""
     drawn: list[Adjustments] = [{} for _ in range(channels)]
-    for step in steps:
-        if step.name not in INTENSITY or not _Stream(draw, step.name).happens(step.chance):
-            continue
+    for step, _ in _taken(steps, draw, INTENSITY):
         for channel, adjustments in enumerate(drawn):
             stream = _Stream(draw, step.name, field, channel)
             if stream.happens(step.channel_chance):

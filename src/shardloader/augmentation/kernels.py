@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from numpy import float32, float64, int32, int64, uint32, uint64
 
 from shardloader.schema import Array
@@ -51,60 +51,128 @@ def _prefetch(typing: Any, voxels: Any, index: Any) -> Any:
     return types.void(voxels, index), generate
 
 
-def locate(
-    plane: Array,
-    shifts: Array,
-    bends: Array,
-    weights: Array,
-    extent: Array,
-    strides: Array,
-    nearest: bool,
-    first: uint64,
-    count: uint64,
-    cells: Array,
-    fractions: Array,
-) -> None:
-    """Find the source voxels of `count` places from `first` on, in each of some output planes.
+@intrinsic
+def _transpose_tile(
+    typing: Any, source: Any, start: Any, step: Any, out: Any, out_start: Any, out_step: Any
+) -> Any:
+    """Transpose 8 rows of 8 items in registers. In each array, the rows lie a step apart."""
 
-    Place p of plane i lies at plane[:, p] + shifts[i] + weights[i] @ bends[:, :, p]. `cells` gets
-    the flat index of the voxel before that position (or the nearest), or -1 outside the source.
-    `fractions` gets the way from there to the next voxel, on each axis.
-    """
-    rounding = float32(0.5 if nearest else 0.0)
-    for i in range(uint64(len(shifts))):
-        start = i * count
-        for p in range(count):
-            cells[start + p] = 0
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        row_pointer = ir.VectorType(context.get_value_type(source.dtype), 8).as_pointer()
+
+        def pointers(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
+            data = context.make_array(kind)(context, builder, array).data
+            places = (builder.add(first, builder.mul(apart, apart.type(n))) for n in range(8))
+            return [builder.bitcast(builder.gep(data, [place]), row_pointer) for place in places]
+
+        rows = [builder.load(pointer, align=1) for pointer in pointers(source, *arguments[:3])]
+        lanes = ir.VectorType(cgutils.int32_t, 8)
+        zips = lanes([0, 8, 1, 9, 2, 10, 3, 11]), lanes([4, 12, 5, 13, 6, 14, 7, 15])
+        for _ in range(3):  # Zipping row n with row n + 4, three times over, is a transposition.
+            rows = [builder.shuffle_vector(rows[n], rows[n + 4], z) for n in range(4) for z in zips]
+        for row, pointer in zip(rows, pointers(out, *arguments[3:]), strict=True):
+            builder.store(row, pointer, align=1)
+
+    return types.void(source, start, step, out, out_start, out_step), generate
+
+
+def last_axis_first(source: Array, row_step: int, step: int, per_line: int, out: Array) -> None:
+    """out[k, i, j] = source[i * row_step + j * step + k]. `per_line` items fill a cache line."""
+    count, height, width = out.shape
+    for i in range(height):
+        for tile in range(0, width, 8):
+            start = i * row_step + tile * step
+            for j in range(32, 40):
+                for k in range(0, count + per_line - 1, per_line):
+                    _prefetch(source, start + j * step + (k if k < count else count - 1))
+            if count >= 8 and tile + 8 <= width:
+                for next_k in range(0, count, 8):
+                    k = next_k if next_k + 8 <= count else count - 8  # The last tile may overlap.
+                    to = (k * height + i) * width + tile
+                    _transpose_tile(source, start + k, step, out, to, height * width)
+            else:
+                for j in range(8 if tile + 8 <= width else width - tile):
+                    for k in range(count):
+                        out[k, i, tile + j] = source[start + j * step + k]
+
+
+def bend(
+    plane: Array, bends: Array, weights: Array, first: uint64, count: uint64, out: Array
+) -> None:
+    """For `count` places p from `first` on, in each plane i: plane[:, p] + weights[i] @ bends."""
+    for i in range(uint64(len(weights))):
         for axis in range(3):
-            shift = shifts[i, axis]
             for p in range(count):
-                fractions[axis, start + p] = plane[axis, first + p] + shift
+                out[axis, i * count + p] = plane[axis, first + p]
             for knot in range(weights.shape[1]):
                 weight = weights[i, knot]
                 if weight != 0:
                     for p in range(count):
-                        fractions[axis, start + p] += weight * bends[axis, knot, first + p]
-            end = float32(extent[axis] - 1)
-            last_cell = end if nearest or end == 0 else end - float32(1)
-            stride = strides[axis]
-            for p in range(count):
-                at = fractions[axis, start + p]
-                inside = (at >= float32(-0.5)) & (at < end + float32(0.5)) & (cells[start + p] >= 0)
-                at = at if at > float32(0) else float32(0)
-                at = at if at < end else end
-                cell = int32(at + rounding if at + rounding < last_cell else last_cell)
-                fractions[axis, start + p] = at - float32(cell)
-                cells[start + p] = int32(cells[start + p] + cell * stride) if inside else int32(-1)
+                        out[axis, i * count + p] += weight * bends[axis, knot, first + p]
+
+
+@register_jitable
+def _between(at: float32, end: float32, last_cell: int32) -> tuple[int32, float32]:
+    """The voxel before a position, and the way to the next. The edge voxels reach to the rim."""
+    at = at if at > float32(0) else float32(0)
+    at = at if at < end else end
+    cell = int32(at) if int32(at) < last_cell else last_cell
+    return cell, at - float32(cell)
+
+
+def locate(
+    places: Array,
+    first: uint64,
+    apart: uint64,
+    count: uint64,
+    shifts: Array,
+    extent: Array,
+    strides: Array,
+    nearest: bool,
+    cells: Array,
+    fractions: Array,
+) -> None:
+    """Find the source voxels of `count` places in each of some output planes.
+
+    Place p of plane i lies at places[:, first + i * apart + p] + shifts[i]. `cells` gets the flat
+    index of the nearest voxel or of the one before, or -1 outside the source. Unless `nearest`,
+    `fractions` gets the way from there to the next voxel, on each axis.
+    """
+    rounding = float32(0.5 if nearest else 0)
+    low, high = rounding - float32(0.5), rounding + float32(0.5)
+    x_end, y_end, z_end = float32(extent[0] - 1), float32(extent[1] - 1), float32(extent[2] - 1)
+    x_last, y_last = int32(extent[0] - 1 - (x_end > 0)), int32(extent[1] - 1 - (y_end > 0))
+    z_last = int32(extent[2] - 1 - (z_end > 0))
+    x_stride, y_stride = strides[0], strides[1]
+    for i in range(uint64(len(shifts))):
+        start, to = first + i * apart, i * count
+        x_shift, y_shift = shifts[i, 0] + rounding, shifts[i, 1] + rounding
+        z_shift = shifts[i, 2] + rounding
+        for p in range(count):
+            x = places[0, start + p] + x_shift
+            y = places[1, start + p] + y_shift
+            z = places[2, start + p] + z_shift
+            inside = (x >= low) & (y >= low) & (z >= low)
+            inside &= (x < x_end + high) & (y < y_end + high) & (z < z_end + high)
+            if nearest:
+                plane, row, column = int32(x), int32(y), int32(z)
+            else:
+                plane, fractions[0, to + p] = _between(x, x_end, x_last)
+                row, fractions[1, to + p] = _between(y, y_end, y_last)
+                column, fractions[2, to + p] = _between(z, z_end, z_last)
+            cell = int32(plane * x_stride + row * y_stride + column)
+            cells[to + p] = cell if inside else int32(-1)
 
 
 def pick(
-    source: Array, cells: Array, fill: Array, first: uint64, count: uint64, out: Array
+    source: Array, ahead: int, cells: Array, fill: Array, first: uint64, count: uint64, out: Array
 ) -> None:
-    """Copy the voxels that `locate` found into the planes `out`."""
+    """Copy the voxels that `locate` found into the planes `out`. See `blend` for `ahead`."""
     outside = fill[0]
     for i in range(uint64(len(out))):
         for p in range(count):
             cell = cells[i * count + p]
+            _prefetch(source, cell + ahead)
             out[i, first + p] = source[uint32(cell)] if cell >= 0 else outside
 
 

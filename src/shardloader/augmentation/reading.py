@@ -35,9 +35,9 @@ def back_end() -> ModuleType:
         import_module("numba")
     except ImportError as error:
         logger.warning(
-            "Augment runs in torch, several times slower than compiled and with more memory, "
-            "because Numba cannot be imported (%s). In a clone of shardloader, run: pip install "
-            '".[augment]"',
+            "Augmentation and axial slices are several times slower here, and take more memory, "
+            "because Numba cannot be imported (%s). In a clone of shardloader, run: "
+            'pip install ".[augment]"',
             error,
         )
         return uncompiled

@@ -1,4 +1,4 @@
-"""What `compiled` offers for one sample, done by the torch back end, for installs without Numba."""
+"""What `compiled` offers for one sample, done by torch and NumPy, for installs without Numba."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +11,7 @@ from shardloader.augmentation.geometry import VoxelMap
 from shardloader.augmentation.steps import AugmentSteps
 from shardloader.schema import Array
 
+_ROWS_IN_CACHE = 4
 _CPU = torch.device("cpu")
 
 
@@ -26,6 +27,16 @@ def sample_nearest(source: Array, voxel_map: VoxelMap, fill: float, out: Array) 
     bits = f"i{out.itemsize}"  # torch cannot gather every type, but it can gather their bits.
     outside = np.full(1, fill, out.dtype).view(bits).item()
     out.view(bits)[...] = _sample(source.astype(out.dtype).view(bits), voxel_map, outside, True)
+
+
+def prepare_slicing(types: Iterable[str]) -> None:
+    """There is nothing to compile."""
+
+
+def last_axis_first(source: Array, out: Array) -> None:
+    for first in range(0, len(source), _ROWS_IN_CACHE):
+        rows = slice(first, first + _ROWS_IN_CACHE)
+        out[:, rows] = source[rows].transpose(2, 0, 1)
 
 
 def adjust(volumes: Array, adjustments: Sequence[Adjustments]) -> None:

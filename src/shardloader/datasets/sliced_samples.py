@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardloader.augmentation.reading import back_end
 from shardloader.schema import Array
 from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
 
 _THICKEST_SLAB = 32
-_TURNED_AT_ONCE_BYTES = 1 << 16
 
 
 class _Slab(NamedTuple):
@@ -139,14 +139,7 @@ def _slabs(volume_ids: list[int], numbers: list[int]) -> list[_Slab]:
 def _last_axis_first(values: Array) -> Array:
     """From (..., H, W, slices) to (..., slices, H, W), fetching each cache line only once."""
     *channels, height, width, count = values.shape
-    if count == 1 or values.strides[-1] != values.itemsize:
-        return np.moveaxis(values, -1, -3)
     turned = np.empty((*channels, count, height, width), values.dtype)
-    as_one_item = values.view(f"V{count * values.itemsize}")
-    step = max(_TURNED_AT_ONCE_BYTES // max(width * as_one_item.itemsize, 1), 1)
-    for channel in np.ndindex(*channels):
-        source, target = as_one_item[channel], turned[channel]
-        for first in range(0, height, step):
-            packed = source[first : first + step].copy().view(values.dtype)
-            target[:, first : first + step] = packed.transpose(2, 0, 1)
+    for channel in np.ndindex(*channels) if values.size else ():
+        back_end().last_axis_first(values[channel], turned[channel])
     return turned

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.augmentation.augment import Augment
+from shardloader.augmentation.reading import back_end
 from shardloader.datasets import spatial
 from shardloader.datasets.augmented import Augmenter, affines_of
 from shardloader.datasets.cuts import Cut
@@ -18,12 +19,12 @@ from shardloader.datasets.source import Source, Transform
 from shardloader.sampling.groups import GroupedOrder
 from shardloader.schema import Array, Field
 
-_PER_READ_ON_LAST_AXIS = 8
+_PER_READ_ON_LAST_AXIS = 16
 _MOST_PER_READ = 32
 _MOST_CONTEXT = 64
 # A shuffled pass works through this much at a time, so that a page cache can hold it.
 _MIXED_AT_ONCE_BYTES = 2 << 30
-_FEWEST_MIXED = 8
+_FEWEST_MIXED = 16
 
 
 class Slices(VolumeView):
@@ -37,7 +38,7 @@ class Slices(VolumeView):
         context: This many neighbours on each side become further channels of each image. Past the
             volume's ends, the last slice is repeated. Masks are those of the middle slice.
         per_read: How many neighbouring slices a shuffled ShardLoader keeps together, up to 32.
-            Default: 8 for axis 2, where one slice costs as much to fetch as several, and else 1.
+            Default: 16 for axis 2, where one slice costs as much to fetch as several, and else 1.
         augment: Random changes to each slice, made before `transform`.
         transform: Runs on each slice.
     """
@@ -108,6 +109,8 @@ class SliceSource(Source):
             self._augmenter = Augmenter(augment, fields, self._on_grid, 2, alike=2 * context + 1)
             fields = self._augmenter.fields
             self.is_random = self.is_augmented = self.pads_samples = True
+        if axis == 2:
+            back_end().prepare_slicing(stored[name].dtype for name in self._on_grid & fields.keys())
         self.does_real_work = augment is not None or axis == 2
         volume_bytes = max(sum(stored[name].max_nbytes for name in self._on_grid), 1)
         at_once = max(_MIXED_AT_ONCE_BYTES // volume_bytes, _FEWEST_MIXED)

@@ -2,52 +2,43 @@
 
 import numpy as np
 
-from shardloader.sampling.order import hashed, mix, permute
+from shardloader.sampling.order import mix, permute
 from shardloader.schema import Array
 
 
 class GroupedOrder:
-    """Volumes come in random order, `at_once` at a time. Their slices come in shuffled groups.
+    """Lays the volumes' slices in one line, cuts that into groups, and shuffles the groups.
 
-    A group is up to `group` neighbouring slices. Where the groups begin changes with the key.
-    Slices are numbered volume after volume, and `counts` says how many each volume has.
+    The volumes are in random order, and the line starts at a random slice. Groups are shuffled
+    within stretches of about `at_once` volumes, so that only those need to be in memory. Slices are
+    numbered volume after volume, and `counts` says how many each volume has.
     """
 
     def __init__(self, counts: Array, group: int, at_once: int) -> None:
-        self._counts, self._group = counts, group
+        self._counts, self._group, self._total = counts, group, int(counts.sum())
         self._firsts = np.cumsum(counts) - counts
-        self._rounds = max(-(-len(counts) // at_once), 1)
-        self._dealt: tuple[int, list[Array], Array] | None = None
-        self._last_round: tuple[int, Array] | None = None
+        stretches = max(len(counts) // at_once, 1)
+        # The first group of each stretch. A last, short group is in none, and stays where it is.
+        self._bounds = np.arange(stretches + 1) * (self._total // group) // stretches
+        self._last_line: tuple[int, Array, Array] | None = None
 
     def indices(self, positions: Array, key: int) -> Array:
-        volumes, starts = self._deal(key)
-        rounds = starts.searchsorted(positions, "right") - 1
-        indices = np.empty(len(positions), np.int64)
-        for number in np.unique(rounds).tolist():
-            inside, order = rounds == number, self._round(volumes[number], mix(key, number))
-            indices[inside] = order[positions[inside] - starts[number]]
-        return indices
+        groups, within = np.divmod(positions, self._group)
+        stretches = self._bounds.searchsorted(groups, "right") - 1
+        for stretch in np.unique(stretches[groups < self._bounds[-1]]).tolist():
+            first, end = self._bounds[stretch : stretch + 2].tolist()
+            inside = stretches == stretch
+            groups[inside] = first + permute(groups[inside] - first, end - first, mix(key, stretch))
+        places = (groups * self._group + within + mix(key) % self._group) % max(self._total, 1)
+        volumes, starts = self._line(key)
+        at = starts.searchsorted(places, "right") - 1
+        return np.asarray(self._firsts[volumes[at]] + places - starts[at], np.int64)
 
-    def _deal(self, key: int) -> tuple[list[Array], Array]:
-        """The volumes of each round, and the position at which each round starts."""
-        dealt = self._dealt
-        if dealt is None or dealt[0] != key:
-            count = len(self._counts)
-            volumes = np.array_split(permute(np.arange(count), count, key), self._rounds)
-            starts = np.cumsum([0, *(self._counts[some].sum() for some in volumes)])
-            dealt = self._dealt = key, volumes, starts
-        return dealt[1:]
-
-    def _round(self, volumes: Array, key: int) -> Array:
-        last = self._last_round
-        if last is None or last[0] != key:
+    def _line(self, key: int) -> tuple[Array, Array]:
+        """The volumes in order, and the place where each starts."""
+        line = self._last_line
+        if line is None or line[0] != key:
+            volumes = permute(np.arange(len(self._counts)), len(self._counts), key)
             counts = self._counts[volumes]
-            numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-            indices = np.repeat(self._firsts[volumes], counts) + numbers
-            phases = (hashed(volumes, key) % np.uint64(self._group)).astype(np.int64)
-            past_start = (numbers + np.repeat(phases, counts)) % self._group
-            group_starts = indices - np.minimum(past_start, numbers)
-            order = hashed(group_starts, mix(key)).argsort(kind="stable")
-            last = self._last_round = key, indices[order]
-        return last[1]
+            line = self._last_line = key, volumes, np.cumsum(counts) - counts
+        return line[1:]
