@@ -81,6 +81,13 @@ def test_a_tiny_tiff_that_claims_to_be_huge_is_refused(tmp_path, compression, ta
     assert "claims 1.6 GB" in header_refusal(tmp_path, NO_LIMIT)
 
 
+def test_a_jpeg_inside_a_tiff_cannot_claim_more_than_the_tiff(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", TINY, compression="jpeg")
+    assert load(tmp_path)[0].shape == (1, 4, 4)
+    overwrite(tmp_path / "a.tif", b"\xff\xc0", 5, struct.pack(">2H", 40_000, 40_000))
+    assert "frame of 40000 x 40000 pixels" in refusal(tmp_path)
+
+
 def test_ome_metadata_neither_invent_pages_nor_pull_in_other_files(tmp_path):
     path = tmp_path / "a.ome.tif"
     tifffile.imwrite(

@@ -21,7 +21,7 @@ BEST_DEFLATE_RATIO = 1032
 # Compressed data may hold this much beside the voxels: a header, its extensions, a history.
 MOST_SURPLUS = 64_000_000
 # Some codecs can put a blank image of any size into a few bytes, so no claim is impossible.
-BELIEVABLE_RATIO = 10_000
+_BELIEVABLE_RATIO = 10_000
 _ALWAYS_BELIEVED = 200_000_000
 _CHUNK = 1 << 20
 _LONGEST_FOOTER = 1 << 20  # MGZ files keep their history after the voxels.
@@ -48,7 +48,7 @@ def check_holds(claimed: int, held: int, where: str = "it") -> None:
 
 def check_believable(claimed: int, held: int) -> None:
     """For codecs without a best ratio: refuse a large image in a tiny file."""
-    if claimed > max(_ALWAYS_BELIEVED, held * BELIEVABLE_RATIO):
+    if claimed > max(_ALWAYS_BELIEVED, held * _BELIEVABLE_RATIO):
         raise Refusal(
             f"claims {format_size(claimed)} in {held:,} bytes, so its header is probably damaged",
             "If it really is that large and nearly blank, save it as NIfTI or .npy",

@@ -76,7 +76,8 @@ def _dtype(header: dict[str, Any]) -> np.dtype[Any]:
         voxel["endian"] = "little"  # Text needs none.
     elif "endian" in header:
         voxel["endian"] = header["endian"]
-    return np.dtype(nrrd.read_data(voxel, io.BytesIO(bytes(8))).dtype)
+    sample: Array = nrrd.read_data(voxel, io.BytesIO(bytes(8)))
+    return sample.dtype
 
 
 def _nbytes(header: dict[str, Any]) -> int:

@@ -22,7 +22,7 @@ from shardloader.schema import Array
 from shardloader.sources.formats import contents, pixels
 from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 
-_OPENERS = {
+_OPENERS: dict[str, Any] = {
     "png": PngImageFile,
     "jpeg": JpegImageFile,
     "jpeg2000": Jpeg2KImageFile,
@@ -50,8 +50,8 @@ _MOST_PIXELS_A_BYTE = {
     "bmp": 128,
     "ppm": 8,
 }
-# WebP and JPEG 2000 have no such bound. A blank picture of a camera's size is believed.
-_PIXELS_ALWAYS_BELIEVED = 25_000_000
+# These have no such bound. They are believed up to so many pixels, or so many for each byte.
+_BELIEVED_PIXELS = {"webp": (25_000_000, 10_000), "jpeg2000": (20_000_000, 1_000)}
 # The first component's sign and bit count, in the codestream's SIZ segment.
 _JPEG2000_DEPTH = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
 
@@ -108,7 +108,9 @@ def _check_size(image: Any, item: Item) -> None:
             raise Refusal(
                 f"is truncated or has a damaged header: {size:,} bytes cannot hold {claim}"
             )
-    elif count > max(_PIXELS_ALWAYS_BELIEVED, size * contents.BELIEVABLE_RATIO):
+        return
+    always, for_each_byte = _BELIEVED_PIXELS[item.format]
+    if count > max(always, size * for_each_byte):
         raise Refusal(
             f"claims {claim} in {size:,} bytes, so its header is probably damaged",
             "If it really is that large and nearly blank, save it as PNG",

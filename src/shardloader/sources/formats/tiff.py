@@ -16,12 +16,13 @@ import tifffile
 
 from shardloader.extras import require
 from shardloader.schema import Array
-from shardloader.sources.formats import contents, pixels, volumes
+from shardloader.sources.formats import codestreams, contents, pixels, volumes
 from shardloader.sources.formats.item import ArrayInfo, Colours, Header, Item, Refusal
 
 _PHOTOMETRIC = tifffile.PHOTOMETRIC
 _COMPRESSION = tifffile.COMPRESSION
 _JPEG = (_COMPRESSION.JPEG, _COMPRESSION.OJPEG)
+_JPEG2000 = (_COMPRESSION.JPEG2000, _COMPRESSION.APERIO_JP2000_RGB, _COMPRESSION.APERIO_JP2000_YCBC)
 _DEFLATE = (_COMPRESSION.ADOBE_DEFLATE, _COMPRESSION.DEFLATE)
 
 
@@ -54,6 +55,7 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     with _open(item) as file:
         layout = _layout(file)
         _check_data(layout.series, item.path.stat().st_size)
+        _check_codestreams(file, layout.series)
         stored = layout.series.asarray(maxworkers=1).reshape(layout.series.shape)
         array = volumes.native(stored).transpose(layout.order).reshape(layout.shape)
         array = _true_colours(array, layout, colours.raw_palette)
@@ -176,6 +178,16 @@ def _check_data(series: Any, size: int) -> None:
         contents.check_holds(max(ends), size)
         if key.compression in _DEFLATE:
             contents.check_chunk(max(page.databytecounts), chunk_nbytes)
+
+
+def _check_codestreams(file: Any, series: Any) -> None:
+    key = series.keyframe
+    if key.compression not in (_COMPRESSION.JPEG, *_JPEG2000):
+        return
+    most_pixels = max(4 * math.prod(key.chunks), 1 << 20)  # Strips may be padded to whole blocks.
+    for page in series.pages:
+        for data, _ in file.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+            codestreams.check_size(data or b"", most_pixels)
 
 
 def _true_colours(array: Array, layout: _Layout, raw_palette: bool) -> Array:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
-import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from pydicom.pixels.utils import pixel_array
 
 from shardloader.extras import require
 from shardloader.schema import Array
-from shardloader.sources.formats import contents
+from shardloader.sources.formats import codestreams, contents
 from shardloader.sources.formats.dicom.files import frame_count, pixel_nbytes
 from shardloader.sources.formats.item import Refusal
 
@@ -29,8 +28,6 @@ _PLUGINS = {
 }
 _RLE_RATIO = 64
 _MOST_FRAMES = 200_000
-_JPEG_FRAME_HEADERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
-_JPEG_MARKER = re.compile(rb"\xff([^\xff])")
 
 
 def channels_of(dataset: Any) -> int:
@@ -72,7 +69,8 @@ def decode(dataset: Any) -> Array:
     if not any(kind + "PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
         raise Refusal("is truncated: its pixel data are missing or incomplete")
     if syntax.is_compressed and syntax != uid.RLELossless:
-        _check_frame_sizes(dataset)
+        for frame in _compressed_frames(dataset):
+            codestreams.check_size(frame, dataset.Rows * dataset.Columns)
     if syntax in _TURBO:
         array = _decode_jpeg(dataset)
     else:
@@ -90,35 +88,8 @@ def _has_palette(dataset: Any) -> bool:
     return bool(dataset.get("PhotometricInterpretation") == "PALETTE COLOR")
 
 
-def _check_frame_sizes(dataset: Any) -> None:
-    """Decoders allocate what a frame's own header claims, whatever the DICOM header says."""
-    size_of = _jpeg_size
-    if dataset.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes:
-        size_of = _jpeg2000_size
-    for frame in encaps.generate_frames(dataset.PixelData, number_of_frames=frame_count(dataset)):
-        rows, columns = size_of(frame)
-        if rows * columns > dataset.Rows * dataset.Columns:
-            raise Refusal(
-                f"holds a compressed frame of {columns} x {rows} pixels, "
-                f"but its header describes {dataset.Columns} x {dataset.Rows}"
-            )
-
-
-def _jpeg_size(frame: bytes) -> tuple[int, ...]:
-    """Rows and columns of JPEG or JPEG-LS; zeros if the decoder will have to complain."""
-    at = 2
-    while marker := _JPEG_MARKER.search(frame, at):
-        if marker[1][0] in _JPEG_FRAME_HEADERS:
-            return struct.unpack_from(">2H", frame, marker.end() + 3)
-        at = marker.end() + int.from_bytes(frame[marker.end() : marker.end() + 2], "big")
-    return 0, 0
-
-
-def _jpeg2000_size(frame: bytes) -> tuple[int, ...]:
-    if (at := frame.find(b"\xff\x4f\xff\x51")) < 0:
-        return 0, 0
-    right, bottom, left, top = struct.unpack_from(">4I", frame, at + 8)
-    return bottom - top, right - left
+def _compressed_frames(dataset: Any) -> Iterator[bytes]:
+    return encaps.generate_frames(dataset.PixelData, number_of_frames=frame_count(dataset))
 
 
 def _decode_jpeg(dataset: Any) -> Array:
@@ -126,7 +97,7 @@ def _decode_jpeg(dataset: Any) -> Array:
     colour = dataset.get("SamplesPerPixel") == 3
     as_stored = {"colorspace": "RGB", "outcolorspace": "RGB"} if colour else {}
     planes = []
-    for frame in encaps.generate_frames(dataset.PixelData, number_of_frames=frame_count(dataset)):
+    for frame in _compressed_frames(dataset):
         if b"\xff\xd9" not in frame[-64:]:  # The decoder would fill the rest with grey.
             raise Refusal("is truncated: a JPEG frame has no end marker")
         planes.append(codecs.jpeg8_decode(frame, **as_stored))
