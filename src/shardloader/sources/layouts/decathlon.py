@@ -67,7 +67,7 @@ def arrange(tree: SourceTree) -> Layout:
     for part in sorted({*images, *masks}):
         _pair(tree, layout, _SPLITS[part], images[part], masks[part], channels, partners)
     found_cases = len({_parse(item, numbered)[0] for item in images["tr"]})
-    if promised is not None and str(promised) != str(found_cases):
+    if promised is not None and promised not in (found_cases, str(found_cases)):
         layout.warnings.append(
             f"{homes[0] / 'dataset.json'} counts {promised} training cases; "
             f"imagesTr holds {found_cases}."
@@ -96,7 +96,7 @@ def _read_description(path: Path, layout: Layout) -> tuple[dict[str, str], Any]:
             if isinstance(entry, dict) and isinstance(entry.get("image"), str)
         }
         return partners, description.get("numTraining")
-    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except (OSError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         layout.warnings.append(f"{path} cannot be read ({error}), so only file names were used.")
         return {}, None
 

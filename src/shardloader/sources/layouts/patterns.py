@@ -26,12 +26,9 @@ _WILDCARDS = {"**/": "(?:[^/]+/)*", "*": "[^/]*", "?": "[^/]"}
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     """Raises ValueError for a pattern without {id}, or with an unknown placeholder."""
     pieces, seen = [], set()
-    for piece in filter(None, re.split(r"(\{[^{}]*\}|\*\*/|[*?])", pattern.removeprefix("./"))):
+    for piece in re.split(r"(\{[^{}]*\}|\*\*/|[*?])", _without_idle_stars(pattern)):
         if not re.fullmatch(r"\{[^{}]*\}", piece):
-            expression = _WILDCARDS.get(piece) or re.escape(piece)
-            # A repeated star matches nothing more, but multiplies the time that a mismatch takes.
-            if not (piece in ("*", "**/") and pieces[-1:] == [expression]):
-                pieces.append(expression)
+            pieces.append(_WILDCARDS.get(piece) or re.escape(piece))
             continue
         if (name := piece[1:-1]) not in _PLACEHOLDERS:
             known = some(f"{{{name}}}" for name in _PLACEHOLDERS)
@@ -41,6 +38,13 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     if "id" not in seen:
         raise ValueError(f"The pattern {pattern!r} needs {{id}} where the case's id stands.")
     return re.compile("".join(pieces))
+
+
+def _without_idle_stars(pattern: str) -> str:
+    """A second star in a run matches nothing more, but multiplies the time of a mismatch."""
+    pattern = re.sub(r"(?:\*\*/)+", "**/", pattern.removeprefix("./"))
+    wildcards = r"(?:(?!\*\*/)[*?])+"
+    return re.sub(wildcards, lambda run: "*" * ("*" in run[0]) + run[0].replace("*", ""), pattern)
 
 
 def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:

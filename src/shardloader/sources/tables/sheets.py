@@ -67,7 +67,7 @@ def read_sheets(path: Path) -> list[Sheet]:
 def _delimited(path: Path, data: bytes) -> Sheet:
     text, notes = _decode(path, data)
     text = re.sub(r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), text)
-    if hint := re.match(r'"?sep=(.)"?[^\n]*', text, re.IGNORECASE):  # Excel's own convention.
+    if hint := re.match(r'"?sep=([^"\n])"?[^\n]*', text, re.IGNORECASE):  # Excel's own convention.
         delimiter, text = hint[1], text[hint.end() :]
     else:
         delimiter = max(_DELIMITERS, key=lambda candidate: _rows_in_step(text, candidate))
