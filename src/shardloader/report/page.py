@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
-from pathlib import Path
+from pathlib import Path, PurePath
 from string import Template
 
 from shardloader.report.charts import histogram
@@ -28,7 +28,7 @@ def write_page(review: Review, path: Path) -> None:
     script, total = _resource("page.js"), len(review.cases)
     omitted = f"The page lists the worst {len(review.listed):,}. The CSV has all."
     page = Template(_resource("page.html")).substitute(
-        title=escape(review.folder.path.absolute().name),
+        title=escape(PurePath(review.folder.path).name),
         verdict=f"{review.flagged:,} of {total:,} cases need a look.",
         findings=_findings(review),
         splits=_splits(review),

@@ -225,7 +225,7 @@ class _JoinedSamples:
             return self._stored.read_box(name, row, box)
         values = self._table.gather(name, self._rows[row : row + 1])
         values.flags.writeable = False
-        return values[(0, *box, ...)]
+        return values[0, ...][(*box, ...)]
 
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         if name not in self._in_table:

@@ -169,7 +169,7 @@ class _MixedSamples:
         values = group.renumbered(name, group.samples.read_box(name, there, box))
         return self._in_common_type(name, values)
 
-    def read_reduced(self, name: str, row: int, box: Box, at_least: Shape) -> Array:
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         group, there = self._find(row)
         return self._in_common_type(name, group.samples.read_reduced(name, there, box, at_least))
 
