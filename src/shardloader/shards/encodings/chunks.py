@@ -20,7 +20,8 @@ from shardloader.shards.samples import Box, Shape, whole
 CHUNK_VOXELS = 32**3
 _LARGEST_CHUNK_VOXELS = 8 * CHUNK_VOXELS
 _SMALLEST_CHANNEL_VOXELS = 4096
-_WORTHWHILE_SAVING = 0.97
+_TRIED_ALONG_DIAGONAL = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+_WORTHWHILE_SAVING = 0.99
 
 # A chunk's number, the part of the chunk that a box covers, and where that lies in the box.
 Piece = tuple[int, Box, Box]
@@ -169,9 +170,12 @@ def _gains_by_differences(stored: Array, chunk_shape: Shape) -> bool:
     """An 8-bit scan has no bytes to shuffle, and needs this to beat gzip. A mask may lose."""
     if stored.dtype != np.uint8 or not stored.size:
         return False
-    starts = [(size - edge) // 2 for size, edge in zip(stored.shape, chunk_shape, strict=True)]
-    middle = stored[tuple(slice(s, s + edge) for s, edge in zip(starts, chunk_shape, strict=True))]
-    plain, differenced = (len(codecs.pack(one, "zstd")) for one in (middle, _differences(middle)))
+    room = np.subtract(stored.shape, chunk_shape)
+    plain = differenced = 0
+    for corner in {tuple((room * share).astype(int).tolist()) for share in _TRIED_ALONG_DIAGONAL}:
+        chunk = stored[tuple(slice(at, at + n) for at, n in zip(corner, chunk_shape, strict=True))]
+        plain += len(codecs.pack(chunk, "zstd"))
+        differenced += len(codecs.pack(_differences(chunk), "zstd"))
     return differenced < _WORTHWHILE_SAVING * plain
 
 

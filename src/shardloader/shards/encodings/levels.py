@@ -11,8 +11,6 @@ import pyarrow as pa
 from shardloader.schema import Array
 
 MOST_LEVELS = 1 << 16
-# With fewer voxels than this for each level, the list of levels costs more than it saves.
-_FEWEST_VOXELS_A_LEVEL = 4
 _PROBED_VOXELS = 1 << 17
 _VOXELS_AT_ONCE = 1 << 16
 
@@ -22,10 +20,9 @@ def as_levels(channels: Array) -> tuple[Array, Array] | None:
 
     `levels` has a sorted row for each channel, filled up with zeros.
     """
-    most = min(MOST_LEVELS, channels.shape[1] // _FEWEST_VOXELS_A_LEVEL)
     codes, rows = np.empty(channels.shape, np.uint16), []
     for values, out in zip(channels, codes, strict=True):
-        row = _find_levels(values, most, out)
+        row = _find_levels(values, out)
         if row is None:
             return None
         rows.append(row)
@@ -39,8 +36,10 @@ def code_type(level_count: int) -> type[np.uint8 | np.uint16]:
     return np.uint8 if level_count <= 256 else np.uint16
 
 
-def _find_levels(values: Array, most: int, codes: Array) -> Array | None:
+def _find_levels(values: Array, codes: Array) -> Array | None:
     bits = values.view(f"u{values.itemsize}")
+    # A level that few voxels share costs more than it saves. The background is free either way.
+    most = min(MOST_LEVELS, max(int(np.count_nonzero(bits != bits[0])) // 2, 256))
     step = len(bits) // _PROBED_VOXELS
     # True floats would fill a hash table as large as the volume. A few voxels give them away.
     if step > 1 and len(_distinct(bits[:: step | 1])[0]) > most:
