@@ -37,7 +37,7 @@ def crop(image, mask, size, rng):
 
 
 def nnunet_transforms(size):
-    """What nnUNetTrainer.get_training_transforms builds in nnU-Net 2.8, without deep supervision."""
+    """What nnU-Net 2.8's get_training_transforms builds, without deep supervision."""
     from batchgeneratorsv2.transforms.intensity import brightness, contrast, gamma, gaussian_noise
     from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
     from batchgeneratorsv2.transforms.spatial import low_resolution, mirroring, spatial
@@ -84,7 +84,8 @@ def nnunet(size):
     larger = int(size * (math.cos(angle) + math.sin(angle)) / 0.85)
 
     def padded(array, starts, value, dtype):
-        box = [slice(max(s, 0), min(s + larger, n)) for s, n in zip(starts, array.shape[1:])]  # noqa: B905
+        axes = zip(starts, array.shape[1:], strict=True)
+        box = [slice(max(start, 0), min(start + larger, length)) for start, length in axes]
         inside = [slice(b.start - s, b.stop - s) for b, s in zip(box, starts, strict=True)]
         out = torch.full((len(array), *[larger] * 3), value, dtype=dtype)
         out[(..., *inside)] = array[(..., *box)]
@@ -163,7 +164,7 @@ def torchio_elastic(size):
 
 
 def medrs_crops(size):
-    """medrs crops as it reads, so its volumes are (path, extent) of .nii files in the page cache."""
+    """medrs crops as it reads, so its volumes are (path, extent) of cached .nii files."""
     import medrs
 
     def make_patch(image, mask, rng):

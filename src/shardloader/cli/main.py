@@ -30,8 +30,24 @@ def main() -> None:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Draw mid-slices of some samples, with their masks overlaid.",
 )
-def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
+@click.option(
+    "--augment",
+    metavar="STEPS",
+    help="Draw each sample of --preview as stored and then augmented. Give nnunet, or keywords of "
+    'Augment, such as "rotate=15, flip=(0,)", or both, as in "nnunet, p=1".',
+)
+@click.option(
+    "--patch",
+    metavar="SIZE",
+    type=click.IntRange(min=1),
+    help="With --augment, draw augmented random patches of this size instead of whole samples.",
+)
+def inspect(
+    shards: Path, wants_json: bool, preview: Path | None, augment: str | None, patch: int | None
+) -> None:
     """Print the fields, shapes, classes, splits and size of SHARDS."""
+    if (augment is not None and not preview) or (patch and augment is None):
+        raise click.UsageError("Give --preview OUT.png with --augment, and --augment with --patch.")
     with reporting():
         from shardloader.cli.describe import as_json, as_text
         from shardloader.conversion.summary import of_manifest
@@ -43,9 +59,14 @@ def inspect(shards: Path, wants_json: bool, preview: Path | None) -> None:
         summary = of_manifest(shards, manifest)
         say(as_json(summary) if wants_json else as_text(summary))
         if preview:
-            from shardloader.cli.preview import contact_sheet
+            if augment is None:
+                from shardloader.cli.preview import contact_sheet
 
-            sheet = contact_sheet(folder)
+                sheet = contact_sheet(folder)
+            else:  # Only this needs torch.
+                from shardloader.cli.preview_augmented import augmented_sheet
+
+                sheet = augmented_sheet(folder, augment, patch)
             try:
                 sheet.save(preview)
             except ValueError as error:

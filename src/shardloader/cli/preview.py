@@ -14,7 +14,7 @@ from shardloader.schema import Array, public
 from shardloader.shards.folder import ShardFolder
 
 _MOST_SAMPLES = 12
-_TILE = 192
+TILE = 192
 _CAPTION = 30
 _GAP = 10
 
@@ -23,8 +23,16 @@ def contact_sheet(folder: ShardFolder) -> Image.Image:
     cards = list(_cards(folder))
     if not cards:
         raise ShardLoaderError(f"{folder.path} has no field with two or more axes to draw.")
-    width, height = max(card.width for card in cards) + _GAP, _TILE + _CAPTION + _GAP
-    columns = min(len(cards), 3 if width > 2 * _TILE else 4)
+    return laid_out(cards)
+
+
+def cards_in_a_row(card_width: int) -> int:
+    return 3 if card_width >= 2 * TILE else 4
+
+
+def laid_out(cards: Sequence[Image.Image]) -> Image.Image:
+    width, height = max(card.width for card in cards) + _GAP, TILE + _CAPTION + _GAP
+    columns = min(len(cards), cards_in_a_row(width - _GAP))
     size = (columns * width + _GAP, math.ceil(len(cards) / columns) * height + _GAP)
     sheet = Image.new("RGB", size, (32, 32, 32))
     for number, card in enumerate(cards):
@@ -47,8 +55,10 @@ def _cards(folder: ShardFolder) -> Iterator[Image.Image]:
             if name in arrays and arrays[name].ndim > 1:
                 label = _label(arrays.get("label"), manifest.classes)
                 details = [split, label, "x".join(map(str, arrays[name].shape))]
-                views = drawing.views(arrays[name], arrays.get("mask"), arrays.get("affine"), _TILE)
-                yield _card(views, str(sample.get("key", index)), "  ".join(filter(None, details)))
+                views = drawing.views(arrays[name], arrays.get("mask"), arrays.get("affine"), TILE)
+                yield captioned(
+                    views, str(sample.get("key", index)), "  ".join(filter(None, details))
+                )
 
 
 def _label(label: Array | None, classes: Sequence[str]) -> str | None:
@@ -58,14 +68,14 @@ def _label(label: Array | None, classes: Sequence[str]) -> str | None:
     return classes[int(label)] if named else f"label {label}"
 
 
-def _card(views: Sequence[Image.Image], key: str, details: str) -> Image.Image:
-    card = Image.new("RGB", (_TILE * len(views), _TILE + _CAPTION))
+def captioned(views: Sequence[Image.Image], key: str, details: str) -> Image.Image:
+    card = Image.new("RGB", (TILE * len(views), TILE + _CAPTION))
     for number, view in enumerate(views):
-        card.paste(view, (number * _TILE + (_TILE - view.width) // 2, (_TILE - view.height) // 2))
+        card.paste(view, (number * TILE + (TILE - view.width) // 2, (TILE - view.height) // 2))
     draw = ImageDraw.Draw(card)
     for line, (text, shade) in enumerate([(key, "white"), (details, "darkgray")]):
         text = ascii(text)[1:-1][-200:]  # The built-in font has little beyond ASCII.
         while draw.textlength(text) > card.width - 6:
             text = "..." + text[4:]
-        draw.text((3, _TILE + 2 + 13 * line), text, fill=shade)
+        draw.text((3, TILE + 2 + 13 * line), text, fill=shade)
     return card

@@ -1,0 +1,76 @@
+"""A contact sheet of what the model sees: in each row a stored sample, and then augmented ones."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+import numpy as np
+from PIL import Image
+
+from shardloader.augmentation.augment import Augment
+from shardloader.augmentation.draws import steps_taken
+from shardloader.cli.preview import TILE, captioned, cards_in_a_row, laid_out
+from shardloader.datasets import spatial
+from shardloader.datasets.patches import RandomPatches
+from shardloader.datasets.shard_dataset import ShardDataset
+from shardloader.datasets.source import Source
+from shardloader.report import drawing
+from shardloader.sampling.order import hashed
+from shardloader.shards.folder import ShardFolder
+
+_ROWS = 5
+
+
+def augmented_sheet(folder: ShardFolder, steps: str, patch: int | None) -> Image.Image:
+    """Draws the training split, or else the first. The same folder gives the same picture."""
+    splits = list(folder.manifest.splits)
+    stored = ShardDataset(folder.path, split="train" if "train" in splits else splits[0])
+    plain = stored.snapshot()
+    try:
+        augment = _parsed(steps)
+        if patch is None:
+            stored.augment = augment
+            augmented = stored.snapshot()
+        else:
+            augmented = RandomPatches(stored, patch, augment=augment).snapshot()
+    except (TypeError, ValueError) as error:
+        raise click.BadParameter(str(error), param_hint="--augment") from None
+    return laid_out(list(_cards(plain, augmented, augment)))
+
+
+def _parsed(steps: str) -> Augment:
+    """The text is read as the arguments of a call, and never run."""
+    try:
+        call = ast.parse(f"Augment({steps})", mode="eval").body
+        if not isinstance(call, ast.Call) or list(map(ast.unparse, call.args)) not in (
+            [],
+            ["nnunet"],
+        ):
+            raise ValueError(steps)
+        keywords = {str(one.arg): ast.literal_eval(one.value) for one in call.keywords}
+    except (SyntaxError, ValueError):
+        raise ValueError(
+            f'{steps!r} is neither nnunet nor keywords such as "rotate=15, flip=(0,)".'
+        ) from None
+    return Augment.nnunet(**keywords) if call.args else Augment(**keywords)
+
+
+def _cards(plain: Source, augmented: Source, augment: Augment) -> Iterator[Image.Image]:
+    name = spatial.main_field(plain.shards)
+    for index in np.linspace(0, len(plain) - 1, min(len(plain), _ROWS)).astype(np.int64)[:, None]:
+        (stored,) = plain.read_samples(index, None)
+        key = stored.get("key", str(index[0]))
+        first = captioned(_views(stored, stored, name), key, "as stored")
+        yield first
+        for draw in hashed(np.arange(1, cards_in_a_row(first.width)), int(index[0])):
+            (sample,) = augmented.read_samples(index, np.array([draw]))
+            steps = ", ".join(steps_taken(augment.steps, int(draw))) or "no step was drawn"
+            yield captioned(_views(sample, stored, name), key, steps)
+
+
+def _views(sample: Mapping[str, Any], stored: Mapping[str, Any], name: str) -> list[Image.Image]:
+    """By the stored affine, since the sample's own would undo its flips."""
+    mask = sample["mask"].numpy() if "mask" in sample else None
+    affine = stored["affine"].numpy() if "affine" in stored else None
+    return drawing.views(sample[name].numpy(), mask, affine, TILE)
