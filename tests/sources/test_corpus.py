@@ -26,7 +26,7 @@ PLACED_SERIES = [
     volume
     for volume in VOLUMES
     if volume.values[1]["format"] == "DICOM"
-    and volume.values[1]["outcome"] == "convert"
+    and volume.values[1]["outcome"].startswith("convert")
     and volume.values[1].get("centroid_ras")
 ]
 
