@@ -1,4 +1,4 @@
-"""The file formats a shard can have. Imported on demand, since reading needs neither library."""
+"""The file formats a shard can have. Imported on demand, since loading needs neither."""
 
 from importlib import import_module
 from pathlib import Path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -121,8 +122,10 @@ def _readings(data: bytes) -> Iterator[tuple[Form, int]]:
         (Form.JPEG, Form.COLOURS) if data.startswith(_JPEG_START) else (Form.COLOURS, Form.INDICES)
     )
     try:
-        # PNG's own getexif would decode the picture, to look for a late chunk.
-        orientation = int(Image.Image.getexif(_open(data)).get(ExifTags.Base.Orientation, 1))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # PNG's own getexif would decode the picture, to look for a late chunk.
+            orientation = int(Image.Image.getexif(_open(data)).get(ExifTags.Base.Orientation, 1))
     except Exception:  # Broken EXIF is common, and such pictures are converted as stored.
         orientation = 1
     for form in forms:
