@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from shardloader.schema import Array
