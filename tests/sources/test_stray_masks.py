@@ -60,7 +60,13 @@ def test_a_lone_mask_is_never_a_sample_unless_the_user_insists(run):
 
 
 @pytest.mark.parametrize(
-    "names", ["mask/1 no_mask/2", "seg_1 seg_2", "p1/t1 p1/later/t1 p2/t1 p2/later/t1"]
+    "names",
+    [
+        "mask/1 no_mask/2",
+        "seg_1 seg_2",
+        "p1/ct p1/images/x p2/ct p2/images/x",
+        "p1/t1 p1/later/t1 p2/t1 p2/later/t1",
+    ],
 )
 def test_images_are_not_mistaken_for_masks(run, names):
     assert run(names).samples == len(names.split())

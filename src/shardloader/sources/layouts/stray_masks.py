@@ -74,11 +74,12 @@ def _may_annotate(tree: SourceTree, item: Item, image: Item) -> bool:
     """Two of these must hold, for `item` in a subfolder beside `image`.
 
     Its path says mask; it lies on the image's grid; the folder is clearly the image's own, as in
-    s1/ct or s1/s1. A file that is called an image or a modality needs the first.
+    s1/ct or s1/s1. A path that says image or a modality needs the first.
     """
     folder = folders_of(image)
-    says_mask = is_mask("/".join(item.name.split("/")[len(folder) :]))
-    if not says_mask and words.role_of_file(stem_of(item))[1]:
+    below = item.name.split("/")[len(folder) :]
+    says_mask = any(map(is_mask, below))
+    if not says_mask and any(words.role_of_file(name)[1] for name in below):
         return False
     own_folder = words.role_of_file(stem_of(image))[0] in ("", words.role_of_file(folder[-1])[0])
     if says_mask and own_folder:
