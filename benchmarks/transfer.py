@@ -16,7 +16,7 @@ from benchmarks.harness import median, table, with_spread
 from benchmarks.workloads import WORKLOADS, MemmapDataset, warm
 from shardloader import ShardLoader
 from shardloader.bench import meter
-from shardloader.loading import devices
+from shardloader.loading.device import backend as devices
 
 BARE = "bare pinned copy"
 

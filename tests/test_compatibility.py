@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardloader import ShardDataset
-from shardloader.loading.progress import STATE_VERSION
+from shardloader.loading.order.state import STATE_VERSION
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.verify import verify_shard
 from tests.fixtures.generate import HERE, loaders, next_batch, sample

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from shardloader import machine
-from shardloader.loading import ranks
+from shardloader.loading.order import ranks
 
 MIB = 1 << 20
 

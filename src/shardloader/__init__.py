@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from shardloader.datasets.slices import Slices
     from shardloader.inference.nifti import save_nifti
     from shardloader.inference.stitcher import Stitcher
-    from shardloader.loading.dataset import ShardDataset
+    from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.loading.loader import ShardLoader
-    from shardloader.loading.patches import GridPatches, RandomPatches
+    from shardloader.datasets.patches import GridPatches, RandomPatches
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,10 +39,10 @@ _HOMES = {
     "convert": "conversion",
     "save_nifti": "inference.nifti",
     "Stitcher": "inference.stitcher",
-    "ShardDataset": "loading.dataset",
+    "ShardDataset": "datasets.shard_dataset",
     "ShardLoader": "loading.loader",
-    "GridPatches": "loading.patches",
-    "RandomPatches": "loading.patches",
+    "GridPatches": "datasets.patches",
+    "RandomPatches": "datasets.patches",
 }
 
 

@@ -45,9 +45,8 @@ def is_unshared_storage(value: object) -> bool:
 
 
 def is_datapipe(dataset: object) -> bool:
-    """DataPipes are on their way out of torch, so nothing here needs them to exist."""
-    kinds = (getattr(torch.utils.data, name, None) for name in ("IterDataPipe", "MapDataPipe"))
-    return any(kind and isinstance(dataset, kind) for kind in kinds)
+    """Whether it is an IterDataPipe. Those are on their way out of torch, and need not exist."""
+    return isinstance(dataset, getattr(torch.utils.data, "IterDataPipe", ()))
 
 
 def shuffle_datapipe(datapipe: Any, shuffle: bool) -> Any:

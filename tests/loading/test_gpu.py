@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardloader import ShardLoader
-from shardloader.loading import devices
+from shardloader.loading.device import backend as devices
 from tests.builders import checked_labels, numbered_shards
 
 DEVICE = devices.pinning_device()

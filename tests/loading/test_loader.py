@@ -24,11 +24,6 @@ def add_noise(sample):
     return {"noise": noise()}
 
 
-class Growing(Numbered):
-    def __getitem__(self, index):
-        return torch.full((1000 * 4**index,), index)
-
-
 @workers
 def test_each_pass_is_a_new_shuffle_of_every_sample(source, workers):
     loader = ShardLoader(source, 6, True, num_workers=workers)
@@ -99,9 +94,11 @@ def test_an_unfinished_pass_keeps_its_position_and_the_next_is_a_new_epoch(sourc
 def test_the_next_epoch_is_under_way_before_it_is_asked_for(shards):
     loader = ShardLoader(shards, 4, True, num_workers=2)
     list(loader)
-    waiting = loader._runner.pipeline.feed._tickets[0].step
-    assert waiting.after.epoch == 1
-    assert next(iter(loader))["label"].tolist() == waiting.job.indices.tolist()
+    pool, submitted = loader._resources.pool, []
+    submit = pool.submit
+    pool.submit = lambda worker, job, slot: submitted.append(job) or submit(worker, job, slot)
+    first = next(iter(loader))["label"].tolist()
+    assert submitted and all(indices.tolist() != first for indices, *_ in submitted)
 
 
 @pytest.mark.parametrize("as_tuple", [False, True])
@@ -208,18 +205,6 @@ def test_memory_limit_shrinks_the_arena_or_says_what_is_needed(source):
         next(iter(ShardLoader(source, 4, num_workers=1, memory_limit=600_000)))
 
 
-@workers
-def test_batches_that_outgrow_their_slot_arrive_with_one_warning(workers):
-    loader = ShardLoader(Growing(6), num_workers=workers)
-    with pytest.warns(RuntimeWarning, match="slot_size") as caught:
-        assert [batch.unique().tolist() for batch in loader] == [[i] for i in range(6)]
-    assert len(caught) == 1
-    assert "slot_size=8192000" in loader.stats().advice
-    roomy = ShardLoader(Growing(6), num_workers=workers, slot_size=8192000)
-    assert len(list(roomy)) == 6
-    assert roomy.stats().oversized == 0
-
-
 def test_with_workers_the_training_process_never_reads_a_sample():
     class Watched(Numbered):
         touched = False
@@ -236,7 +221,7 @@ def test_with_workers_the_training_process_never_reads_a_sample():
 
 
 def test_the_default_worker_count_fits_the_batch_and_the_local_ranks(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardloader.loading.ranks.usable_cores", lambda sharers: 12 // sharers)
+    monkeypatch.setattr("shardloader.loading.order.ranks.usable_cores", lambda sharers: 12 // sharers)
     assert ShardLoader(numbered_shards(tmp_path / "tiny", width=8), 32).num_workers == 0
     assert ShardLoader(Numbered(), 32).num_workers == 0
     assert ShardLoader(shards, 32, transform=add_noise).num_workers == 12

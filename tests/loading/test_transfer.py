@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from shardloader import ShardLoader
-from shardloader.loading import devices, transfer
+from shardloader.loading.device import backend as devices
+from shardloader.ring.arena import Arena
 from tests.builders import Numbered, checked_labels, write_shards
 
 
@@ -22,14 +23,14 @@ class LateBackend:
     def __init__(self, can_register=True):
         self.can_register = can_register
         self.queue, self.started, self.lock = deque(), 0, threading.Lock()
-        self.registered, self.log, self.sources = None, [], []
+        self.registered, self.log, self.sources = [], [], []
 
     def select(self):
         pass
 
     def register(self, memory):
         self.log.append("register")
-        self.registered = memory if self.can_register else None
+        self.registered += [memory] * self.can_register
         return None if self.can_register else "this test says so"
 
     def unregister(self, memory):
@@ -42,9 +43,9 @@ class LateBackend:
     def copy(self, tensor):
         # Like a DMA engine, it knows an address and holds no reference to the lease.
         source = tensor
-        if self.is_registered(tensor):
-            start = tensor.data_ptr() - self.registered.ctypes.data
-            raw = torch.from_numpy(self.registered[start : start + tensor.nbytes])
+        for memory in self.registered_under(tensor):
+            start = tensor.data_ptr() - memory.ctypes.data
+            raw = torch.from_numpy(memory[start : start + tensor.nbytes])
             source = raw.view(tensor.dtype).view(tensor.shape)
         target = torch.full_like(tensor, 111)
         with self.lock:
@@ -54,7 +55,10 @@ class LateBackend:
         return target
 
     def is_registered(self, tensor):
-        return self.registered is not None and np.shares_memory(self.registered, np.asarray(tensor))
+        return bool(self.registered_under(tensor))
+
+    def registered_under(self, tensor):
+        return [part for part in self.registered if np.shares_memory(part, np.asarray(tensor))]
 
     def fence(self):
         upto = self.started
@@ -96,7 +100,8 @@ def test_no_slot_is_reused_while_a_copy_reads_it(backend, source, workers, memor
     images = [in_arena for dtype, in_arena, _ in backend.sources if dtype == torch.float32]
     assert all(images[1:])  # The first may be the one that sizes the arena.
     loader.close()
-    assert backend.log == ["register", "unregister with 0 copies pending"]
+    slots = loader.stats().slots
+    assert backend.log == ["register"] * slots + ["unregister with 0 copies pending"] * slots
 
 
 @pytest.mark.filterwarnings("ignore:The arena cannot be pinned")
@@ -243,9 +248,10 @@ def test_the_vendor_call_gets_whole_pages_and_its_code_is_checked(monkeypatch, k
     backend._module = SimpleNamespace(**{f"{kind}rt": lambda: runtime})
     monkeypatch.setattr(backend, "select", lambda: None)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
-    arena = transfer.Arena(wanted_slots=2, fillers=0, limit=None)
-    arena.reserve(1000)
-    assert backend.register(arena.memory) == ("registration failed with code 2" if code else None)
+    arena = Arena(limit=None)
+    arena.fit(1000)
+    refusal = backend.register(arena.slots[1].memory)
+    assert refusal == ("registration failed with code 2" if code else None)
     ((address, nbytes, flags),) = calls
     assert (address % 4096, nbytes % 4096, flags) == (0, 0, {"cuda": 1, "npu": 0x10000000}[kind])
     arena.close()

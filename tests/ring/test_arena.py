@@ -7,7 +7,7 @@ import torch
 
 from shardloader import machine
 from shardloader.ring.arena import Arena
-from shardloader.ring.layout import Room
+from shardloader.ring.allocator import SlotAllocator
 from shardloader.ring.shared import SharedMemory
 
 MIB = 1 << 20
@@ -18,8 +18,9 @@ def reserve():
     arenas = []
 
     def make(limit=None, nbytes=MIB, headroom=1.0):
-        arenas.append(Arena(wanted_slots=6, fillers=2, limit=limit))
-        arenas[-1].reserve(nbytes, headroom)
+        arenas.append(Arena(limit))
+        arenas[-1].serve(wanted_slots=6, fillers=2)
+        arenas[-1].fit(nbytes, headroom)
         return arenas[-1]
 
     yield make
@@ -41,7 +42,7 @@ def reserve():
 def test_a_slot_returns_only_with_its_last_view(reserve, derive):
     arena = reserve(limit=2 * MIB)
     slot, _ = arena.assign(), arena.assign()
-    kept = derive(torch.from_numpy(Room(arena.lend(slot)).array((4, 4), np.dtype("f4"))))
+    kept = derive(torch.from_numpy(SlotAllocator(arena.lend(slot)).array((4, 4), np.dtype("f4"))))
     assert arena.assign() is None
     del kept
     assert arena.assign() == slot

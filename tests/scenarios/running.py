@@ -74,6 +74,4 @@ def assert_all_end(processes):
 
 
 def workers_of(loader):
-    feed = loader._runner.pipeline.feed
-    pool = getattr(feed, "_feed", feed)._pool
-    return [psutil.Process(pid) for pid in pool.pids]
+    return [psutil.Process(pid) for pid in loader._resources.pool.pids]

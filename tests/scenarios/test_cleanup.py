@@ -191,7 +191,7 @@ def test_sockets_and_arena_are_closed_to_other_users(shards):
         assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
     loader = ShardLoader(shards, 4, num_workers=2)
     checked_labels(loader)
-    assert stat.S_IMODE(os.fstat(loader._runner.pipeline.arena.shared._fd).st_mode) == 0o600
+    assert stat.S_IMODE(os.fstat(loader._resources.arena.shared._fd).st_mode) == 0o600
     ours = [c for c in psutil.Process().net_connections("unix") if "shardloader-" in c.laddr]
     assert ours and not any(os.path.exists(connection.laddr) for connection in ours)
     assert not any(worker.net_connections("inet") for worker in workers_of(loader))
@@ -205,7 +205,7 @@ def test_over_tcp_only_a_peer_with_the_key_is_heard():
     stranger.send("stranger")
     worker = channels.connect(address)
     worker.greet("worker")
-    assert listener._socket.poll(30_000)
+    assert listener.socket.poll(30_000)
     assert listener.receive() == "worker"
     with pytest.raises(TimeoutError):
         listener.receive()

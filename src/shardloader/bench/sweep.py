@@ -18,8 +18,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from shardloader.bench import meter
-from shardloader.loading import devices, ranks
-from shardloader.loading.dataset import ShardDataset
+from shardloader.loading.device import backend as devices
+from shardloader.loading.order import ranks
+from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.loading.loader import ShardLoader
 
 OURS, STOCK = "ShardLoader", "DataLoader"
@@ -108,7 +109,7 @@ def _loader(
         sampler=sampler,
         num_workers=workers,
         # torch's own collation stacks straight into shared memory, but cannot pad.
-        collate_fn=partial(_pad, dataset) if dataset._padding.varying else None,
+        collate_fn=partial(_pad, dataset) if not dataset.snapshot().has_fixed_shapes else None,
         timeout=_STOCK_TIMEOUT_SECONDS if workers else 0,
         persistent_workers=workers > 0,
         pin_memory=device is not None and devices.has_streams(device),

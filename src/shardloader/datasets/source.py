@@ -105,6 +105,12 @@ class Presentation:
     def arrange(self, sample: Mapping[str, Any]) -> Any:
         return tuple(sample[name] for name in self.names) if self.as_tuple else sample
 
+    def by_key(self, values: Mapping[str, Any]) -> Mapping[Any, Any]:
+        """Values by field name, keyed as an arranged batch is: by place, if that is a tuple."""
+        if not self.as_tuple:
+            return values
+        return {place: values[name] for place, name in enumerate(self.names) if name in values}
+
 
 class Source(ABC):
     """`indices` are int64, from 0 to len - 1. `draws` holds a random uint64 for each index.

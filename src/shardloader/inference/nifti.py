@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from shardloader.extras import require
-from shardloader.loading.dataset import ShardBacked, ShardDataset
-from shardloader.loading.subsets import unwrap
+from shardloader.datasets.source import Shards
+from shardloader.datasets.view import snapshot
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, exact_cast
 
 _NOISE = 1e-6  # In voxels: far above the rounding of the affines' arithmetic.
@@ -28,12 +28,12 @@ def save_nifti(
         key: The sample's key.
         path: Ends in .nii or .nii.gz. Missing folders are made.
     """
-    source, _ = unwrap(dataset)
-    if not isinstance(source, ShardBacked):
-        raise TypeError(f"dataset is a {type(source).__name__}. Give the ShardDataset.")
+    source = snapshot(dataset)
+    if source is None:
+        raise TypeError(f"dataset is a {type(dataset).__name__}. Give the ShardDataset.")
     if not str(path).endswith((".nii", ".nii.gz")):
         raise ValueError(f"{path} must end in .nii or .nii.gz.")
-    stored, original = _grids(source._shards, key)
+    stored, original = _grids(source.shards, key)
     channels = _as_channels(prediction)
     if channels.shape[1:] != stored[1]:
         raise ValueError(
@@ -58,19 +58,19 @@ def save_nifti(
 _Grid = tuple[Array, tuple[int, ...]]
 
 
-def _grids(shards: ShardDataset, key: str) -> tuple[_Grid, _Grid]:
+def _grids(shards: Shards, key: str) -> tuple[_Grid, _Grid]:
     """Affine and extent, as stored and as in the source file."""
-    reader = shards._reader
+    reader = shards.reader
     volumes = [name for name, field in reader.fields.items() if len(field.shape) >= 3]
     if "affine" not in reader.fields or not volumes:
         raise ValueError(f"{shards.path} has no volumes with an affine, so no grid to save on.")
-    if key not in shards._rows_by_key:
-        raise KeyError(f"{shards!r} has no sample with the key {key!r}.")
-    if len(shards._rows_by_key) < len(shards):
-        raise ValueError(f"{shards!r} repeats some keys. Give each sample its own, or one split.")
+    if key not in shards.rows_by_key:
+        raise KeyError(f"This part of {shards.path} has no sample with the key {key!r}.")
+    if len(shards.rows_by_key) < len(reader):
+        raise ValueError(f"{shards.path} repeats some keys. Make them unique, or open one split.")
 
     def value(name: str) -> Array:
-        return np.asarray(reader.value(name, shards._rows_by_key[key]))
+        return np.asarray(reader.value(name, shards.rows_by_key[key]))
 
     stored = value("affine"), value("image" if "image" in volumes else volumes[0]).shape[-3:]
     if SOURCE_AFFINE not in reader.fields:

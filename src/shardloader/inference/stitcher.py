@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from shardloader.loading.patches import GridPatches
+from shardloader.datasets.patch_sources import GridPatchSource
+from shardloader.datasets.patches import GridPatches
 
 _SIGMA = 1 / 8  # Of the patch size, as in nnU-Net.
 
@@ -39,14 +40,14 @@ class Stitcher:
             )
         if weights not in ("gaussian", "uniform"):
             raise ValueError(f"weights is {weights!r}. Give 'gaussian' or 'uniform'.")
-        keys = patches._shards._keys(patches._rows(patches._firsts[:-1]))
+        source = patches.snapshot()
+        assert isinstance(source, GridPatchSource)
+        keys = source.shards.keys(source.volumes.rows(np.arange(len(source.volumes))))
         if keys is None or len(set(keys)) != len(keys):
             raise ValueError("Stitching needs a unique string field 'key' in every volume.")
-        plans = zip(
-            patches._volume_extents.tolist(), np.diff(patches._firsts).tolist(), strict=True
-        )
+        plans = zip(source.extents.tolist(), source.counts.tolist(), strict=True)
         self._plans = dict(zip(keys, plans, strict=True))
-        self._size, self._grid = patches.size, patches._grid
+        self._size, self._grid = source.size, source.grid
         self._window = _gaussian(self._size) if weights == "gaussian" else torch.ones(self._size)
         self._volumes: dict[str, _Volume] = {}
         self._warned = False

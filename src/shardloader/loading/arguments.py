@@ -1,4 +1,4 @@
-"""Check ShardLoader's arguments, and turn them into a dataset, a schedule and a maker."""
+"""Check ShardLoader's arguments, and turn them into a dataset and a schedule."""
 
 from __future__ import annotations
 
@@ -7,16 +7,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import xxhash
 from torch.utils.data import IterableDataset
 
-from shardloader.loading.dataset import ShardBacked, ShardDataset
-from shardloader.loading.makers import Collate, Maker, MapMaker, StreamMaker
-from shardloader.loading.schedule import ComputedSchedule, SamplerSchedule, Schedule, StreamSchedule
-from shardloader.loading.shard_maker import ShardMaker
-from shardloader.loading.subsets import in_range, unwrap
-from shardloader.loading.weights import cumulative_weights
+from shardloader.datasets.shard_dataset import ShardDataset
+from shardloader.datasets.source import Source
+from shardloader.datasets.view import unwrap
+from shardloader.loading.order.schedule import (
+    ComputedSchedule,
+    SamplerSchedule,
+    Schedule,
+    StreamSchedule,
+)
+from shardloader.loading.order.weights import Weights
 
 
 def open_source(source: Any, dataset_options: Mapping[str, Any]) -> Any:
@@ -72,50 +75,23 @@ def make_schedule(
         return StreamSchedule(dataset, size, drop_last)
     if sampler is not None:
         return SamplerSchedule(sampler, size, drop_last)
-    cumulative = None if weights is None else cumulative_weights(weights, dataset)
-    return ComputedSchedule(dataset, size, shuffle, cumulative, drop_last, even_batches)
+    drawn_by = None if weights is None else Weights(weights, dataset)
+    return ComputedSchedule(size, shuffle, drawn_by, drop_last, even_batches)
 
 
-def make_maker(
-    dataset: Any, collate_fn: Collate | None, batch_size: int | None, drop_last: bool, on_error: str
-) -> Maker:
+def skips_errors(on_error: str, dataset: Any) -> bool:
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error is {on_error!r}. Give 'raise' or 'skip'.")
-    skip, batched = on_error == "skip", batch_size is not None
-    if isinstance(dataset, IterableDataset):
-        if skip:
-            raise ValueError("on_error='skip' needs a map-style dataset. Catch errors in __iter__.")
-        return StreamMaker(dataset, collate_fn, batch_size, drop_last)
-    source, subset = unwrap(dataset)
-    if not isinstance(source, ShardBacked):
-        return MapMaker(dataset, collate_fn, batched, skip)
-    subset = None if subset is None else in_range(subset, len(source))
-    return ShardMaker(dataset, source, subset, collate_fn, batched, skip, source._shards._casts)
+    if on_error == "skip" and isinstance(dataset, IterableDataset):
+        raise ValueError("on_error='skip' needs a map-style dataset. Catch errors in __iter__.")
+    return on_error == "skip"
 
 
-def defer_casts(maker: Maker) -> dict[Any, torch.dtype]:
-    """Take from `maker` the casts that can wait for the device. Keys index the batch."""
-    if not (isinstance(maker, ShardMaker) and maker.gives_named_fields):
-        return {}
-    shards = maker.source._shards
-    late = {name: cast for name, cast in maker.casts.items() if not shards._pad_needs_cast(name)}
-    maker.casts = {name: cast for name, cast in maker.casts.items() if name not in late}
-    if shards.as_tuple:
-        return {place: late[name] for place, name in enumerate(shards.fields) if name in late}
-    return late
-
-
-def describe_dataset(dataset: Any) -> str:
+def describe_dataset(dataset: Any, source: Source | None) -> str:
     """Tells one dataset from another in a saved state. It must not change between releases."""
-    source, subset = unwrap(dataset)
     length = f"{len(dataset)} samples" if hasattr(dataset, "__len__") else "unknown length"
-    digest = xxhash.xxh3_64(b"" if subset is None else subset.tobytes())
-    if isinstance(source, ShardBacked):
-        digest.update(" ".join(source._shards._checksums).encode())
-        if source is source._shards:
-            return f"shards {digest.hexdigest()}, {length}"
-        _, volumes = unwrap(source.dataset)  # type: ignore[attr-defined]
-        digest.update(b"" if volumes is None else volumes.tobytes())
-        return f"patches of shards {digest.hexdigest()}, {length}"
-    part = "" if subset is None else f", subset {digest.hexdigest()}"
-    return f"{type(source).__name__}{part}, {length}"
+    if source is not None:
+        return f"{source.identity()}, {length}"
+    whole, subset = unwrap(dataset)
+    part = "" if subset is None else f", subset {xxhash.xxh3_64_hexdigest(subset.tobytes())}"
+    return f"{type(whole).__name__}{part}, {length}"

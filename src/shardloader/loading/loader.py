@@ -1,4 +1,4 @@
-"""ShardLoader: the public face. It holds arguments and position; a Pipeline holds the resources."""
+"""ShardLoader: the public face. It holds the arguments and the position, and begins each pass."""
 
 from __future__ import annotations
 
@@ -9,35 +9,71 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from types import GenericAlias
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from shardloader.loading import arguments, devices, ranks
-from shardloader.loading.arrival import Arrival
-from shardloader.loading.passes import Pass, Runner, logger
-from shardloader.loading.pipeline import Pipeline, Settings, choose_workers
-from shardloader.loading.progress import Position, Progress, from_state, to_state
-from shardloader.loading.schedule import ComputedSchedule, Plan, SamplerSchedule, StreamSchedule
-from shardloader.loading.shard_maker import ShardMaker
+from shardloader import torch_private
+from shardloader.datasets.source import Source
+from shardloader.datasets.view import snapshot
+from shardloader.loading import arguments
+from shardloader.loading.batch.choose import Batching
+from shardloader.loading.batch.repeats import RepeatWatch
+from shardloader.loading.device import backend as devices
+from shardloader.loading.guard import CallGuard
+from shardloader.loading.iterator import BatchIterator, logger
+from shardloader.loading.order import ranks
+from shardloader.loading.order.schedule import (
+    ComputedSchedule,
+    PassSpec,
+    SamplerSchedule,
+    StreamSchedule,
+)
+from shardloader.loading.order.state import Position, Progress, from_state, to_state
+from shardloader.loading.pipeline import Pipeline, PipelineOptions, choose_workers
+from shardloader.loading.resources import Resources
 from shardloader.loading.stats import Stats
 from shardloader.sizes import parse_size
+
+# Order and position are built on these. The stock loader refuses to change them too.
+_FIXED = ("dataset", "batch_size", "batch_sampler", "drop_last")
 
 
 class ShardLoader:
     """Batches from a shard folder or any dataset, through one fixed arena of shared memory.
 
-    DataLoader's arguments keep their positions and meanings; docs/migrating.md lists the few
-    differences. When `source` is a path, ShardDataset's keywords are accepted too.
+    DataLoader's arguments keep their positions and meanings. When `source` is a path,
+    ShardDataset's keywords are accepted too. Any method may be called from any thread; a signal
+    handler may call `state_dict`, `stats`, `len` and `close`.
 
     Args:
-        seed: Fixes order and augmentation. Default: drawn once; 0 when there are several ranks.
+        source: A shard folder, any map-style dataset, or an IterableDataset.
+        batch_size: Samples in a batch on each rank. None turns batching off.
+        shuffle: A new order in each epoch, computed from seed and epoch.
+        sampler: Yields indices, in place of the loader's own order.
+        batch_sampler: Yields the indices of whole batches.
+        num_workers: Default: chosen from the cores for shards, and 0 for other datasets.
+        collate_fn: Turns a list of samples into a batch.
+        pin_memory: Deliver pinned copies, for those who move batches themselves. See `device`.
+        drop_last: Leave out a last batch that is short.
+        timeout: Seconds to wait for a worker before raising. 0 waits for ever, with warnings.
+        worker_init_fn: Runs in each worker as it starts, and gets its number.
+        multiprocessing_context: How workers start: "fork", "spawn", "forkserver" or a context.
+        generator: The default `seed` is drawn from it.
+        prefetch_factor: Batches that each worker prepares ahead. Default: 2.
+        persistent_workers: Keep workers between passes. Default: if they run no code of yours.
+        pin_memory_device: Ignored, as in current torch.
+        in_order: False delivers whichever batch is done first. Resuming mid-epoch is then inexact.
+        dataset: Another name for `source`.
+        seed: Fixes order and augmentation. Default: drawn once; but 0 for the loader's own order
+            on several ranks, so that they agree.
         device: Batches arrive there, copied straight from the pinned arena.
         device_transform: Runs on each batch after it has arrived.
-        memory_limit: Ceiling on the arena and staging buffers, in bytes or as "2GB".
-        slot_size: Room for one batch, where the first batch is a poor guide.
+        memory_limit: Ceiling on the batches in flight, in bytes or as "2GB". Default: a quarter of
+            the available memory, shared between the ranks of a node.
+        slot_size: Room for one batch from the start. Without it, slots grow to fit the batches.
         distributed: Whether to split the samples over ranks. Default: shard-backed sources do.
         rank: Default: from torch.distributed, else the RANK variable.
         world_size: Default: from torch.distributed, else the WORLD_SIZE variable.
@@ -45,6 +81,8 @@ class ShardLoader:
         weights: One weight per sample, or "balanced", to draw with replacement.
         on_error: "raise", or "skip" to log a failing sample and leave it out.
     """
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
         self,
@@ -82,13 +120,11 @@ class ShardLoader:
     ) -> None:
         if (source is None) == (dataset is None):
             raise TypeError("Give one source: first, or as dataset= like for DataLoader.")
-        self.dataset = arguments.open_source(dataset if source is None else source, dataset_options)
-        self.batch_size = batch_size if batch_sampler is None else None
-        self.drop_last, self.batch_sampler = drop_last, batch_sampler
-        self._progress, self._stats = Progress(), Stats()
-        self._sampler = sampler
+        dataset = arguments.open_source(dataset if source is None else source, dataset_options)
+        if shuffle is not None and torch_private.is_datapipe(dataset):
+            dataset, shuffle = torch_private.shuffle_datapipe(dataset, shuffle), None
         self._schedule = arguments.make_schedule(
-            self.dataset,
+            dataset,
             batch_size=batch_size,
             shuffle=bool(shuffle),
             sampler=sampler,
@@ -97,62 +133,75 @@ class ShardLoader:
             drop_last=drop_last,
             even_batches=even_batches,
         )
-        self._new_maker = partial(
-            arguments.make_maker, self.dataset, collate_fn, batch_size, drop_last, on_error
-        )
-        self._maker = self._new_maker()
-        self._shard_backed = self._stats.shard_backed = isinstance(self._maker, ShardMaker)
-        arguments.require_count("num_workers", num_workers, 0)
+        if distributed and isinstance(self._schedule, StreamSchedule):
+            raise ValueError("An IterableDataset is never split by rank. Split it in __iter__.")
         arguments.require_count("prefetch_factor", prefetch_factor, 1)
         if isinstance(multiprocessing_context, str):
             multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
-        own_order = isinstance(self._schedule, ComputedSchedule)
-        self._settings = Settings(
-            min(batch_size or 1, len(self.dataset) or 1) if own_order else self.batch_size,
-            own_order,
-            num_workers,
-            prefetch_factor,
-            timeout,
-            worker_init_fn,
-            multiprocessing_context,
-            pin_memory,
-            None if device is None else devices.require_device(device),
-            None if memory_limit is None else parse_size(memory_limit),
-            None if slot_size is None else parse_size(slot_size),
-        )
-        if timeout < 0 or (timeout and not choose_workers(self._maker, self._settings, 1)):
-            raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
-        if distributed and isinstance(self._schedule, StreamSchedule):
-            raise ValueError("An IterableDataset is never split by rank. Split it in __iter__.")
+
+        # DataLoader's attributes. Those not in _FIXED may be changed, and count from the next pass.
+        self.dataset, self.drop_last, self.batch_sampler = dataset, drop_last, batch_sampler
+        self.batch_size = batch_size if batch_sampler is None else None
+        self.num_workers = num_workers
+        self.collate_fn, self.worker_init_fn, self.timeout = collate_fn, worker_init_fn, timeout
+        self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
+        self.multiprocessing_context, self.in_order = multiprocessing_context, in_order
+        self.pin_memory = pin_memory
+
+        self._sampler, self._skip = sampler, arguments.skips_errors(on_error, dataset)
+        self._expects_workers = bool(timeout or worker_init_fn or prefetch_factor)
+        self._device = None if device is None else devices.require_device(device)
         self._device_transform = device_transform
-        self._persistent = self._shard_backed if persistent_workers is None else persistent_workers
+        self._memory_limit = None if memory_limit is None else parse_size(memory_limit)
+        self._slot_size = None if slot_size is None else parse_size(slot_size)
         self._rank, self._world_size = rank, world_size
         self._distributed = True if distributed is None and rank is not None else distributed
-        self._keeps_step = on_error == "skip" and even_batches and distributed is not False
-        self._seed = None if seed is None else operator.index(seed)
+        self._keeps_step = self._skip and even_batches and distributed is not False
         self._drawn_seed = 0 if seed is not None else _draw_seed(generator)
-        self._runner: Runner | None = None
-        self._finalizer: Callable[[], object] | None = None
-        self._closed = self._announced = False
+        self._progress = Progress(None if seed is None else operator.index(seed))
+        self._stats, self._repeats = Stats(), RepeatWatch()
+        self._last_source: Source | None = None
+        self._resources: Resources | None = None
+        self._pipeline: Pipeline | None = None
+        self._announced = False
+        self._stats.shard_backed = self._source() is not None
+        if timeout < 0 or (timeout and not self._choose_workers(world_size=1)):
+            raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
+        self._guard = CallGuard()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_guard" in vars(self):
+            old = getattr(self, name)
+            if value is not old and not (isinstance(old, int) and value == old):
+                raise ValueError(f"{name} cannot be changed on a ShardLoader. Make a new one.")
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         """The batches of a full epoch on this rank."""
-        return self._schedule.length(self._plan(Position()))
+        return self._schedule.length(self._spec(Position()))
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._begin_pass, self.__len__)
+        """A pass, which starts at its first `next()`. Each pass is a new epoch."""
+        return BatchIterator(
+            self._begin_pass, self.__len__, self._schedule, self._progress, self._stats, self._guard
+        )
 
     @property
     def num_workers(self) -> int:
         """As given, or as chosen."""
-        if self._runner:
-            return self._runner.pipeline.workers
-        return choose_workers(self._maker, self._settings, self._ranks()[1])
+        return self._choose_workers(self._ranks()[1])
+
+    @num_workers.setter
+    def num_workers(self, count: int | None) -> None:
+        arguments.require_count("num_workers", count, 0)
+        self._num_workers = count
 
     @property
     def sampler(self) -> Any:
         """The user's, or else a stand-in with `set_epoch` and `len`."""
-        return _OwnSampler(self) if self._sampler is None else self._sampler
+        if self._sampler is None:
+            return _OwnSampler(self.set_epoch, self._samples_on_this_rank)
+        return self._sampler
 
     @property
     def epoch(self) -> int:
@@ -161,45 +210,44 @@ class ShardLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`, or at a just-loaded position in it."""
-        self._progress.set_epoch(operator.index(epoch))
+        self._guard.run(self._progress.set_epoch, operator.index(epoch))
         if isinstance(self._schedule, SamplerSchedule):
-            outer = self._schedule.sampler
-            for sampler in (outer, getattr(outer, "sampler", None)):
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)  # type: ignore[union-attr]
-                    break
+            self._schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Seed, epoch and samples delivered, as a small dict that is the same on every rank."""
-        state = to_state(self._progress.position, self._current_seed(), self._identity())
-        return {**state, "resumable": not isinstance(self._schedule, StreamSchedule)}
+        """Seed, epoch and samples delivered, as a small dict that any rank can load."""
+        position, seed = self._progress.position, self._progress.seed
+        state = to_state(position, self._seed_or_default(seed), self._identity())
+        pipeline, source = self._pipeline, self._source()
+        exact = pipeline is None or pipeline.in_order or position.finished or not position.delivered
+        state["resumable"] = exact and not isinstance(self._schedule, StreamSchedule)
+        if source is not None and source.options:
+            state["options"] = source.options
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`, under any worker count, batch or world size."""
-        position, self._seed = from_state(state, self._identity())
+        position, seed = from_state(state, self._identity())
         if isinstance(self._schedule, StreamSchedule):
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
             position = Position(position.epoch)
-        elif position.delivered and not position.finished and self._sampler_forgets():
-            warnings.warn(
-                "This sampler draws a new order in every pass, so the resumed epoch may repeat "
-                "and miss samples. Use shuffle=True or weights= instead.",
-                stacklevel=2,
-            )
-        self._progress.load(position)
+        elif position.delivered and not position.finished and (reason := self._inexact(state)):
+            warnings.warn(reason, stacklevel=2)
+        self._guard.run(self._progress.load, position, seed)
 
     def stats(self) -> Stats:
         """A snapshot of times, counts and memory. Print it for advice."""
-        if self._runner:
-            arena, stats = self._runner.pipeline.arena, self._stats
+        stats = dataclasses.replace(self._stats)
+        if self._resources:
+            arena = self._resources.arena
             stats.arena_bytes, stats.slot_bytes = arena.nbytes, arena.slot_bytes
-            stats.slots, stats.slots_wanted = arena.slot_count, arena.wanted_slots
-        return dataclasses.replace(self._stats)
+            stats.slots = arena.capacity if arena.slot_bytes else 0
+            stats.slots_wanted = arena.wanted_slots
+        return stats
 
     def close(self) -> None:
         """Stop the workers and free the arena now. Batches already delivered stay valid."""
-        self._closed = True
-        self._release()
+        self._guard.close()
 
     def __enter__(self) -> ShardLoader:
         return self
@@ -208,111 +256,165 @@ class ShardLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runner": None, "_finalizer": None}
+        guard = CallGuard(self._guard.closed)
+        return {**vars(self), "_resources": None, "_pipeline": None, "_guard": guard}
 
-    def _begin_pass(self) -> tuple[Runner, object]:
-        if self._closed:
-            raise RuntimeError("This ShardLoader is closed. Make a new one.")
-        plan = self._plan(self._progress.upcoming)
-        self._announce(plan)
-        if (
-            self._runner is None
-            or self._runner.pipeline.pid != os.getpid()
-            or self._maker.is_stale()
-        ):
-            self._release()
-            self._runner = self._open(plan)
+    def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
+        source, spec = self._source(), self._spec(self._progress.upcoming)
+        self._announce(spec)
+        resources, options = self._open_resources(spec), self._options(spec.world_size)
+        pipeline = self._pipeline
+        if pipeline and not pipeline.can_serve(source, options):
+            pipeline.abort()
+            pipeline = self._pipeline = None
+        if pipeline is None:
+            pipeline = self._pipeline = Pipeline(
+                self.dataset, source, self._schedule, options, resources, self._repeats, self._stats
+            )
+            self._stats.workers, self._stats.cores = pipeline.workers, options.cores
         self._progress.begin_pass()
-        return self._runner, self._runner.begin(plan)
+        pipeline.begin(spec)
+        return pipeline, spec
 
-    def _release(self) -> None:
-        self.stats()  # Keeps the arena's figures.
-        runner, self._runner = self._runner, None
-        if runner:
-            runner.current = None
-        if self._finalizer:
-            self._finalizer()
+    def _open_resources(self, spec: PassSpec) -> Resources:
+        if self._resources is None or self._resources.pid != os.getpid():
+            if self._guard.on_close:  # Those that came through a fork are the parent's.
+                self._guard.on_close()
+            self._pipeline = None
+            self._resources = Resources(
+                self._device,
+                self.pin_memory,
+                self._memory_limit,
+                ranks.local_ranks(spec.world_size),
+                self._stats,
+                self._guard.require_open,
+            )
+            self._guard.on_close = weakref.finalize(self, self._resources.close)
+        return self._resources
 
-    def _open(self, plan: Plan) -> Runner:
-        self._maker = self._new_maker()
-        on_accelerator = self._settings.device and self._settings.device.type != "cpu"
-        late_casts = arguments.defer_casts(self._maker) if on_accelerator else {}
-        pipeline = Pipeline(self._maker, self._settings, plan.world_size, self._stats)
-        self._finalizer = weakref.finalize(self, pipeline.close)
-        device = pipeline.device if on_accelerator else None
-        finish = Arrival(device, late_casts, self._device_transform)
-        return Runner(
-            pipeline,
-            self._schedule,
-            self._progress,
-            self._stats,
-            persistent=self._persistent,
-            # Users change their own datasets between epochs, and expect the next one to see it.
-            prefetch_epochs=self._shard_backed and self._settings.own_order,
-            finish=finish if device or self._device_transform else None,
+    def _source(self) -> Source | None:
+        """The dataset as it is now, if it is shard-backed."""
+        source = self._last_source = snapshot(self.dataset, self._last_source)
+        return source
+
+    def _options(self, world_size: int) -> PipelineOptions:
+        batch_size = 1 if self.batch_sampler is not None else self.batch_size
+        most_samples = None if self.batch_sampler is not None else batch_size or 1
+        if most_samples and isinstance(self._schedule, ComputedSchedule):
+            most_samples = min(most_samples, len(self.dataset) or 1)
+        return PipelineOptions(
+            batching=Batching(batch_size, self.drop_last, self.collate_fn, self._skip),
+            batch_size=most_samples,
+            num_workers=self._num_workers,
+            expects_workers=self._expects_workers,
+            cores=ranks.cores_per_rank(world_size),
+            prefetch_factor=self.prefetch_factor,
+            persistent_workers=self.persistent_workers,
+            in_order=self.in_order,
+            timeout=self.timeout,
+            worker_init_fn=self.worker_init_fn,
+            multiprocessing_context=self.multiprocessing_context,
+            slot_size=self._slot_size,
+            device_transform=self._device_transform,
         )
+
+    def _choose_workers(self, world_size: int) -> int:
+        return choose_workers(self.dataset, self._source(), self._options(world_size))
 
     def _ranks(self) -> tuple[int, int]:
         return ranks.find_rank(self._rank, self._world_size)
 
-    def _current_seed(self) -> int:
-        if self._seed is not None:
-            return self._seed
-        return self._drawn_seed if self._ranks()[1] == 1 else 0
+    def _seed_or_default(self, seed: int | None) -> int:
+        if seed is not None:
+            return seed
+        # Ranks must agree on the loader's own order, and cannot be asked without communicating.
+        must_agree = isinstance(self._schedule, ComputedSchedule) and self._ranks()[1] > 1
+        return 0 if must_agree else self._drawn_seed
 
-    def _plan(self, start: Position) -> Plan:
+    def _spec(self, start: Position) -> PassSpec:
         rank, world_size = self._ranks()
-        split = world_size > 1 and isinstance(self._schedule, ComputedSchedule)
-        if split and self._distributed is None and not self._shard_backed:
+        own_order = isinstance(self._schedule, ComputedSchedule)
+        split = world_size > 1 and own_order
+        if split and self._distributed is None and self._source() is None:
             raise ValueError(
                 f"There are {world_size} ranks, and this {type(self.dataset).__name__} may be "
                 "split among them already. Pass distributed=True to have it split, or "
                 "distributed=False to read all of it on each rank."
             )
-        split = split and self._distributed is not False
-        spares = self._keeps_step and world_size > 1
-        return Plan(self._current_seed(), start, rank, world_size, split, spares)
+        return PassSpec(
+            seed=self._seed_or_default(self._progress.seed),
+            start=start,
+            rank=rank,
+            world_size=world_size,
+            split=split and self._distributed is not False,
+            needs_spares=self._keeps_step and world_size > 1,
+            samples=len(self.dataset) if own_order else 0,
+        )
 
-    def _announce(self, plan: Plan) -> None:
-        if not (plan.split and isinstance(self._schedule, ComputedSchedule)):
+    def _samples_on_this_rank(self) -> int:
+        if not isinstance(self._schedule, ComputedSchedule):
+            return len(self.dataset)
+        spec = self._spec(Position())
+        return self._schedule.shares(spec).samples(spec.rank if spec.split else 0)
+
+    def _announce(self, spec: PassSpec) -> None:
+        if spec.world_size == 1 or not isinstance(self._schedule, ComputedSchedule):
             return
         if not self._announced:
             self._announced = True
-            logger.info("Rank %d reads its share, one of %d.", plan.rank, plan.world_size)
-        if self._progress.would_skip_unasked:
+            share = f"its share, one of {spec.world_size}" if spec.split else "every sample"
+            seed = f"The seed is {spec.seed}"
+            if self._progress.seed is None:
+                seed += ", the default on several ranks: pass seed= to vary order and augmentation"
+            logger.info("Rank %d reads %s. %s.", spec.rank, share, seed)
+        if spec.split and self._progress.would_skip_unasked:
             warnings.warn(
-                f"The last pass was left unfinished, and this one is epoch {plan.start.epoch}. "
+                f"The last pass was left unfinished, and this one is epoch {spec.start.epoch}. "
                 "Unless all ranks did the same, they now disagree. Call set_epoch on every rank.",
-                stacklevel=4,
+                stacklevel=6,
             )
-        if repeats := self._schedule.shares(plan).repeats:
+        if repeats := self._schedule.shares(spec).repeats:
             warnings.warn(
-                f"{repeats} samples are repeated so that all {plan.world_size} ranks get a last "
+                f"{repeats} samples are repeated so that all {spec.world_size} ranks get a last "
                 "batch. For exact metrics, pass even_batches=False.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
     def _identity(self) -> dict[str, str]:
         order = self._schedule.describe(self._ranks()[1])
-        return {"dataset": arguments.describe_dataset(self.dataset), "order": order}
+        return {"dataset": arguments.describe_dataset(self.dataset, self._source()), "order": order}
 
-    def _sampler_forgets(self) -> bool:
-        sampler = getattr(self.batch_sampler, "sampler", self.sampler)
-        return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    def _inexact(self, state: Mapping[str, Any]) -> str | None:
+        """Why the rest of the state's epoch will not be just what it would have been, if so."""
+        sampler = getattr(self.batch_sampler, "sampler", self._sampler)
+        if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+            return (
+                "This sampler draws a new order in every pass, so the resumed epoch may repeat "
+                "and miss samples. Use shuffle=True or weights= instead."
+            )
+        if state.get("resumable") is False:
+            return (
+                "The state was saved mid-epoch with in_order=False, so the resumed epoch may "
+                "repeat and miss a few batches. Save at the end of an epoch, or use in_order=True."
+            )
+        source = self._source()
+        if source is not None and state.get("options", source.options) != source.options:
+            return (
+                f"The state was saved with {state['options']}, but the dataset now has "
+                f"{source.options}, so the rest of the epoch holds other samples."
+            )
+        return None
 
 
 class _OwnSampler:
     """Lightning, like many a script, sets the epoch only through `loader.sampler.set_epoch`."""
 
-    def __init__(self, loader: ShardLoader) -> None:
-        self._loader, self.set_epoch = loader, loader.set_epoch
+    def __init__(self, set_epoch: Callable[[int], None], length: Callable[[], int]) -> None:
+        self.set_epoch, self._length = set_epoch, length
 
     def __len__(self) -> int:
         """The samples of a full epoch on this rank."""
-        schedule, plan = self._loader._schedule, self._loader._plan(Position())
-        if not isinstance(schedule, ComputedSchedule):
-            return len(self._loader.dataset)
-        return schedule.shares(plan).samples(plan.rank if plan.split else 0)
+        return self._length()
 
 
 def _draw_seed(generator: torch.Generator | None) -> int:

@@ -1,152 +1,175 @@
-"""The one owner of a loader's resources: arena, workers and transfer, released in reverse."""
+"""Put the stages together for a dataset as it is now, and start and stop passes through them.
+
+builder  ->  prefetcher (in process, or workers)  ->  transfer  ->  finish
+"""
 
 from __future__ import annotations
 
 import multiprocessing
-import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
-
-from shardloader.loading import devices, ranks
-from shardloader.loading.feeds import Feed, HostFeed, LocalFeed, Ring, WorkerFeed
-from shardloader.loading.filler import BatchFiller
-from shardloader.loading.makers import Maker
-from shardloader.loading.runs import GatherFeed, SplittingFeed
-from shardloader.loading.shard_maker import ShardMaker
+from shardloader.datasets.source import Source
+from shardloader.loading.batch.build import Builder
+from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
+from shardloader.loading.batch.from_shards import ShardBatchBuilder, SourceBuilder
+from shardloader.loading.batch.repeats import RepeatWatch
+from shardloader.loading.batch.worker import BatchFiller
+from shardloader.loading.device.ahead import TransferAhead
+from shardloader.loading.device.finish import Finish
+from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule
+from shardloader.loading.prefetch import InProcess, Prefetcher, TinyBatches, Workers
+from shardloader.loading.resources import Resources, WorkerOptions
 from shardloader.loading.stats import Stats
-from shardloader.loading.transfer import STAGING_BUFFERS, DeviceMover, MovingFeed, PinnedMover
-from shardloader.ring.arena import Arena
-from shardloader.workers.pool import WorkerPool
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
-_RUN_BATCHES = 16
 _MAX_COPYING_WORKERS = 8  # Plain copies fill the memory bus well before this.
 _MAX_WORKERS = 16
 _HELD_BY_CONSUMER = 2  # A for loop still holds one batch while it asks for the next.
 
-# Kept for good in a forked child. Even unmapping is unsafe there: a driver may have left the
-# pinned range out of the fork, and something else may live at that address by now.
-_inherited: list[Pipeline] = []
-
 
 @dataclass(frozen=True)
-class Settings:
-    batch_size: int | None
-    own_order: bool
+class PipelineOptions:
+    """The loader's arguments, as they are when a pass begins. None stands for a default."""
+
+    batching: Batching
+    batch_size: int | None  # The most samples in a batch, where that is known.
     num_workers: int | None
+    expects_workers: bool  # Whether an argument was given that only workers have a use for.
+    cores: int
     prefetch_factor: int | None
+    persistent_workers: bool | None
+    in_order: bool
     timeout: float
     worker_init_fn: Callable[[int], None] | None
     multiprocessing_context: Any
-    pin_memory: bool
-    device: torch.device | None
-    memory_limit: int | None
     slot_size: int | None
+    device_transform: Callable[[Any], Any] | None
 
 
-def choose_workers(maker: Maker, settings: Settings, world_size: int) -> int:
-    if settings.num_workers is not None:
-        return settings.num_workers
-    if not isinstance(maker, ShardMaker) or multiprocessing.current_process().daemon:
+def choose_workers(dataset: Any, source: Source | None, options: PipelineOptions) -> int:
+    if options.num_workers is not None:
+        return options.num_workers
+    if source is None or multiprocessing.current_process().daemon:
         return 0
-    cores = ranks.cores_per_rank(world_size)
-    if maker.runs_user_code:
-        return min(cores, _MAX_WORKERS)
-    expects_workers = settings.timeout or settings.worker_init_fn or settings.prefetch_factor
-    if _is_tiny(maker, settings) and not expects_workers:
+    builder = choose_builder(dataset, source, options.batching, {})
+    if builder.runs_user_code:
+        return min(options.cores, _MAX_WORKERS)
+    if _is_tiny(builder, options) and not options.expects_workers:
         return 0
-    return min(cores, _MAX_COPYING_WORKERS)
+    return min(options.cores, _MAX_COPYING_WORKERS)
 
 
 class Pipeline:
-    def __init__(self, maker: Maker, settings: Settings, world_size: int, stats: Stats) -> None:
-        self.pid = os.getpid()
-        self.workers = stats.workers = choose_workers(maker, settings, world_size)
-        stats.cores = ranks.cores_per_rank(world_size)
-        depth = self.workers * (settings.prefetch_factor or 2)
-        backend = settings.device and devices.open_backend(settings.device)
-        pin_for = devices.pinning_device() if settings.pin_memory and not backend else None
-        self.device = backend.device if backend else settings.device
-        moves = bool(backend or pin_for)
-        run_length = 1 if moves else _run_length(maker, settings, self.workers)
-        with ExitStack() as stack:
-            self.arena = Arena(
-                wanted_slots=max(depth, moves) + _HELD_BY_CONSUMER,
-                fillers=self.workers,
-                limit=settings.memory_limit,
-                local_ranks=ranks.local_ranks(world_size),
-                staging_slots=STAGING_BUFFERS if backend and not backend.can_register else 0,
-            )
-            stack.callback(self.arena.close)
-            if nbytes := settings.slot_size or _exact_batch_bytes(maker, settings):
-                self.arena.reserve(nbytes * (run_length if self.workers else 1))
-            splits = run_length > 1 and self.workers
-            counts = Stats() if splits else stats  # The workers' feed would count runs.
-            ring = Ring(self.arena, counts, settings.batch_size, _headroom(maker), moves)
-            feed: HostFeed = LocalFeed(maker, ring)
-            if self.workers:
-                filler = BatchFiller(maker, settings.worker_init_fn, moves)
-                restart = partial(_count_restart, stats) if maker.can_redo else None
-                context = settings.multiprocessing_context or multiprocessing
-                arguments = (filler, self.arena, self.workers, context, settings.timeout, restart)
-                feed = WorkerFeed(
-                    filler, ring, self.workers, depth, partial(WorkerPool, *arguments)
-                )
-            elif run_length > 1 and isinstance(maker, ShardMaker):
-                feed = GatherFeed(maker, ring, run_length)
-            self.feed: Feed = feed
-            if splits:
-                self.feed = SplittingFeed(feed, maker, run_length, counts, stats)
-            mover = DeviceMover(backend, self.arena, stats) if backend else None
-            if chosen := mover or (pin_for and PinnedMover(pin_for)):
-                stack.callback(chosen.close)
-                self.feed = MovingFeed(feed, chosen, stats)
-            stack.callback(feed.stop)
-            self._resources = stack.pop_all()
+    """At most one pass runs through it at a time. `current` is that pass's token."""
 
-    def close(self) -> None:
-        if os.getpid() == self.pid:
-            self._resources.close()
+    def __init__(
+        self,
+        dataset: Any,
+        source: Source | None,
+        schedule: Schedule,
+        options: PipelineOptions,
+        resources: Resources,
+        repeats: RepeatWatch,
+        stats: Stats,
+    ) -> None:
+        self._source, self._options, self.pid = source, options, resources.pid
+        self.current: object | None = None
+        self._schedule = schedule
+        self._prefetched: PassSpec | None = None
+        device = resources.device if resources.device and resources.device.type != "cpu" else None
+        late_casts = casts_that_can_wait(dataset, source, options.batching) if device else {}
+        builder = choose_builder(dataset, source, options.batching, late_casts)
+        self.workers = choose_workers(dataset, source, options)
+        depth = self.workers * (options.prefetch_factor or 2)
+        own_order = isinstance(schedule, ComputedSchedule)
+
+        # The user may change their code's state between passes, and expects the next to see it.
+        self.persistent = options.persistent_workers
+        if self.persistent is None:
+            self.persistent = not builder.runs_user_code
+        self.in_order = options.in_order or self.workers < 2
+        self._runs_into_next_pass = (
+            own_order and self.persistent and self.in_order and not builder.runs_user_code
+        )
+
+        transfers = resources.transfer is not None
+        resources.arena.serve(max(depth, transfers) + _HELD_BY_CONSUMER, self.workers)
+        if nbytes := options.slot_size or _exact_batch_bytes(builder, options):
+            resources.arena.fit(nbytes, headroom=1)
+
+        self.prefetcher: Prefetcher
+        if self.workers:
+            init = options.worker_init_fn
+            filler = BatchFiller(builder, options.batching, late_casts, init, transfers)
+            context = options.multiprocessing_context
+            workers = WorkerOptions(self.workers, depth, self.in_order, options.timeout, context)
+            self.prefetcher = Workers(filler, resources, workers, repeats)
+        elif (
+            isinstance(builder, ShardBatchBuilder)
+            and _is_tiny(builder, options)
+            and builder.source.has_fixed_shapes
+            and own_order  # A user's sampler is never run far ahead.
+            and not transfers
+        ):
+            self.prefetcher = TinyBatches(builder)
         else:
-            _inherited.append(self)
+            self.prefetcher = InProcess(builder, resources)
+        if resources.transfer:
+            self.prefetcher = TransferAhead(self.prefetcher, resources.transfer, stats)
+
+        self.finish: Finish | None = None
+        if device or options.device_transform:
+            casts = source.presentation.by_key(late_casts) if source else {}
+            self.finish = Finish(device, casts, options.device_transform)
+
+    def can_serve(self, source: Source | None, options: PipelineOptions) -> bool:
+        """Whether the next pass can use these same stages and workers."""
+        return bool(self.persistent) and source is self._source and options == self._options
+
+    def begin(self, spec: PassSpec) -> None:
+        """Start a pass, unless it is the very one that has been prefetched."""
+        self.current = object()
+        prefetched, self._prefetched = self._prefetched, None
+        if spec == prefetched:
+            return
+        if self._runs_into_next_pass and isinstance(self._schedule, ComputedSchedule):
+            steps = self._schedule.endless_steps(spec)
+        else:
+            steps = self._schedule.steps(spec)
+        try:
+            self.prefetcher.start(steps, self._schedule.worker_seed(spec))
+        except BaseException:
+            self.abort()
+            raise
+
+    def complete(self, spec: PassSpec, *, had_batches: bool) -> None:
+        if not self.persistent:
+            self.prefetcher.stop()
+        elif self._runs_into_next_pass and had_batches:
+            self._prefetched = spec.next_epoch()
+
+    def abort(self) -> None:
+        """End the pass and its workers."""
+        self.current = self._prefetched = None
+        self.prefetcher.stop()
 
 
-def _exact_batch_bytes(maker: Maker, settings: Settings) -> int | None:
-    """Known in advance only where nothing but the shards decides what a batch holds."""
-    if not isinstance(maker, ShardMaker) or maker.runs_user_code:
+def _exact_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
+    """Known in advance only where nothing but fixed shapes decides what a batch holds."""
+    known = isinstance(builder, SourceBuilder) and builder.source.has_fixed_shapes
+    return _most_batch_bytes(builder, options) if known else None
+
+
+def _most_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
+    if not isinstance(builder, SourceBuilder) or builder.runs_user_code or not options.batch_size:
         return None
-    batch_size = settings.batch_size if maker.batched else 1
-    if batch_size is None:
-        return None
-    return maker.source._max_batch_bytes(batch_size, maker.casts)
+    return builder.source.batch_bytes(options.batch_size, builder.casts)
 
 
-def _is_tiny(maker: Maker, settings: Settings) -> bool:
-    nbytes = _exact_batch_bytes(maker, settings)
-    return nbytes is not None and nbytes <= _TINY_BATCH_BYTES
-
-
-def _run_length(maker: Maker, settings: Settings, workers: int) -> int:
-    """How many tiny batches to handle at once. A user's sampler is never run that far ahead."""
-    tiny = settings.own_order and _is_tiny(maker, settings)
-    if not (tiny and isinstance(maker, ShardMaker) and maker.can_make_runs):
-        return 1
-    # A run in a slot needs a larger one, and could not be split if samples were left out.
-    if workers and (settings.memory_limit or settings.slot_size or maker.skips):
-        return 1
-    return _RUN_BATCHES
-
-
-def _headroom(maker: Maker) -> float:
-    """Room to spare beyond the first batch: more where shapes are known to vary."""
-    varies = isinstance(maker, ShardMaker) and maker.source._shards._padding.varying
-    return 2.0 if varies else 1.25
-
-
-def _count_restart(stats: Stats) -> None:
-    stats.restarts += 1
+def _is_tiny(builder: Builder, options: PipelineOptions) -> bool:
+    nbytes = _most_batch_bytes(builder, options)
+    if nbytes is None or not isinstance(builder, SourceBuilder):
+        return False
+    return nbytes + builder.source.text_bytes * (options.batch_size or 1) <= _TINY_BATCH_BYTES

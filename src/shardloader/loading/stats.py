@@ -1,14 +1,8 @@
 """Where a loader's time and memory go, and what to do about it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from shardloader.sizes import format_size
-
-if TYPE_CHECKING:
-    from shardloader.loading.makers import Made
 
 _NEGLIGIBLE_WAIT = 0.05
 _SLOW_READ_BYTES_PER_SECOND = 1e9
@@ -50,14 +44,6 @@ class Stats:
         total = self.wait_seconds + self.consumer_seconds
         return self.wait_seconds / total if total else 0.0
 
-    def count_batch(self, made: Made, seconds: float, *, lent: bool) -> None:
-        self.read_seconds += seconds - made.transform_seconds
-        self.transform_seconds += made.transform_seconds
-        if lent:
-            self.lent += 1
-        elif made.samples:
-            self.copied += 1
-
     @property
     def advice(self) -> str:
         """The one setting most worth changing."""
@@ -66,7 +52,8 @@ class Stats:
         if self.wait_fraction < _NEGLIGIBLE_WAIT:
             return "Change nothing: training hardly waits for data."
         if self.oversized > self.batches // 20:
-            return f"Set slot_size={self.largest_batch_bytes}: large batches miss the ring."
+            wanted = self.slots_wanted * self.largest_batch_bytes
+            return f"Set memory_limit={wanted}: large batches miss the ring."
         if self.transfer_seconds > self.wait_seconds / 2:
             if self.staging_bytes:
                 return "Set num_workers one lower: the staging copy needs a core of its own."

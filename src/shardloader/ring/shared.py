@@ -1,6 +1,6 @@
 """Memory that worker processes can map, with no name in any file system.
 
-It is handed to workers while still empty and gets its size later, once a batch has been seen.
+It is handed to workers while still empty, and grows in pieces that are mapped one by one.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
+import psutil
 
 from shardloader.mapping import map_descriptor
 from shardloader.schema import Array
@@ -20,16 +21,17 @@ from shardloader.schema import Array
 if sys.platform == "win32":
 
     class SharedMemory:
-        """A mapping under a secret name, which Windows frees with its last user."""
+        """Mappings under secret names, each of which Windows frees with its last user."""
 
         def __init__(self) -> None:
             self._name = f"shardloader-{secrets.token_hex(16)}"
 
-        def allocate(self, nbytes: int) -> Array:
-            return self.map(nbytes)
+        def allocate(self, nbytes: int, offset: int = 0) -> Array:
+            return self.map(nbytes, offset)
 
-        def map(self, nbytes: int) -> Array:
-            return np.frombuffer(mmap.mmap(-1, nbytes, tagname=self._name), np.uint8)
+        def map(self, nbytes: int, offset: int = 0) -> Array:
+            name = f"{self._name}-{offset}-{nbytes}"
+            return np.frombuffer(mmap.mmap(-1, nbytes, tagname=name), np.uint8)
 
         def close(self) -> None:
             """There is no handle besides the mappings."""
@@ -47,15 +49,17 @@ else:
             self._fd = duplicate.detach()
             os.set_inheritable(self._fd, False)
 
-        def allocate(self, nbytes: int) -> Array:
+        def allocate(self, nbytes: int, offset: int = 0) -> Array:
             """Reserve every page now: a page refused later would be a bus error."""
-            os.ftruncate(self._fd, nbytes)
             if sys.platform == "linux":
-                os.posix_fallocate(self._fd, 0, nbytes)
-            return self.map(nbytes)
+                os.posix_fallocate(self._fd, offset, nbytes)
+            elif not os.fstat(self._fd).st_size:
+                # macOS sets the size only once, but spends no memory on pages that are not used.
+                os.ftruncate(self._fd, 2 * psutil.virtual_memory().total)
+            return self.map(nbytes, offset)
 
-        def map(self, nbytes: int) -> Array:
-            return map_descriptor(self._fd, nbytes, writable=True)
+        def map(self, nbytes: int, offset: int = 0) -> Array:
+            return map_descriptor(self._fd, nbytes, writable=True, offset=offset)
 
         def close(self) -> None:
             os.close(self._fd)

@@ -1,12 +1,17 @@
-"""Who may touch each slot. Only the training process changes a slot's state."""
+"""A slot is room for one batch. Only the training process changes a slot's state."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
+
+from shardloader.ring.forks import ForkedChild
+from shardloader.schema import Array
 
 
 class State(IntEnum):
     FREE = auto()
     FILLING = auto()  # From the request to a worker until its reply, or until it is reaped.
-    LEASED = auto()  # Some view of it may be alive.
+    LENT = auto()  # Some view of it may be alive, here or in a forked child.
 
 
 class Event(IntEnum):
@@ -18,27 +23,29 @@ class Event(IntEnum):
 
 NEXT = {
     (State.FREE, Event.ASSIGNED): State.FILLING,
-    (State.FILLING, Event.LENT): State.LEASED,
+    (State.FILLING, Event.LENT): State.LENT,
     (State.FILLING, Event.RELEASED): State.FREE,
-    (State.LEASED, Event.RETURNED): State.FREE,
+    (State.LENT, Event.RETURNED): State.FREE,
 }
 
 
-class Slots:
-    def __init__(self, count: int) -> None:
-        self.states = [State.FREE] * count
-        # A stack: the slot used last is the likeliest to be in the CPU's cache still.
-        self.free = list(reversed(range(count)))
+@dataclass(eq=False)
+class Slot:
+    offset: int  # In the arena.
+    memory: Array
+    state: State = State.FREE
+    lease: Callable[[], Array | None] | None = None  # Weak. Set while the user may have views.
+    children: list[ForkedChild] = field(default_factory=list)  # Forked while it was lent.
+    unpin: Callable[[], None] | None = None  # Set while a driver has it page-locked.
 
-    def assign(self) -> int | None:
-        if not self.free:
-            return None
-        slot = self.free.pop()
-        self.apply(slot, Event.ASSIGNED)
-        return slot
+    @property
+    def nbytes(self) -> int:
+        return len(self.memory)
 
-    def apply(self, slot: int, event: Event) -> None:
+    def apply(self, event: Event) -> None:
         """Raises KeyError for a move that the table does not allow."""
-        state = self.states[slot] = NEXT[self.states[slot], event]
-        if state is State.FREE:
-            self.free.append(slot)
+        self.state = NEXT[self.state, event]
+
+    def is_held_by_a_child(self) -> bool:
+        self.children = [child for child in self.children if child.is_alive()]
+        return bool(self.children)

@@ -14,7 +14,7 @@ import socket as sockets
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -133,12 +133,12 @@ def _check_that_threads_start() -> None:
 
 class Channel:
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
-        self._socket = socket
+        self.socket = socket
 
     def greet(self, message: object) -> None:
         """Send the first message of the connecting side, once the connection stands."""
         try:
-            self._socket.send(pickle.dumps(message))
+            self.socket.send(pickle.dumps(message))
         except zmq.Again:
             raise ConnectionError(
                 f"Could not reach the training process in {CONNECT_SECONDS:g} seconds."
@@ -147,18 +147,24 @@ class Channel:
     def send(self, message: object) -> None:
         """Never blocks. A message to a dead peer is dropped; the pool notices and resends."""
         with suppress(zmq.Again):
-            self._socket.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), _NOBLOCK)
+            self.socket.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), _NOBLOCK)
 
     def receive(self) -> Any:
         """On the listening side, raises TimeoutError after POLL_SECONDS of silence."""
         try:
-            data = self._socket.recv()
+            data = self.socket.recv()
         except zmq.Again:
             raise TimeoutError from None
         return pickle.loads(data)
 
     def has_message(self) -> bool:
-        return bool(self._socket.poll(0))
+        return bool(self.socket.poll(0))
 
     def close(self) -> None:
-        self._socket.close()
+        self.socket.close()
+
+
+def wait_for_message(channels: Sequence[Channel]) -> list[Channel]:
+    """Those that have a message, as soon as one has; none after POLL_SECONDS."""
+    ready, _, _ = zmq.select([channel.socket for channel in channels], [], [], POLL_SECONDS)
+    return [channel for channel in channels if channel.socket in ready]

@@ -2,15 +2,19 @@
 
 import gc
 import shutil
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from shardloader.processes import die_with_parent, die_with_parent_thread, ignore_signals
 from shardloader.ring.shared import SharedMemory
-from shardloader.workers.channel import Address, ChannelFactory
-from shardloader.workers.messages import BUSY_WITH, CANCEL_BELOW, HELLO, IDLE, STOP, Fill, Filler
+from shardloader.schema import Array
+from shardloader.workers.channel import Address, Channel, ChannelFactory
+from shardloader.workers.messages import BUSY_WITH, CANCEL_BELOW, HELLO, IDLE, STOP, Fill, Filler, NeedsRoom, Room
 from shardloader.workers.stacks import StackLog
 
 
@@ -52,19 +56,54 @@ def run(setup: WorkerSetup, filler: Filler) -> None:
     setup.stack_log.unwatch()
     status[BUSY_WITH + setup.number] = IDLE
 
-    arena = None
-    while (message := channel.receive()) is not STOP:
-        fill = Fill(*message)
+    inbox = _Inbox(channel, setup.arena)
+    while (fill := inbox.next_fill()) is not STOP:
         result = None
         if fill.ticket >= status[CANCEL_BELOW]:
             status[BUSY_WITH + setup.number] = fill.ticket
             setup.stack_log.watch(setup.patience)
-            slot = None
-            if fill.slot_bytes:
-                arena = setup.arena.map(fill.arena_bytes) if arena is None else arena
-                slot = arena[fill.slot_start : fill.slot_start + fill.slot_bytes]
-            result = filler.fill(fill.job, slot)
+            with suppress(_NotWanted):
+                result = filler.fill(fill.job, inbox.slot_at(fill.place), inbox.ask_for_room)
             setup.stack_log.unwatch()
             status[BUSY_WITH + setup.number] = IDLE
         channel.send((fill.ticket, result))
     channels.close()
+
+
+class _NotWanted(BaseException):
+    """Ends a job from within. It is no Exception, so that the filler does not report it."""
+
+
+class _Inbox:
+    """The jobs that a worker has been sent, and the slots that they name."""
+
+    def __init__(self, channel: Channel, arena: SharedMemory) -> None:
+        self._channel, self._arena = channel, arena
+        self._waiting: deque[Any] = deque()
+        self._mapped: dict[tuple[int, int], Array] = {}
+        self._slots_dropped = 0
+
+    def next_fill(self) -> Fill | None:
+        message = self._waiting.popleft() if self._waiting else self._channel.receive()
+        return STOP if message is STOP else Fill(*message)
+
+    def slot_at(self, place: tuple[int, int, int]) -> Array:
+        offset, nbytes, slots_dropped = place
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        if slots_dropped > self._slots_dropped:
+            self._slots_dropped, self._mapped = slots_dropped, {}
+        if (offset, nbytes) not in self._mapped:
+            self._mapped[offset, nbytes] = self._arena.map(nbytes, offset)
+        return self._mapped[offset, nbytes]
+
+    def ask_for_room(self, nbytes: int) -> Array:
+        """No other job starts meanwhile, so a worker never holds more than one batch."""
+        self._channel.send(NeedsRoom(nbytes))
+        while not isinstance(message := self._channel.receive(), Room):
+            self._waiting.append(message)
+            if message is STOP:
+                raise _NotWanted
+        if message.place is None:
+            raise _NotWanted
+        return self.slot_at(message.place)

@@ -3,9 +3,13 @@
     worker: HELLO      loader: Fill, Fill, ...      worker: one Filled per Fill, in order
                        loader: STOP
 
-They travel as plain tuples, which pickle several times faster than named ones.
+A worker whose result does not fit its slot first sends NeedsRoom, and waits for Room. So nothing
+large ever travels, or queues, in a socket.
+
+Fill and Filled travel as plain tuples, which pickle several times faster than named ones.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from shardloader.schema import Array
@@ -21,12 +25,26 @@ IDLE = 0
 STARTING = -1  # In place of a ticket, until `Filler.start` has returned.
 
 
+class Place(NamedTuple):
+    """Where a slot lies in the arena."""
+
+    offset: int
+    nbytes: int
+    slots_dropped: int  # When this changes, a worker lets go of the slots that it has mapped.
+
+
 class Fill(NamedTuple):
     ticket: int
     job: Any
-    arena_bytes: int = 0
-    slot_start: int = 0
-    slot_bytes: int = 0  # With no slot, the whole result comes in the reply.
+    place: tuple[int, int, int]
+
+
+class NeedsRoom(NamedTuple):
+    nbytes: int
+
+
+class Room(NamedTuple):
+    place: Place | None  # None if the result is not wanted any more.
 
 
 class Filled(NamedTuple):
@@ -39,6 +57,7 @@ class Filler(Protocol):
 
     def start(self, worker: int, workers: int) -> None: ...
 
-    def fill(self, job: Any, slot: Array | None) -> Any: ...
+    def fill(self, job: Any, slot: Array, enlarge: Callable[[int], Array]) -> Any:
+        """`enlarge` swaps `slot` for one of that many bytes. What `slot` held is lost."""
 
     def describe(self, job: Any) -> str: ...

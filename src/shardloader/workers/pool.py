@@ -3,6 +3,7 @@
 import threading
 import time
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from shardloader.machine import describe_limits, spare_address_space, spare_desc
 from shardloader.processes import parent_signals
 from shardloader.ring.arena import Arena
 from shardloader.ring.shared import SharedMemory
+from shardloader.ring.slots import Slot
 from shardloader.workers import loop
-from shardloader.workers.channel import ChannelFactory, socket_folder
+from shardloader.workers.channel import ChannelFactory, socket_folder, wait_for_message
 from shardloader.workers.messages import (
     BUSY_WITH,
     CANCEL_BELOW,
@@ -26,6 +28,9 @@ from shardloader.workers.messages import (
     Fill,
     Filled,
     Filler,
+    NeedsRoom,
+    Place,
+    Room,
 )
 from shardloader.workers.process import WorkerProcess
 
@@ -49,10 +54,17 @@ class WorkerPool:
         context: Any,
         timeout: float,
         on_restart: Callable[[], None] | None,
+        while_waiting: Callable[[], None],
     ) -> None:
-        """Without `on_restart`, jobs cannot be redone and a death is fatal."""
-        self._filler, self._arena, self._size = filler, arena, size
-        self._context, self._timeout, self._on_restart = context, timeout, on_restart
+        """Without `on_restart`, a death is fatal. `while_waiting` may raise to end a wait.
+
+        The caller keeps `filler` alive. The pool must not: whoever closes the pool of a forgotten
+        loader would then hold the user's code, and whatever that holds, for good.
+        """
+        self._filler_reference = weakref.ref(filler)
+        self._arena, self._size, self._context, self._timeout = arena, size, context, timeout
+        self._on_restart, self._while_waiting = on_restart, while_waiting
+        self._waited_for_any = 0.0
         with _explaining_limits():
             _check_descriptors(size)
             self._channels = ChannelFactory()
@@ -66,23 +78,52 @@ class WorkerPool:
     def pids(self) -> list[int | None]:
         return [worker.pid for worker in self._workers.values()]
 
+    @property
+    def _filler(self) -> Filler:
+        filler = self._filler_reference()
+        assert filler is not None
+        return filler
+
     def start(self) -> None:
         self._launch(range(self._size))
 
-    def submit(self, number: int, job: object, slot: int | None) -> None:
+    def submit(self, number: int, job: object, slot: Slot) -> None:
         self._last_ticket += 1
-        size = self._arena.slot_bytes
-        place = () if slot is None else (self._arena.nbytes, slot * size, size)
-        self._workers[number].send(Fill(self._last_ticket, job, *place))
+        place = slot.offset, slot.nbytes, self._arena.slots_dropped
+        self._workers[number].send(Fill(self._last_ticket, job, place))
 
     def has_result(self, number: int) -> bool:
         return self._workers[number].channel.has_message()
 
-    def result(self, number: int) -> Any:
-        """Wait for this worker's oldest job. From then on, nothing writes that job's slot."""
-        while not (message := self._listen(self._workers[number], self._timeout)):
-            self._replace(self._workers[number])
-        filled, fill = Filled(*message), self._workers[number].pending.popleft()
+    def first_to_answer(self, numbers: Iterable[int]) -> int:
+        """One of these workers that has a result or has died; the first if all stay silent."""
+        workers, waited = [self._workers[number] for number in numbers], 0.0
+        while waited < min(self._timeout or SILENCE_SECONDS, SILENCE_SECONDS):
+            before = time.monotonic()
+            ready = wait_for_message([worker.channel for worker in workers])
+            for worker in workers:
+                if worker.channel in ready or worker.has_ended():
+                    return worker.number
+            waited += min(time.monotonic() - before, _LONGEST_POLL_SECONDS)
+            self._while_waiting()
+        self._waited_for_any = waited  # `result` goes on from here, and warns or gives up.
+        return workers[0].number
+
+    def result(self, number: int, enlarge: Callable[[int], Slot] | None) -> Any:
+        """Wait for this worker's oldest job. From then on, nothing writes that job's slot.
+
+        `enlarge` swaps the job's slot if that is too small. Without it, such a job is dropped.
+        """
+        while True:
+            worker = self._workers[number]
+            message = self._listen(worker, self._timeout)
+            if message is None:
+                self._replace(worker)
+            elif isinstance(message, NeedsRoom):
+                self._give_room(worker, enlarge(message.nbytes) if enlarge else None)
+            else:
+                break
+        filled, fill = Filled(*message), worker.pending.popleft()
         if filled.ticket != fill.ticket:
             raise WorkerError(f"Worker {number} answered job {filled.ticket}, not {fill.ticket}.")
         self._deaths.pop(fill.ticket, None)
@@ -109,15 +150,24 @@ class WorkerPool:
             self._channels.close()
             self._shared_status.close()
 
+    def _give_room(self, worker: WorkerProcess, slot: Slot | None) -> None:
+        place = None
+        if slot is not None:
+            place = Place(slot.offset, slot.nbytes, self._arena.slots_dropped)
+            worker.pending[0] = worker.pending[0]._replace(place=place)  # Should it be redone.
+        worker.channel.send(Room(place))
+
     def _listen(self, worker: WorkerProcess, timeout: float) -> Any:
         """The worker's next message, or None if it has died."""
-        waited, warn_after = 0.0, SILENCE_SECONDS
+        waited, warn_after = self._waited_for_any, SILENCE_SECONDS
+        self._waited_for_any = 0.0
         while True:
             before = time.monotonic()
             try:
                 return worker.channel.receive()
             except TimeoutError:
                 waited += min(time.monotonic() - before, _LONGEST_POLL_SECONDS)
+            self._while_waiting()
             if worker.has_ended():
                 return None
             if timeout and waited > timeout:

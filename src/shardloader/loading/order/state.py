@@ -18,7 +18,8 @@ class Position(NamedTuple):
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, seed: int | None) -> None:
+        self.seed = seed  # As given or loaded.
         self.position = Position()  # What a checkpoint records.
         self.upcoming = Position()  # Where the next pass starts.
         self._loaded: Position | None = None
@@ -34,8 +35,9 @@ class Progress:
         self.position = self.upcoming = start
         self._chosen = True
 
-    def load(self, position: Position) -> None:
-        self.position = self._loaded = position
+    def load(self, position: Position, seed: int) -> None:
+        self.position, self.seed = position, seed  # In one step, for a checkpoint from a handler.
+        self._loaded = position
         self.upcoming = position.resumed()
         self._chosen = True
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from shardloader.loading.schedule import Job
-from shardloader.loading.seeding import Seeder
-from shardloader.loading.tensors import map_leaves
+from shardloader.datasets.tensors import map_leaves
+from shardloader.loading.batch.seeds import Seeder
+from shardloader.loading.order.schedule import BatchRequest
 from shardloader.sampling.order import mix
 
 
-class Arrival:
+class Finish:
     """`casts` is keyed by field name, or by place where batches are tuples."""
 
     def __init__(
@@ -23,17 +23,17 @@ class Arrival:
         self._device, self._casts, self._transform = device, casts, transform
         self._seeder = Seeder(transform)
 
-    def __call__(self, batch: Any, job: Job) -> Any:
+    def __call__(self, batch: Any, request: BatchRequest) -> Any:
         if self._device:  # What the side stream left: all on MPS, and objects with their own to().
             batch = map_leaves(batch, self._move)
         if self._casts:
             batch = self._cast(batch)
         if self._transform is None:
             return batch
-        if job.indices is None:  # The jobs of an IterableDataset have no position to seed from.
+        if request.indices is None:  # An IterableDataset has no position to seed from.
             return self._transform(batch)
         with self._seeder.preserved():
-            self._seeder.seed(mix(job.key))
+            self._seeder.seed(mix(request.key))
             return self._transform(batch)
 
     def _move(self, value: Any) -> Any:

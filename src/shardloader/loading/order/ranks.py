@@ -6,7 +6,7 @@ import sys
 
 import torch.distributed
 
-from shardloader.loading.devices import accelerator_count
+from shardloader.loading.device.backend import accelerator_count
 from shardloader.machine import slurm_tasks_on_node, usable_cores
 
 

@@ -1,4 +1,4 @@
-"""The last leg, one batch ahead: from the ring to a device, or to torch's pinned allocator.
+"""From the ring to a device, or to torch's pinned allocator.
 
 torch does not know that an asynchronous copy is still reading the arena. So each copy's source is
 kept alive, and with it the slot's lease, until the fence behind that copy has passed.
@@ -6,10 +6,9 @@ kept alive, and with it the slot's lease, until the fence behind that copy has p
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,18 +16,16 @@ from typing import Any, Protocol
 
 import torch
 
-from shardloader.loading import devices
-from shardloader.loading.feeds import Delivery, HostFeed
-from shardloader.loading.schedule import Step
+from shardloader.datasets.tensors import is_ordinary, map_leaves
+from shardloader.loading.device import backend as devices
 from shardloader.loading.stats import Stats
-from shardloader.loading.tensors import is_ordinary, map_leaves
+from shardloader.ring.allocator import aligned
 from shardloader.ring.arena import Arena
-from shardloader.ring.layout import aligned
 
 STAGING_BUFFERS = 2
 
 
-class Mover(Protocol):
+class Transfer(Protocol):
     def begin(self, batch: Any) -> Callable[[], Any]:
         """Start moving a batch. Call the result, on the consumer's thread, to get it."""
 
@@ -36,51 +33,6 @@ class Mover(Protocol):
         """Let go of the sources of finished moves; with `wait`, of all moves."""
 
     def close(self) -> None: ...
-
-
-class MovingFeed:
-    """A feed whose next batch is already on its way while the current one is in use."""
-
-    def __init__(self, feed: HostFeed, mover: Mover, stats: Stats) -> None:
-        self._feed, self._mover, self._stats = feed, mover, stats
-        self._ahead: tuple[Delivery, Callable[[], Any] | None] | None = None
-
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
-        self._drop()
-        self._feed.start(steps, worker_seed)
-
-    def take(self) -> Delivery | None:
-        self._mover.retire(wait=self._ahead is None and not self._feed.ready())
-        current, self._ahead = self._ahead or self._begin(), None
-        if current is None:
-            return None
-        delivery, finish = current
-        if finish:
-            start = time.perf_counter()
-            delivery = delivery._replace(made=delivery.made._replace(batch=finish()))
-            self._stats.transfer_seconds += time.perf_counter() - start
-        self._mover.retire(wait=False)
-        if self._feed.ready():
-            self._ahead = self._begin()
-        return delivery
-
-    def stop(self) -> None:
-        self._drop()
-        self._feed.stop()
-
-    def _drop(self) -> None:
-        self._ahead = None
-        self._mover.retire(wait=True)
-
-    def _begin(self) -> tuple[Delivery, Callable[[], Any] | None] | None:
-        delivery = self._feed.take()
-        if delivery is None or not delivery.made.samples:
-            return delivery and (delivery, None)
-        start = time.perf_counter()
-        with torch.inference_mode(False):  # This batch may be the first of a pass that trains.
-            finish = self._mover.begin(delivery.made.batch)
-        self._stats.transfer_seconds += time.perf_counter() - start
-        return delivery._replace(made=delivery.made._replace(batch=None)), finish
 
 
 class _Helper:
@@ -105,7 +57,7 @@ class _Helper:
         self._executor.shutdown(wait=False)
 
 
-class PinnedMover:
+class PinnedTransfer:
     """pin_memory=True without a device: the user will make the copy, on a stream unknown here."""
 
     def __init__(self, device: torch.device) -> None:
@@ -136,17 +88,19 @@ class _Flight:
     copies: list[torch.Tensor] = field(default_factory=list)
 
 
-class DeviceMover:
+class DeviceTransfer:
     def __init__(self, backend: devices.Backend, arena: Arena, stats: Stats) -> None:
         self._backend, self._arena, self._stats = backend, arena, stats
         self._helper = _Helper(backend.select)
-        self._prepared = False
+        self._refusal: str | None = None  # Why slots cannot be pinned in place.
+        self._staged_slot_bytes = 0
         self._staging: deque[_Staging] = deque()
         self._in_flight: deque[tuple[Any, list[torch.Tensor]]] = deque()
 
     def begin(self, batch: Any) -> Callable[[], Any]:
-        if self._arena.nbytes and not self._prepared:
-            self._prepare()
+        self._pin_new_slots()
+        if self._refusal and self._staged_slot_bytes != self._arena.slot_bytes:
+            self._make_staging()
         if self._staging:
             future = self._helper.submit(self._send, batch)
             return lambda: self._hand_over(*future.result())
@@ -158,7 +112,7 @@ class DeviceMover:
         while self._in_flight:
             fence = self._in_flight[0][0]
             # Past the slot count, batches would pile up on the heap.
-            if wait or len(self._in_flight) >= max(self._arena.slot_count - 1, 2):
+            if wait or len(self._in_flight) >= max(self._arena.capacity - 1, 2):
                 fence.synchronize()
             elif not fence.query():
                 return
@@ -169,26 +123,32 @@ class DeviceMover:
         self._backend.fence().synchronize()
         self._in_flight.clear()
         self._staging.clear()
-        if self._stats.pinned:
-            self._backend.unregister(self._arena.memory)
 
-    def _prepare(self) -> None:
-        self._prepared = True
-        reason = self._backend.register(self._arena.memory)
-        self._stats.pinned = reason is None
-        if reason is None:
-            return
+    def _pin_new_slots(self) -> None:
+        """The arena unpins each slot before it lets go of it."""
+        for slot in self._arena.slots:
+            if slot.unpin is None and not self._refusal:
+                self._refusal = self._backend.register(slot.memory)
+                self._stats.pinned = not self._refusal
+                if not self._refusal:
+                    slot.unpin = partial(self._backend.unregister, slot.memory)
+
+    def _make_staging(self) -> None:
+        self.retire(wait=True)
+        self._staging.clear()
+        is_first, self._staged_slot_bytes = not self._staged_slot_bytes, self._arena.slot_bytes
         size = 1 << (self._arena.slot_bytes - 1).bit_length()  # As torch's allocator rounds it.
         count = min(STAGING_BUFFERS, self._arena.unused_limit // size)
         self._staging.extend(_Staging(self._backend.pinned_bytes(size)) for _ in range(count))
         self._stats.staging_bytes = count * size
         way = "staged through pinned buffers" if count else "copied unpinned (raise memory_limit)"
-        warnings.warn(
-            f"The arena cannot be pinned in place: {reason}. Batches are {way}, which costs one "
-            "more copy.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        if is_first:
+            warnings.warn(
+                f"The arena cannot be pinned in place: {self._refusal}. Batches are {way}, which "
+                "costs one more copy.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _send(self, batch: Any) -> tuple[Any, Any, list[torch.Tensor]]:
         staging = self._staging[0] if self._staging else None

@@ -1,0 +1,139 @@
+"""Two of the three ways to build a batch: straight from shards, or through the user's code."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shardloader.datasets.cuts import Cut
+from shardloader.datasets.fields import Casts, Sample
+from shardloader.datasets.source import Source
+from shardloader.datasets.view import in_range
+from shardloader.errors import ShardLoaderError
+from shardloader.loading.batch.build import MAX_LISTED, Batch, Collate, IndexedBuilder, Places
+from shardloader.loading.order.schedule import BatchRequest
+from shardloader.ring.allocator import Allocator
+from shardloader.sampling.order import hashed
+from shardloader.schema import Array
+from shardloader.shards.samples import ALL
+
+Located: TypeAlias = tuple[Cut, slice]  # A batch's samples within a cut.
+
+
+class SourceBuilder(IndexedBuilder):
+    """`source` is the snapshot of `dataset`. `casts` are those not left for the device."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        source: Source,
+        casts: Casts,
+        collate_fn: Collate | None,
+        batched: bool,
+        skip: bool,
+    ) -> None:
+        super().__init__(dataset, collate_fn, batched, skip)
+        self.source, self.casts = source, casts
+        self.runs_user_code = source.runs_user_code or collate_fn is not None
+
+    def indices_and_draws(
+        self, request: BatchRequest, places: Places | None = None
+    ) -> tuple[Array, Array | None]:
+        """A draw depends on neither rank nor batch size, so patches resume like any sample."""
+        indices = request.indices
+        if places is not None and len(places) < len(indices):
+            indices = [indices[place] for place in places]
+        if isinstance(indices, list):  # The loader's own order comes as an array, and is in range.
+            indices = in_range(indices, len(self.source))
+        if not self.source.is_random:
+            return indices, None
+        offsets = np.arange(len(indices)) if places is None else np.array(places)
+        positions = hashed(offsets + request.position, request.epoch_key)
+        return indices, hashed(positions ^ indices.astype(np.uint64), request.epoch_key)
+
+    def _stack(self, samples: Any, allocator: Allocator) -> Any:
+        return self.source.collate(samples, allocator)
+
+    def _name(self, indices: list[Any]) -> str:
+        return super()._name(indices) + keys_note(self.source, indices)
+
+
+class ShardBatchBuilder(SourceBuilder):
+    """No user code runs, so each field is copied once: from the shards into the batch."""
+
+    def locate(self, requests: Sequence[BatchRequest]) -> list[Located]:
+        """Find the samples of several batches at once. For tiny ones, that is most of the work."""
+        indices, draws = zip(*map(self.indices_and_draws, requests), strict=True)
+        all_draws = np.concatenate(draws) if self.source.is_random else None
+        cut = self.source.cut(np.concatenate(indices), all_draws)
+        ends = accumulate(map(len, indices), initial=0)
+        return [(cut, slice(first, end)) for first, end in pairwise(ends)]
+
+    def build(
+        self, request: BatchRequest, allocator: Allocator, located: Located | None = None
+    ) -> Batch:
+        if located is not None:
+            cut, span = located
+            try:
+                data = self.source.read_batch(cut, allocator, self.casts, span)
+                return Batch(data, span.stop - span.start)
+            except ShardLoaderError:
+                pass  # The same read fails again below, where the sample is named or left out.
+        return super().build(request, allocator)
+
+    def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
+        try:
+            return Batch(self._read(request, allocator, None), len(request.indices))
+        except Exception as error:
+            read, skipped = partial(self._read, request, allocator), list[str]()
+            everything = range(len(request.indices))
+            data, places = self._without_culprits(error, read, request, everything, skipped)
+            return Batch(data, len(places), skipped)
+
+    def _read(self, request: BatchRequest, allocator: Allocator, places: Places | None) -> Any:
+        allocator.clear()
+        cut = self.source.cut(*self.indices_and_draws(request, places))
+        return self.source.read_batch(cut, allocator, self.casts, ALL)
+
+
+class ShardSampleBuilder(SourceBuilder):
+    """Samples are read together, go through `transform` one by one, and are then collated."""
+
+    def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
+        read, transform = partial(self._read, request), self.source.transform
+        finish, casts = self.source.finish, self.casts
+        finished: list[Any] = []
+        skipped: list[str] = []
+        seconds, count, step = 0.0, len(request.indices), self.source.samples_at_once
+        for first in range(0, count, step):
+            places: Places = range(first, min(first + step, count))
+            try:
+                samples: list[Sample] | None = read(places)
+            except Exception as error:
+                samples, places = self._without_culprits(error, read, request, places, skipped)
+            start = time.perf_counter()
+            for place, sample in zip(places, samples or (), strict=True):
+                try:
+                    finished.append(finish(transform(sample) if transform else sample, casts))
+                except Exception as error:
+                    self._fail(error, request, [place], skipped)
+            seconds += time.perf_counter() - start if transform else 0.0
+        data = self._collate(finished, request, allocator) if finished else None
+        return Batch(data, len(finished), skipped, False, seconds)
+
+    def _read(self, request: BatchRequest, places: Places) -> list[Sample]:
+        return self.source.read_samples(*self.indices_and_draws(request, places))
+
+
+def keys_note(source: Source, indices: list[Any]) -> str:
+    """For errors: the keys of these samples, unless the error is that they cannot be read."""
+    with suppress(ShardLoaderError, IndexError, TypeError):
+        if keys := source.shards.keys(source.rows(in_range(indices[:MAX_LISTED], len(source)))):
+            return f" (key {', '.join(map(repr, keys))})"
+    return ""

@@ -1,0 +1,1 @@
+"""The last leg: from the ring to an accelerator."""

@@ -1,0 +1,136 @@
+"""One pass: take batches from the pipeline, and keep the loader's position and counts true."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardloader.errors import WorkerError
+from shardloader.loading.guard import CallGuard
+from shardloader.loading.order.schedule import PassSpec, Schedule
+from shardloader.loading.order.state import Progress
+from shardloader.loading.pipeline import Pipeline
+from shardloader.loading.prefetch import Delivery
+from shardloader.loading.stats import Stats
+
+MAX_FAILED_BATCHES = 10
+logger = logging.getLogger("shardloader")
+
+
+class BatchIterator(Iterator[Any]):
+    """Starts at its first next(), since Lightning makes iterators before it sets the epoch.
+
+    `begin` and `length` are methods of the loader, so an iterator keeps its loader alive.
+    """
+
+    def __init__(
+        self,
+        begin: Callable[[], tuple[Pipeline, PassSpec]],
+        length: Callable[[], int],
+        schedule: Schedule,
+        progress: Progress,
+        stats: Stats,
+        guard: CallGuard,
+    ) -> None:
+        self._begin, self._length, self._schedule = begin, length, schedule
+        self._progress, self._stats, self._guard = progress, stats, guard
+        self._pipeline: Pipeline | None = None
+        self._token: object = None
+        self._more_to_come, self._exhausted = True, False
+        self._failed_in_a_row = 0
+        self._returned_at = 0.0
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        return self._guard.run(self._next, time.perf_counter())
+
+    def __del__(self) -> None:
+        self._guard.run_if_idle(self._abandon)
+
+    def _next(self, called_at: float) -> Any:
+        if self._exhausted:
+            raise StopIteration
+        self._guard.require_open()
+        if self._pipeline is None:
+            self._pipeline, self._spec = self._begin()
+            self._token = self._pipeline.current
+        pipeline = self._pipeline
+        if self._token is not pipeline.current or pipeline.pid != os.getpid():
+            raise RuntimeError(
+                "This iterator's pass has ended: a newer pass started, the loader was inherited "
+                "through a fork, or the pass was interrupted. Call iter(loader) again."
+            )
+        while self._more_to_come:
+            delivery = self._take(pipeline)
+            if delivery is None or not self._holds_a_batch(delivery, pipeline):
+                continue
+            data = delivery.batch.data
+            if pipeline.finish:
+                data = pipeline.finish(data, delivery.step.request)
+            self._count(delivery, called_at)
+            self._progress.advance(delivery.step.after)
+            return data
+        self._exhausted = True
+        self._progress.advance(self._schedule.end(self._spec, self._progress.position))
+        raise StopIteration
+
+    def _take(self, pipeline: Pipeline) -> Delivery | None:
+        try:
+            delivery = pipeline.prefetcher.take()
+            if delivery is None or delivery.step.last:
+                self._more_to_come = False
+                self._progress.complete_pass()
+                pipeline.complete(self._spec, had_batches=delivery is not None)
+        except BaseException:  # Such as Ctrl-C between two lines: trust no worker's queue now.
+            pipeline.abort()
+            raise
+        return delivery
+
+    def _holds_a_batch(self, delivery: Delivery, pipeline: Pipeline) -> bool:
+        """Raises the delivery's error, if it has one."""
+        if delivery.error:
+            raise delivery.error
+        batch = delivery.batch
+        for reason in batch.skipped:
+            logger.warning("Skipped %s", reason)
+            self._stats.skipped += 1
+        if batch.samples and not batch.substituted:
+            self._failed_in_a_row = 0
+            return True
+        self._failed_in_a_row += 1
+        if self._failed_in_a_row >= MAX_FAILED_BATCHES:
+            pipeline.abort()
+            raise WorkerError(
+                f"Every sample of {MAX_FAILED_BATCHES} batches in a row failed; the last was "
+                f"{batch.skipped[-1]}. Use on_error='raise' to see the traceback."
+            )
+        return batch.substituted
+
+    def _count(self, delivery: Delivery, called_at: float) -> None:
+        stats, batch, now = self._stats, delivery.batch, time.perf_counter()
+        if self._returned_at:  # Another thread may have called before the last batch went out.
+            called_at = max(called_at, self._returned_at)
+            stats.consumer_seconds += called_at - self._returned_at
+        if stats.batches:
+            stats.wait_seconds += now - called_at
+        else:
+            stats.startup_seconds = now - called_at
+        self._returned_at = now
+        stats.batches += 1
+        stats.samples += batch.samples
+        stats.lent += delivery.lent
+        stats.copied += not delivery.lent
+        stats.read_seconds += delivery.seconds - batch.transform_seconds
+        stats.transform_seconds += batch.transform_seconds
+
+    def _abandon(self) -> None:
+        """Workers that were started for this pass alone end with its iterator."""
+        pipeline = self._pipeline
+        is_ours = pipeline and pipeline.current is self._token and pipeline.pid == os.getpid()
+        if pipeline and is_ours and not (pipeline.persistent or self._guard.closed):
+            pipeline.abort()

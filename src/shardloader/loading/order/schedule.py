@@ -1,0 +1,266 @@
+"""The steps of a pass: which samples make each batch, and where the loader stands after it."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from shardloader.loading.order.state import Position
+from shardloader.loading.order.weights import Weights
+from shardloader.sampling.order import draw, mix, permute
+from shardloader.sampling.shares import Shares
+from shardloader.schema import Array
+
+_POSITIONS_AT_ONCE = 16384  # Ordering costs far less per sample in blocks.
+_SPARES = 16
+
+
+class BatchRequest(NamedTuple):
+    """What a worker needs to make one batch."""
+
+    indices: Any  # An int64 array, a sampler's list, or None for an IterableDataset.
+    epoch_key: int
+    position: int
+    rank: int
+    spares: Any = ()  # Stand-ins, should every sample fail while ranks must stay in step.
+
+    @property
+    def key(self) -> int:
+        """Seeds the user code that runs for this batch."""
+        return mix(self.epoch_key, self.position, self.rank)
+
+
+class Step(NamedTuple):
+    request: BatchRequest
+    after: Position
+    last: bool  # Of this rank's pass.
+
+
+class PassSpec(NamedTuple):
+    """All that a pass depends on besides the loader's arguments. Equal specs give equal passes."""
+
+    seed: int
+    start: Position
+    rank: int  # In the job. It seeds augmentation, even when the samples are not split.
+    world_size: int
+    split: bool  # Whether the loader deals the samples to ranks.
+    needs_spares: bool
+    samples: int  # The dataset's length, where the order is the loader's own.
+
+    @property
+    def epoch_key(self) -> int:
+        return mix(self.seed, self.start.epoch)
+
+    def next_epoch(self) -> PassSpec:
+        return self._replace(start=Position(self.start.epoch + 1))
+
+
+class Schedule(ABC):
+    """Turns the spec of a pass into its steps."""
+
+    @abstractmethod
+    def describe(self, world_size: int) -> str:
+        """For saved states, so it must not change between releases."""
+
+    @abstractmethod
+    def length(self, spec: PassSpec) -> int: ...
+
+    @abstractmethod
+    def steps(self, spec: PassSpec) -> Iterator[Step]: ...
+
+    def end(self, spec: PassSpec, reached: Position) -> Position:
+        """Where all ranks stand after the pass, also one that had no last batch."""
+        return reached._replace(finished=True)
+
+    def worker_seed(self, spec: PassSpec) -> int:
+        """The base of the seeds that get_worker_info() shows."""
+        return mix(spec.epoch_key, spec.rank) >> 2
+
+
+@dataclass
+class ComputedSchedule(Schedule):
+    """The loader's own order: a function of seed, epoch and position."""
+
+    batch_size: int
+    shuffle: bool
+    weights: Weights | None
+    drop_last: bool
+    even_batches: bool
+
+    def describe(self, world_size: int) -> str:
+        if self.weights is not None:
+            return f"weighted {xxhash.xxh3_64_hexdigest(self.weights.cumulative().data)}"
+        return "shuffled" if self.shuffle else "sequential"
+
+    def shares(self, spec: PassSpec) -> Shares:
+        total = spec.samples
+        start = total if spec.start.finished else min(spec.start.delivered, total)
+        world_size = spec.world_size if spec.split else 1
+        return Shares(total, start, self.batch_size, world_size, self.drop_last, self.even_batches)
+
+    def length(self, spec: PassSpec) -> int:
+        return self.shares(spec).batches(spec.rank if spec.split else 0)
+
+    def steps(self, spec: PassSpec) -> Iterator[Step]:
+        shares, count = self.shares(spec), self.length(spec)
+        key, epoch, last_step = spec.epoch_key, spec.start.epoch, shares.steps - 1
+        weights = self.weights.cumulative() if self.weights and count else None
+        order = partial(self._indices, total=shares.total, key=key, weights=weights)
+        for step, (position, indices, end) in enumerate(self._batches(spec, shares, order)):
+            spares: Any = ()
+            if spec.needs_spares:
+                # Spread over the epoch, since neighbours often share a damaged file.
+                following = position + np.arange(1, _SPARES) * max(shares.total // _SPARES, 1)
+                spares = order(following).tolist()
+            after = Position(epoch, end, step == last_step)
+            yield Step(BatchRequest(indices, key, position, spec.rank, spares), after, step == count - 1)
+
+    def end(self, spec: PassSpec, reached: Position) -> Position:
+        if spec.start.finished:
+            return super().end(spec, reached)
+        shares = self.shares(spec)
+        return Position(spec.start.epoch, shares.end(shares.steps - 1), True)
+
+    def endless_steps(self, spec: PassSpec) -> Iterator[Step]:
+        """This pass and those expected after it, so that prefetching never stalls between them."""
+        while self.length(spec):
+            yield from self.steps(spec)
+            spec = spec.next_epoch()
+
+    def _batches(self, spec: PassSpec, shares: Shares, order: Callable[[Array], Array]) -> Iterator[tuple[int, Array, int]]:
+        rank, size, stride = spec.rank if spec.split else 0, self.batch_size, shares.global_batch
+        per_block = max(_POSITIONS_AT_ONCE // size, 1)
+        for first in range(0, shares.full_steps, per_block):
+            steps = np.arange(first, min(first + per_block, shares.full_steps), dtype=np.int64)
+            starts = shares.start + steps * stride + rank * size
+            positions = np.add.outer(starts, np.arange(size)).reshape(-1)
+            rows = order(positions).reshape(-1, size)
+            ends = starts + (stride - rank * size)
+            yield from zip(starts.tolist(), rows, ends.tolist(), strict=True)
+        for step in range(shares.full_steps, shares.batches(rank)):
+            span = shares.positions(step, rank)
+            positions = np.arange(span.start, span.stop, dtype=np.int64)
+            yield span.start, order(positions), shares.end(step)
+
+    def _indices(self, positions: Array, total: int, key: int, weights: Array | None) -> Array:
+        if weights is not None:
+            return draw(positions, weights, key)
+        if positions[-1] >= total:
+            positions = positions % total
+        return permute(positions, total, key) if self.shuffle else positions
+
+
+@dataclass
+class SamplerSchedule(Schedule):
+    """A user's order. `sampler` yields indices, or whole batches if `batch_size` is None."""
+
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
+
+    @property
+    def is_stateful(self) -> bool:
+        return hasattr(self.sampler, "state_dict") and hasattr(self.sampler, "load_state_dict")
+
+    def describe(self, world_size: int) -> str:
+        size: object = self.batch_size or getattr(self.sampler, "batch_size", None)
+        return f"a sampler, batch size {size}, world size {world_size}"
+
+    def length(self, spec: PassSpec) -> int:
+        return batch_count(len(self.sampler), self.batch_size, self.drop_last)
+
+    def steps(self, spec: PassSpec) -> Iterator[Step]:
+        start = spec.start
+        if start.finished:
+            return
+        restored = self.is_stateful and start.sampler_state is not None
+        if restored:
+            self.sampler.load_state_dict(copy.deepcopy(start.sampler_state))
+        batches = itertools.islice(self._batches(), 0 if restored else start.delivered, None)
+        recent: deque[Any] = deque(maxlen=_SPARES)
+        indices, number = next(batches, None), start.delivered
+        while indices is not None:
+            # Prefetching runs the sampler ahead, so each step carries the state as of itself.
+            state, following = self._state(), next(batches, None)
+            last = following is None
+            after = Position(start.epoch, number + 1, last, self._state() if last else state)
+            spares = [*recent, *(following or ())] if spec.needs_spares else ()
+            position = (number * spec.world_size + spec.rank) << 24  # Room for any batch's samples.
+            yield Step(BatchRequest(indices, spec.epoch_key, position, spec.rank, spares), after, last)
+            recent.extend(indices[:1])
+            indices, number = following, number + 1
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass it on to the sampler, or to the one inside a batch sampler."""
+        for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
+            if tell := getattr(sampler, "set_epoch", None):
+                tell(epoch)
+                return
+
+    def _batches(self) -> Iterator[list[Any]]:
+        if self.batch_size is None:
+            return (list(map(_as_yielded, batch)) for batch in self.sampler)
+        return _in_batches(map(_as_yielded, self.sampler), self.batch_size, self.drop_last)
+
+    def _state(self) -> Any:
+        return copy.deepcopy(self.sampler.state_dict()) if self.is_stateful else None
+
+
+@dataclass
+class StreamSchedule(Schedule):
+    """An IterableDataset orders itself: every step asks for one more batch of the same pass."""
+
+    dataset: Any
+    batch_size: int
+    drop_last: bool
+    passes: int = 0
+
+    def describe(self, world_size: int) -> str:
+        return "an IterableDataset"
+
+    def length(self, spec: PassSpec) -> int:
+        return batch_count(len(self.dataset), self.batch_size, self.drop_last)
+
+    def steps(self, spec: PassSpec) -> Iterator[Step]:
+        self.passes += 1
+        request = BatchRequest(None, spec.epoch_key, self.passes, spec.rank)
+        return itertools.repeat(Step(request, spec.start, False))
+
+    def worker_seed(self, spec: PassSpec) -> int:
+        """The same on all ranks: streams shuffle their files by it, and then deal them out."""
+        return super().worker_seed(spec._replace(rank=0))
+
+
+def _as_yielded(index: Any) -> Any:
+    """An index as it is now. It is used later, when the sampler may have changed it."""
+    if type(index) is int:
+        return index
+    if type(index) in (list, tuple):
+        return type(index)(map(_as_yielded, index))
+    if isinstance(index, torch.Tensor):
+        return index.clone()
+    # What can be a dict's key does not change, and a copy of it might not find its entry.
+    return index if isinstance(index, Hashable) else copy.deepcopy(index)
+
+
+def _in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        if len(batch) == size or not drop_last:
+            yield batch
+        if len(batch) < size:
+            return
+
+
+def batch_count(length: int, size: int | None, drop_last: bool) -> int:
+    return length // (size or 1) if drop_last else -(-length // (size or 1))

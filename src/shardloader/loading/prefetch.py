@@ -1,0 +1,244 @@
+"""Host batches for a stream of steps: built on the spot, or ahead of time by workers."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple, Protocol
+
+from shardloader.errors import ShardLoaderError
+from shardloader.loading.batch.build import Batch, Builder
+from shardloader.loading.batch.exceptions import Failure
+from shardloader.loading.batch.from_shards import Located, ShardBatchBuilder
+from shardloader.loading.batch.pack import is_worth_lending, unpack
+from shardloader.loading.batch.repeats import RepeatWatch
+from shardloader.loading.batch.seeds import Seeder
+from shardloader.loading.batch.worker import BatchFiller
+from shardloader.loading.order.schedule import BatchRequest, Step
+from shardloader.loading.resources import Resources, WorkerOptions
+from shardloader.ring.allocator import HEAP, SMALL_BYTES, SlotAllocator
+from shardloader.ring.slots import Slot
+
+_LOCATED_AT_ONCE = 32
+
+
+class Delivery(NamedTuple):
+    step: Step
+    batch: Batch
+    seconds: float = 0.0  # Spent building it.
+    lent: bool = False  # Whether it is a view of a slot.
+    error: BaseException | None = None
+
+
+class Prefetcher(Protocol):
+    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+        """Drop whatever was prefetched and go on with these steps."""
+
+    def take(self) -> Delivery | None:
+        """The next step's outcome, or None when there are no more."""
+
+    def ready(self) -> bool:
+        """Whether `take` would return without waiting for another process."""
+
+    def stop(self) -> None:
+        """End the workers, whatever state they are in. `start` makes new ones."""
+
+
+class InProcess:
+    """Builds each batch when it is asked for, in a slot if one can be lent."""
+
+    def __init__(self, builder: Builder, resources: Resources) -> None:
+        self._builder, self._resources, self._arena = builder, resources, resources.arena
+        self._steps: Iterator[Step] = iter(())
+        self._seeder: Seeder | None = None
+
+    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+        self._steps = steps
+        if self._builder.runs_user_code and self._builder.is_map_style:
+            self._seeder = Seeder(self._builder.dataset, self._builder.collate_fn)
+
+    def take(self) -> Delivery | None:
+        if (step := next(self._steps, None)) is None:
+            return None
+        start, lease = time.perf_counter(), None
+        if slot := self._arena.assign():
+            lease = self._resources.lend(slot) if slot.nbytes else None
+            if lease is None:
+                self._arena.release(slot)
+        allocator = SlotAllocator(lease, 1 if self._resources.transfer else SMALL_BYTES)
+        try:
+            with self._seeder.preserved() if self._seeder else nullcontext():
+                if self._seeder:
+                    self._seeder.seed(step.request.key)
+                batch = self._builder.build(step.request, allocator)
+        except Exception as error:
+            return Delivery(step, Batch(), error=error)
+        if not (batch.samples or self._builder.is_map_style):
+            self._steps = iter(())
+            return None
+        if allocator.needed > self._arena.slot_bytes:
+            self._resources.note_large_batch(allocator.needed)
+        return Delivery(step, batch, time.perf_counter() - start, allocator.used > 0)
+
+    def ready(self) -> bool:
+        return True
+
+    def stop(self) -> None:
+        self._steps = iter(())
+        self._arena.release_unlent()
+
+
+class TinyBatches:
+    """For shard batches that cost more to locate than to copy: locates many, and needs no slots."""
+
+    def __init__(self, builder: ShardBatchBuilder) -> None:
+        self._builder = builder
+        self._located: Iterator[tuple[Step, Located | None]] = iter(())
+
+    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+        self._located = _locate_ahead(self._builder, steps)
+
+    def take(self) -> Delivery | None:
+        start = time.perf_counter()
+        if (found := next(self._located, None)) is None:
+            return None
+        step, located = found
+        try:
+            batch = self._builder.build(step.request, HEAP, located)
+        except Exception as error:
+            return Delivery(step, Batch(), error=error)
+        return Delivery(step, batch, time.perf_counter() - start)
+
+    def ready(self) -> bool:
+        return True
+
+    def stop(self) -> None:
+        self._located = iter(())
+
+
+def _locate_ahead(
+    builder: ShardBatchBuilder, steps: Iterator[Step]
+) -> Iterator[tuple[Step, Located | None]]:
+    while some := list(islice(steps, _LOCATED_AT_ONCE)):
+        located: list[Located] = []
+        # A lost shard must fail only the batches that need it. Each then locates itself, and says.
+        with suppress(ShardLoaderError):
+            located = builder.locate([step.request for step in some])
+        yield from zip_longest(some, located)
+
+
+@dataclass(eq=False)
+class _Ticket:
+    request: BatchRequest
+    worker: int
+    slot: Slot
+
+
+class Workers:
+    """Workers take turns, as under the stock loader, so the next batch is always at a known one.
+
+    Without `in_order`, a request goes to the least busy worker and the first batch done comes next.
+    """
+
+    def __init__(
+        self,
+        filler: BatchFiller,
+        resources: Resources,
+        options: WorkerOptions,
+        repeats: RepeatWatch,
+    ) -> None:
+        self._filler, self._resources, self._arena = filler, resources, resources.arena
+        self._options, self._repeats = options, repeats
+        self._steps: Iterator[Step] = iter(())
+        self._sent: deque[Step] = deque()
+        self._tickets: deque[_Ticket] = deque()
+        self._turns: deque[int] = deque()
+
+    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+        if self._resources.pool is None:
+            self._filler.base_seed = worker_seed
+            self._pool = self._resources.start_workers(self._filler, self._options)
+        self._pool.cancel()
+        while self._tickets:  # A slot is safe to reuse only after its worker has answered.
+            ticket = self._tickets.popleft()
+            self._pool.result(ticket.worker, None)
+            self._arena.release(ticket.slot)
+        self._steps, self._sent, self._turns = steps, deque(), deque(range(self._options.count))
+
+    def take(self) -> Delivery | None:
+        while True:
+            self._submit(at_least_one=True)
+            if not self._tickets:
+                return None
+            ticket = self._next_ticket()
+            # Out of order, a batch still moves the position on as the oldest step would have.
+            step = self._sent.popleft()._replace(request=ticket.request)
+            delivery = self._receive(ticket, step)
+            if delivery.error or delivery.batch.samples or self._filler.builder.is_map_style:
+                self._submit()
+                return delivery
+            if ticket.worker in self._turns:  # Its part of the IterableDataset has ended.
+                self._turns.remove(ticket.worker)
+
+    def ready(self) -> bool:
+        self._submit()
+        return bool(self._tickets) and self._pool.has_result(self._tickets[0].worker)
+
+    def stop(self) -> None:
+        self._steps, self._turns = iter(()), deque()
+        self._tickets.clear()
+        self._resources.stop_workers()
+
+    def _submit(self, *, at_least_one: bool = False) -> None:
+        while self._turns and len(self._tickets) < self._options.depth:
+            slot = self._arena.assign()
+            if slot is None and (self._tickets or not at_least_one):
+                return
+            slot = slot or self._arena.assign_empty()
+            if (step := next(self._steps, None)) is None:
+                self._arena.release(slot)
+                return
+            worker = self._next_worker()
+            self._sent.append(step)
+            self._tickets.append(_Ticket(step.request, worker, slot))
+            self._pool.submit(worker, tuple(step.request), slot)
+
+    def _next_worker(self) -> int:
+        worker = self._turns[0]
+        if not self._options.in_order:
+            worker = min(self._turns, key=[ticket.worker for ticket in self._tickets].count)
+        self._turns.rotate(-1)
+        return worker
+
+    def _next_ticket(self) -> _Ticket:
+        if self._options.in_order:
+            return self._tickets.popleft()
+        worker = self._pool.first_to_answer(dict.fromkeys(t.worker for t in self._tickets))
+        ticket = next(ticket for ticket in self._tickets if ticket.worker == worker)
+        self._tickets.remove(ticket)
+        return ticket
+
+    def _receive(self, ticket: _Ticket, step: Step) -> Delivery:
+        result: Any = self._pool.result(ticket.worker, partial(self._enlarge, ticket))
+        if isinstance(result, Failure):
+            self._arena.release(ticket.slot)
+            return Delivery(step, Batch(), error=result.rebuild())
+        (packed, *rest), seconds, streams = result
+        lease = self._resources.lend(ticket.slot) if is_worth_lending(packed) else None
+        batch = Batch(unpack(packed, ticket.slot.memory, lease), *rest)
+        if lease is None:
+            self._arena.release(ticket.slot)
+        if streams:
+            self._repeats.note(streams)
+        return Delivery(step, batch, seconds, lease is not None)
+
+    def _enlarge(self, ticket: _Ticket, nbytes: int) -> Slot:
+        if nbytes > self._arena.slot_bytes:
+            self._resources.note_large_batch(nbytes)
+        ticket.slot = self._arena.enlarge(ticket.slot, nbytes)
+        return ticket.slot
