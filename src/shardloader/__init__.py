@@ -8,12 +8,12 @@ from shardloader.errors import FormatError, ShardLoaderError, SourceError, Worke
 if TYPE_CHECKING:
     from shardloader.augmentation.augment import Augment
     from shardloader.conversion import convert
+    from shardloader.datasets.patches import GridPatches, RandomPatches
+    from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.datasets.slices import Slices
     from shardloader.inference.nifti import save_nifti
     from shardloader.inference.stitcher import Stitcher
-    from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.loading.loader import ShardLoader
-    from shardloader.datasets.patches import GridPatches, RandomPatches
 
 __version__ = "0.1.0"
 __all__ = [

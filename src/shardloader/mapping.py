@@ -36,9 +36,9 @@ def address_of(array: Array) -> int:
 
 if sys.platform == "win32":
 
-    def map_descriptor(fd: int, nbytes: int, *, writable: bool = False) -> Array:
+    def map_descriptor(fd: int, nbytes: int, *, writable: bool = False, offset: int = 0) -> Array:
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return np.frombuffer(mmap.mmap(fd, nbytes, access=access), np.uint8)
+        return np.frombuffer(mmap.mmap(fd, nbytes, access=access, offset=offset), np.uint8)
 
     def map_untouched(nbytes: int) -> Array:
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
@@ -58,7 +58,7 @@ else:
     _IS_USUAL_LINUX = sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64")
     _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _IS_USUAL_LINUX else 0)
 
-    def map_descriptor(fd: int, nbytes: int, *, writable: bool = False) -> Array:
+    def map_descriptor(fd: int, nbytes: int, *, writable: bool = False, offset: int = 0) -> Array:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         return _map(nbytes, protection, mmap.MAP_SHARED, fd)
 

@@ -221,7 +221,9 @@ def test_with_workers_the_training_process_never_reads_a_sample():
 
 
 def test_the_default_worker_count_fits_the_batch_and_the_local_ranks(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardloader.loading.order.ranks.usable_cores", lambda sharers: 12 // sharers)
+    monkeypatch.setattr(
+        "shardloader.loading.order.ranks.usable_cores", lambda sharers: 12 // sharers
+    )
     assert ShardLoader(numbered_shards(tmp_path / "tiny", width=8), 32).num_workers == 0
     assert ShardLoader(Numbered(), 32).num_workers == 0
     assert ShardLoader(shards, 32, transform=add_noise).num_workers == 12

@@ -26,7 +26,7 @@ STARVED = Stats(
         ({"workers": 1}, "num_workers=4"),
         ({"workers": 32, "slots": 66, "slots_wanted": 66}, "num_workers=4"),
         ({"slots": 3}, f"memory_limit={10**10}"),
-        ({"oversized": 30, "largest_batch_bytes": 77}, "slot_size=77"),
+        ({"oversized": 30, "largest_batch_bytes": 77}, "memory_limit=770"),
         ({"transform_seconds": 50}, "device_transform"),
         ({"transfer_seconds": 4}, "transfers"),
         ({"read_seconds": 0.001}, "batch_size"),

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shardloader import machine
-from shardloader.ring.arena import Arena
 from shardloader.ring.allocator import SlotAllocator
+from shardloader.ring.arena import Arena
 from shardloader.ring.shared import SharedMemory
 
 MIB = 1 << 20

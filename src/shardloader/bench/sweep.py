@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from shardloader.bench import meter
-from shardloader.loading.device import backend as devices
-from shardloader.loading.order import ranks
 from shardloader.datasets.shard_dataset import ShardDataset
+from shardloader.loading.device import backend as devices
 from shardloader.loading.loader import ShardLoader
+from shardloader.loading.order import ranks
 
 OURS, STOCK = "ShardLoader", "DataLoader"
 _AS_GOOD = 0.9  # Fewer workers win if they come this close to the best.

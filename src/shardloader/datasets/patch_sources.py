@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,7 +67,7 @@ class PatchSource(Source):
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         samples = self.shards.reader.select(self.rows(indices))
-        labelled = partial(_indexed_voxels, samples)
+        labelled = partial(_indexed_voxels, samples, cache(partial(samples.shapes, FOREGROUND)))
         stored = self.shards.reader.fields
         return self._cut(samples, stored, self.spatial, self._augmenter, indices, draws, labelled)
 
@@ -248,8 +248,9 @@ class GridPatchSource(PatchSource):
         return np.array(origins, np.int64), {}
 
 
-def _indexed_voxels(samples: Samples, row: int) -> Array:
-    box = whole(samples.shapes(FOREGROUND)[row])
+def _indexed_voxels(samples: Samples, shapes: Callable[[], list[Shape]], row: int) -> Array:
+    """`shapes` is called only if a patch asks for foreground, and remembers its answer."""
+    box = whole(shapes()[row])
     samples.expect(FOREGROUND, {row: box})
     return samples.read_box(FOREGROUND, row, box)
 

@@ -8,9 +8,9 @@ import nibabel
 import numpy as np
 import torch
 
-from shardloader.extras import require
 from shardloader.datasets.source import Shards
 from shardloader.datasets.view import snapshot
+from shardloader.extras import require
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, exact_cast
 
 _NOISE = 1e-6  # In voxels: far above the rounding of the affines' arithmetic.
@@ -69,11 +69,13 @@ def _grids(shards: Shards, key: str) -> tuple[_Grid, _Grid]:
     if len(shards.rows_by_key) < len(reader):
         raise ValueError(f"{shards.path} repeats some keys. Make them unique, or open one split.")
 
+    home, row = reader.home(shards.rows_by_key[key])  # Of several folders, one may lack a grid.
+
     def value(name: str) -> Array:
-        return np.asarray(reader.value(name, shards.rows_by_key[key]))
+        return np.asarray(home.value(name, row))
 
     stored = value("affine"), value("image" if "image" in volumes else volumes[0]).shape[-3:]
-    if SOURCE_AFFINE not in reader.fields:
+    if SOURCE_AFFINE not in home.fields:
         return stored, stored
     return stored, (value(SOURCE_AFFINE), tuple(value(SOURCE_SHAPE).tolist()))
 

@@ -78,7 +78,8 @@ class ShardLoader:
         rank: Default: from torch.distributed, else the RANK variable.
         world_size: Default: from torch.distributed, else the WORLD_SIZE variable.
         even_batches: Repeat the fewest samples needed to give all ranks equally many batches.
-        weights: One weight per sample, or "balanced", to draw with replacement.
+        weights: Draw with replacement: by one weight per sample, "balanced" by label, or
+            "balanced:COLUMN" by a column of the dataset's table.
         on_error: "raise", or "skip" to log a failing sample and leave it out.
     """
 
@@ -260,7 +261,8 @@ class ShardLoader:
         return {**vars(self), "_resources": None, "_pipeline": None, "_guard": guard}
 
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
-        source, spec = self._source(), self._spec(self._progress.upcoming)
+        spec = self._spec(self._progress.upcoming)
+        source = spec.source
         self._announce(spec)
         resources, options = self._open_resources(spec), self._options(spec.world_size)
         pipeline = self._pipeline
@@ -334,8 +336,8 @@ class ShardLoader:
     def _spec(self, start: Position) -> PassSpec:
         rank, world_size = self._ranks()
         own_order = isinstance(self._schedule, ComputedSchedule)
-        split = world_size > 1 and own_order
-        if split and self._distributed is None and self._source() is None:
+        source, split = self._source(), world_size > 1 and own_order
+        if split and self._distributed is None and source is None:
             raise ValueError(
                 f"There are {world_size} ranks, and this {type(self.dataset).__name__} may be "
                 "split among them already. Pass distributed=True to have it split, or "
@@ -349,6 +351,7 @@ class ShardLoader:
             split=split and self._distributed is not False,
             needs_spares=self._keeps_step and world_size > 1,
             samples=len(self.dataset) if own_order else 0,
+            source=source,
         )
 
     def _samples_on_this_rank(self) -> int:

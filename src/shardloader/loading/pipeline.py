@@ -22,6 +22,7 @@ from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Sched
 from shardloader.loading.prefetch import InProcess, Prefetcher, TinyBatches, Workers
 from shardloader.loading.resources import Resources, WorkerOptions
 from shardloader.loading.stats import Stats
+from shardloader.shards.reader import SMALL_ROW_BYTES
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
 _MAX_COPYING_WORKERS = 8  # Plain copies fill the memory bus well before this.
@@ -54,7 +55,7 @@ def choose_workers(dataset: Any, source: Source | None, options: PipelineOptions
     if source is None or multiprocessing.current_process().daemon:
         return 0
     builder = choose_builder(dataset, source, options.batching, {})
-    if builder.runs_user_code:
+    if builder.runs_user_code or source.does_real_work:
         return min(options.cores, _MAX_WORKERS)
     if _is_tiny(builder, options) and not options.expects_workers:
         return 0
@@ -106,13 +107,9 @@ class Pipeline:
             context = options.multiprocessing_context
             workers = WorkerOptions(self.workers, depth, self.in_order, options.timeout, context)
             self.prefetcher = Workers(filler, resources, workers, repeats)
-        elif (
-            isinstance(builder, ShardBatchBuilder)
-            and _is_tiny(builder, options)
-            and builder.source.has_fixed_shapes
-            and own_order  # A user's sampler is never run far ahead.
-            and not transfers
-        ):
+        # A user's sampler is never run far ahead, and a transfer needs slots.
+        elif own_order and not transfers and _gathers_small_rows(builder, options):
+            assert isinstance(builder, ShardBatchBuilder)
             self.prefetcher = TinyBatches(builder)
         else:
             self.prefetcher = InProcess(builder, resources)
@@ -173,3 +170,11 @@ def _is_tiny(builder: Builder, options: PipelineOptions) -> bool:
     if nbytes is None or not isinstance(builder, SourceBuilder):
         return False
     return nbytes + builder.source.text_bytes * (options.batch_size or 1) <= _TINY_BATCH_BYTES
+
+
+def _gathers_small_rows(builder: Builder, options: PipelineOptions) -> bool:
+    if not isinstance(builder, ShardBatchBuilder) or not _is_tiny(builder, options):
+        return False
+    source = builder.source
+    small = all(field.max_nbytes < SMALL_ROW_BYTES for field in source.fields.values())
+    return small and source.has_fixed_shapes and not (source.is_random or source.pads_samples)

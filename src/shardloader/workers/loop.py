@@ -14,7 +14,17 @@ from shardloader.processes import die_with_parent, die_with_parent_thread, ignor
 from shardloader.ring.shared import SharedMemory
 from shardloader.schema import Array
 from shardloader.workers.channel import Address, Channel, ChannelFactory
-from shardloader.workers.messages import BUSY_WITH, CANCEL_BELOW, HELLO, IDLE, STOP, Fill, Filler, NeedsRoom, Room
+from shardloader.workers.messages import (
+    BUSY_WITH,
+    CANCEL_BELOW,
+    HELLO,
+    IDLE,
+    STOP,
+    Fill,
+    Filler,
+    NeedsRoom,
+    Room,
+)
 from shardloader.workers.stacks import StackLog
 
 

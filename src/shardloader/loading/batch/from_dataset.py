@@ -23,7 +23,7 @@ from shardloader.ring.allocator import Allocator
 
 
 class MapDatasetBuilder(IndexedBuilder):
-    """`source` is given for a subclass of ours with its own __getitem__, which still gets padded."""
+    """`source` is given for a subclass of ours with its own __getitem__. It still gets padded."""
 
     def __init__(
         self,

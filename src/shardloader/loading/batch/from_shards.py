@@ -68,10 +68,9 @@ class ShardBatchBuilder(SourceBuilder):
     """No user code runs, so each field is copied once: from the shards into the batch."""
 
     def locate(self, requests: Sequence[BatchRequest]) -> list[Located]:
-        """Find the samples of several batches at once. For tiny ones, that is most of the work."""
-        indices, draws = zip(*map(self.indices_and_draws, requests), strict=True)
-        all_draws = np.concatenate(draws) if self.source.is_random else None
-        cut = self.source.cut(np.concatenate(indices), all_draws)
+        """Find several batches of the loader's own order at once, if the source draws nothing."""
+        indices = [request.indices for request in requests]
+        cut = self.source.cut(np.concatenate(indices), None)
         ends = accumulate(map(len, indices), initial=0)
         return [(cut, slice(first, end)) for first, end in pairwise(ends)]
 

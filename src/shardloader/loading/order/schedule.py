@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
+from shardloader.datasets.source import Source
 from shardloader.loading.order.state import Position
 from shardloader.loading.order.weights import Weights
 from shardloader.sampling.order import draw, mix, permute
@@ -56,6 +57,7 @@ class PassSpec(NamedTuple):
     split: bool  # Whether the loader deals the samples to ranks.
     needs_spares: bool
     samples: int  # The dataset's length, where the order is the loader's own.
+    source: Source | None  # The dataset's snapshot. It may know a shuffle that reads faster.
 
     @property
     def epoch_key(self) -> int:
@@ -115,7 +117,7 @@ class ComputedSchedule(Schedule):
         shares, count = self.shares(spec), self.length(spec)
         key, epoch, last_step = spec.epoch_key, spec.start.epoch, shares.steps - 1
         weights = self.weights.cumulative() if self.weights and count else None
-        order = partial(self._indices, total=shares.total, key=key, weights=weights)
+        order = partial(self._indices, spec, key, weights)
         for step, (position, indices, end) in enumerate(self._batches(spec, shares, order)):
             spares: Any = ()
             if spec.needs_spares:
@@ -123,7 +125,9 @@ class ComputedSchedule(Schedule):
                 following = position + np.arange(1, _SPARES) * max(shares.total // _SPARES, 1)
                 spares = order(following).tolist()
             after = Position(epoch, end, step == last_step)
-            yield Step(BatchRequest(indices, key, position, spec.rank, spares), after, step == count - 1)
+            yield Step(
+                BatchRequest(indices, key, position, spec.rank, spares), after, step == count - 1
+            )
 
     def end(self, spec: PassSpec, reached: Position) -> Position:
         if spec.start.finished:
@@ -137,7 +141,9 @@ class ComputedSchedule(Schedule):
             yield from self.steps(spec)
             spec = spec.next_epoch()
 
-    def _batches(self, spec: PassSpec, shares: Shares, order: Callable[[Array], Array]) -> Iterator[tuple[int, Array, int]]:
+    def _batches(
+        self, spec: PassSpec, shares: Shares, order: Callable[[Array], Array]
+    ) -> Iterator[tuple[int, Array, int]]:
         rank, size, stride = spec.rank if spec.split else 0, self.batch_size, shares.global_batch
         per_block = max(_POSITIONS_AT_ONCE // size, 1)
         for first in range(0, shares.full_steps, per_block):
@@ -152,12 +158,16 @@ class ComputedSchedule(Schedule):
             positions = np.arange(span.start, span.stop, dtype=np.int64)
             yield span.start, order(positions), shares.end(step)
 
-    def _indices(self, positions: Array, total: int, key: int, weights: Array | None) -> Array:
+    def _indices(self, spec: PassSpec, key: int, weights: Array | None, positions: Array) -> Array:
         if weights is not None:
             return draw(positions, weights, key)
-        if positions[-1] >= total:
-            positions = positions % total
-        return permute(positions, total, key) if self.shuffle else positions
+        if positions[-1] >= spec.samples:
+            positions = positions % spec.samples
+        if not self.shuffle:
+            return positions
+        if spec.source is not None and len(spec.source) == spec.samples:
+            return spec.source.shuffled(positions, key)
+        return permute(positions, spec.samples, key)
 
 
 @dataclass
@@ -196,7 +206,9 @@ class SamplerSchedule(Schedule):
             after = Position(start.epoch, number + 1, last, self._state() if last else state)
             spares = [*recent, *(following or ())] if spec.needs_spares else ()
             position = (number * spec.world_size + spec.rank) << 24  # Room for any batch's samples.
-            yield Step(BatchRequest(indices, spec.epoch_key, position, spec.rank, spares), after, last)
+            yield Step(
+                BatchRequest(indices, spec.epoch_key, position, spec.rank, spares), after, last
+            )
             recent.extend(indices[:1])
             indices, number = following, number + 1
 

@@ -14,8 +14,12 @@ class Weights:
 
     def __init__(self, weights: Any, dataset: Any) -> None:
         self._dataset, self._balanced = dataset, isinstance(weights, str)
-        if self._balanced and weights != "balanced":
-            raise ValueError(f"weights is {weights!r}. Give 'balanced', or one weight per sample.")
+        word, _, self._column = weights.partition(":") if self._balanced else ("balanced", "", "")
+        if word != "balanced":
+            raise ValueError(
+                f"weights is {weights!r}. Give 'balanced', 'balanced:COLUMN', or one weight per "
+                "sample."
+            )
         self._known: tuple[Source | None, Array] | None = None
         if not self._balanced:
             self._known = None, _running_total(weights)
@@ -38,7 +42,15 @@ class Weights:
     def _labels(self, source: Source | None) -> Array:
         """Without calling __getitem__, which would load every sample."""
         if source is not None:
-            labels = source.shards.column("label", source.rows(np.arange(len(source))))
+            rows = source.rows(np.arange(len(source)))
+            if self._column:
+                return source.shards.groups(self._column, rows)
+            labels = source.shards.column("label", rows)
+        elif self._column:
+            raise ValueError(
+                f"weights='balanced:{self._column}' needs the table of a ShardDataset. For a "
+                f"{type(self._dataset).__name__}, give the weights themselves."
+            )
         else:
             labels = _listed_labels(self._dataset)
         if labels is None:
