@@ -60,7 +60,7 @@ else:
 
     def map_descriptor(fd: int, nbytes: int, *, writable: bool = False, offset: int = 0) -> Array:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        return _map(nbytes, protection, mmap.MAP_SHARED, fd)
+        return _map(nbytes, protection, mmap.MAP_SHARED, fd, offset)
 
     def map_untouched(nbytes: int) -> Array:
         """Private zeros, which take memory only where they are written."""
@@ -69,8 +69,8 @@ else:
         advise(address_of(memory), nbytes, "MADV_NOHUGEPAGE")
         return memory
 
-    def _map(nbytes: int, protection: int, flags: int, fd: int) -> Array:
-        address = _libc.mmap(None, nbytes, protection, flags, fd, 0)
+    def _map(nbytes: int, protection: int, flags: int, fd: int, offset: int = 0) -> Array:
+        address = _libc.mmap(None, nbytes, protection, flags, fd, offset)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         memory = _Memory(address, nbytes, bool(protection & mmap.PROT_WRITE))
