@@ -35,6 +35,8 @@ def test_further_masks_in_a_cases_subfolder_are_left_out(run, further, caplog):
         ("train/s{0}/scan", "train/s{0}/rater1/seg", "train/s{0}/rater2/seg"),
         ("p{0}/PATIENT", "p{0}/MASKS_ALL/bone", "p{0}/MASKS_ALL/skin"),
         ("s{0}/s{0}_t1", "s{0}/s{0}_brainmask", "s{0}/s{0}_t2"),
+        ("s{0}/images/scan_a", "s{0}/masks/liver", "s{0}/masks/spleen"),
+        ("s{0}/ct", "s{0}/seg_anna", "s{0}/seg_ben"),
         ("a{0}", "a{0}_mask_anna", ""),
         ("JPEGImages/a{0}", "SegmentationClass/a{0}", ""),
     ],

@@ -47,9 +47,10 @@ def recorded_steps(
         name = manifest.settings["transform"]
         warn([f"{folder} was made with the transform {name}, which is not stored. Pass it again."])
     try:
-        steps = Preprocess(**{name: manifest.settings.get(name) for name in given.keywords()})
-        steps = replace(steps, crop_foreground=bool(steps.crop_foreground))
-        return with_recorded_figures(steps, manifest.source)
+        used = {
+            name: value for name, value in manifest.settings.items() if name in given.keywords()
+        }
+        return with_recorded_figures(Preprocess(**used), manifest.source)
     except (AttributeError, TypeError, ValueError) as error:
         raise FormatError(
             f"The manifest of {folder} does not say how it was preprocessed: {error}"

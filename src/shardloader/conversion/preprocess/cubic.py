@@ -18,8 +18,8 @@ _NEGLIGIBLE = 1e-8
 def resample_channel(
     source: Array,
     shape: Sequence[int],
-    steps: Sequence[float],
-    starts: Sequence[float],
+    steps: Array,
+    starts: Array,
     background: Any,
 ) -> Array:
     """Output voxel i of each axis lies at `start + i * step` in `source`.

@@ -29,7 +29,7 @@ class SourceTree:
     allow_missing_modality: bool = False
 
     def path_of(self, item: Item) -> str:
-        return item.path.relative_to(self.root).as_posix()
+        return "/".join(item.path.parts[len(self.root.parts) :]) or "."
 
 
 class Problem(NamedTuple):

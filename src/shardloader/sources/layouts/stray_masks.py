@@ -12,6 +12,7 @@ from shardloader.sources.formats import Item
 from shardloader.sources.layouts import advice, suffixes, words
 from shardloader.sources.layouts.cases import (
     Layout,
+    Problem,
     SourceTree,
     folders_of,
     paths,
@@ -35,6 +36,8 @@ def keep_out(tree: SourceTree, arrange: Callable[[SourceTree], Layout]) -> Layou
     if nested:
         _leave_out_nested(tree, layout, nested)
     _refuse_masks_as_images(tree, layout)
+    if layout.problems:
+        _advise_on_refused_masks(tree, layout)
     return layout
 
 
@@ -103,32 +106,48 @@ def _leave_out_nested(tree: SourceTree, layout: Layout, nested: dict[Item, list[
 def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
     wrapper = wrapper_depth(tree.items)
     images = [item for case in layout.cases for item in case.items[IMAGE]]
-    suspects = [
-        item
-        for item in images
-        if is_mask(stem_of(item)) or any(map(words.suggests_masks, folders_of(item)[wrapper:]))
-    ]
+    suspects = [item for item in images if _is_named_like_a_mask(item, wrapper)]
     if not suspects:
         return
     # A word that every image carries tells none of them apart, as with mask/ and no_mask/.
-    plain = [item for item in images if not is_mask("/".join(item.name.split("/")[wrapper:]))]
-    strays = [item for item in suspects if plain and item.format not in _RARELY_MASKS]
-    if not strays:
-        if not any(MASK in case.items for case in layout.cases):
-            layout.warnings.append(
-                "Named like masks but read as images, since few or none have an image of the "
-                f"same name: {some((item.path for item in suspects), 3)}. Pair masks with --field."
-            )
-        return
-    way_out = f"{_how_to_pair(tree, _nearest(strays[0], plain), strays)} {_AS_IMAGES}"
-    refused, cases, layout.cases = set(strays), layout.cases, []
+    telling = not all(is_mask("/".join(item.name.split("/")[wrapper:])) for item in images)
+    strays = {item for item in suspects if telling and item.format not in _RARELY_MASKS}
+    if not strays and not any(MASK in case.items for case in layout.cases):
+        layout.warnings.append(
+            "Named like masks but read as images, since few or none have an image of the "
+            f"same name: {some((item.path for item in suspects), 3)}. Pair masks with --field."
+        )
+    cases, layout.cases = layout.cases, []
     for case in cases:
-        if masks := [item for item in case.items[IMAGE] if item in refused]:
+        if masks := [item for item in case.items[IMAGE] if item in strays]:
             cause = f"{paths(masks)} is named like a mask, but is not the one mask of any image."
-            layout.refuse(case.key, f"{cause} {way_out}".strip())
-            way_out = ""  # Once is enough.
+            layout.refuse(case.key, f"{cause} {_AS_IMAGES}")
         else:
             layout.cases.append(case)
+
+
+def _is_named_like_a_mask(item: Item, wrapper: int) -> bool:
+    return is_mask(stem_of(item)) or any(map(words.suggests_masks, folders_of(item)[wrapper:]))
+
+
+def _advise_on_refused_masks(tree: SourceTree, layout: Layout) -> None:
+    """Add flags to type to the first problem that names an unused mask. Once is enough."""
+    wrapper, used = wrapper_depth(tree.items), {i for c in layout.cases for i in c.all_items}
+    masks = {
+        item: None
+        for item in tree.items
+        if _is_named_like_a_mask(item, wrapper)
+        or words.role_of_folders(folders_of(item)[wrapper:])[1] == MASK
+    }
+    images = [item for item in tree.items if item not in masks]
+    mask = next((item for item in masks if item not in used), None)
+    if mask is None or not images:
+        return
+    for index, (key, message) in enumerate(layout.problems):
+        if str(mask.path) in message:
+            way_out = _how_to_pair(tree, _nearest(mask, images), [mask, *masks])
+            layout.problems[index] = Problem(key, f"{message} {way_out}")
+            return
 
 
 def _nearest(mask: Item, images: Sequence[Item]) -> Item:

@@ -37,7 +37,8 @@ class VisitTable(NamedTuple):
 def visit_table(root: Path, cases: Sequence[Case]) -> VisitTable | None:
     """A scan's row overrides its session's, and that its participant's. None if neither exists."""
     read = cache(_read)  # For this call only: the files may change.
-    merged, own_columns, kind = {}, {}, "scans"
+    merged, kind = {}, "scans"
+    own_columns: dict[str, None] = {}
     for case in cases:
         file = BidsFile.of(case.first)
         if file.home is None:
