@@ -166,7 +166,7 @@ def test_a_box_needs_no_byte_that_was_not_announced(tmp_path, monkeypatch, conta
     folder = stored(tmp_path, scan(), image, container=container)
     announced = []
 
-    def record(rows, _, starts, sizes):
+    def record(rows, _, starts, sizes, for_later=False):
         announced.extend(np.broadcast(starts, sizes))
 
     monkeypatch.setattr(LocatedRows, "announce", record)

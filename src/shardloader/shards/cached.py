@@ -31,7 +31,7 @@ from shardloader.storage.fetcher import Destination, Order, at_once, fill
 from shardloader.storage.mirror import MARK_BYTES, Mirror, marks_start, mirror_bytes, mirror_name
 from shardloader.storage.pages import PAGE_BYTES, PAGE_SHIFT, pages_under
 from shardloader.storage.remote_file import RemoteFile
-from shardloader.storage.spool import MIN_SPOOL_BYTES, Spool, StreamedRanges
+from shardloader.storage.spool import MIN_SPOOL_BYTES, Spool, SpooledPages, StreamedRanges
 from shardloader.storage.stores import CacheOptions, Store
 
 # When the shards do not all fit, the spool gets a tenth of the cache, or this much if that is more.
@@ -68,7 +68,7 @@ class CachedShards:
         shards, nbytes = np.array([shard]), self._files[shard].nbytes
         window, require = self.window(shards, nbytes)
         if require:
-            require(shards, np.array([0]), np.array([nbytes]))
+            require(shards, np.array([0]), np.array([nbytes]), False)
         return window.bytes[window.starts[shard] :][:nbytes]
 
 
@@ -112,6 +112,7 @@ class _OpenCache:
         shards: Array,
         offsets: Array,
         sizes: Array,
+        for_later: bool,
     ) -> None:
         # A streamed shard's memory is laid out like a mirror, and no page of it is ever marked.
         marks, marks_at = window.rows(MARK_BYTES), (window.starts + self._marks_at)[shards]
@@ -132,8 +133,12 @@ class _OpenCache:
             destination: Destination
             if shard in mirrors:
                 destination = mirrors[shard]
-            else:
+            elif not for_later:
                 destination = StreamedRanges(file, spans, window.maps[shard], spool)
+            elif spool:
+                destination = SpooledPages(file, spool)
+            else:
+                continue
             orders.append(Order(file, sorted(spans), destination))
         with self._cache.explaining_errors():
             fill(orders, self._cache.locks)

@@ -50,7 +50,7 @@ class Decoder(ABC):
         return self._header(row).shape
 
     @abstractmethod
-    def expect(self, boxes: dict[int, Box]) -> None: ...
+    def expect(self, boxes: dict[int, Box], for_later: bool) -> None: ...
 
     @abstractmethod
     def copy_box(self, row: int, box: Box, out: Array) -> None: ...
@@ -79,9 +79,11 @@ class Decoder(ABC):
             self._headers[row] = _Header(shape, checksum, options)
         return self._headers[row]
 
-    def _announce_contents(self, rows: list[int], itemsize: int, column: str) -> None:
+    def _announce_contents(
+        self, rows: list[int], itemsize: int, column: str, for_later: bool
+    ) -> None:
         spans = np.array([self._span(row, itemsize, column) for row in rows], np.int64)
-        self._rows.announce(np.array(rows), *spans.T)
+        self._rows.announce(np.array(rows), spans[:, 0], spans[:, 1], for_later)
 
     def _content(self, row: int, itemsize: int, column: str, what: str) -> memoryview:
         start, size = self._span(row, itemsize, column)
@@ -117,8 +119,8 @@ class ChunkDecoder(Decoder):
         self._limits = rows.lengths(name, "values")
         self._indexes: dict[int, tuple[Chunking, Array]] = {}
 
-    def expect(self, boxes: dict[int, Box]) -> None:
-        self._announce_contents(list(boxes), INDEX_ROW_BYTES, "index")
+    def expect(self, boxes: dict[int, Box], for_later: bool) -> None:
+        self._announce_contents(list(boxes), INDEX_ROW_BYTES, "index", for_later=False)
         wanted = []
         for row, box in boxes.items():
             with self._blaming(row):
@@ -126,7 +128,7 @@ class ChunkDecoder(Decoder):
                 box = box or whole(chunking.shape)
                 numbers = [number for number, _, _ in chunking.pieces(box)]
                 wanted.append((row, [*numbers, *chunking.level_numbers(box)]))
-        self._announce_chunks(wanted)
+        self._announce_chunks(wanted, for_later)
 
     def copy_box(self, row: int, box: Box, out: Array) -> None:
         if not box:  # A lone number is stored with one axis.
@@ -163,11 +165,11 @@ class ChunkDecoder(Decoder):
             self._indexes[row] = chunking, index
         return self._indexes[row]
 
-    def _announce_chunks(self, wanted: list[tuple[int, list[int]]]) -> None:
+    def _announce_chunks(self, wanted: list[tuple[int, list[int]]], for_later: bool) -> None:
         rows = np.repeat([row for row, _ in wanted], [len(numbers) for _, numbers in wanted])
         entries = np.concatenate([self._indexes[row][1][numbers] for row, numbers in wanted])
         starts, sizes, _ = entries.view(np.int64).T
-        self._rows.announce(rows, starts + self._origins[rows], sizes)
+        self._rows.announce(rows, starts + self._origins[rows], sizes, for_later)
 
     def _copy_chunks(self, row: int, box: Box, out: Array, levels: Array | None) -> None:
         chunking, _ = self._indexes[row]
@@ -216,8 +218,8 @@ def _is_uniform(chunk: Array) -> bool:
 
 
 class PictureDecoder(Decoder):
-    def expect(self, boxes: dict[int, Box]) -> None:
-        self._announce_contents(list(boxes), 1, "values")
+    def expect(self, boxes: dict[int, Box], for_later: bool) -> None:
+        self._announce_contents(list(boxes), 1, "values", for_later)
 
     def copy_box(self, row: int, box: Box, out: Array) -> None:
         copy_array(out, self.read_box(row, box))

@@ -53,7 +53,9 @@ class LocalShards:
             return window, None
         return window, partial(self._check, window)
 
-    def _check(self, window: Window, shards: Array, offsets: Array, sizes: Array) -> None:
+    def _check(
+        self, window: Window, shards: Array, offsets: Array, sizes: Array, for_later: bool
+    ) -> None:
         ranges, pages = pages_under(offsets, sizes)
         for shard, page in set(zip(shards[ranges].tolist(), pages.tolist(), strict=True)):
             if shard in self._doubts:

@@ -33,8 +33,13 @@ class LocatedRows:
     def __len__(self) -> int:
         return len(self._blocks)
 
-    def announce(self, rows: Array | slice, starts: Array, sizes: Array | int) -> None:
-        """Only now may these bytes be read. `rows` says to which sample each range belongs."""
+    def announce(
+        self, rows: Array | slice, starts: Array, sizes: Array | int, for_later: bool = False
+    ) -> None:
+        """Only now may these bytes be read. `rows` says to which sample each range belongs.
+
+        With `for_later` they only get into the node cache, and may not be read through these rows.
+        """
         if not self.listens:
             return
         sizes = np.broadcast_to(sizes, starts.shape)
@@ -43,17 +48,17 @@ class LocatedRows:
             if not sizes.all():
                 ranges = [values[sizes > 0] for values in ranges]
             if len(ranges[0]):
-                self._gate(*ranges)
+                self._gate(ranges[0], ranges[1], ranges[2], for_later)
         if self._is_cold:
             readahead.request_ranges(starts + self.window.address, sizes)
 
-    def announce_views(self, views: dict[int, Array]) -> None:
+    def announce_views(self, views: dict[int, Array], for_later: bool) -> None:
         """Like `announce`, for a box cut from each of these rows' raw arrays."""
         runs = [readahead.runs_under(view) for view in views.values()]
         counts = [len(addresses) for addresses, _ in runs]
         starts = np.concatenate([addresses for addresses, _ in runs]) - self.window.address
         sizes = np.repeat([nbytes for _, nbytes in runs], counts)
-        self.announce(np.repeat(list(views), counts), starts, sizes)
+        self.announce(np.repeat(list(views), counts), starts, sizes, for_later)
 
     def starts(self, name: str, column: str, width: int) -> Array:
         """Each sample's start in a column of `width` bytes a sample. With 0, its block's start."""

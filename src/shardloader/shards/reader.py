@@ -22,6 +22,7 @@ from shardloader.shards.local import LocalShards
 from shardloader.shards.located import LocatedRows
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
 from shardloader.shards.samples import ALL, Box, Shape, copy_array, whole
+from shardloader.storage.ahead import is_fetching_ahead
 from shardloader.storage.locations import as_store
 from shardloader.storage.stores import Store
 
@@ -157,24 +158,17 @@ class Selection:
         return [view.shape for view in self.views(name)]
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        if not self._rows.listens:
-            return
-        boxes = {row: box for row, box in boxes.items() if self._expected.get((name, row)) != box}
-        if boxes and self._fields[name].is_encoded:
-            self._decoder(name).expect(boxes)
-        elif boxes:
-            self._rows.announce_views({row: self._view(name, row, boxes[row]) for row in boxes})
-        self._expected.update(((name, row), box) for row, box in boxes.items())
+        self._announce(name, boxes, for_later=is_fetching_ahead())
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
-        self.expect(name, {row: box})
+        self._announce(name, {row: box})
         if self._fields[name].is_encoded:
             self._decoder(name).copy_box(row, box, out)
         else:
             copy_array(out, self._view(name, row, box))
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
-        self.expect(name, {row: box})
+        self._announce(name, {row: box})
         if self._fields[name].is_encoded:
             return self._decoder(name).read_box(row, box)
         return self._view(name, row, box)
@@ -182,7 +176,7 @@ class Selection:
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         if not self._fields[name].is_encoded:
             return self.read_box(name, row, box)
-        self.expect(name, {row: box})
+        self._announce(name, {row: box})
         return self._decoder(name).read_reduced(row, box, at_least)
 
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
@@ -242,8 +236,32 @@ class Selection:
         """The sample as a JPEG or PNG file, if it is stored as one."""
         if self._fields[name].encoding.name != "picture":
             return None
-        self.expect(name, {row: ()})
+        self._announce(name, {row: ()})
         return self._decoder(name).picture_file(row)
+
+    def _announce(self, name: str, boxes: dict[int, Box], for_later: bool = False) -> None:
+        if not self._rows.listens:
+            return
+        boxes = {row: box for row, box in boxes.items() if self._expected.get((name, row)) != box}
+        if not boxes:
+            return
+        field, rows = self._fields[name], np.array(list(boxes))
+        if field.is_encoded:
+            self._decoder(name).expect(boxes, for_later)
+        elif any(boxes.values()):
+            views = {row: self._view(name, row, box) for row, box in boxes.items()}
+            self._rows.announce_views(views, for_later)
+        elif field.is_text or field.varies:
+            span = slice(rows.min(), rows.max() + 1)
+            starts, sizes = self._rows.ragged(name, element_type(field).itemsize, span)
+            self._rows.announce(
+                rows, starts[rows - span.start], sizes[rows - span.start], for_later
+            )
+        else:
+            starts = self._rows.starts(name, "values", field.max_nbytes)
+            self._rows.announce(rows, starts[rows], field.max_nbytes, for_later)
+        if not for_later:
+            self._expected.update(((name, row), box) for row, box in boxes.items())
 
     def _decoder(self, name: str) -> Decoder:
         if name not in self._decoders:
@@ -261,7 +279,7 @@ class Selection:
         if out is None:
             out = np.empty((len(rows), *field.max_shape), field.dtype)
         box = whole(field.max_shape)
-        self.expect(name, dict.fromkeys(rows, box))
+        self._announce(name, dict.fromkeys(rows, box))
         for row, target in zip(rows, out, strict=True):
             self.copy_box(name, row, box, target)
         return out

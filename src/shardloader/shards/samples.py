@@ -22,7 +22,10 @@ class Samples(Protocol):
         """Each sample's shape. No voxels are read."""
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        """Say which box of which row is about to be read, so that all are asked for at once."""
+        """Say which box of which row is about to be read, so that all are asked for at once.
+
+        Here the box `()` stands for a whole array or text.
+        """
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         """Copy a box into `out`, which has the box's shape, any strides and any type."""

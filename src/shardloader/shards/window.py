@@ -30,8 +30,9 @@ MAX_MAPPED_SHARDS = 16384  # A quarter of Linux's usual vm.max_map_count.
 
 # Comes with a window whose bytes must be fetched or checked before they are read. It takes ranges,
 # as arrays of shard numbers, offsets in those files and sizes above 0. When it returns, the window
-# has the right bytes there, and keeps them.
-Gate: TypeAlias = Callable[[Array, Array, Array], None]
+# has the right bytes there, and keeps them. But if the last argument is True, the ranges are for a
+# later window, and only get into the cache.
+Gate: TypeAlias = Callable[[Array, Array, Array, bool], None]
 
 
 class Window:

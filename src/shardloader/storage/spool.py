@@ -47,6 +47,10 @@ class Spool:
         self._entries = map_descriptor(descriptor, slots * _ENTRY.itemsize).view(_ENTRY)
         self._tags, self._checksums = self._entries["tag"], self._entries["checksum"]
 
+    def has(self, file: RemoteFile, page: int) -> bool:
+        """A good guess, as `get` may still miss."""
+        return self._slot_of(file.tag(page)) is not None
+
     def get(self, file: RemoteFile, page: int) -> bytes | None:
         tag = file.tag(page)
         if (slot := self._slot_of(tag)) is None:
@@ -77,6 +81,19 @@ class Spool:
         group = self._group_of(tag)
         tags: list[int] = self._tags[group].tolist()
         return group.start + tags.index(tag) if tag in tags else None
+
+
+class SpooledPages:
+    """Only puts one file's pages into the spool, for whoever reads them later."""
+
+    def __init__(self, file: RemoteFile, spool: Spool) -> None:
+        self._file, self._spool = file, spool
+
+    def take_cached(self, pages: list[int]) -> list[int]:
+        return [page for page in pages if not self._spool.has(self._file, page)]
+
+    def put(self, first: int, data: bytes, page_checksums: Array) -> None:
+        self._spool.put(self._file, first, data)
 
 
 class StreamedRanges:

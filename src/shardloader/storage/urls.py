@@ -58,7 +58,10 @@ class UrlStore(Store):
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         span = {"start": start, "end": stop} if start or stop is not None else {}
-        data: bytes = self._attempt("read", name, lambda fs, path: fs.cat_file(path, **span))
+        try:
+            data: bytes = self._attempt("read", name, lambda fs, path: fs.cat_file(path, **span))
+        except EOFError:
+            return b""
         if stop is not None and len(data) > stop - start:
             raise StorageError(
                 f"{self.describe(name)} came whole when a part was asked for. Serve the shards "
@@ -110,6 +113,8 @@ class UrlStore(Store):
             subject = f"{self.describe(name)} cannot be {done}"
             if kind == "missing":
                 raise FileNotFoundError(self.describe(name))
+            if kind == "short":
+                raise EOFError
             if kind == "refused":
                 raise StorageError(
                     f"{subject}: access was refused. Check that the credentials in "
@@ -130,6 +135,8 @@ class UrlStore(Store):
     def _connect(self) -> tuple[Any, str]:
         import fsspec
 
+        if EXTRAS.get(self._protocol) == "s3":
+            _quieten_s3_libraries()
         try:
             options = {**self._options, **_tuning(self._protocol, self._options)}
             filesystem, root = fsspec.url_to_fs(self.path, **options)
@@ -189,8 +196,15 @@ def _tuning(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return tuning
 
 
+def _quieten_s3_libraries() -> None:
+    """Their debug lines quote keys and tokens, so show those only if asked for by name."""
+    for logger in map(logging.getLogger, ("botocore", "aiobotocore", "s3fs")):
+        if logger.level == logging.NOTSET:
+            logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
+
+
 def _kind_of(error: Exception) -> str:
-    """A "missing" file, "refused" access, a "wrong" request, or a "passing" fault."""
+    """A "missing" or "short" file, "refused" access, a "wrong" request, or a "passing" fault."""
     if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         cause = error.__cause__  # Over HTTP, fsspec reports every failure as a missing file.
         if isinstance(cause, OSError) or getattr(cause, "status", 404) != 404:
@@ -200,6 +214,8 @@ def _kind_of(error: Exception) -> str:
     name = type(error).__name__
     if isinstance(error, FileNotFoundError) or status == 404:
         return "missing"
+    if status == 416 or "not satisfiable" in str(error).lower():
+        return "short"
     if isinstance(error, PermissionError) or status in (401, 403):
         return "refused"
     if "Credential" in name or "Authentication" in name or "Token" in name:

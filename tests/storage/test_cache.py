@@ -1,0 +1,268 @@
+"""The node cache, in front of a plain folder."""
+
+import errno
+import gc
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from shardloader.errors import FormatError, StorageError
+from shardloader.shards import cached
+from shardloader.storage.fetcher import traffic
+from shardloader.storage.pages import PAGE_BYTES
+from tests.builders import write_shards
+from tests.scenarios.running import linux_only, posix_only
+from tests.storage.reading import (
+    check,
+    flip_byte,
+    noise,
+    noise_shards,
+    open_reader,
+    shard_bytes,
+    without_page_checksums,
+)
+
+pytestmark = [posix_only, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
+FITS, TOO_SMALL = "3MB", "1MB"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return noise_shards(tmp_path / "shards")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def fetched_by(call, *arguments, **keywords):
+    before = traffic().nbytes
+    call(*arguments, **keywords)
+    return traffic().nbytes - before
+
+
+def cache_bytes(cache):
+    return sum(path.stat().st_size for path in cache.rglob("*"))
+
+
+def in_forks(count, work):
+    """The exit codes of `work(number)` in as many processes at once."""
+    forks = [
+        multiprocessing.get_context("fork").Process(target=work, args=(n,)) for n in range(count)
+    ]
+    for fork in forks:
+        fork.start()
+    for fork in forks:
+        fork.join()
+    return [fork.exitcode for fork in forks]
+
+
+def test_one_sample_fetches_a_few_pages_and_nothing_is_fetched_twice(folder, cache):
+    reader = open_reader(folder, cache=cache, cache_size=FITS)
+    first = fetched_by(check, reader, [12])
+    assert first <= 3 * PAGE_BYTES
+    assert first + fetched_by(check, reader) == shard_bytes(folder)
+    assert fetched_by(check, pickle.loads(pickle.dumps(reader))) == 0
+
+
+@pytest.mark.parametrize("codec", [None, "zstd"])
+def test_a_box_fetches_only_pages_near_it(tmp_path, cache, codec):
+    volume = np.random.default_rng(0).integers(0, 4000, (1, 160, 128, 128), np.int16)
+    folder = write_shards(tmp_path / "s", [{"image": volume}], codec=codec)
+    samples, box = (
+        open_reader(folder, cache=cache).select(np.array([0])),
+        np.s_[0:1, 70:90, 5:25, 9:29],
+    )
+    assert fetched_by(samples.read_box, "image", 0, box) < shard_bytes(folder) / 4
+    assert_array_equal(samples.read_box("image", 0, box), volume[box])
+
+
+def test_processes_that_read_at_once_fetch_each_byte_once_between_them(folder, cache, tmp_path):
+    reader = open_reader(folder, cache=cache)
+
+    def work(number):
+        order = np.random.default_rng(number).permutation(len(reader))
+        (tmp_path / f"{number}.count").write_text(str(fetched_by(check, reader, order)))
+
+    assert in_forks(3, work) == [0, 0, 0]
+    assert sum(int(path.read_text()) for path in tmp_path.glob("*.count")) == shard_bytes(folder)
+
+
+def test_readers_that_keep_evicting_each_others_pages_all_read_rightly(folder, cache):
+    reader = open_reader(folder, cache=cache, cache_size=TOO_SMALL)
+
+    def work(number):
+        orders = [np.random.default_rng([number, n]).permutation(len(reader)) for n in range(3)]
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(lambda order: check(reader, order), orders))
+
+    assert in_forks(2, work) == [0, 0]
+    assert 500_000 < cache_bytes(cache) <= 1_000_000
+
+
+def test_a_view_keeps_its_bytes_after_its_pages_have_left_the_cache(folder, cache):
+    reader = open_reader(folder, cache=cache, cache_size=TOO_SMALL)
+    view = reader.value("image", 0)
+    check(reader)
+    assert fetched_by(check, reader, [0]) > 0
+    assert_array_equal(view, noise(0))
+
+
+def test_the_part_of_a_dataset_that_fits_stays_while_the_rest_streams(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(cached, "SPOOL_BYTES", 400_000)
+    folder = noise_shards(tmp_path / "s", 48)
+    check(open_reader(folder, cache=cache, cache_size=FITS))
+    gc.collect()
+    again = fetched_by(check, open_reader(folder, cache=cache, cache_size=FITS), range(47, -1, -1))
+    assert 0.4 < again / shard_bytes(folder) < 0.7
+    assert cache_bytes(cache) <= 3_000_000
+
+
+@linux_only
+def test_only_a_dataset_that_nobody_has_open_is_evicted(folder, cache, tmp_path):
+    other = noise_shards(tmp_path / "other", seed=1)
+    first = open_reader(folder, cache=cache, cache_size=FITS)
+    check(first)
+    check(open_reader(other, cache=cache, cache_size=FITS), seed=1)
+    assert fetched_by(check, open_reader(folder, cache=cache, cache_size=FITS)) == 0
+    assert cache_bytes(cache) <= 3_000_000
+    del first
+    gc.collect()
+    check(open_reader(other, cache=cache, cache_size=FITS), seed=1)
+    assert fetched_by(check, open_reader(other, cache=cache, cache_size=FITS), seed=1) == 0
+    assert cache_bytes(cache) <= 3_000_000
+
+
+@linux_only
+def test_a_cache_that_is_full_of_open_datasets_says_so_and_still_reads(
+    folder, cache, tmp_path, caplog
+):
+    first = open_reader(folder, cache=cache, cache_size="2.6MB")
+    check(first)
+    check(
+        open_reader(noise_shards(tmp_path / "o", seed=1), cache=cache, cache_size="2.6MB"), seed=1
+    )
+    assert caplog.text.count("Raise cache_size") == 1
+
+
+@pytest.mark.parametrize("size", [FITS, TOO_SMALL])
+def test_a_kill_halfway_through_any_write_needs_no_clean_up(folder, cache, size):
+    def work(last_write):
+        real, writes = os.pwrite, iter(range(10_000))
+
+        def pwrite(descriptor, data, offset):
+            if next(writes) == last_write:
+                real(descriptor, data[: len(data) // 2], offset)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(descriptor, data, offset)
+
+        os.pwrite = pwrite
+        check(open_reader(folder, cache=cache / str(last_write), cache_size=size), [0, 1, 2, 9])
+
+    assert set(in_forks(6, work)) == {-signal.SIGKILL}
+    for last_write in range(6):
+        check(open_reader(folder, cache=cache / str(last_write), cache_size=size), range(10))
+
+
+@pytest.mark.parametrize("size", [FITS, TOO_SMALL])
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_a_harmed_cache_is_fetched_again(folder, cache, size, harm):
+    check(open_reader(folder, cache=cache, cache_size=size), range(4))
+    gc.collect()
+    for path in cache.glob("*/*-*"):
+        if harm == "flip":
+            for offset in range(50_000, path.stat().st_size, PAGE_BYTES):
+                flip_byte(path, offset)
+        else:
+            os.truncate(path, 1000) if harm == "cut" else path.unlink()
+    assert fetched_by(check, open_reader(folder, cache=cache, cache_size=size), range(4)) > 0
+
+
+@pytest.mark.parametrize("size", [FITS, TOO_SMALL])
+def test_a_purge_of_the_cache_does_not_disturb_a_running_job(folder, cache, size):
+    reader = open_reader(folder, cache=cache, cache_size=size)
+    check(reader, [0, 9])
+    shutil.rmtree(cache)
+    check(reader)
+
+
+@pytest.mark.parametrize("size", [FITS, TOO_SMALL])
+def test_a_full_disk_is_one_clear_error_and_spoils_nothing(folder, cache, size, monkeypatch):
+    reader, real = open_reader(folder, cache=cache, cache_size=size), os.pwrite
+
+    def pwrite(descriptor, data, offset):
+        if len(data) > 10_000:
+            real(descriptor, data[:10_000], offset)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(descriptor, data, offset)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", pwrite)
+        with pytest.raises(StorageError, match=r"disk of the cache .* is full.*Lower cache_size"):
+            check(reader)
+    check(reader)
+
+
+def test_the_cache_is_private(folder, cache, tmp_path):
+    check(open_reader(folder, cache=cache))
+    (own,) = cache.iterdir()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in own.iterdir()} == {0o600}
+    assert stat.S_IMODE(own.stat().st_mode) == 0o700
+    own.rename(tmp_path / "elsewhere")
+    own.symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(StorageError, match="cannot be a private cache"):
+        open_reader(folder, cache=cache)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("has_page_checksums", [False, True])
+def test_touched_shards_go_on_and_changed_ones_never_do(folder, cache, cached, has_page_checksums):
+    if not has_page_checksums:
+        without_page_checksums(folder)
+    reader = open_reader(folder, cache=cache if cached else None)
+    touched, copied, changed = sorted(folder.glob("*.arrow"))
+    shutil.copyfile(copied, folder / "copy")
+    (folder / "copy").replace(copied)
+    flip_byte(changed, 750_000)
+    for path in (touched, copied, changed):
+        os.utime(path, (1e9, 1e9))
+    check(reader, range(16))
+    with pytest.raises(FormatError, match=f"{changed.name} (was changed|is not the file)"):
+        check(reader, [23])
+
+
+@pytest.mark.parametrize("has_page_checksums", [False, True])
+def test_a_folder_converted_again_is_not_served_from_its_old_pages(
+    folder, cache, has_page_checksums
+):
+    for seed in (0, 1):
+        shutil.rmtree(folder)
+        noise_shards(folder, seed=seed)
+        if not has_page_checksums:
+            without_page_checksums(folder)
+        check(open_reader(folder, cache=cache), seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_size": "1GB"}, "there is no cache"),
+        ({"cache": "c", "cache_size": 200}, "at least 1.0 MB"),
+        ({"cache": "c", "cache_size": "lots"}, "not a positive size"),
+        ({"cache": "s3://bucket/cache"}, "local disk"),
+        ({"cache": True}, "Give a folder"),
+        ({"storage_options": {"anon": True}}, "is for a URL"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        open_reader("shards", **options)
