@@ -39,7 +39,7 @@ _READ_AT_ONCE_BYTES = 16 << 20  # Beyond this, the heap would not reuse the memo
 class Shards:
     """The stored samples under a source. A *row* is an index into them."""
 
-    paths: tuple[Path, ...]
+    paths: tuple[Path | str, ...]
     reader: FolderReader | MixedReader
     has_channel_axis: bool
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,11 +21,20 @@ from shardloader.loading.order.schedule import (
     StreamSchedule,
 )
 from shardloader.loading.order.weights import Weights
+from shardloader.shards.manifest import MANIFEST_NAME
 
 
 def open_source(source: Any, dataset_options: Mapping[str, Any]) -> Any:
     if isinstance(source, str | os.PathLike):
         return ShardDataset(source, **dataset_options)
+    if isinstance(source, list | tuple) and source and _is_shard_folder(source[0]):
+        advice = "To read the folders, give ShardLoader ShardDataset([first, second], ...)."
+        if dataset_options:
+            raise TypeError(f"The source is a list, which takes no {[*dataset_options]}. {advice}")
+        warnings.warn(
+            f"The source is a list of shard folders, so batches will hold their names. {advice}",
+            stacklevel=3,
+        )
     if dataset_options:
         raise TypeError(
             f"ShardLoader got the unexpected keywords {list(dataset_options)}. ShardDataset's "
@@ -36,6 +46,13 @@ def open_source(source: Any, dataset_options: Mapping[str, Any]) -> Any:
             "__len__ and __getitem__, or an IterableDataset."
         )
     return source
+
+
+def _is_shard_folder(item: Any) -> bool:
+    name = os.fsdecode(item) if isinstance(item, str | os.PathLike) else None
+    if not name:
+        return False
+    return name.rstrip("/").endswith(".shards") or os.path.isfile(os.path.join(name, MANIFEST_NAME))
 
 
 def require_count(name: str, value: Any, least: int) -> None:
