@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardloader.errors import FormatError
+from shardloader.errors import DamagedSample, FormatError
 from shardloader.shards.containers import container_module
 from shardloader.shards.files import file_checksums
 from shardloader.shards.manifest import Manifest, Shard
@@ -20,10 +20,12 @@ def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
     reader = ShardReader(folder, manifest, [shard])
     found, page_checksums = file_checksums(path)
     if found != shard.checksum:
-        raise FormatError(
-            f"{path} has the checksum {found}; the manifest says {shard.checksum}. "
-            "Copy or convert it again."
-        )
+        mismatch = f"{path} has the checksum {found}; the manifest says {shard.checksum}."
+        try:
+            _read_samples(reader)
+        except DamagedSample as error:  # Compressed samples have checksums of their own.
+            raise FormatError(f"{mismatch} {error}") from None
+        raise FormatError(f"{mismatch} Copy or convert it again.")
     if shard.page_checksums not in (None, page_checksums):
         raise FormatError(
             f"{path} is intact, but its pages do not have the manifest's checksums. "
@@ -38,6 +40,10 @@ def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
             f"{path} is intact, but its columns are not where the manifest says. "
             "Copy the manifest again."
         )
+    _read_samples(reader)
+
+
+def _read_samples(reader: ShardReader) -> None:
     for first in range(0, len(reader), _SAMPLES_AT_ONCE):
         selection = reader.select(np.arange(first, min(first + _SAMPLES_AT_ONCE, len(reader))))
         for name, field in reader.fields.items():
