@@ -9,7 +9,8 @@ demo: $(READY)
 	rm -rf $(DEMO)
 	$(BIN)/python examples/make_demo_data.py $(DEMO)/mri
 	$(BIN)/convert-dataset $(DEMO)/mri --to arrow -o $(DEMO)/mri.shards
-	$(BIN)/python examples/train_classifier.py $(DEMO)/mri.shards
+	$(BIN)/python examples/train_classifier.py $(DEMO)/mri.shards --augment
+	$(BIN)/shardloader inspect $(DEMO)/mri.shards --preview $(DEMO)/augmented.png --augment nnunet
 	$(BIN)/shardloader bench $(DEMO)/mri.shards --seconds 1
 
 test: $(READY)

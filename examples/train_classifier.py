@@ -11,7 +11,7 @@ import torch
 from launch import RANK, joined, parallel
 from torch import nn
 
-from shardloader import ShardLoader
+from shardloader import Augment, ShardLoader
 
 
 def main(args, device):
@@ -22,6 +22,7 @@ def main(args, device):
         shuffle=True,
         split=args.split,
         device=device,
+        augment=Augment(rotate=15, scale=0.1, flip=(0,), noise=20) if args.augment else None,
         dtype={"image": torch.float32},
     )
     model = nn.Sequential(
@@ -61,6 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--split")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--augment", action="store_true", help="turn, zoom, mirror and add noise")
     args = parser.parse_args()
     with joined() as device:
         main(args, device)

@@ -2,7 +2,8 @@
 
 convert-dataset Task04_Hippocampus --to arrow -o task.shards --normalize zscore \\
     --split train=0.8,val=0.2
-python examples/train_unet.py task.shards predictions      # or: torchrun --nproc-per-node 2 ...
+python examples/train_unet.py task.shards predictions --augment
+torchrun --nproc-per-node 2 examples/train_unet.py task.shards predictions --augment
 """
 
 import argparse
@@ -16,7 +17,15 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset
 
-from shardloader import GridPatches, RandomPatches, ShardDataset, ShardLoader, Stitcher, save_nifti
+from shardloader import (
+    Augment,
+    GridPatches,
+    RandomPatches,
+    ShardDataset,
+    ShardLoader,
+    Stitcher,
+    save_nifti,
+)
 
 
 def block(inputs, outputs, stride=1):
@@ -55,18 +64,11 @@ def dice(scores, mask):
     return ((2 * (scores * truth).sum(axes) + 1e-5) / ((scores + truth).sum(axes) + 1e-5))[1:]
 
 
-def jitter(patch):
-    patch["image"] = patch["image"] * (0.9 + 0.2 * torch.rand(())) + 0.1 * torch.randn(())
-    return patch
-
-
-def train(model, volumes, args, device):
-    patches = RandomPatches(volumes, args.size, per_volume=8, foreground=0.33, transform=jitter)
-    loader = ShardLoader(patches, 2, shuffle=True, seed=0, device=device)
+def train(model, loader, epochs):
     network = parallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, args.epochs * len(loader))
-    for epoch in range(args.epochs):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, epochs * len(loader))
+    for epoch in range(epochs):
         for batch in loader:
             logits, mask = network(batch["image"]), batch["mask"]
             loss = functional.cross_entropy(logits, mask[:, 0].long())
@@ -99,7 +101,9 @@ def main(args, device):
     torch.manual_seed(0)
     training, held_out = (ShardDataset(args.shards, split=split) for split in ("train", "val"))
     model = UNet(len(training[0]["image"]), args.classes).to(device)
-    train(model, training, args, device)
+    augment = Augment.nnunet() if args.augment else None
+    patches = RandomPatches(training, args.size, per_volume=8, foreground=0.33, augment=augment)
+    train(model, ShardLoader(patches, 2, shuffle=True, seed=0, device=device), args.epochs)
     scores = validate(model.eval(), held_out, args, device)
     total = sum((score.mean() for score in scores), torch.zeros(())).to(device)
     if WORLD_SIZE > 1:
@@ -115,6 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("--classes", type=int, default=3, help="including the background")
     parser.add_argument("--size", type=int, default=32, help="of a patch")
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--augment", action="store_true", help="as nnU-Net does by default")
     args = parser.parse_args()
     with joined() as device:
         main(args, device)

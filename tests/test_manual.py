@@ -18,7 +18,9 @@ from tests.builders import Numbered
 from tests.scenarios.running import ROOT, linux_only
 
 PAGES = [
+    "how-to/augment",
     "how-to/from-dataloader",
+    "reference/augmentation",
     "reference/devices",
     "reference/distributed",
     "reference/format",

@@ -1,7 +1,7 @@
-"""Blend the predictions for GridPatches back into whole volumes."""
+"""Blend the predictions for GridPatches or Slices back into whole volumes."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
@@ -11,6 +11,8 @@ import torch
 
 from shardloader.datasets.patch_sources import GridPatchSource
 from shardloader.datasets.patches import GridPatches
+from shardloader.datasets.slices import Slices, SliceSource
+from shardloader.sampling.boxes import Grid
 
 _SIGMA = 1 / 8  # Of the patch size, as in nnU-Net.
 
@@ -26,28 +28,37 @@ class Stitcher:
     """Holds only the volumes in progress, on the predictions' device.
 
     Args:
-        patches: The dataset whose patches are being predicted. Its samples need a `key`.
-        weights: "gaussian" trusts a patch's centre most; "uniform" averages plainly.
+        patches: The GridPatches or Slices that are being predicted. Their samples need a `key`.
+        weights: "gaussian" trusts a patch's centre most; "uniform" averages plainly. Slices do
+            not overlap, so it makes no difference to them.
     """
 
     def __init__(
-        self, patches: GridPatches, weights: Literal["gaussian", "uniform"] = "gaussian"
+        self, patches: GridPatches | Slices, weights: Literal["gaussian", "uniform"] = "gaussian"
     ) -> None:
-        if not isinstance(patches, GridPatches):
+        if not isinstance(patches, GridPatches | Slices):
             raise TypeError(
-                f"patches is a {type(patches).__name__}. Give GridPatches; for some of the "
-                "volumes, make them from a Subset."
+                f"patches is a {type(patches).__name__}. Give GridPatches or Slices; for some of "
+                "the volumes, make them from a Subset."
             )
         if weights not in ("gaussian", "uniform"):
             raise ValueError(f"weights is {weights!r}. Give 'gaussian' or 'uniform'.")
         source = patches.snapshot()
-        assert isinstance(source, GridPatchSource)
+        assert isinstance(source, GridPatchSource | SliceSource)
+        if source.is_augmented:
+            raise ValueError("Augmented slices do not line up. Leave augment= out to stitch them.")
         keys = source.shards.keys(source.volumes.rows(np.arange(len(source.volumes))))
         if keys is None or len(set(keys)) != len(keys):
             raise ValueError("Stitching needs a unique string field 'key' in every volume.")
-        plans = zip(source.extents.tolist(), source.counts.tolist(), strict=True)
-        self._plans = dict(zip(keys, plans, strict=True))
-        self._size, self._grid = source.size, source.grid
+        self._extents: dict[str, list[int]] = dict(zip(keys, source.extents.tolist(), strict=True))
+        self._slice_axis: int | None = None
+        if isinstance(source, SliceSource):  # A slice is a patch that is one voxel thick.
+            size = source.extents.max(axis=0, initial=1).tolist()
+            size[source.axis] = 1
+            self._size, self._grid = tuple(size), Grid(size, [0] * 3)
+            self._slice_axis, weights = source.axis, "uniform"
+        else:
+            self._size, self._grid = source.size, source.grid
         self._window = _gaussian(self._size) if weights == "gaussian" else torch.ones(self._size)
         self._volumes: dict[str, _Volume] = {}
         self._warned = False
@@ -60,14 +71,24 @@ class Stitcher:
     def add(
         self, batch: Mapping[str, Any], predictions: torch.Tensor
     ) -> list[tuple[str, torch.Tensor]]:
-        """Add (N, C, *size) predictions. Returns each finished volume's key and (C, *extent)."""
-        if "key" not in batch or "origin" not in batch:
-            raise ValueError("The batch needs 'key' and 'origin'. Keep 'key' among the fields.")
+        """Add the predictions for a batch.
+
+        Args:
+            batch: As the loader gave it.
+            predictions: Floating-point scores of the shape (N, C, *size).
+
+        Returns:
+            For each volume that this completes, its key and its scores as float32 (C, *extent).
+        """
+        place = "origin" if self._slice_axis is None else "slice"
+        if "key" not in batch or place not in batch:
+            raise ValueError(f"The batch needs 'key' and {place!r}. Keep 'key' among the fields.")
         keys, shape = batch["key"], tuple(predictions.shape)
-        if (shape[0], *shape[2:]) != (len(keys), *self._size):
+        size = self._size_in_batch(keys)
+        if (shape[0], *shape[2:]) != (len(keys), *size):
             raise ValueError(
-                f"The predictions have the shape {shape}, but {len(keys)} patches of size "
-                f"{self._size} need (N, C, *size). Add a channel axis, or pad the output."
+                f"The predictions have the shape {shape}, but {len(keys)} samples of size {size} "
+                "need (N, C, *size). Add a channel axis, or crop or pad the output."
             )
         if not predictions.is_floating_point():
             raise TypeError(
@@ -76,7 +97,11 @@ class Stitcher:
             )
         self._window = self._window.to(predictions.device)
         finished = []
-        patches = zip(keys, batch["origin"].tolist(), predictions.detach().float(), strict=True)
+        origins = batch[place].tolist()
+        if (axis := self._slice_axis) is not None:
+            origins = [[number * (a == axis) for a in range(3)] for number in origins]
+            predictions = predictions.unsqueeze(2 + axis)
+        patches = zip(keys, origins, predictions.detach().float(), strict=True)
         for key, origin, prediction in patches:
             volume = self._volumes.get(key) or self._begin(key, prediction)
             if tuple(origin) not in volume.missing:
@@ -89,9 +114,20 @@ class Stitcher:
                 finished.append((key, self._volumes.pop(key).total.div_(volume.weight)))
         return finished
 
+    def _extent(self, key: str) -> list[int]:
+        if key not in self._extents:
+            raise KeyError(f"The dataset given to this Stitcher has no volume {key!r}.")
+        return self._extents[key]
+
+    def _size_in_batch(self, keys: Sequence[str]) -> tuple[int, ...]:
+        """Patches have one size, but slices are padded to the largest in their batch."""
+        if self._slice_axis is None:
+            return self._size
+        largest = np.max([self._extent(key) for key in keys], axis=0)
+        return tuple(np.delete(largest, self._slice_axis).tolist())
+
     def _begin(self, key: str, prediction: torch.Tensor) -> _Volume:
-        if key not in self._plans:
-            raise KeyError(f"The GridPatches given to this Stitcher have no volume {key!r}.")
+        extent = self._extent(key)
         if self._volumes and not self._warned:
             self._warned = True
             warnings.warn(
@@ -101,7 +137,7 @@ class Stitcher:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        extent, count = self._plans[key]
+        count = self._grid.counts(np.array(extent)).prod()
         self._volumes[key] = _Volume(
             prediction.new_zeros((len(prediction), *extent)),
             prediction.new_zeros(extent),
@@ -113,8 +149,9 @@ class Stitcher:
         volume.missing.remove(origin)
         box = tuple(slice(at, at + width) for at, width in zip(origin, self._size, strict=True))
         unpadded = tuple(slice(0, width) for width in volume.weight[box].shape)
-        volume.weight[box] += self._window[unpadded]
-        volume.total[(slice(None), *box)] += (prediction * self._window)[(slice(None), *unpadded)]
+        window = self._window[unpadded]
+        volume.weight[box] += window
+        volume.total[(slice(None), *box)] += prediction[(slice(None), *unpadded)] * window
 
 
 def _gaussian(size: tuple[int, ...]) -> torch.Tensor:

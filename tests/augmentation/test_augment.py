@@ -1,0 +1,198 @@
+"""Augment's keywords, its draws, and the forms of batch that it takes."""
+
+import copy
+import logging
+import os
+import pickle
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from shardloader import Augment
+from shardloader.augmentation import compiling, kernels, reading, uncompiled
+from shardloader.augmentation.draws import draw_adjustments, draw_movement, steps_taken
+from tests.augmentation.scans import read, scan, stacked
+from tests.builders import assert_same
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "advice"),
+    [
+        ({"rotation": 15}, TypeError, "Did you mean rotate"),
+        ({"scale": (1.2, 0.8)}, ValueError, r"Give scale=\(0.8, 1.2\)"),
+        ({"scale": 1.2}, ValueError, r"stands for \(-0.2, 2.2\).*scale=\(0.9, 1.1\)"),
+        ({"noise": -1}, ValueError, r"noise=\(0, 0.05\)"),
+        ({"noise": float("nan")}, ValueError, "noise is nan"),
+        ({"blur": (1, 2, 3)}, ValueError, r"\(low, high\)"),
+        ({"elastic": True}, TypeError, r"elastic=\(0, 5\)"),
+        ({"gamma": "0.3"}, TypeError, r"gamma=\(0.7, 1.5\)"),
+        ({"low_resolution": (0.5, 2)}, ValueError, "0.01 to 1"),
+        ({"rotate": (-15, 15)}, ValueError, "rotate=15 turns by -15 to 15"),
+        ({"flip": (3,)}, ValueError, "from 0 to 2"),
+        ({"flip": 0.5}, TypeError, r"flip=\(0,\)"),
+        ({"resized_crop": 0}, ValueError, "resized_crop=224"),
+        ({"rotate": 5, "p": 50}, ValueError, "from 0 to 1"),
+        ({"rotate": 5, "p": {"rotate": 1.5}}, ValueError, r"p\['rotate'\] is 1.5"),
+        ({"rotate": 5, "p": {"rotat": 1}}, ValueError, "Did you mean rotate"),
+        ({"rotate": 5, "p_channel": {"rotate": 1}}, ValueError, "no such intensity step"),
+    ],
+    ids=str,
+)
+def test_a_wrong_keyword_is_refused_with_what_to_type(keywords, error, advice):
+    with pytest.raises(error, match=advice):
+        Augment(**keywords)
+
+
+def test_one_number_stands_for_a_range():
+    short = Augment(scale=0.25, noise=0.05, low_resolution=0.5, flip=0, blur=np.float32(1))
+    ranges = {"scale": [0.75, 1.25], "noise": (0, 0.05), "low_resolution": (0.5, 1), "blur": (0, 1)}
+    assert short == Augment(**ranges, flip=(0,)) != Augment(**ranges)
+
+
+def test_an_augment_is_an_immutable_value():
+    chances = {"rotate": 0.5}
+    augment = Augment.nnunet(p=chances, resized_crop=(4, 5), flip=(1,), noise=None)
+    chances["rotate"] = 0
+    assert augment.steps.get("rotate").chance == 0.5 and augment.steps.get("blur").chance == 0.2
+    for one in (augment, Augment()):
+        twins = [pickle.loads(pickle.dumps(one)), copy.deepcopy(one), eval(repr(one))]
+        assert {one, *twins} == {one}
+    with pytest.raises(AttributeError):
+        augment.rotate = 5
+
+
+def test_nnunet_has_nnunets_chances_and_ranges():
+    steps, draws = Augment.nnunet().steps, range(3000)
+    taken = Counter(name for draw in draws for name in steps_taken(steps, draw))
+    chances = {"rotate": 0.2, "scale": 0.2, "flip": 1, "noise": 0.1, "blur": 0.2, "gamma": 0.3}
+    chances |= {"brightness": 0.15, "contrast": 0.15, "low_resolution": 0.25, "inverted_gamma": 0.1}
+    assert {name: count / 3000 for name, count in taken.items()} == pytest.approx(chances, abs=0.02)
+
+    always = Augment.nnunet(p=1).steps
+    moves = [draw_movement(always, draw, (8, 8, 8)) for draw in range(500)]
+    channels = [
+        one for draw in range(500) for one in draw_adjustments(always, draw, "x", 2, 3, False)
+    ]
+    drawn = {name: [one[name] for one in channels if name in one] for name in chances}
+    for values, low, median, high in [
+        (np.degrees([one.angles for one in moves]), -30, 0, 30),
+        ([1 / one.zoom for one in moves], 0.7, 1.05, 1.4),
+        ([one.deviation for one in drawn["noise"]], 0, 0.05, 0.1),
+        *((drawn[name], 0.5, 0.75, 1) for name in ("blur", "low_resolution")),
+        *((drawn[name], 0.75, 1, 1.25) for name in ("brightness", "contrast")),
+        *((drawn[name], 0.7, 1, 1.5) for name in ("gamma", "inverted_gamma")),
+    ]:
+        assert low <= np.min(values) and np.max(values) <= high
+        found = np.percentile(values, [0, 50, 100])
+        assert found == pytest.approx([low, median, high], abs=0.08 * (high - low))
+    shares = [len(drawn[name]) / len(channels) for name in ("blur", "low_resolution")]
+    assert [*shares, *np.mean([one.flips for one in moves], 0)] == pytest.approx(
+        [0.5] * 5, abs=0.06
+    )
+
+
+def test_a_draw_gives_the_same_values_in_every_release():
+    """A saved state resumes with the samples that it would have had, so these must never change."""
+    result = read(Augment.nnunet(elastic=2, bias_field=0.3, noise=5, p=1), scan(), 2**64 - 1)
+    assert result["image"][:, 7, 6, 5] == pytest.approx([71.94, 40.23], abs=0.01)
+
+
+def test_one_steps_values_do_not_depend_on_the_other_steps():
+    alone, among_others = Augment(rotate=30, p=0.2).steps, Augment.nnunet(elastic=3).steps
+    for draw in range(20):
+        moves = [draw_movement(steps, draw, (8, 8, 8)) for steps in (alone, among_others)]
+        assert moves[0].angles == moves[1].angles
+
+
+def test_crops_have_torchvisions_areas_and_ratios():
+    steps = Augment(resized_crop=8).steps
+    crops = [draw_movement(steps, draw, (400, 400)).crop for draw in range(400)]
+    (tops, bottoms), (lefts, rights) = np.array(
+        [[(s.start, s.stop) for s in c] for c in crops]
+    ).transpose(1, 2, 0)
+    areas, ratios = (
+        (bottoms - tops) * (rights - lefts) / 400**2,
+        (rights - lefts) / (bottoms - tops),
+    )
+    assert min(*tops, *lefts) == 0 and max(*bottoms, *rights) == 400
+    assert 0.079 < areas.min() < 0.1 and areas.max() > 0.9
+    assert 0.74 < ratios.min() < 0.77 and 1.3 < ratios.max() < 1.35
+    assert draw_movement(steps, 0, (3, 400)).crop == (slice(0, 3), slice(198, 202))
+
+
+def test_a_call_follows_torchs_generator_and_leaves_its_batch_alone():
+    augment, batch = Augment(rotate=20, noise=3), stacked([scan()] * 2)
+    batch |= {"key": ["a", "b"], "label": torch.tensor([0, 1])}
+    before, results = copy.deepcopy(batch), []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        results.append(augment(batch))
+    assert_same(batch, before)
+    assert_same(results[0], results[1])
+    assert not torch.equal(results[0]["mask"], results[2]["mask"])
+    assert not torch.equal(*results[0]["mask"])
+    assert results[0]["key"] == ["a", "b"] and results[0]["label"] is batch["label"]
+
+
+def test_tuples_tensors_and_masks_without_channels_are_batches_too():
+    augment, batch = Augment(rotate=20, gamma=0.3), stacked([scan()] * 2)
+
+    def seeded(batch):
+        torch.manual_seed(0)
+        return augment(batch, pad={"image": -1})
+
+    expected = seeded(batch)
+    assert_same(seeded(tuple(batch.values())), tuple(expected.values()))
+    assert_same(seeded({**batch, "mask": batch["mask"][:, 0]})["mask"], expected["mask"][:, 0])
+    assert_same(seeded(batch["image"]), seeded({"image": batch["image"]})["image"])
+
+
+@pytest.mark.parametrize(
+    ("augment", "batch", "advice"),
+    [
+        (Augment(flip=0), {"key": "a", "image": torch.ones(1, 4, 4, 4)}, "one sample.*augment="),
+        (Augment(flip=0), torch.ones(2, 5), r"\(N, C, H, W\)"),
+        (Augment(flip=2), torch.ones(2, 1, 4, 4), "2 spatial axes. Give flip="),
+        (Augment(noise=1), torch.ones(2, 1, 4, 4, dtype=torch.complex64), "complex"),
+    ],
+)
+def test_a_batch_that_does_not_suit_is_refused(augment, batch, advice):
+    with pytest.raises(ValueError, match=advice):
+        augment(batch)
+
+
+def test_without_numba_one_line_says_what_is_lost(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    with caplog.at_level(logging.WARNING, "shardloader"):
+        assert reading.back_end.__wrapped__() is uncompiled
+    (record,) = caplog.records
+    assert "slower" in record.message and '".[augment]"' in record.message
+
+
+@pytest.fixture
+def compile_anew(tmp_path, monkeypatch):
+    """As a new process would, with a temporary folder of its own."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return lambda: compiling.compiled.__wrapped__(kernels.moments, "float32[1]")
+
+
+def test_a_kernel_is_compiled_once_and_again_only_if_its_cache_is_damaged(
+    compile_anew, tmp_path, caplog
+):
+    assert not compile_anew().stats.cache_hits
+    assert compile_anew().stats.cache_hits
+    (saved,) = tmp_path.rglob("*.nbc")
+    saved.write_bytes(b"torn")
+    assert compile_anew()(np.float32([1, 3])) == (2, 1)
+    assert "cannot be cached" in caplog.text
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="Windows has no shared temporary folder")
+def test_code_is_never_loaded_from_a_folder_that_others_can_write(compile_anew, tmp_path, caplog):
+    (folder := tmp_path / f"shardloader-kernels-{os.getuid()}").mkdir()
+    folder.chmod(0o777)
+    assert compile_anew()(np.float32([1, 3])) == (2, 1)
+    assert not list(folder.iterdir()) and "open to other users" in caplog.text
