@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardloader.datasets.patches import GridPatches, RandomPatches
     from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.datasets.slices import Slices
+    from shardloader.frameworks import for_accelerate
     from shardloader.inference.nifti import save_nifti
     from shardloader.inference.stitcher import Stitcher
     from shardloader.loading.loader import ShardLoader
@@ -29,6 +30,7 @@ __all__ = [
     "Stitcher",
     "WorkerError",
     "convert",
+    "for_accelerate",
     "save_nifti",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "Augment": "augmentation.augment",
     "Slices": "datasets.slices",
     "convert": "conversion",
+    "for_accelerate": "frameworks",
     "save_nifti": "inference.nifti",
     "Stitcher": "inference.stitcher",
     "ShardDataset": "datasets.shard_dataset",

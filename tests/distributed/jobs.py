@@ -64,36 +64,9 @@ def epoch_with_checkpoints(source, out):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def with_accelerate(source, out):
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
-    loader = open_loader(source, 4, shuffle=True, device=accelerator.device)
-    _, prepared = accelerator.prepare(torch.nn.Linear(1, 1), loader)
-    assert prepared is loader
-    accelerator.register_for_checkpointing(loader)
-    batches = iter(loader)
-    seen = checked_labels([next(batches), next(batches)])
-    accelerator.save_state(out / "state")
-    accelerator.wait_for_everyone()
-    next(batches)
-    accelerator.load_state(out / "state")
-    (out / f"{dist.get_rank()}.json").write_text(json.dumps(seen + checked_labels(loader)))
-
-
-def with_lightning(source, out):
-    from tests.distributed.test_lightning import Recorder, trainer
-
-    model = Recorder()
-    loaders = open_loader(source, 4, shuffle=True), open_loader(source, 4)
-    trainer(out, max_epochs=2, devices=2, strategy="ddp").fit(model, *loaders)
-    (out / f"{dist.get_rank()}.json").write_text(json.dumps([model.trained, model.validated]))
-
-
 if __name__ == "__main__":
     job, source, out = sys.argv[1:]
-    if not job.startswith("with_"):
-        dist.init_process_group("gloo")
+    dist.init_process_group("gloo")
     globals()[job](source, Path(out))
     dist.barrier()
     dist.destroy_process_group()

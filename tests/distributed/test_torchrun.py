@@ -40,19 +40,6 @@ def test_a_killed_job_resumes_on_three_ranks_with_every_sample_once(source, tmp_
     assert sorted(seen()) == [*range(40)]
 
 
-def test_accelerate_leaves_the_loader_alone_and_restores_it(shards, tmp_path):
-    first, second = run("with_accelerate", shards, tmp_path)
-    assert sorted(first + second) == [*range(40)]
-
-
-def test_lightning_ddp_does_not_shard_twice(shards, tmp_path):
-    (trained_0, validated_0), (trained_1, validated_1) = run("with_lightning", shards, tmp_path)
-    for epoch in "01":
-        assert sorted(trained_0[epoch] + trained_1[epoch]) == [*range(40)]
-    assert trained_0["0"] != trained_0["1"]
-    assert sorted(validated_0 + validated_1) == sorted([*range(40)] * 2)
-
-
 def test_bench_reports_each_rank_and_the_node(shards):
     options = ["--json", "--seconds", "0.1", "--workers", "1", "--device", "cpu"]
     report = json.loads(torchrun("-m", "shardloader.cli.main", "bench", shards, *options))

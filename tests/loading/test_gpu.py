@@ -1,14 +1,22 @@
-"""On a real accelerator: pytest -m gpu."""
+"""On a real accelerator: pytest -m gpu, which fails if there is none."""
 
 import pytest
 import torch
 
 from shardloader import ShardLoader
+from shardloader.bench.selftest import Selftest
 from shardloader.loading.device import backend as devices
 from tests.builders import checked_labels, numbered_shards
 
 DEVICE = devices.pinning_device()
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE is None, reason="no accelerator")]
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _needs_a_device(request):
+    if DEVICE is None:
+        asked_for = request.config.getoption("markexpr") == "gpu"
+        (pytest.fail if asked_for else pytest.skip)(f"torch {torch.__version__} finds no device")
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +33,16 @@ def keep_busy():
 
 @pytest.mark.parametrize("workers", [0, 4])
 @pytest.mark.parametrize("staged", [False, True])
-def test_batches_are_right_when_the_device_lags(large, monkeypatch, workers, staged):
+def test_batches_are_right_when_the_copies_lag(large, monkeypatch, workers, staged):
     if staged:
         monkeypatch.setattr(devices.Backend, "can_register", False)
     loader = ShardLoader(large, 4, True, num_workers=workers, device=DEVICE)
     errors = torch.zeros((), device=DEVICE)
-    for _ in range(3):
-        for batch in loader:
-            keep_busy()
-            errors += (batch["image"] != batch["label"][:, None]).sum()
+    with devices.delayed_copies(keep_busy):
+        for _ in range(3):
+            for batch in loader:
+                for key, image in zip(batch["key"], batch["image"], strict=True):
+                    errors += (image != int(key.removeprefix("case"))).sum()
     assert errors.item() == 0
     assert DEVICE.type != "cuda" or loader.stats().pinned != staged
 
@@ -70,3 +79,8 @@ def test_loaders_can_come_and_go(shards):
         with ShardLoader(shards, 4, num_workers=1, device=DEVICE) as loader:
             batch = next(iter(loader))
         assert checked_labels([batch]) == [0, 1, 2, 3]
+
+
+def test_the_selftest_passes():
+    with Selftest(DEVICE) as test:
+        assert [check for check in test.checks() if check.fault] == []

@@ -1,7 +1,7 @@
 """Everything above the vendor layer, against a device whose copies read their source late."""
 
 import threading
-from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 
@@ -11,69 +11,8 @@ import torch
 
 from shardloader import ShardLoader
 from shardloader.loading.device import backend as devices
-from shardloader.ring.arena import Arena
 from tests.builders import Numbered, checked_labels, write_shards
-
-
-class LateBackend:
-    """A copy happens only when somebody waits for a fence behind it, as late as a device may."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, can_register=True):
-        self.can_register = can_register
-        self.queue, self.started, self.lock = deque(), 0, threading.Lock()
-        self.registered, self.log, self.sources = [], [], []
-
-    def select(self):
-        pass
-
-    def register(self, memory):
-        self.log.append("register")
-        self.registered += [memory] * self.can_register
-        return None if self.can_register else "this test says so"
-
-    def unregister(self, memory):
-        self.log.append(f"unregister with {len(self.queue)} copies pending")
-
-    def pinned_bytes(self, nbytes):
-        self.log.append("staging buffer")
-        return torch.empty(nbytes, dtype=torch.uint8)
-
-    def copy(self, tensor):
-        # Like a DMA engine, it knows an address and holds no reference to the lease.
-        source = tensor
-        for memory in self.registered_under(tensor):
-            start = tensor.data_ptr() - memory.ctypes.data
-            raw = torch.from_numpy(memory[start : start + tensor.nbytes])
-            source = raw.view(tensor.dtype).view(tensor.shape)
-        target = torch.full_like(tensor, 111)
-        with self.lock:
-            self.queue.append((source, target))
-            self.started += 1
-        self.sources.append((tensor.dtype, self.is_registered(tensor), threading.current_thread()))
-        return target
-
-    def is_registered(self, tensor):
-        return bool(self.registered_under(tensor))
-
-    def registered_under(self, tensor):
-        return [part for part in self.registered if np.shares_memory(part, np.asarray(tensor))]
-
-    def fence(self):
-        upto = self.started
-        return SimpleNamespace(
-            query=lambda: self.started - len(self.queue) >= upto, synchronize=lambda: self.run(upto)
-        )
-
-    def hand_over(self, fence, copies):
-        self.last_handed_over = fence  # The device waits here; the host does not.
-
-    def run(self, upto):
-        with self.lock:
-            while self.started - len(self.queue) < upto:
-                source, target = self.queue.popleft()
-                target.copy_(source)
+from tests.loading.simulated import LateBackend
 
 
 @pytest.fixture
@@ -199,6 +138,7 @@ def test_casts_follow_the_transfer_and_precede_device_transform(tmp_path, monkey
     backend = LateBackend()
     backend.device = torch.device("meta")
     monkeypatch.setattr(devices, "require_device", torch.device)
+    monkeypatch.setattr(devices, "seeded", lambda *_: nullcontext())
     monkeypatch.setattr(devices, "open_backend", lambda device: backend)
     samples = [{"image": np.ones(4, "u1"), "mask": np.ones(n, "u1")} for n in (1, 2)]
     loader = ShardLoader(
@@ -236,22 +176,3 @@ def test_pin_memory_alone_delivers_copies_made_off_the_training_thread(source, m
 def test_cpu_and_pinning_without_an_accelerator_are_harmless(shards):
     loader = ShardLoader(shards, 4, pin_memory=True, device="cpu", device_transform=lambda b: [b])
     assert checked_labels(batch for (batch,) in loader) == [*range(40)]
-
-
-@pytest.mark.parametrize("kind", ["cuda", "npu"])
-@pytest.mark.parametrize("code", [0, 2])
-def test_the_vendor_call_gets_whole_pages_and_its_code_is_checked(monkeypatch, kind, code):
-    calls = []
-    runtime = SimpleNamespace(**{f"{kind}HostRegister": lambda *call: calls.append(call) or code})
-    backend = devices.Backend.__new__(devices.Backend)
-    backend.device = SimpleNamespace(type=kind)
-    backend._module = SimpleNamespace(**{f"{kind}rt": lambda: runtime})
-    monkeypatch.setattr(backend, "select", lambda: None)
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
-    arena = Arena(limit=None)
-    arena.fit(1000)
-    refusal = backend.register(arena.slots[1].memory)
-    assert refusal == ("registration failed with code 2" if code else None)
-    ((address, nbytes, flags),) = calls
-    assert (address % 4096, nbytes % 4096, flags) == (0, 0, {"cuda": 1, "npu": 0x10000000}[kind])
-    arena.close()

@@ -11,6 +11,7 @@ from shardloader import __version__
 from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
 from shardloader.cli.report import report
+from shardloader.cli.selftest import selftest
 
 _SHARDS = click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
 
@@ -96,6 +97,7 @@ def verify(shards: Path) -> None:
 
 main.add_command(bench)
 main.add_command(report)
+main.add_command(selftest)
 
 if __name__ == "__main__":
     main()

@@ -24,6 +24,12 @@ from shardloader.loading.order.weights import Weights
 from shardloader.shards.manifest import MANIFEST_NAME
 
 
+def as_given(constructor_locals: Mapping[str, Any]) -> dict[str, Any]:
+    """ShardLoader's arguments, without those that were used up in making its dataset and seed."""
+    used_up = ("self", "__class__", "source", "dataset", "dataset_options", "generator", "seed")
+    return {name: value for name, value in constructor_locals.items() if name not in used_up}
+
+
 def open_source(source: Any, dataset_options: Mapping[str, Any]) -> Any:
     if isinstance(source, str | os.PathLike):
         return ShardDataset(source, **dataset_options)

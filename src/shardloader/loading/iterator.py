@@ -49,6 +49,11 @@ class BatchIterator(Iterator[Any]):
     def __next__(self) -> Any:
         return self._guard.run(self._next, time.perf_counter())
 
+    @property
+    def ended(self) -> bool:
+        """Whether the last batch has been taken. Of an IterableDataset, that is known too late."""
+        return not self._more_to_come
+
     def __del__(self) -> None:
         self._guard.run_if_idle(self._abandon)
 

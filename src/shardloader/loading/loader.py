@@ -18,7 +18,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from shardloader import torch_private
 from shardloader.datasets.source import Source
 from shardloader.datasets.view import snapshot
-from shardloader.loading import arguments
+from shardloader.loading import arguments, trainers
 from shardloader.loading.batch.choose import Batching
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.device import backend as devices
@@ -119,6 +119,7 @@ class ShardLoader:
         on_error: Literal["raise", "skip"] = "raise",
         **dataset_options: Any,
     ) -> None:
+        self._given = arguments.as_given(locals())
         if (source is None) == (dataset is None):
             raise TypeError("Give one source: first, or as dataset= like for DataLoader.")
         dataset = arguments.open_source(dataset if source is None else source, dataset_options)
@@ -179,7 +180,10 @@ class ShardLoader:
 
     def __len__(self) -> int:
         """The batches of a full epoch on this rank."""
-        return self._schedule.length(self._spec(Position()))
+        spec = self._spec(Position())
+        if spec.split:
+            trainers.measured_while_split.add(self)
+        return self._schedule.length(spec)
 
     def __iter__(self) -> Iterator[Any]:
         """A pass, which starts at its first `next()`. Each pass is a new epoch."""
@@ -259,6 +263,17 @@ class ShardLoader:
     def __getstate__(self) -> dict[str, Any]:
         guard = CallGuard(self._guard.closed)
         return {**vars(self), "_resources": None, "_pipeline": None, "_guard": guard}
+
+    def __replace__(self, **changes: Any) -> ShardLoader:
+        """A loader with some other arguments, which shares this one's seed, position and counts."""
+        current = {name: vars(self).get(name, value) for name, value in self._given.items()}
+        current.update(source=self.dataset, num_workers=self._num_workers, seed=0)
+        if self.batch_sampler is not None:
+            current["batch_size"] = 1
+        other = ShardLoader(**{**current, **changes})
+        other._drawn_seed, other._progress = self._drawn_seed, self._progress
+        other._stats = self._stats
+        return other
 
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
         spec = self._spec(self._progress.upcoming)
@@ -343,6 +358,9 @@ class ShardLoader:
                 "split among them already. Pass distributed=True to have it split, or "
                 "distributed=False to read all of it on each rank."
             )
+        share = None
+        if world_size > 1 and self._distributed is not False:
+            share = self._schedule.share_under_a_trainer(self.dataset)
         return PassSpec(
             seed=self._seed_or_default(self._progress.seed),
             start=start,
@@ -352,6 +370,7 @@ class ShardLoader:
             needs_spares=self._keeps_step and world_size > 1,
             samples=len(self.dataset) if own_order else 0,
             source=source,
+            sampler_share=share,
         )
 
     def _samples_on_this_rank(self) -> int:
@@ -370,6 +389,8 @@ class ShardLoader:
             if self._progress.seed is None:
                 seed += ", the default on several ranks: pass seed= to vary order and augmentation"
             logger.info("Rank %d reads %s. %s.", spec.rank, share, seed)
+            if spec.split:
+                trainers.warn_if_unprepared(self)
         if spec.split and self._progress.would_skip_unasked:
             warnings.warn(
                 f"The last pass was left unfinished, and this one is epoch {spec.start.epoch}. "

@@ -6,9 +6,11 @@ the loader is gone, so anything it referred to could keep the loader alive for g
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing
 import os
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -76,6 +78,10 @@ class Resources:
                 stack.callback(self.transfer.close)
             stack.callback(self.stop_workers)
             self._stack = stack.pop_all()
+        if backend:
+            # Exit hooks run in reverse. The finalizers' hook is older than the one with which
+            # torch_npu shuts its devices down, so it would call them too late.
+            atexit.register(_close_if_alive, weakref.ref(self))
 
     def start_workers(self, filler: BatchFiller, options: WorkerOptions) -> WorkerPool:
         self.pool = WorkerPool(
@@ -126,3 +132,8 @@ class Resources:
 
     def _count_restart(self) -> None:
         self._stats.restarts += 1
+
+
+def _close_if_alive(reference: weakref.ref[Resources]) -> None:
+    if resources := reference():
+        resources.close()

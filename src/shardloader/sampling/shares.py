@@ -10,6 +10,10 @@ three ranks waiting in a collective, so it borrows from the step before.
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, TypeAlias
+
+# "pad" fills the last step with the epoch's first samples instead, as Accelerate expects.
+Evenness: TypeAlias = bool | Literal["pad"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Shares:
     batch_size: int
     world_size: int
     drop_last: bool = False
-    even: bool = True
+    even: Evenness = True
 
     @cached_property
     def full_steps(self) -> int:
@@ -40,7 +44,9 @@ class Shares:
     @property
     def repeats(self) -> int:
         """Samples seen twice so that every rank has a last batch."""
-        return max(self.world_size - self._tail[-1], 0) if self._tail and self.even else 0
+        if self._pads or not (self._tail and self.even):
+            return 0
+        return max(self.world_size - self._tail[-1], 0)
 
     def batches(self, rank: int) -> int:
         return self.steps - (bool(self._tail) and not self.positions(self.steps - 1, rank))
@@ -57,10 +63,14 @@ class Shares:
     def positions(self, step: int, rank: int) -> range:
         """A rank's share of a step. Positions from `total` on stand for repeats: wrap them."""
         first = self.end(step - 1)
-        count = self.end(step) - first
+        count = self.global_batch if self._pads else self.end(step) - first
         each, extra = divmod(max(count, self.world_size) if self.even else count, self.world_size)
         first += rank * each + min(rank, extra)
         return range(first, first + each + (rank < extra))
+
+    @property
+    def _pads(self) -> bool:
+        return self.even == "pad" and self.world_size > 1
 
     @cached_property
     def _tail(self) -> tuple[int, ...]:
@@ -68,6 +78,6 @@ class Shares:
         whole, left = divmod(self.total - self.start, self.global_batch)
         if self.drop_last or not left:
             return ()
-        if left < self.world_size and whole and self.batch_size > 1:
+        if left < self.world_size and whole and self.batch_size > 1 and not self._pads:
             return (self.global_batch + left - self.world_size, self.world_size)
         return (left,)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +17,9 @@ from shardloader.schema import Array
 
 _CUDA_PORTABLE = 1
 _NPU_PINNED = 0x10000000  # Flag 0 is refused by CANN.
+MAX_BATCHES_BEHIND = 4
+_NARROWED_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_delay: ContextVar[Callable[[], None] | None] = ContextVar("delay", default=None)
 
 
 def require_device(name: str | int | torch.device) -> torch.device:
@@ -72,6 +79,35 @@ def synchronize(device: torch.device) -> None:
         torch.mps.synchronize()
 
 
+def move(value: Any, device: torch.device) -> Any:
+    """A blocking move of anything that has a `to` method."""
+    if device.type == "mps" and isinstance(value, torch.Tensor) and value.dtype in _NARROWED_ON_MPS:
+        value = value.to(_NARROWED_ON_MPS[value.dtype])
+    return value.to(device) if hasattr(value, "to") else value
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the default generator of this one device, and put it back afterwards."""
+    module = torch.get_device_module(device)
+    before = module.get_rng_state(device)
+    try:
+        module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield
+    finally:
+        module.set_rng_state(before, device)
+
+
+@contextmanager
+def delayed_copies(delay: Callable[[], None]) -> Iterator[None]:
+    """For the selftest: backends opened in here run `delay` on their stream before each copy."""
+    token = _delay.set(delay)
+    try:
+        yield
+    finally:
+        _delay.reset(token)
+
+
 def pin(value: Any) -> Any:
     """A copy in torch's pinned allocator, which guards it during copies on any stream."""
     return value.pin_memory() if hasattr(value, "pin_memory") else value
@@ -86,6 +122,8 @@ class Backend:
         self._stream = self._module.Stream(index)
         # Not `device`: under Ascend's transfer_to_npu, "cuda" is another name for an NPU.
         self.device: torch.device = self._stream.device
+        self._delay = _delay.get()
+        self._steps: deque[Any] = deque()  # Events on the consumer's stream, one for each batch.
 
     @property
     def can_register(self) -> bool:
@@ -105,9 +143,12 @@ class Backend:
     def unregister(self, memory: Array) -> None:
         with self._module.device(self.device):
             if self.device.type == "cuda":
-                self._module.cudart().cudaHostUnregister(address_of(memory))
+                code = int(self._module.cudart().cudaHostUnregister(address_of(memory)))
             else:
-                self._module.npurt().npuHostUnregister(address_of(memory))
+                code = int(self._module.npurt().npuHostUnregister(address_of(memory)))
+        if code:  # The runtime may blame this thread's next kernel for it.
+            message = f"Unpinning the loader's memory for {self.device} failed with code {code}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def pinned_bytes(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -116,6 +157,8 @@ class Backend:
         """Start a copy. It may read `tensor` at any time until the next fence has passed."""
         # Leaving a stream selects the earlier one's device, which would open a context on GPU 0.
         with self._module.device(self.device), self._module.stream(self._stream):
+            if self._delay:
+                self._delay()
             return tensor.to(self.device, non_blocking=True)
 
     def fence(self) -> Any:
@@ -130,6 +173,12 @@ class Backend:
         current.wait_event(fence)
         for tensor in copies:
             tensor.record_stream(current)
+        # A batch's memory is free only once that stream has passed it. A loop that never waits
+        # for the device would otherwise fill it with batches.
+        self._steps.append(self._module.Event())
+        self._steps[-1].record(current)
+        if len(self._steps) > MAX_BATCHES_BEHIND:
+            self._steps.popleft().synchronize()
 
     def _register(self, memory: Array) -> str | None:
         span = address_of(memory), memory.nbytes

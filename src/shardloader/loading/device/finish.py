@@ -1,12 +1,15 @@
 """What is done to a batch on the consumer's stream, where it is ordered with the model's work."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardloader.datasets.tensors import map_leaves
 from shardloader.loading.batch.seeds import Seeder
+from shardloader.loading.device import backend as devices
 from shardloader.loading.order.schedule import BatchRequest
 from shardloader.sampling.order import mix
 
@@ -24,20 +27,19 @@ class Finish:
         self._seeder = Seeder(transform)
 
     def __call__(self, batch: Any, request: BatchRequest) -> Any:
-        if self._device:  # What the side stream left: all on MPS, and objects with their own to().
-            batch = map_leaves(batch, self._move)
-        if self._casts:
+        if self._casts:  # Before MPS, which is moved to below, can narrow a float64.
             batch = self._cast(batch)
+        if self._device:  # What the side stream left: all on MPS, and objects with their own to().
+            batch = map_leaves(batch, partial(devices.move, device=self._device))
         if self._transform is None:
             return batch
         if request.indices is None:  # An IterableDataset has no position to seed from.
             return self._transform(batch)
-        with self._seeder.preserved():
-            self._seeder.seed(mix(request.key))
+        key = mix(request.key)
+        on_device = devices.seeded(self._device, key >> 1) if self._device else nullcontext()
+        with self._seeder.preserved(), on_device:
+            self._seeder.seed(key)
             return self._transform(batch)
-
-    def _move(self, value: Any) -> Any:
-        return value.to(self._device) if hasattr(value, "to") else value
 
     def _cast(self, batch: Any) -> Any:
         casts = self._casts

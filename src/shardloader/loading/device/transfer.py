@@ -38,8 +38,8 @@ class Transfer(Protocol):
 class _Helper:
     """One thread for host-side copies, which release the GIL."""
 
-    def __init__(self, initializer: Callable[[], None]) -> None:
-        self._executor = ThreadPoolExecutor(1, "shardloader-copy", initializer)
+    def __init__(self, select: Callable[[], None]) -> None:
+        self._executor = ThreadPoolExecutor(1, "shardloader-copy", _start_thread, (select,))
         self._latest: Future[Any] | None = None
 
     def submit(self, function: Callable[[Any], Any], batch: Any) -> Future[Any]:
@@ -55,6 +55,11 @@ class _Helper:
     def close(self) -> None:
         self.wait()
         self._executor.shutdown(wait=False)
+
+
+def _start_thread(select_device: Callable[[], None]) -> None:
+    torch.set_num_threads(1)  # As torch's pinning thread does, to leave the workers their cores.
+    select_device()
 
 
 class PinnedTransfer:

@@ -16,10 +16,11 @@ import torch
 import xxhash
 
 from shardloader.datasets.source import Source
+from shardloader.loading import trainers
 from shardloader.loading.order.state import Position
 from shardloader.loading.order.weights import Weights
 from shardloader.sampling.order import draw, mix, permute
-from shardloader.sampling.shares import Shares
+from shardloader.sampling.shares import Evenness, Shares
 from shardloader.schema import Array
 
 _POSITIONS_AT_ONCE = 16384  # Ordering costs far less per sample in blocks.
@@ -58,6 +59,7 @@ class PassSpec(NamedTuple):
     needs_spares: bool
     samples: int  # The dataset's length, where the order is the loader's own.
     source: Source | None  # The dataset's snapshot. It may know a shuffle that reads faster.
+    sampler_share: Any = None  # Stands in for a user's sampler that a trainer would have split.
 
     @property
     def epoch_key(self) -> int:
@@ -84,6 +86,10 @@ class Schedule(ABC):
         """Where all ranks stand after the pass, also one that had no last batch."""
         return reached._replace(finished=True)
 
+    def share_under_a_trainer(self, dataset: Any) -> Any:
+        """The spec's `sampler_share`."""
+        return None
+
     def worker_seed(self, spec: PassSpec) -> int:
         """The base of the seeds that get_worker_info() shows."""
         return mix(spec.epoch_key, spec.rank) >> 2
@@ -97,7 +103,7 @@ class ComputedSchedule(Schedule):
     shuffle: bool
     weights: Weights | None
     drop_last: bool
-    even_batches: bool
+    even_batches: Evenness
 
     def describe(self, world_size: int) -> str:
         if self.weights is not None:
@@ -187,9 +193,18 @@ class SamplerSchedule(Schedule):
         return f"a sampler, batch size {size}, world size {world_size}"
 
     def length(self, spec: PassSpec) -> int:
-        return batch_count(len(self.sampler), self.batch_size, self.drop_last)
+        sampler = self.sampler if spec.sampler_share is None else spec.sampler_share
+        return batch_count(len(sampler), self.batch_size, self.drop_last)
+
+    def share_under_a_trainer(self, dataset: Any) -> Any:
+        yields_batches = self.batch_size is None
+        return trainers.lightning_share(dataset, self.sampler, yields_batches=yields_batches)
 
     def steps(self, spec: PassSpec) -> Iterator[Step]:
+        if spec.sampler_share is not None:
+            share = SamplerSchedule(spec.sampler_share, self.batch_size, self.drop_last)
+            yield from share.steps(spec._replace(sampler_share=None))
+            return
         start = spec.start
         if start.finished:
             return

@@ -1,0 +1,36 @@
+"""A ShardLoader inside other training libraries. Each of those is imported only when it is used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardloader.frameworks.accelerate import AcceleratedLoader
+    from shardloader.loading.loader import ShardLoader
+
+
+def for_accelerate(
+    accelerator: Any, loader: ShardLoader, *, schedule_from_len: bool | None = None
+) -> AcceleratedLoader:
+    """Stands in for `accelerator.prepare(loader)`. From then on, use only what it returns.
+
+    The result gives each process the samples that a prepared DataLoader would, on the
+    accelerator's device. `gather_for_metrics`, `accumulate`, `save_state`, `load_state` and
+    `accelerator.skip_first_batches` all work with it.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`, such as a Hugging Face Trainer's.
+        loader: The loader whose arguments to use.
+        schedule_from_len: Whether a prepared scheduler was sized from `len(loader)`. That counts
+            one process's batches, so the scheduler must then advance once a step, and not once
+            for each process. Default: yes if `len(loader)` was called before this function.
+
+    Returns:
+        An iterable of batches with `len`, `set_epoch`, `state_dict`, `load_state_dict` and
+        `skip_first_batches`. Its `loader` is the ShardLoader that does the work.
+    """
+    from shardloader.frameworks.accelerate import AcceleratedLoader
+
+    if isinstance(loader, AcceleratedLoader):
+        return loader
+    return AcceleratedLoader(accelerator, loader, schedule_from_len)
