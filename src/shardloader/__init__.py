@@ -7,7 +7,7 @@ from shardloader.errors import FormatError, ShardLoaderError, SourceError, Worke
 
 if TYPE_CHECKING:
     from shardloader.augmentation.augment import Augment
-    from shardloader.conversion import convert
+    from shardloader.conversion import convert, remove
     from shardloader.datasets.patches import GridPatches, RandomPatches
     from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.datasets.slices import Slices
@@ -31,6 +31,7 @@ __all__ = [
     "WorkerError",
     "convert",
     "for_accelerate",
+    "remove",
     "save_nifti",
 ]
 
@@ -40,6 +41,7 @@ _HOMES = {
     "Slices": "datasets.slices",
     "convert": "conversion",
     "for_accelerate": "frameworks",
+    "remove": "conversion",
     "save_nifti": "inference.nifti",
     "Stitcher": "inference.stitcher",
     "ShardDataset": "datasets.shard_dataset",

@@ -35,12 +35,12 @@ def test_inspect_prints_fields_classes_splits_and_size(shards):
     document = json.loads(run("inspect", shards, "--json").output)
     assert list(document["fields"]) == ["key", "image", "affine", "mask", "label"]
     assert (document["samples"], document["splits"]) == (3, {"train": 2, "val": 1})
-    assert document["nbytes"] == sum(path.stat().st_size for path in shards.glob("*-*"))
+    assert document["nbytes"] == sum(path.stat().st_size for path in shards.glob("shard-*"))
 
 
 def test_verify_names_every_bad_shard_and_no_good_one(shards):
     assert run("verify", shards).exit_code == 0
-    flipped, good, missing = sorted(shards.glob("*-*"))
+    flipped, good, missing = sorted(shards.glob("shard-*"))
     data = bytearray(flipped.read_bytes())
     data[len(data) // 2] ^= 1
     flipped.write_bytes(data)

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from shardloader import ShardLoaderError, SourceError, convert
 from shardloader.schema import FOREGROUND
-from tests.conversion.trees import contents, stored
+from tests.conversion.trees import contents, file_names, stored
 
 
 class Squares:
@@ -117,7 +117,7 @@ def test_an_iterables_own_exception_arrives_unchanged_and_a_rerun_starts_afresh(
     with pytest.raises(FileNotFoundError, match="mine"):
         convert(failing(), tmp_path / "out", shard_size=1)
     convert(iter([{"x": 9}]), tmp_path / "out")
-    assert sorted(contents(tmp_path / "out")) == ["manifest.json", "shard-00000.arrow"]
+    assert file_names(tmp_path / "out") == ["manifest.json", "shard-00000.arrow", "table.feather"]
 
 
 def test_a_dataset_is_never_assumed_unchanged(tmp_path):
@@ -145,7 +145,7 @@ def test_an_empty_source_is_an_error(tmp_path, source):
 def test_options_that_would_be_ignored_are_refused(tmp_path):
     with pytest.raises(ValueError, match="labels can be used only"):
         convert(Squares(), tmp_path / "out", labels="table.csv")
-    with pytest.raises(ValueError, match="split needs one map-style"):
-        convert(iter([]), tmp_path / "out", split="a=1")
+    with pytest.raises(ValueError, match="no field 'site' to split by"):
+        convert(iter([{"x": 1}]), tmp_path / "out", split="a=1", stratify="site")
     with pytest.raises(TypeError, match="not int"):
         convert({"x": 1}, tmp_path / "out")

@@ -102,7 +102,9 @@ def test_a_full_disk_is_reported_and_resumed_from(root, out, tmp_path, to):
 
 
 def test_a_crash_is_reported_by_file_and_can_be_skipped(root, out):
-    with pytest.raises(SourceError, match=r"1 problem.*\n.*c\.nii\.gz crashed .*exit code 77"):
+    with pytest.raises(
+        SourceError, match=r"1 problem.*\n.*c\.nii\.gz crashed .*exited with code 77"
+    ):
         convert(root, out, transform=Crash("c"))
     assert list(by_key(convert(root, out, transform=Crash("c"), on_error="skip"))) == list("abde")
 

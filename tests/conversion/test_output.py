@@ -1,17 +1,26 @@
+import errno
+import importlib
 import os
 import shutil
-from pathlib import Path
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
 from shardloader import FormatError, ShardLoaderError, SourceError, convert
+from shardloader.cli.main import main
 from shardloader.conversion.plan.fingerprints import transform_digest
+from shardloader.conversion.write import folder
 from tests.conversion.trees import (
+    AFFINE,
     by_key,
     contents,
     corrupt,
+    file_names,
     identities,
     save,
+    shard_file,
     tree,
     voxels,
     without_spawning,  # noqa: F401
@@ -59,9 +68,9 @@ def test_an_unchanged_output_is_left_untouched(root, out):
             "source",
         ),
         (
-            lambda root, out: (out / "shard-00000.arrow").unlink(),
+            lambda root, out: shard_file(out).unlink(),
             {},
-            "shard-00000.arrow is missing",
+            r"shard-00000-\w+.arrow is missing",
         ),
         (lambda root, out: None, {"to": "hdf5"}, "to was arrow and is now hdf5"),
     ],
@@ -78,16 +87,14 @@ def test_changes_are_noticed_and_need_overwrite(root, out, tmp_path, change, opt
 def test_overwrite_removes_the_old_shards_and_nothing_else(root, out):
     convert(root, out, shard_size=1)
     (out / "notes.txt").write_text("mine")
-    (out / "mine.arrow").write_text("mine")
-    convert(root, out, "hdf5", overwrite=True)
-    assert sorted(contents(out)) == ["manifest.json", "mine.arrow", "notes.txt", "shard-00000.h5"]
-
-
-def test_overwrite_never_replaces_a_strangers_file_of_the_same_name(root, out):
-    convert(root, out)
     (out / "shard-00000.h5").write_text("mine")
-    with pytest.raises(ShardLoaderError, match="Move it away"):
-        convert(root, out, "hdf5", overwrite=True)
+    convert(root, out, "hdf5", overwrite=True)
+    assert file_names(out) == [
+        "manifest.json",
+        "notes.txt",
+        *["shard-00000.h5"] * 2,
+        "table.feather",
+    ]
     assert (out / "shard-00000.h5").read_text() == "mine"
 
 
@@ -97,26 +104,6 @@ def test_a_failed_overwrite_leaves_the_old_output_as_it_was(root, out):
     with pytest.raises(SourceError):
         convert(root, out, overwrite=True, shard_size=1)
     assert contents(out) == before
-
-
-@pytest.mark.parametrize("moves", range(4))
-def test_an_overwrite_cut_short_while_swapping_is_completed(
-    root, out, tmp_path, monkeypatch, moves
-):
-    convert(root, out, "hdf5")
-    replace, budget = Path.replace, iter(range(moves))
-
-    def interrupted(path, target):
-        if out in (path.parent, Path(target).parent) and next(budget, None) is None:
-            raise KeyboardInterrupt
-        return replace(path, target)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            convert(root, out, overwrite=True, shard_size=1)
-    convert(root, out, shard_size=1)
-    assert contents(out) == contents(convert(root, tmp_path / "fresh", shard_size=1).path)
 
 
 def test_a_damaged_manifest_can_be_overwritten(root, out):
@@ -153,7 +140,7 @@ def test_after_a_repair_only_the_missing_shard_is_written(root, out, tmp_path, u
 
 def test_resuming_redoes_shards_whose_source_or_file_has_changed(root, out, tmp_path, unfinished):
     save(root / "a.nii.gz", voxels("new", LARGE))
-    (out / "shard-00002.arrow").write_bytes(b"cut")
+    shard_file(out, 2).write_bytes(b"cut")
     convert(root, out, shard_size=1)
     assert contents(out) == contents(convert(root, tmp_path / "fresh", shard_size=1).path)
 
@@ -163,7 +150,7 @@ def test_other_settings_cannot_continue_an_unfinished_conversion(root, out, unfi
         convert(root, out, shard_size=1, dtype="float32")
     assert identities(out) == unfinished
     convert(root, out, "hdf5", overwrite=True)
-    assert sorted(contents(out)) == ["manifest.json", "shard-00000.h5"]
+    assert file_names(out) == ["manifest.json", "shard-00000.h5", "table.feather"]
 
 
 def test_free_space_is_checked_before_writing(root, out, monkeypatch):
@@ -199,3 +186,92 @@ def test_a_transforms_fingerprint_follows_its_code_and_its_values():
     assert transform_digest(scaling(2)) == digests[2]
     unpicklable = (letter for letter in "abc")
     assert transform_digest(lambda sample: next(unpicklable)) is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import helpers.prep\ndef transform(s): return helpers.prep.scale(s)",
+        "def transform(s):\n    from helpers import prep\n    return prep.scale(s)",
+        "from helpers.prep import Steps\ndef transform(s): return Steps.scale(s)",
+    ],
+)
+def test_a_transforms_fingerprint_follows_the_users_modules(tmp_path, monkeypatch, body):
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "helpers/prep.py").write_text(
+        "import threading\nfrom .deep import scale\nLOCK = threading.Lock()\n"
+        "class Steps:\n    scale = staticmethod(scale)"
+    )
+    (tmp_path / "my_script.py").write_text(body)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def fingerprint(factor):
+        (tmp_path / "helpers/deep.py").write_text(f"def scale(s): return s * {factor}")
+        importlib.invalidate_caches()
+        try:
+            return transform_digest(importlib.import_module("my_script").transform)
+        finally:
+            for name in ("my_script", "helpers", "helpers.prep", "helpers.deep"):
+                sys.modules.pop(name, None)
+
+    assert None is not fingerprint(1) == fingerprint(1) != fingerprint(1000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a forked worker and POSIX's ctime")
+def test_a_source_that_is_replaced_meanwhile_is_refused(root, out):
+    def meanwhile(sample):
+        if sample["key"] == "a":
+            save(root / "b.nii.gz", voxels("new", LARGE), AFFINE * [3, 3, 3, 1])
+        return sample
+
+    with pytest.raises(SourceError, match=r"b\.nii\.gz changed while it was being converted"):
+        convert(root, out, transform=meanwhile, jobs=1)
+
+
+def test_a_file_system_without_locks_is_named_as_the_cause(root, out, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with pytest.raises(ShardLoaderError, match="has no locks"):
+        convert(root, out)
+
+
+def test_a_conversion_that_waited_for_another_finds_its_work_done(root, out, monkeypatch):
+    locked = folder.locked
+
+    def after_another(path):
+        monkeypatch.undo()
+        convert(root, out)
+        return locked(path)
+
+    monkeypatch.setattr(folder, "locked", after_another)
+    assert convert(root, out).status == "unchanged"
+    assert file_names(out) == ["manifest.json", "shard-00000.arrow", "table.feather"]
+
+
+def test_the_lock_passes_between_rivals_and_is_never_held_twice(out):
+    inside = []
+
+    def contend(_):
+        for _ in range(15):
+            try:
+                with folder.locked(out):
+                    inside.append(True)
+                    (out / ".conversion/draft").write_text("mine")
+                    assert inside == [True]
+                    inside.pop()
+            except ShardLoaderError as error:
+                assert "Another conversion" in str(error)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(contend, range(3)))
+
+
+def test_following_the_advice_of_verify_mends_a_shard(root, out):
+    before = contents(convert(root, out).path)
+    corrupt(shard_file(out))
+    assert "--overwrite" in CliRunner().invoke(main, ["verify", str(out)]).output
+    convert(root, out, overwrite=True)
+    assert contents(out) == before

@@ -319,21 +319,25 @@ def test_reordering_memory_changes_no_value(axes):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"to": "parquet"},
-        {"jobs": 0},
-        {"on_error": "ignore"},
-        {"layout": "mine"},
-        {"shard_size": "big"},
-        {"dtype": "float8"},
-        {"fields": {"image": "t1.nii"}},
-        {"fields": {"image": "{case}.nii"}},
-        {"fields": {"key": "{id}.nii"}},
-        {"label_column": "age"},
+        ({"to": "parquet"}, "to must be one of arrow, hdf5, not 'parquet'"),
+        ({"jobs": 0}, "jobs must be at least 1"),
+        ({"on_error": "ignore"}, "on_error must be one of fail, skip"),
+        ({"layout": "mine"}, "layout must be one of auto"),
+        ({"shard_size": "big"}, "'big' is not a positive size"),
+        ({"dtype": "float8"}, "dtype is 'float8'"),
+        ({"fields": {"image": "t1.nii"}}, "needs {id}"),
+        ({"fields": {"image": "{case}.nii"}}, "has {case}"),
+        ({"fields": {"key": "{id}.nii"}}, "'key' cannot name a field"),
+        ({"label_column": "age"}, "has no table"),
+        ({"folds": 1}, "folds must be a whole number of at least 2"),
+        ({"stratify": "site"}, "--stratify balances --split or --folds"),
+        ({"prune": True}, "Pass --update too"),
+        ({"update": True, "overwrite": True}, "Give one"),
     ],
 )
-def test_bad_arguments_are_value_errors(root, out, options):
-    with pytest.raises(ValueError, match=r"\w"):
+def test_bad_arguments_are_value_errors(root, out, options, message):
+    with pytest.raises(ValueError, match=message):
         convert(tree(root, "a"), out, **options)
     assert not out.exists()

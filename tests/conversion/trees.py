@@ -1,6 +1,7 @@
 """Small source trees, and ways to look at what became of them without torch."""
 
 import os
+import re
 import subprocess
 import sys
 import zlib
@@ -12,8 +13,7 @@ import pytest
 from PIL import Image
 
 from shardloader.conversion.run.pool import InProcess, TaskPool
-from shardloader.shards.manifest import Manifest
-from shardloader.shards.reader import ShardReader
+from shardloader.shards.folder import ShardFolder
 
 REPOSITORY = Path(__file__).parents[2]
 SHAPE = (4, 5, 6)
@@ -55,18 +55,22 @@ def tree(root, names, shape=SHAPE):
 
 
 def stored(folder, split="all"):
-    """Every sample with all the fields of its shard, internal ones included."""
-    folder = Path(folder)
-    manifest, samples = Manifest.load(folder), []
-    for shard in manifest.shards:
-        if split in ("all", shard.split):
-            reader = ShardReader(folder, manifest, [shard])
-            for index in range(len(reader)):
-                values = {name: reader.value(name, index) for name in reader.fields}
-                samples.append(
-                    {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
-                )
+    """Every sample with all the fields of its split, internal ones included."""
+    opened, samples = ShardFolder(Path(folder)), []
+    for name in opened.manifest.splits if split == "all" else [split]:
+        reader = opened.reader([name])
+        for index in range(len(reader)):
+            values = {field: reader.value(field, index) for field in reader.fields}
+            samples.append(
+                {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
+            )
     return samples
+
+
+def column(folder, name):
+    """One column of the table, by key."""
+    table = ShardFolder(Path(folder)).table
+    return dict(zip(table["key"].to_pylist(), table[name].to_pylist(), strict=True))
 
 
 def by_key(folder, split="all"):
@@ -88,6 +92,15 @@ def identities(folder):
     """What changes if a shard is written again."""
     shards = [*Path(folder).glob("*.arrow"), *Path(folder).glob("*.h5")]
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in shards}
+
+
+def file_names(folder):
+    """Without the checksums that they hold."""
+    return sorted(re.sub(r"-[0-9a-f]{16}", "", name) for name in contents(folder))
+
+
+def shard_file(folder, number=0):
+    return next(Path(folder).glob(f"shard-{number:05}-*"))
 
 
 def environment():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardloader import SourceError, convert
-from shardloader.sources.splits import deal, parse_shares
+from shardloader.sources.splits import Member, SplitRules, assign, deal, parse_shares
 from tests.conversion.trees import (
     by_key,
     class_names,
@@ -186,7 +186,7 @@ def test_no_split_is_left_empty():
     shares = {"train": 0.98, "val": 0.01, "test": 0.01}
     assert set(deal(dict.fromkeys("abc", (None, 1)), shares, 0).values()) == set(shares)
     with pytest.raises(SourceError, match="only 2 subjects"):
-        deal(dict.fromkeys("ab", (None, 5)), shares, 0)
+        assign([Member("a"), Member("b")], SplitRules(shares, None, 0))
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,13 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print the plan.")
 @click.option("--overwrite", is_flag=True, help="Replace a shard folder, once the new is complete.")
 @click.option(
+    "--update",
+    is_flag=True,
+    help="Take the source's changes into its shard folder: new and changed cases, labels, columns "
+    "and folds. Subjects keep their splits.",
+)
+@click.option("--prune", is_flag=True, help="With --update, erase the cases whose source is gone.")
+@click.option(
     "--on-error",
     type=click.Choice(["fail", "skip"]),
     default="fail",
@@ -109,7 +116,20 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 @click.option("--column", "columns", multiple=True, metavar="NAME", help="Keep it as a field.")
 @click.option("--dicom-tag", "dicom_tags", multiple=True, metavar="TAG", help="Keep it as a field.")
 @click.option("--split", metavar="SHARES", help="Split by subject, as in train=0.8,val=0.2.")
-@click.option("--seed", type=int, default=0, help="The seed of --split.  [default: 0]")
+@click.option("--split-column", metavar="NAME", help="The table's column that names each split.")
+@click.option(
+    "--folds",
+    metavar="K",
+    type=click.IntRange(min=2),
+    help="Divide the training subjects into K folds for cross-validation.",
+)
+@click.option(
+    "--stratify",
+    multiple=True,
+    metavar="NAME",
+    help="Keep this column in proportion in --split and --folds, besides the label. Repeatable.",
+)
+@click.option("--seed", type=int, default=0, help="The seed of --split and --folds.  [default: 0]")
 @click.option("--orient", metavar="CODE", help="Turn volumes to an orientation such as RAS.")
 @click.option(
     "--spacing",
@@ -173,7 +193,8 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 def main(**options: Any) -> None:
     """Convert the images or arrays under SOURCE into shards for ShardLoader.
 
-    Run the same command again to resume. Exits 0 on success, 1 on bad data, 2 on bad usage.
+    If SOURCE is a shard folder, it is copied in another container or compression. Run the same
+    command again to resume. Exits 0 on success, 1 on bad data, 2 on bad usage.
     """
     with reporting(after_interrupt="Run the same command again to resume."):
         from shardloader.cli.describe import as_text

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardloader.conversion import Summary
+from shardloader.conversion import Changes, Summary
 from shardloader.conversion.messages import printable
 from shardloader.schema import Field
 from shardloader.shards.encodings.choice import is_worth_compressing
@@ -16,16 +16,31 @@ from shardloader.sizes import format_size
 from shardloader.sources.listing import some
 
 _FAR_LARGER = 3
+_KEYS_SHOWN = 20
 _HEADINGS = {
     "converted": "{}",
+    "updated": "{} was updated",
     "unchanged": "{} is up to date; nothing was written",
     "planned": "{} (dry run: nothing was written)",
 }
 
 
 def as_text(summary: Summary) -> str:
-    lines = [_HEADINGS[summary.status].format(_near(summary.path))]
-    for title, values in _rows(summary):
+    return _lines(_HEADINGS[summary.status].format(_near(summary.path)), _rows(summary))
+
+
+def as_removal(summary: Summary) -> str:
+    assert summary.changes is not None
+    if summary.status == "unchanged":
+        return f"{_near(summary.path)} no longer holds them; there was nothing to remove"
+    heading = _HEADINGS[summary.status].format(_near(summary.path))
+    left = summary.samples - len(summary.changes.removed) * (summary.status == "planned")
+    return _lines(heading, [*_changes(summary.changes), ("samples", [f"{left:,} are left"])])
+
+
+def _lines(heading: str, rows: Iterable[tuple[str, Sequence[str]]]) -> str:
+    lines = [heading]
+    for title, values in rows:
         lines += [f"  {'' if n else title:<10}{value}" for n, value in enumerate(values)]
     return "\n".join(map(printable, lines))
 
@@ -48,6 +63,8 @@ def as_json(summary: Summary) -> str:
 
 def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     source, planned = summary.source, summary.status == "planned"
+    if summary.changes:
+        yield from _changes(summary.changes)
     if "layout" in source:
         table = f", with labels from {source['table']}" if "table" in source else ""
         yield "layout", [source["layout"] + table]
@@ -70,6 +87,9 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     yield "size", [f"{size} in {shards}", *_compression_advice(summary)]
     if options := [f"{name}={value}" for name, value in summary.settings.items() if name != "to"]:
         yield "settings", [", ".join(options)]
+    if summary.findings:
+        found = some(f"{count:,} {finding}" for finding, count in summary.findings.items())
+        yield "check", [f"{found}; `shardloader report` shows which"]
     yield "ignored", list(_ignored(summary.ignored))
     if planned:
         yield "problems", [reason for _, reason in summary.skipped] or ["none"]
@@ -80,6 +100,28 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     split = f", split={_quoted(next(iter(summary.splits)))}" if len(summary.splits) > 1 else ""
     loader = f"ShardLoader({_quoted(_near(summary.path))}{split}, batch_size=4, shuffle=True)"
     yield "load", [f"from shardloader import ShardLoader; loader = {loader}"]
+
+
+def _changes(changes: Changes) -> Iterator[tuple[str, Sequence[str]]]:
+    def counted(items: Sequence[str], note: str = "") -> list[str]:
+        return [f"{len(items):,}{note}: {some(items, _KEYS_SHOWN)}"] if items else []
+
+    yield "migrated", ["from format 1 to format 2"] * changes.migrated
+    yield "added", counted(changes.added)
+    yield "redone", counted(changes.redone)
+    for column, edits in changes.edited.items():
+        cells = [f"{key} ({before} -> {after})" for key, before, after in edits]
+        yield "changed", counted(cells, f" in {column}")
+    yield (
+        "columns",
+        counted(changes.new_columns, " new") + counted(changes.dropped_columns, " dropped"),
+    )
+    yield "gone", counted(changes.gone, " kept although the source is gone (--prune erases them)")
+    yield "removed", counted(changes.removed)
+    yield (
+        "withdrawn",
+        [f"{changes.withdrawn:,} left out, as removed earlier"] * bool(changes.withdrawn),
+    )
 
 
 def _stored(field: Field) -> str:

@@ -10,6 +10,7 @@ import click
 from shardloader import __version__
 from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+from shardloader.cli.remove import remove
 from shardloader.cli.report import report
 from shardloader.cli.selftest import selftest
 
@@ -89,13 +90,18 @@ def verify(shards: Path) -> None:
         with progress_bar("verifying", total, "shards") as advance:
             faults = [f"error: {fault}" for fault in shard_faults(folder, advance)]
         if faults:
-            say("\n".join([*faults, f"{len(faults)} of {total} shards are bad."]), err=True)
+            ending = (
+                f"{len(faults)} of {total} shards are bad. Copy them again, or repeat the "
+                "conversion with --overwrite, which keeps the splits."
+            )
+            say("\n".join([*faults, ending]), err=True)
             sys.exit(BAD_DATA)
         verify_folder(folder)
         say(f"{shards}: ok, {samples:,} samples in {total:,} shard{'s' * (total != 1)}")
 
 
 main.add_command(bench)
+main.add_command(remove)
 main.add_command(report)
 main.add_command(selftest)
 

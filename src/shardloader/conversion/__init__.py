@@ -1,6 +1,8 @@
-"""Sources to shards: plan from headers, write each shard in a worker, then the manifest."""
+"""Sources to shards: plan from headers, write each shard in a worker, then commit a manifest."""
 
 from shardloader.conversion.api import convert
+from shardloader.conversion.changes import Changes
 from shardloader.conversion.summary import Summary
+from shardloader.conversion.write.removal import remove
 
-__all__ = ["Summary", "convert"]
+__all__ = ["Changes", "Summary", "convert", "remove"]

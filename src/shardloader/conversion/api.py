@@ -6,17 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from shardloader.conversion import summary
-from shardloader.conversion.messages import warn
 from shardloader.conversion.plan import datasets, fitting
 from shardloader.conversion.plan.headers import survey
-from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.plan.plan import ConversionPlan, Earlier
 from shardloader.conversion.plan.tree import plan_tree
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.executors import OnExecutor, dask_executor
@@ -29,10 +26,10 @@ from shardloader.conversion.settings import (
     require_choice,
 )
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.write.folder import check_space, check_usable, is_output
+from shardloader.conversion.write.folder import check_usable, is_output
 from shardloader.conversion.write.job import Conversion
-from shardloader.conversion.write.stream import write_iterables
-from shardloader.errors import ShardLoaderError, SourceError
+from shardloader.conversion.write.repack import repack
+from shardloader.errors import SourceError
 from shardloader.machine import available_memory, usable_cores
 from shardloader.shards.encodings.choice import DEFAULT_CODECS
 from shardloader.sizes import parse_size
@@ -57,6 +54,9 @@ def convert(
     missing_modality: Literal["fail", "zeros"] = "fail",
     dicom_tags: str | Sequence[str] = (),
     split: str | Mapping[str, float] | None = None,
+    split_column: str | None = None,
+    folds: int | None = None,
+    stratify: str | Sequence[str] = (),
     seed: int = 0,
     orient: str | None = None,
     spacing: float | Sequence[float] | str | None = None,
@@ -74,6 +74,8 @@ def convert(
     max_sample_size: int | str = "16GiB",
     on_error: Literal["fail", "skip"] = "fail",
     overwrite: bool = False,
+    update: bool = False,
+    prune: bool = False,
     dry_run: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -81,12 +83,74 @@ def convert(
 ) -> Summary:
     """Convert `source` into a folder of shards, and say what it holds.
 
-    `source` is a folder, a map-style dataset, an iterable of dicts, or a dict of datasets or
-    iterables by split. A folder's `output` defaults to NAME.shards in the current folder. The
-    keywords are the flags of convert-dataset; docs/reference/converting.md explains each.
+    Calling it again resumes an unfinished conversion, and does nothing if the folder is up to
+    date. The keywords are the flags of convert-dataset. Those from `layout` to `dicom_tags`, and
+    `dry_run`, need a folder as the source.
 
-    Raises SourceError for bad data, ShardLoaderError if the output cannot be written, and
-    ValueError or TypeError for bad arguments.
+    Args:
+        source: A folder of files, a map-style dataset, an iterable of dicts, or a dict of datasets
+            or iterables by split. A shard folder is copied, in another container or compression.
+        output: The folder to write. For a folder of files, the default is NAME.shards in the
+            current folder.
+        to: The container of the shards.
+        layout: How files form samples: "files", "classes", "pairs", "subjects", "decathlon" or
+            "bids". By default it is guessed.
+        fields: The layout spelled out, as in `{"mask": "{id}/seg.nii.gz"}`. Several patterns for
+            one name are stacked as channels.
+        labels: A CSV, TSV or xlsx table with a row for each sample or subject.
+        id_column: The table's column of ids. Guessed if only one fits.
+        label_column: Its column of labels, or several columns for a vector. Guessed likewise.
+        na_values: Cells that mean "missing", besides empty ones.
+        missing_label: Whether a missing numeric label refuses the sample or is stored as NaN. The
+            default is "fail", or "nan" if `na_values` is given.
+        subject_column: The table's column of subjects. A subject's samples stay in one split.
+        columns: More columns of the table to keep as fields.
+        missing_modality: Whether a case that lacks a modality is refused, or gets zeros in that
+            channel and a field `modality_present`.
+        dicom_tags: DICOM tags to keep as text fields.
+        split: Shares by name, as a dict or as "train=0.8,val=0.2". If the source has splits of
+            its own, only its training samples are divided.
+        split_column: The table's column, or the samples' field, that names each sample's split.
+        folds: Divide the training subjects into this many folds, for `ShardDataset.fold`.
+        stratify: Columns or fields to keep in proportion in `split` and `folds`, besides the label.
+        seed: The seed of `split` and `folds`.
+        orient: Turn volumes to an orientation such as "RAS".
+        spacing: Resample volumes to this voxel size in millimetres: one number, three, or
+            "median" for that of the training split.
+        interpolation: How `spacing` and `size` resample images. "cubic" is anti-aliased.
+        crop_foreground: Crop away the image's empty margins.
+        size: Crop or pad volumes, and resize pictures: one number, one for each axis, or
+            "short:256" for a picture's shorter side.
+        clip: Clip each image to two of its percentiles.
+        normalize: "zscore", "zscore:nonzero", "minmax", "window:LO,HI" or "ct".
+        dtype: Store images as this type.
+        preprocess_like: A shard folder whose preprocessing to repeat, with its figures.
+        transform: A function from sample to sample, run once after preprocessing. It should be
+            deterministic.
+        compress: Store about as few bytes as the source files, without changing any value.
+        codec: Compress with this codec. `compress` picks zstd for Arrow and deflate for HDF5.
+        shard_size: In bytes, or as text such as "256MB". The default is 1/128 of the dataset,
+            from 16 MB to 512 MB.
+        max_sample_size: A header that claims a larger sample is refused.
+        on_error: Whether bad samples fail the conversion, or are left out and listed.
+        overwrite: Replace a shard folder, once the new one is complete. With the same `split` and
+            `seed`, its subjects keep their splits and folds.
+        update: Take the source's changes into a shard folder: add new samples, redo changed ones,
+            and correct labels, columns and folds without touching voxels.
+        prune: In an update, erase the samples whose source is gone. By default they are kept.
+        dry_run: Read only headers, write nothing, and say what would be done.
+        jobs: The number of processes. For a folder the default is the usable cores. A Python
+            source is read in this process unless `jobs` is above 1.
+        scheduler: The address of a Dask scheduler, whose workers write the shards.
+        executor: Any `concurrent.futures.Executor` to write them on. It is left open.
+
+    Returns:
+        A Summary of the folder, which also works as its path.
+
+    Raises:
+        SourceError: The data is bad. The message lists every bad file.
+        ShardLoaderError: The output cannot be written, or holds something else.
+        ValueError: An argument is wrong. One of the wrong type may raise TypeError.
     """
     loose: Any = (orient, spacing, crop_foreground, size, normalize, dtype, clip, interpolation)
     steps = Preprocess(*loose)  # Which checks them, and gives each one spelling.
@@ -108,6 +172,9 @@ def convert(
         missing_modality=missing_modality,
         dicom_tags=as_list(dicom_tags),
         split=None if split is None else parse_shares(split),
+        split_column=split_column,
+        folds=folds,
+        stratify=as_list(stratify),
         seed=seed,
         preprocess=None if steps == Preprocess() else steps,
         transform=transform,
@@ -118,38 +185,44 @@ def convert(
         raise ValueError(f"jobs must be at least 1, not {jobs}.")
     if scheduler and executor:
         raise ValueError("Give either scheduler or executor, not both.")
+    if update and overwrite:
+        raise ValueError("--update keeps the stored samples and --overwrite does not. Give one.")
+    if prune and not update:
+        raise ValueError("--prune works only in an update. Pass --update too.")
     root = _root(source) if isinstance(source, str | os.PathLike) else None
     parts = {} if root else _parts(source, settings, dry_run)
-    job = Conversion(root, _folder(root, output), settings, overwrite, on_error == "skip")
-    check_usable(job.folder)
-    if not root and not all(map(datasets.is_map_style, parts.values())):
-        if scheduler or executor:
-            raise ValueError("An iterable is read in this process, so it cannot use an executor.")
-        stream = partial(write_iterables, parts, settings, skip=job.skip)
-        return job.run(
-            ConversionPlan(classes=datasets.classes_of(parts)), InProcess(UserCode()), stream
+    if (scheduler or executor) and not all(map(datasets.is_map_style, parts.values())):
+        raise ValueError("An iterable is read in this process, so it cannot use an executor.")
+    from_shards = root is not None and is_output(root)
+    if from_shards and (update or output is None):
+        raise ValueError(
+            f"{root} is a shard folder already. To change its container or compression, name the "
+            "copy with -o. To update it, give the original files as the source."
         )
+    folder = _folder(root, output, may_be_root=from_shards and overwrite)
+    check_usable(folder)
 
     user = UserCode(transform, parts)
     with ExitStack() as stack:
         pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
         # As under a DataLoader, a dataset stays in this process unless workers are asked for.
-        runner: TaskRunner = pool if root or (jobs or 1) > 1 else InProcess(user)
-        if root:
-            found = survey(root, pool, is_output, max_bytes, settings.dicom_tags)
-            plan = plan_tree(root, found, settings, max_bytes)
-            pool.jobs = pool.jobs if jobs else min(pool.jobs, _jobs_that_fit(plan))
-        else:
-            plan = datasets.plan_datasets(parts, settings, runner)
-        if dry_run:
-            try:
-                check_space(job.folder, plan.likely_bytes(plan.nbytes, settings.codec))
-            except ShardLoaderError as error:
-                warn([str(error)])
-            return summary.of_plan(job.folder, plan, settings)
-        if scheduler:
+        local: TaskRunner = pool if root or (jobs or 1) > 1 else InProcess(user)
+        if scheduler and not dry_run:
             executor = stack.enter_context(dask_executor(scheduler))
-        return job.run(plan, OnExecutor(executor, user, pool) if executor else runner)
+        runner = OnExecutor(executor, user, pool) if executor else local
+        if root and from_shards:
+            return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
+        found = survey(root, pool, is_output, max_bytes, settings.dicom_tags) if root else None
+
+        def plan(earlier: Earlier) -> ConversionPlan:
+            if not (root and found):
+                return datasets.plan_datasets(parts, settings, local, earlier)
+            made = plan_tree(root, found, settings, max_bytes, None if dry_run else pool, earlier)
+            pool.jobs = pool.jobs if jobs else min(pool.jobs, _jobs_that_fit(made))
+            return made
+
+        job = Conversion(root, folder, settings, overwrite, update, prune, on_error == "skip")
+        return job.dry_run(plan) if dry_run else job.run(plan, runner)
 
 
 def _jobs_that_fit(plan: ConversionPlan) -> int:
@@ -161,11 +234,6 @@ def _root(source: str | os.PathLike[str]) -> Path:
     root = Path(os.path.abspath(os.path.expanduser(source)))
     if problem := why_not_a_folder(root):
         raise SourceError(problem)
-    if is_output(root):
-        raise SourceError(
-            f"{root} is a shard folder already. To change its format, give convert() a "
-            "ShardDataset of it."
-        )
     return root
 
 
@@ -173,16 +241,16 @@ def _parts(source: object, settings: ConversionSettings, dry_run: bool) -> dict[
     parts = datasets.by_split(source)
     if unusable := settings.folder_options + ["dry_run"] * dry_run:
         raise ValueError(f"{', '.join(unusable)} can be used only when the source is a folder.")
-    if settings.split and not (None in parts and datasets.is_map_style(parts[None])):
-        raise ValueError("split needs one map-style dataset. Give a dict of sources by split.")
     return parts
 
 
-def _folder(root: Path | None, output: str | os.PathLike[str] | None) -> Path:
+def _folder(root: Path | None, output: str | os.PathLike[str] | None, may_be_root: bool) -> Path:
     if output is None and root is None:
         raise ValueError("Give the output folder: only a folder's has a default.")
     name = output if output is not None else f"{root and root.name}.shards"
     folder = Path(os.path.abspath(os.path.expanduser(name)))
+    if root and may_be_root and root.resolve() == folder.resolve():
+        return root
     if root and root.resolve().is_relative_to(folder.resolve()):
         raise ValueError(f"The output {folder} is or holds the source. Choose another with -o.")
     return folder

@@ -15,6 +15,15 @@ from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
 from shardloader.sources.layouts.patterns import compile_pattern
 
+# What an update may do with a setting: anything; change it but not drop it; only add it. All other
+# settings shape the stored arrays, and must stay.
+_FREE_IN_UPDATES = (
+    *("id_column", "columns", "dicom_tags", "na_values", "missing_label", "missing_modality"),
+    *("stratify", "shard_size"),
+)
+_REPLACEABLE = ("labels", "label_column", "subject_column", "split_column", "folds")
+_ADDABLE = ("split", "seed")
+
 
 @dataclass(frozen=True)
 class ConversionSettings:
@@ -33,6 +42,9 @@ class ConversionSettings:
     missing_modality: str
     dicom_tags: list[str]
     split: dict[str, float] | None
+    split_column: str | None
+    folds: int | None
+    stratify: list[str]
     seed: int
     preprocess: Preprocess | None
     transform: Transform | None
@@ -50,6 +62,10 @@ class ConversionSettings:
             raise ValueError("--field spells out the layout, so --layout cannot be given too.")
         if self.transform is not None and not callable(self.transform):
             raise TypeError(f"transform must be callable, not {type(self.transform).__name__}.")
+        if self.folds is not None and (not isinstance(self.folds, int) or self.folds < 2):
+            raise ValueError(f"folds must be a whole number of at least 2, not {self.folds!r}.")
+        if self.stratify and not self.deals:
+            raise ValueError("--stratify balances --split or --folds. Give one of them too.")
         for patterns in self.fields.values():
             for pattern in patterns:
                 compile_pattern(pattern)
@@ -62,6 +78,15 @@ class ConversionSettings:
     @property
     def label_columns(self) -> list[str]:
         return as_list(self.label_column or ())
+
+    @property
+    def deals(self) -> bool:
+        return bool(self.split or self.folds)
+
+    @property
+    def stratify_columns(self) -> list[str]:
+        """Those besides the label, which always counts."""
+        return [name for name in self.stratify if name != "label"]
 
     @property
     def folder_options(self) -> list[str]:
@@ -79,7 +104,7 @@ class ConversionSettings:
             "layout": None if self.layout == "auto" else self.layout,
             "labels": self.labels and self.labels.name,
             "missing_modality": self.missing_modality != "fail" and self.missing_modality,
-            "seed": self.seed if self.split else None,
+            "seed": self.seed if self.deals else None,
             "preprocess": None,
             **(self.preprocess.keywords() if self.preprocess else {}),
         }
@@ -92,6 +117,18 @@ class ConversionSettings:
             if value or (name == "seed" and value is not None)
         }
         return dict(json.loads(json.dumps(used, default=str)))
+
+
+def obstacles_to_update(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """The differences that would leave stored samples unlike new ones, or would lose something."""
+
+    def is_allowed(name: str) -> bool:
+        if name in _FREE_IN_UPDATES:
+            return True
+        return name in after if name in _REPLACEABLE else name in _ADDABLE and name not in before
+
+    fixed = [name for name in {**before, **after} if not is_allowed(name)]
+    return differences(*({n: side[n] for n in fixed if n in side} for side in (before, after)))
 
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from shardloader.conversion.changes import Changes
+from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.roles import roles_of
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import Field, public
 from shardloader.shards.manifest import Manifest
+
+Status = Literal["converted", "updated", "unchanged", "planned"]
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,12 @@ class Summary:
     `skipped` pairs each key left out with the reason, and `ignored` each file that is no sample.
     `settings` and `source` are the manifest's: what was asked for, and what was found.
     `source_bytes` is the size of the source files, or 0 where they were not looked at.
+    `changes` says what an update or a removal did, and is None otherwise.
+    `findings` counts the samples with each grave fault, such as a constant image or a duplicate.
     """
 
     path: Path
-    status: Literal["converted", "unchanged", "planned"]
+    status: Status
     fields: dict[str, Field]
     classes: list[str]
     splits: dict[str | None, int]
@@ -34,6 +41,8 @@ class Summary:
     skipped: list[tuple[str, str]] = field(repr=False)
     ignored: list[tuple[Path, str]] = field(repr=False)
     source_bytes: int = field(default=0, repr=False)
+    changes: Changes | None = field(default=None, repr=False)
+    findings: dict[str, int] = field(default_factory=dict, repr=False)
 
     @property
     def samples(self) -> int:
@@ -46,8 +55,9 @@ class Summary:
 def of_manifest(
     path: Path,
     manifest: Manifest,
-    status: Literal["converted", "unchanged"] = "converted",
+    status: Status = "converted",
     plan: ConversionPlan | None = None,
+    changes: Changes | None = None,
 ) -> Summary:
     return Summary(
         path,
@@ -61,25 +71,31 @@ def of_manifest(
         manifest.source,
         [(entry["key"], entry["reason"]) for entry in manifest.source.get("skipped", [])],
         plan.ignored if plan else [],
-        plan.source_bytes if plan else 0,
+        plan.source_bytes if plan and status == "converted" else 0,
+        changes,
     )
 
 
 def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> Summary:
-    splits: Counter[str | None] = Counter()
-    for shard in plan.shards:
-        splits[shard.split] += len(shard.samples)
+    """For an update, `shards` and `nbytes` count only what would be converted."""
+    assert isinstance(plan.cohort, TreeCohort)
+    rows, changes = plan.cohort.forecast()
+    counts = Counter(row.get("label") for row in rows) if plan.classes else Counter()
+    shapes = {name: one.max_shape for name, one in plan.fields.items()}
+    roles = roles_of(shapes, has_channels=not plan.source.get("bare_arrays"))
+    class_counts = [counts[number] for number in range(len(plan.classes))]
     return Summary(
         path,
         "planned",
-        public(plan.fields),
+        {name: replace(one, role=roles[name]) for name, one in public(plan.fields).items()},
         plan.classes,
-        dict(splits),
+        dict(Counter(row.get("split") for row in rows)),
         len(plan.shards),
         plan.likely_bytes(plan.nbytes, settings.codec),
         settings.to_json(),
-        plan.source,
+        plan.source | ({"class_counts": class_counts} if class_counts else {}),
         list(plan.problems),
         plan.ignored,
         plan.source_bytes,
+        changes if plan.cohort.earlier.keep else None,
     )

@@ -74,8 +74,9 @@ class MixedReader:
 
     def value(self, name: str, index: int) -> Value:
         samples = self.select(np.array([range(len(self))[index]], np.int64))
-        is_text = self.fields[name].is_text
-        return samples.texts(name)[0] if is_text else samples.read_box(name, 0, ())
+        if self.fields[name].is_text:
+            return samples.texts(name)[0]
+        return samples.read_box(name, 0, whole(samples.shapes(name)[0]))
 
     def subset(self, chosen: Array) -> MixedReader:
         pieces = zip(self._names, self._parts, np.split(chosen, self._ends[:-1]), strict=True)

@@ -1,4 +1,4 @@
-"""Seeded splits that keep a subject's scans together and each class in proportion."""
+"""Seeded splits and folds that keep a subject's scans together and each class in proportion."""
 
 from __future__ import annotations
 
@@ -7,11 +7,16 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from shardloader.errors import SourceError
-from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Layout
+from shardloader.sources.layouts.words import is_training_split
 from shardloader.sources.listing import some
+from shardloader.sources.subjects import connect
+
+# --stratify cuts a column of more distinct numbers than this into as many equal groups.
+_MOST_LEVELS = 10
 
 
 def check_split_name(name: object) -> None:
@@ -42,26 +47,156 @@ def _pairs(text: str) -> list[tuple[str, str]]:
     return [(name.strip(), share) for name, share in (p.split("=") for p in text.split(","))]
 
 
+@dataclass(slots=True)
+class Member:
+    """A sample as splitting sees it. `assign` sets its `split` and `fold`.
+
+    It comes with the split that the source gives it, and with the places that it was dealt before.
+    One that is not `counted` is no longer stored, and only shows where its subject belongs.
+    """
+
+    name: str
+    clues: Sequence[str] = ()
+    stratum: str = ""
+    split: str | None = None
+    dealt_split: str | None = None
+    dealt_fold: str | None = None
+    fold: int | None = None
+    counted: bool = True
+
+
+@dataclass(frozen=True)
+class SplitRules:
+    """With `mend`, a subject that was dealt to several places is dealt again as a whole."""
+
+    shares: Mapping[str, float] | None
+    folds: int | None
+    seed: int
+    mend: bool = False
+
+
+def assign(members: Sequence[Member], rules: SplitRules) -> list[str]:
+    """Divide the training samples into splits, and those left for training into folds.
+
+    Returns warnings.
+    """
+    subjects = [[members[i] for i in group] for group in connect([m.clues for m in members])]
+    warnings: list[str] = []
+    if rules.shares:
+        _assign_splits(subjects, rules.shares, rules, warnings)
+    if rules.folds:
+        _assign_folds(subjects, rules.folds, rules, warnings)
+    return warnings
+
+
+def _assign_splits(
+    subjects: Sequence[Sequence[Member]],
+    shares: Mapping[str, float],
+    rules: SplitRules,
+    warnings: list[str],
+) -> None:
+    present = {member.split for subject in subjects for member in subject if member.counted}
+    divisible = set(filter(is_training_split, present))
+    kept = {str(split) for split in present - divisible}
+    if not divisible or kept & shares.keys():
+        raise SourceError(
+            f"The source has its own splits ({some(sorted(kept))}), and --split divides only "
+            "the training cases. Name splits that it lacks, as in train=0.8,holdout=0.2."
+        )
+    groups = [
+        [(m, m.dealt_split) for m in subject if is_training_split(m.split)] for subject in subjects
+    ]
+    placed = _place(groups, shares, rules, "--split", warnings)
+    for member, split in placed:
+        member.split = split
+    counts = Counter(split for member, split in placed if member.counted)
+    total = sum(counts.values())
+    if empty := [name for name in shares if not counts[name]]:
+        warnings.append(f"No sample is left in {some(empty)}. Stored subjects keep their splits.")
+    elif any(abs(counts[name] - share * total) > 1 + total / 10 for name, share in shares.items()):
+        largest = max(groups, key=len)
+        cause = f"{largest[0][0].name} and {len(largest) - 1} more samples count as one subject"
+        if any(member.dealt_split for member, _ in placed):
+            cause = "stored subjects keep their splits"
+        warnings.append(f"The splits are far from their shares, because {cause}.")
+
+
+def _assign_folds(
+    subjects: Sequence[Sequence[Member]], folds: int, rules: SplitRules, warnings: list[str]
+) -> None:
+    present = {member.split for subject in subjects for member in subject if member.counted}
+    training = set(filter(is_training_split, present)) or set(list(rules.shares or ())[:1])
+    if not training:
+        raise SourceError(
+            "--folds divides the training cases, but the splits are "
+            f"{some(sorted(map(str, present)))}. Name one of them train."
+        )
+    groups = [[(m, m.dealt_fold) for m in subject if m.split in training] for subject in subjects]
+    shares = {str(fold): 1 / folds for fold in range(folds)}
+    for member, fold in _place(groups, shares, rules, "--folds", warnings):
+        member.fold = int(fold)
+
+
+def _place(
+    groups: Sequence[Sequence[tuple[Member, str | None]]],
+    shares: Mapping[str, float],
+    rules: SplitRules,
+    option: str,
+    warnings: list[str],
+) -> list[tuple[Member, str]]:
+    """Each group is a subject's samples, with the split or fold that each had before."""
+    by_name: dict[str, Sequence[tuple[Member, str | None]]] = {}
+    described: dict[str, tuple[Hashable, int]] = {}
+    settled, torn = {}, {}
+    for group in groups:
+        if not (counted := [member for member, _ in group if member.counted]):
+            continue
+        name = counted[0].name
+        by_name[name], described[name] = group, (counted[0].stratum, len(counted))
+        before = Counter(place for _, place in group if place is not None and place in shares)
+        if len(before) > 1:
+            torn[name] = sorted(before)
+        if before and not (rules.mend and name in torn):
+            settled[name] = before.most_common(1)[0][0]
+    if torn:
+        name, places = next(iter(torn.items()))
+        outcome = (
+            "They were dealt again, so train again before you test."
+            if rules.mend
+            else "Stored samples stay where they are. Pass --overwrite to deal them again."
+        )
+        warnings.append(
+            f"{option} had parted the samples of {len(torn):,} subjects, such as that of {name} "
+            f"({some(places)}). {outcome}"
+        )
+    if not settled and len(described) < len(shares):
+        raise SourceError(
+            f"{option} asks for {len(shares)} parts, but there are only {len(described)} subjects "
+            f"({some(described)}), and a subject's scans stay together."
+        )
+    if settled:
+        dealt = fill_up(described, settled, shares, rules.seed)
+    else:
+        dealt = deal(described, shares, rules.seed)
+    return [
+        (member, before if before in shares and before and not rules.mend else dealt[name])
+        for name, group in by_name.items()
+        for member, before in group
+    ]
+
+
 def deal(
     groups: Mapping[str, tuple[Hashable, int]], shares: Mapping[str, float], seed: int
 ) -> dict[str, str]:
-    """Give each group, described by its class and its size, to a split.
+    """Give each group, described by its class and its size, to a split. None stays empty.
 
     Classes are dealt one after another, each in a seeded order, and every group goes to the split
-    that is furthest behind its share. Counts are thus as exact as the groups allow.
+    that is furthest behind its share. Counts are thus as exact as the groups allow. A seed must
+    give the same result in every release.
     """
-    if len(groups) < len(shares):
-        raise SourceError(
-            f"--split asks for {len(shares)} splits, but there are only {len(groups)} subjects "
-            f"({some(groups)}), and a subject's scans stay together."
-        )
-
-    def place(name: str) -> tuple[str, bytes]:
-        return str(groups[name][0]), hashlib.blake2b(f"{seed}/{name}".encode()).digest()
-
     members: dict[str, list[str]] = {split: [] for split in shares}
     counts, dealt = dict.fromkeys(shares, 0), 0
-    for name in sorted(groups, key=place):
+    for name in sorted(groups, key=lambda name: (str(groups[name][0]), _lot(name, seed))):
         dealt += groups[name][1]
         _, split = max((shares[split] * dealt - counts[split], split) for split in shares)
         members[split].append(name)
@@ -72,59 +207,46 @@ def deal(
     return {name: split for split, names in members.items() for name in names}
 
 
-def split_cases(layout: Layout, shares: Mapping[str, float], seed: int) -> None:
-    """Divide the training cases, or all if there are no splits yet. Other splits stay."""
-    divisible = {case.split for case in layout.cases if _is_training(case.split)}
-    kept = {str(case.split) for case in layout.cases if case.split not in divisible}
-    if not divisible or kept & shares.keys():
-        raise SourceError(
-            f"The source has its own splits ({some(sorted(kept))}), and --split divides only "
-            "the training cases. Name splits that it lacks, as in train=0.8,holdout=0.2."
-        )
-    groups = _subject_groups(layout, [case for case in layout.cases if case.split in divisible])
-    described = {name: (cases[0].label, len(cases)) for name, cases in groups.items()}
-    for name, split in deal(described, shares, seed).items():
-        for case in groups[name]:
-            case.split = split
-    counts = Counter(case.split for cases in groups.values() for case in cases)
-    total = sum(counts.values())
-    if any(abs(counts[name] - share * total) > 1 + total / 10 for name, share in shares.items()):
-        largest = max(groups.values(), key=len)
-        layout.warnings.append(
-            f"The splits are far from their shares, because {largest[0].first.path} and "
-            f"{len(largest) - 1} more samples count as one subject."
-        )
+def fill_up(
+    groups: Mapping[str, tuple[Hashable, int]],
+    settled: Mapping[str, str],
+    shares: Mapping[str, float],
+    seed: int,
+) -> dict[str, str]:
+    """As `deal`, but the `settled` groups stay where they are.
+
+    Each other group goes to the split that is furthest behind, overall and in the group's class.
+    """
+    overall: Counter[str] = Counter()
+    by_class: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    places = dict(settled)
+    for name in sorted(groups, key=lambda name: (name not in settled, _lot(name, seed))):
+        stratum, size = groups[name]
+        tallies = (overall, by_class[stratum])
+        if name not in settled:
+            behind = {
+                split: sum(share * (tally.total() + size) - tally[split] for tally in tallies)
+                for split, share in shares.items()
+            }
+            places[name] = max(behind, key=behind.__getitem__)
+        for tally in tallies:
+            tally[places[name]] += size
+    return places
 
 
-def _is_training(split: str | None) -> bool:
-    return split is None or (words.is_split_word(split) and words.split_in(split) == "train")
+def _lot(name: str, seed: int) -> bytes:
+    return hashlib.blake2b(f"{seed}/{name}".encode()).digest()
 
 
-def _subject_groups(layout: Layout, cases: Sequence[Case]) -> dict[str, list[Case]]:
-    """Connect cases that share a subject by any evidence: name, folder, table or DICOM patient."""
-    patients = {case.first.subject for case in cases}
-    one_patient = len(cases) > 1 and len(patients) == 1 and None not in patients
-    if one_patient:
-        layout.warnings.append(
-            f"{cases[0].first.path} and all other series name the same patient, as anonymised "
-            "data often does. Subjects were told apart by their folders and the table instead."
-        )
-    leaders = list(range(len(cases)))
+def strata(labels: Sequence[object], columns: Sequence[Sequence[Any]]) -> list[str]:
+    """Each sample's stratum. Dealing follows their order, so columns count before the label."""
+    levels = [_levels(column) for column in columns]
+    return ["\0".join(map(str, values)) for values in zip(*levels, labels, strict=True)]
 
-    def leader(index: int) -> int:
-        while leaders[index] != index:
-            leaders[index] = leaders[leaders[index]]
-            index = leaders[index]
-        return index
 
-    first_with: dict[str, int] = {}
-    for index, case in enumerate(cases):
-        patient = None if one_patient else case.first.subject
-        for subject in filter(None, (*case.subjects, words.subject_in(case.key), patient)):
-            other = first_with.setdefault(subject, index)
-            low, high = sorted((leader(other), leader(index)))
-            leaders[high] = low
-    groups = defaultdict(list)
-    for index, case in enumerate(cases):
-        groups[cases[leader(index)].key].append(case)
-    return groups
+def _levels(column: Sequence[Any]) -> Sequence[object]:
+    numbers = sorted(v for v in column if v is not None and not isinstance(v, str) and v == v)
+    if len(set(numbers)) <= _MOST_LEVELS:
+        return column
+    levels = {value: _MOST_LEVELS * rank // len(numbers) for rank, value in enumerate(numbers)}
+    return [levels.get(value, "unknown") for value in column]

@@ -8,19 +8,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
+from shardloader.conversion import cells
+from shardloader.conversion.cells import Row
+from shardloader.conversion.plan import fitting
+from shardloader.conversion.plan.dataset_cohort import DatasetCohort, origin_cells, require_columns
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
+    Earlier,
     PlannedShard,
     default_shard_size,
-    shard_name,
 )
+from shardloader.conversion.plan.stored_dataset import StoredDataset
 from shardloader.conversion.preprocess.finishing import describe, finish, form_of
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Attempt, TaskRunner, UserCode
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.schema import Value, as_value
-from shardloader.sources.splits import check_split_name, deal
+from shardloader.sources.splits import check_split_name
 
 _SAMPLES_TO_WEIGH = 4
 
@@ -37,7 +44,7 @@ def by_split(source: object) -> dict[str | None, Any]:
                 "The source must be a folder, a map-style dataset, an iterable of dicts, or a "
                 f"dict of datasets by split; not {type(part).__name__}."
             )
-    return parts
+    return {name: StoredDataset.of(part) for name, part in parts.items()}
 
 
 def is_map_style(source: object) -> bool:
@@ -66,6 +73,9 @@ class DatasetSamples:
 
     def name(self, step: int) -> tuple[str, str]:
         return sample_name(self.part, self.indices[step])
+
+    def cells(self, step: int) -> Row:
+        return origin_cells(self.part, self.indices[step])
 
     def load(self, step: int, user: UserCode) -> tuple[Any, None]:
         try:
@@ -110,34 +120,119 @@ def _nbytes(value: Value) -> int:
 
 
 def plan_datasets(
-    parts: Mapping[str | None, Any], settings: ConversionSettings, runner: TaskRunner
+    parts: Mapping[str | None, Any],
+    settings: ConversionSettings,
+    runner: TaskRunner,
+    earlier: Earlier,
 ) -> ConversionPlan:
-    plan = ConversionPlan(classes=classes_of(parts))
-    for part, dataset in parts.items():
-        count = len(dataset)
+    """Samples are stored in the source's order. Their splits are dealt once they are all read."""
+    classes = _continued_classes(classes_of(parts), earlier)
+    lengths = {name: len(part) for name, part in parts.items() if is_map_style(part)}
+    stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
+    columns = {name: part.columns() for name, part in stored.items()}
+    cohort = DatasetCohort(settings, earlier, classes, lengths, columns)
+    steps = fitting.earlier_figures(settings.preprocess, earlier)
+    if steps and steps.needs_figures:
+        steps = _fitted(steps, parts, cohort, runner)
+    plan = ConversionPlan(cohort, classes=classes, preprocess=steps)
+    for part in stored.values():
+        plan.source |= part.description()
+    if steps and steps.figures:
+        plan.source["figures"] = steps.figures.to_json()
+    if len(lengths) < len(parts):
+        plan.streams = parts
+        return plan
+    for part, count in lengths.items():
         spread = range(0, count, -(-count // _SAMPLES_TO_WEIGH) or 1)
-        weigh = _Weigh(DatasetSamples(part, spread), settings.preprocess)
+        weigh = _Weigh(DatasetSamples(part, spread), steps)
         size, form = runner.run([weigh], _quiet)[0]
+        if form:
+            require_columns(
+                [*form, *(columns[part].column_names if part in columns else ())], settings
+            )
         limit = settings.shard_size or default_shard_size(count * size)
         step = max(limit // (size or 1), 1)
-        for split, indices in _splits(part, count, settings).items():
-            for start in range(0, len(indices), step):
-                samples = DatasetSamples(part, indices[start : start + step])
-                name = shard_name(split, len(plan.shards), settings.to)
-                plan.shards.append(
-                    PlannedShard(name, split, samples, len(samples) * size, form=form)
-                )
+        for start in range(0, count, step):
+            samples = DatasetSamples(part, range(count)[start : start + step])
+            number = earlier.first_number + len(plan.shards)
+            plan.shards.append(PlannedShard(number, samples, len(samples) * size, form=form))
     return plan
+
+
+def _fitted(
+    steps: Preprocess, parts: Mapping[str | None, Any], cohort: DatasetCohort, runner: TaskRunner
+) -> Preprocess:
+    """The figures come from the training split, so the splits are needed before writing."""
+    settings, lengths = cohort.settings, cohort.lengths
+    stated = {name: [name] for name in parts}
+    names = (
+        list(parts) if settings.split or settings.split_column else fitting.training_members(stated)
+    )
+    if not lengths.keys() >= set(names):
+        raise ValueError(
+            "--spacing median and --normalize ct read the training samples twice, which an "
+            "iterable does not allow. Give a map-style dataset, or pass preprocess_like."
+        )
+    places = [(name, index) for name in names for index in range(lengths[name])]
+    if settings.split or settings.split_column:
+        tasks = [_ReadCells(DatasetSamples(name, range(lengths[name]))) for name in names]
+        found = cells.joined(runner.run(tasks, _quiet))
+        places = fitting.training_members(cohort.places_by_split(found))
+    return fitting.fit_to_samples(steps, places, _ScatteredSamples, runner)
+
+
+@dataclass(frozen=True)
+class _ScatteredSamples:
+    """Samples of several parts, each given by its part and index."""
+
+    places: Sequence[tuple[str | None, int]]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def name(self, step: int) -> tuple[str, str]:
+        return sample_name(*self.places[step])
+
+    def cells(self, step: int) -> Row:
+        return origin_cells(*self.places[step])
+
+    def load(self, step: int, user: UserCode) -> tuple[Any, None]:
+        part, index = self.places[step]
+        return DatasetSamples(part, [index]).load(0, user)
+
+
+@dataclass(frozen=True)
+class _ReadCells:
+    """What splitting needs to know of each sample. Bad ones are reported later."""
+
+    samples: DatasetSamples
+
+    @property
+    def steps(self) -> int:
+        return len(self.samples)
+
+    def __call__(self, attempt: Attempt) -> pa.Table:
+        rows = []
+        for step in sorted(set(range(self.steps)) - attempt.crashed.keys()):
+            attempt.mark(step)
+            with suppress(SourceError):
+                loaded, _ = self.samples.load(step, attempt.user)
+                sample = finish(loaded, None, None, attempt.user.transform)
+                rows.append(cells.cells_in(sample) | self.samples.cells(step))
+        return cells.table_of(rows)
+
+
+def _continued_classes(classes: list[str], earlier: Earlier) -> list[str]:
+    """A dataset's labels are numbers already, so an update cannot renumber them."""
+    known = earlier.kept.manifest.classes if earlier.kept else []
+    shorter, longer = sorted((known, classes), key=len)
+    if longer[: len(shorter)] != shorter:
+        raise SourceError(
+            f"The source has the classes {classes}, but the folder has {known}. Keep their order, "
+            "and put new classes last."
+        )
+    return longer
 
 
 def _quiet(done: int) -> None:
     """Weighing is too short to show."""
-
-
-def _splits(
-    part: str | None, count: int, settings: ConversionSettings
-) -> Mapping[str | None, Sequence[int]]:
-    if not settings.split:
-        return {part: range(count)}
-    dealt = deal({str(index): (None, 1) for index in range(count)}, settings.split, settings.seed)
-    return {name: [i for i in range(count) if dealt[str(i)] == name] for name in settings.split}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from shardloader.conversion.messages import progress_bar, warn
 from shardloader.conversion.run.pool import TaskPool
@@ -26,13 +26,31 @@ Answer = TypeVar("Answer")
 _MOST_STEPS_A_TASK = 500
 
 
+class FileState(NamedTuple):
+    """`changed` moves even when a file is replaced by one of the same size and date."""
+
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, path: Path) -> FileState:
+        stat = path.stat()
+        return cls(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
 @dataclass(frozen=True)
 class Probe:
-    """An item's header, the DICOM tags asked for, and each file's size and modification time."""
+    """An item's header, the DICOM tags asked for, and the state of each of its files."""
 
     header: Header
     tags: dict[str, str]
-    stamps: tuple[tuple[int, int], ...]
+    states: tuple[FileState, ...]
+
+    @property
+    def stamps(self) -> list[tuple[int, int]]:
+        """What stays the same between runs, even if the tree is copied with its dates."""
+        return [(state.size, state.modified) for state in self.states]
 
 
 @dataclass
@@ -106,15 +124,13 @@ def _scattered_series(items: Sequence[Item]) -> list[str]:
 
 
 class Crash(str):
-    """How a worker died: a signal's name or an exit code."""
+    """How a worker died, in words that follow its name."""
 
 
 def _probe(max_bytes: int, tags: Sequence[str], item: Item) -> Probe | str:
     try:
-        header = read_header(item, max_bytes)
-        stats = [path.stat() for path in item.files]
-        stamps = tuple((stat.st_size, stat.st_mtime_ns) for stat in stats)
-        return Probe(header, read_tags(item, tags), stamps)
+        states = tuple(map(FileState.of, item.files))  # First, so that no change goes unseen.
+        return Probe(read_header(item, max_bytes), read_tags(item, tags), states)
     except SourceError as error:
         return str(error)
     except OSError as error:

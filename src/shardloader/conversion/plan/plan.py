@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import pyarrow as pa
+
+from shardloader.conversion.cells import Row
+from shardloader.conversion.changes import Changes
+from shardloader.conversion.plan.headers import FileState
 from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import UserCode
-from shardloader.schema import Field
-from shardloader.shards.manifest import SUFFIXES
+from shardloader.conversion.stored import StoredVersion
+from shardloader.conversion.withdrawals import Withdrawals
+from shardloader.errors import SourceError
+from shardloader.schema import INTERNAL_PREFIX, Field
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
 
@@ -19,6 +27,38 @@ LARGEST_DEFAULT_SHARD = 512_000_000
 _SMALLEST_DEFAULT_SHARD = 16_000_000
 # A shard is the unit of work, so a small dataset gets enough of them to keep many cores busy.
 _WANTED_SHARDS = 128
+
+# While shards are written, this cell says which planned case a sample is. A transform may change
+# the sample's own key.
+CASE = INTERNAL_PREFIX + "case"
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What the output folder holds already, and what is to become of it.
+
+    Its splits, folds and withdrawals always count. Its samples are kept only with `keep`, and
+    with `prune` only those that the source still has.
+    """
+
+    version: StoredVersion | None = None
+    withdrawn: Withdrawals = field(default_factory=Withdrawals)
+    keep: bool = False
+    prune: bool = False
+
+    @property
+    def kept(self) -> StoredVersion | None:
+        return self.version if self.keep else None
+
+    @property
+    def first_number(self) -> int:
+        """For the first new shard."""
+        return self.kept.next_number if self.kept else 0
+
+    @property
+    def first_row(self) -> int:
+        """The stored row of the first new sample. New shards follow those that are kept."""
+        return self.kept.manifest.samples if self.kept else 0
 
 
 class UnreadSamples(Protocol):
@@ -29,13 +69,19 @@ class UnreadSamples(Protocol):
     def name(self, step: int) -> tuple[str, str]:
         """The sample's key, and what messages call it."""
 
+    def cells(self, step: int) -> Row:
+        """What the sample's row holds that the sample itself does not say."""
+
     def load(self, step: int, user: UserCode) -> tuple[Any, Kind | None]:
         """Raises SourceError naming the sample."""
 
 
 @dataclass(frozen=True)
 class FileSamples:
+    """`states` has each sample's files, as they were when their headers were read."""
+
     recipes: Sequence[Recipe]
+    states: Sequence[Sequence[tuple[Path, FileState]]] = ()
 
     def __len__(self) -> int:
         return len(self.recipes)
@@ -45,34 +91,62 @@ class FileSamples:
         paths = [str(part.item.path) for parts in recipe.parts.values() for part in parts]
         return recipe.key, paths[0] + (f" (with {', '.join(paths[1:])})" if paths[1:] else "")
 
+    def cells(self, step: int) -> Row:
+        return {CASE: self.recipes[step].key}
+
     def load(self, step: int, user: UserCode) -> tuple[Any, Kind]:
-        return self.recipes[step].load(), self.recipes[step].kind
+        try:
+            return self.recipes[step].load(), self.recipes[step].kind
+        finally:
+            self._require_unchanged(step)
+
+    def _require_unchanged(self, step: int) -> None:
+        """New voxels must not be stored with the old header's affine."""
+        for path, before in self.states[step] if self.states else ():
+            if not os.path.exists(path) or FileState.of(path) != before:
+                raise SourceError(
+                    f"{path} changed while it was being converted. Run the same command again."
+                )
 
 
 @dataclass(frozen=True)
 class PlannedShard:
-    """`fingerprint` covers all that decides the shard's bytes; None if that cannot be known."""
+    """`fingerprint` covers all that decides the shard's bytes; None if that cannot be known.
 
-    file: str
-    split: str | None
+    `in_table` are the fields that the plan has put in the table, so that the shard needs no copy.
+    """
+
+    number: int
     samples: UnreadSamples
     nbytes: int
     fields: dict[str, Field] | None = None
     fingerprint: str | None = None
     form: dict[str, str] | None = None
+    in_table: frozenset[str] = frozenset()
+
+
+class Cohort(Protocol):
+    """Who the samples are: the part of a plan that becomes the table."""
+
+    def finish(self, written: pa.Table) -> tuple[pa.Table, Changes]:
+        """The new table, given the cells of the samples that were written, in stored order."""
 
 
 @dataclass
 class ConversionPlan:
     """`source` goes into the manifest. `exact` says whether `nbytes` can be relied on."""
 
+    cohort: Cohort
     shards: list[PlannedShard] = field(default_factory=list)
+    streams: Mapping[str | None, Any] = field(default_factory=dict)  # Sources without a length.
     fields: dict[str, Field] = field(default_factory=dict)
+    table_fields: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     source: dict[str, Any] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    leftovers: list[Recipe] = field(default_factory=list)  # Readable files of refused cases.
+    leftovers: list[FileSamples] = field(default_factory=list)  # Readable files of refused cases.
     ignored: list[tuple[Path, str]] = field(default_factory=list)
+    preprocess: Preprocess | None = None  # With the figures of the training split.
     exact: bool = False
     largest_sample: int = 0
     source_bytes: int = 0  # Of the files that samples are made from.
@@ -102,12 +176,6 @@ def cut(sizes: Sequence[int], limit: int) -> Iterator[slice]:
         filled += size
     if sizes:
         yield slice(start, len(sizes))
-
-
-def shard_name(split: str | None, number: int, container: str) -> str:
-    """`number` counts across splits, so names differ even where the file system ignores case."""
-    prefix = re.sub(r"[^A-Za-z0-9_-]", "_", split or "shard")[:60]
-    return f"{prefix}-{number:05d}{SUFFIXES[container]}"
 
 
 def split_order(split: str | None) -> tuple[int, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from shardloader.conversion.messages import refusal, warn
-from shardloader.conversion.plan import field_sets, labels, modalities, predict
+from shardloader.conversion.plan import entries, field_sets, fitting, modalities, predict
+from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.fingerprints import digest, transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
+    Earlier,
     FileSamples,
     PlannedShard,
     cut,
     default_shard_size,
-    shard_name,
-    split_order,
 )
 from shardloader.conversion.plan.recipes import (
     Part,
@@ -30,23 +30,33 @@ from shardloader.conversion.plan.recipes import (
     on_one_grid,
     write_recipe,
 )
+from shardloader.conversion.plan.roster import Roster
+from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.errors import SourceError
+from shardloader.conversion.withdrawals import Withdrawals
+from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.schema import Field
+from shardloader.shards.manifest import Manifest
 from shardloader.sizes import format_size
-from shardloader.sources import layouts
+from shardloader.sources import layouts, subjects
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Layout, Problem, SourceTree
+from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree
 from shardloader.sources.listing import some
-from shardloader.sources.splits import split_cases
 
 # Opening and decoding a file takes about as long as writing this many bytes.
 _LEAST_WEIGHT = 8000
+WITHDRAWN = "removed earlier"
 
 
 def plan_tree(
-    root: Path, found: Survey, settings: ConversionSettings, max_bytes: int
+    root: Path,
+    found: Survey,
+    settings: ConversionSettings,
+    max_bytes: int,
+    runner: TaskRunner | None,
+    earlier: Earlier,
 ) -> ConversionPlan:
+    """Without a `runner`, as in a dry run, nothing is read but headers."""
     if not found.items:
         seen = [f"{path.name} ({reason})" for path, reason in found.ignored + found.unlistable]
         passed = f" Passed over: {some(seen, 10)}." if seen else ""
@@ -63,7 +73,7 @@ def plan_tree(
     layout = Layout(settings.layout)
     try:
         layout = layouts.arrange(tree, settings.layout, settings.fields)
-        return _plan(root, layout, found, probes, settings, max_bytes)
+        return _plan(root, layout, found, probes, settings, max_bytes, runner, earlier)
     except SourceError as error:
         if not (problems := _problems(root, layout, found)):
             raise
@@ -80,38 +90,111 @@ def _plan(
     probes: Mapping[Item, Probe],
     settings: ConversionSettings,
     max_bytes: int,
+    runner: TaskRunner | None,
+    earlier: Earlier,
 ) -> ConversionPlan:
-    table = labels.apply_table(root, layout, settings)
+    roster = Roster.of(root, layout.cases, probes, earlier)
+    layout.cases += roster.stand_ins.values()
+    table, steering = entries.join_table(root, layout, settings)
+    roster.identify(earlier.withdrawn, layout.warnings if settings.deals else [])
+    _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
     recipes = _write_recipes(layout, probes, max_bytes)
-    classes = labels.add_labels(layout, recipes, table)
-    shapes = predict.sample_fields(layout, recipes, settings.preprocess)
+    kept = earlier.kept and earlier.kept.manifest
+    known_classes = kept.classes if kept and _same_label(kept, settings) else []
+    classes, corrections = entries.add_labels(layout, recipes, roster, table, known_classes)
+    steps = fitting.earlier_figures(settings.preprocess, earlier)
+    shapes = predict.sample_fields(layout, recipes, steps)
     layout.cases = [case for case in layout.cases if case.key in shapes]
     field_sets.separate(layout, recipes)
-    if settings.split and layout.cases:
-        split_cases(layout, settings.split, settings.seed)
-    plan = ConversionPlan(classes=classes, problems=_problems(root, layout, found))
+    problems = _unless_withdrawn(_problems(root, layout, found), earlier.withdrawn)
+
+    code, usable = transform_digest(settings.transform), {case.key for case in layout.cases}
+    planned = [
+        entries.entry_of(candidate, recipes[candidate.case.key], probes, settings, code)
+        for candidate in roster.candidates
+        if candidate.case.key in usable
+    ]
+    cohort = TreeCohort(planned.copy(), earlier, classes)
+    cohort.take_over(roster, corrections, {problem.key for problem in problems})
+    for entry in cohort.entries:
+        entry.row |= steering.get(entry.key, {})
+    layout.warnings += cohort.deal(settings, roster)
+    if settings.deals and len({entry.row["subject"] for entry in planned}) == len(planned):
+        _warn_of_grouped_names(layout, classes)
+
+    if steps and steps.needs_figures and planned:
+        by_split = defaultdict(list)
+        for entry in planned:
+            by_split[entry.row.get("split")].append(recipes[entry.key])
+        steps = fitting.fit_to_files(steps, fitting.training_members(by_split), runner)
+        shapes = predict.sample_fields(layout, {key: recipes[key] for key in shapes}, steps)
+
+    plan = ConversionPlan(cohort, classes=classes, problems=problems, preprocess=steps)
     used = table and Path(os.path.abspath(table))
     plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != used]
     plan.leftovers = _leftovers(layout, probes) if plan.problems else []
     plan.fields = predict.merge(layout, shapes)
+    in_table = {n for key in usable for n in entries.fields_in_table(recipes[key], settings)}
+    plan.table_fields = [name for name in plan.fields if name in in_table]
+    plan.table_fields += ["key"] * (settings.transform is None)
     plan.exact = settings.transform is None and not (
         settings.codec or predict.is_bound(settings.preprocess)
     )
-    _cut_shards(plan, layout, recipes, shapes, probes, settings)
-    counts = Counter(str(case.label) for case in layout.cases if case.label is not None)
+    _cut_shards(plan, cohort, recipes, shapes, probes, settings, code)
     described = {
         "layout": layout.name,
         "bare_arrays": all(recipe.kind == "array" for recipe in recipes.values()),
         "channels": layout.channels,
         "mask_classes": layout.mask_classes,
         "table": table and table.name,
-        "class_counts": [counts[name] for name in classes],
+        "figures": steps and steps.figures and steps.figures.to_json(),
+        "transform": settings.transform and code,
     }
     plan.source = {name: value for name, value in described.items() if value}
-    if all(prints := [shard.fingerprint for shard in plan.shards]):
-        left_out = [problem.key for problem in plan.problems]
-        plan.source["fingerprint"] = digest([prints, classes, plan.source, left_out])
+    if earlier.prune and found.unlistable:
+        raise SourceError(f"{found.unlistable[0][1]} --prune would take its samples for gone.")
+    if earlier.kept and len(cohort.entries) > len(planned):
+        _require_alike(earlier.kept.manifest, plan, settings, cohort.gone)
     return plan
+
+
+def _leave_out(layout: Layout, withdrawn: Sequence[Case]) -> None:
+    """Not even their faults are reported, since the manifest would record their names."""
+    keys = {case.key for case in withdrawn}
+    layout.cases = [case for case in layout.cases if case.key not in keys]
+    layout.problems = [problem for problem in layout.problems if problem.key not in keys]
+    layout.ignored += [(item.path, WITHDRAWN) for case in withdrawn for item in case.all_items]
+
+
+def _unless_withdrawn(problems: list[Problem], withdrawn: Withdrawals) -> list[Problem]:
+    return [p for p in problems if not withdrawn.mentioned_in(p.key)] if withdrawn else problems
+
+
+def _same_label(manifest: Manifest, settings: ConversionSettings) -> bool:
+    """Naming the column that was guessed before changes nothing."""
+    now = settings.to_json().get("label_column")
+    return bool(manifest.settings.get("label_column", now) == now)
+
+
+def _require_alike(
+    manifest: Manifest, plan: ConversionPlan, settings: ConversionSettings, gone: Sequence[str]
+) -> None:
+    """Samples that cannot be read again must still mean the same as the others."""
+    label_kinds_differ = "label" in manifest.fields and bool(manifest.classes) != bool(plan.classes)
+    changed = ["label"] * (label_kinds_differ or not _same_label(manifest, settings))
+    compared = ("channels", "transform") if manifest.table else ("channels",)
+    changed += [name for name in compared if manifest.source.get(name) != plan.source.get(name)]
+    if changed and plan.fields:
+        way_out = f"Restore {some(gone, 5)}, or pass --prune." if gone else "Mend the bad files."
+        raise ShardLoaderError(
+            f"The {changed[0]} would change, but some stored samples cannot be read again, and "
+            f"would keep the old {changed[0]}. {way_out}"
+        )
+
+
+def _warn_of_grouped_names(layout: Layout, classes: Sequence[str]) -> None:
+    if found := subjects.grouped_by_name([case.key for case in layout.cases], len(classes)):
+        layout.warnings.append(f"{found[0]} {subjects.way_to_group(layout.cases, found[1])}")
 
 
 def _problems(root: Path, layout: Layout, found: Survey) -> list[Problem]:
@@ -126,15 +209,24 @@ def _problems(root: Path, layout: Layout, found: Survey) -> list[Problem]:
     return sorted(problems + layout.problems)
 
 
-def _leftovers(layout: Layout, probes: Mapping[Item, Probe]) -> list[Recipe]:
+def _leftovers(layout: Layout, probes: Mapping[Item, Probe]) -> list[FileSamples]:
     """The files of refused cases, each alone, since they may have faults of their own."""
     used = {item for case in layout.cases for item in case.all_items}
     unused = {path for path, _ in layout.ignored}
-    return [
+    recipes = [
         Recipe(item.name, probe.header.kind, {"image": [Part(item)]}, probe.header.arrays)
         for item, probe in probes.items()
         if item not in used and item.path not in unused
     ]
+    return [_file_samples([recipe], probes) for recipe in recipes]
+
+
+def _file_samples(recipes: Sequence[Recipe], probes: Mapping[Item, Probe]) -> FileSamples:
+    states = []
+    for recipe in recipes:
+        items = [part.item for parts in recipe.parts.values() for part in parts]
+        states.append([pair for i in items for pair in zip(i.files, probes[i].states, strict=True)])
+    return FileSamples(recipes, states)
 
 
 def _write_recipes(
@@ -174,27 +266,28 @@ def _write_recipes(
 
 def _cut_shards(
     plan: ConversionPlan,
-    layout: Layout,
+    cohort: TreeCohort,
     recipes: Mapping[str, Recipe],
     shapes: Mapping[str, Mapping[str, Field]],
     probes: Mapping[Item, Probe],
     settings: ConversionSettings,
+    code: str | None,
 ) -> None:
-    sizes = {
-        case.key: len(case.key) + predict.stored_size(shapes[case.key], plan.fields)
-        for case in layout.cases
-    }
-    items = {item for case in layout.cases for item in case.all_items}
-    plan.source_bytes = sum(size for item in items for size, _ in probes[item].stamps)
+    """A shard holds samples of one split, since only those surely have the same fields."""
+    splits, sizes = defaultdict(list), {}
+    for entry in cohort.entries:
+        if entry.to_write:
+            splits[entry.row.get("split")].append(entry.key)
+            sizes[entry.key] = len(entry.key) + predict.stored_size(shapes[entry.key], plan.fields)
+    items = {p.item for key in sizes for parts in recipes[key].parts.values() for p in parts}
+    plan.source_bytes = sum(state.size for item in items for state in probes[item].states)
     plan.largest_sample = max(sizes.values(), default=0)
     least = 0 if settings.shard_size else _LEAST_WEIGHT
     limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
-    splits = defaultdict(list)
-    for case in layout.cases:
-        splits[case.split].append(case.key)
-    code = transform_digest(settings.transform)
-    for split in sorted(splits, key=split_order):
-        keys = splits[split]
+    first_number, options = cohort.earlier.first_number, settings.to_json()
+    if plan.preprocess and plan.preprocess.figures:
+        options["figures"] = plan.preprocess.figures.to_json()
+    for split, keys in splits.items():
         fields = {name: plan.fields[name] for name in shapes[keys[0]]}
         sure = predict.starting_fields(fields, recipes[keys[0]], settings)
         for run in cut([max(sizes[key], least) for key in keys], limit):
@@ -202,22 +295,17 @@ def _cut_shards(
             inputs = [_inputs(recipe, probes) for recipe in batch]
             plan.shards.append(
                 PlannedShard(
-                    shard_name(split, len(plan.shards), settings.to),
-                    split,
-                    FileSamples(batch),
+                    first_number + len(plan.shards),
+                    _file_samples(batch, probes),
                     sum(sizes[key] for key in keys[run]),
                     sure,
-                    code and digest([code, settings.to_json(), split, sure, inputs]),
+                    # Format 1 recorded a digest of these, so their form must stay.
+                    code and digest([code, options, split, sure, inputs]),
+                    in_table=entries.fields_in_table(batch[0], settings),
                 )
             )
 
 
 def _inputs(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:
-    """All that a sample's bytes depend on. The affine is covered by its file's stamp."""
     constants = {name: str(value) for name, value in recipe.constants.items() if name != "affine"}
-    parts = [
-        (name, part.item.name, part.rgb, probes[part.item].stamps)
-        for name, parts in recipe.parts.items()
-        for part in parts
-    ]
-    return [recipe.key, constants, parts]
+    return [recipe.key, constants, entries.parts_of(recipe, probes)]

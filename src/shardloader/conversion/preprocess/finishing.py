@@ -23,6 +23,10 @@ def finish(
     loaded: Any, kind: Kind | None, preprocess: Preprocess | None, transform: Transform | None
 ) -> dict[str, Any]:
     """`kind` is None for a sample from Python. Raises SourceError, without naming the sample."""
+    stored_grid = {}
+    if isinstance(loaded, dict) and SOURCE_AFFINE in loaded:  # It comes from other shards.
+        stored_grid = {name: loaded[name] for name in (SOURCE_AFFINE, SOURCE_SHAPE)}
+        loaded = {name: value for name, value in loaded.items() if name not in stored_grid}
     may_move = transform is not None or (preprocess is not None and preprocess.changes_grid)
     source_grid = _grid(loaded) if may_move else {}
     had_affine = may_move and bool(source_grid or _grid(loaded, any_rank=True))
@@ -47,7 +51,7 @@ def finish(
     if had_affine and "affine" in sample:
         # A picture among volumes has no grid to go back to, but needs the fields that they have.
         sample |= source_grid or _grid(sample, any_rank=True)
-    return sample
+    return sample | stored_grid if "affine" in sample else sample
 
 
 def as_arrays(

@@ -44,7 +44,8 @@ class OnExecutor:
                     done += tasks[futures[future]].steps
                     advance(done)
         except Exception:
-            # Wait for those that have started, so that nothing writes after this call returns.
+            # Wait for those that have started. Dask calls them cancelled and lets them run on, so
+            # a task also stops by itself once the folder's claim is gone.
             wait([future for future in futures if not future.cancel()])
             raise
         finally:

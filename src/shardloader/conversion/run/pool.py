@@ -7,11 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import multiprocessing
-import os
 import pickle
-import signal
 import sys
-import threading
 import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
@@ -22,10 +19,11 @@ from typing import Any
 
 import numpy as np
 
+from shardloader import processes
 from shardloader.conversion.run.task import Advance, Attempt, Result, Task, UserCode
 from shardloader.errors import ShardLoaderError, WorkerError
+from shardloader.machine import oom_kills
 
-_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NOT_STARTED = ~0
 # A fork needs no __main__ guard and no pickling, but is safe only on Linux.
@@ -75,8 +73,6 @@ class TaskPool:
             raise
 
     def _stop(self) -> None:
-        for worker in self._workers:
-            worker.process.kill()
         while self._workers:
             self._workers.pop().reap()
 
@@ -117,7 +113,7 @@ def _blame(step: int, cause: str) -> str:
         return cause
     guard = " A script must call convert() under `if __name__ == '__main__':` on this system."
     raise WorkerError(
-        f"A worker died twice ({cause}) while not reading any source. Check the free memory and "
+        f"A worker died twice while not reading any source: it {cause}. Check the free memory and "
         f"disk space, or use fewer --jobs.{guard if _START_METHOD == 'spawn' else ''}"
     )
 
@@ -131,9 +127,11 @@ class _TaskWorker:
         context: Any = multiprocessing.get_context(_START_METHOD)
         self.pipe, theirs = context.Pipe()
         self.step = context.RawValue("q", _NOT_STARTED)
-        self.process = context.Process(target=_serve, args=(theirs, self.step, user), daemon=True)
+        self._oom_kills = oom_kills()
+        arguments = (theirs, self.step, user, processes.parent_signals())
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
         try:
-            self.process.start()
+            processes.start_child(context, self.process)
         except (AttributeError, TypeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"Workers on this system get the transform and dataset by pickle, which failed "
@@ -148,7 +146,7 @@ class _TaskWorker:
 
     def has_news(self) -> bool:
         try:
-            return bool(self.pipe.poll()) or not self.process.is_alive()
+            return bool(self.pipe.poll()) or processes.has_ended(self.process)
         except OSError:
             return True
 
@@ -164,19 +162,16 @@ class _TaskWorker:
         return result
 
     def reap(self) -> str:
-        self.process.join()
-        code = self.process.exitcode
+        """End the process if it still runs, and say how it ended."""
+        exit_code = processes.end_child(self.process)
         self.pipe.close()
-        self.process.close()
-        with suppress(ValueError):
-            if code < 0:
-                return signal.Signals(-code).name
-        return f"exit code {code}"
+        return processes.cause_of_death(exit_code, self._oom_kills)
 
 
-def _serve(pipe: Any, step: Any, user: UserCode) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The converter decides what Ctrl-C means.
-    _die_with_parent()
+def _serve(pipe: Any, step: Any, user: UserCode, signals: frozenset[int]) -> None:
+    processes.ignore_signals(signals)  # The converter decides what Ctrl-C means.
+    processes.die_with_parent_thread()  # A pool never outlives the call that started it.
+    processes.die_with_parent()
     _reuse_freed_memory()
     np.random.seed()  # Forked workers would otherwise all draw the same numbers.
     if torch := sys.modules.get("torch"):  # Only if the user's code has imported it.
@@ -202,18 +197,3 @@ def _reuse_freed_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    if sys.platform == "linux":  # The kernel's signal works even while a decoder holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-        if os.getppid() != parent.pid:
-            os._exit(1)
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -49,7 +49,5 @@ class TaskRunner(Protocol):
 
 
 def crash_message(subject: object, cause: str) -> str:
-    hint = (
-        "It may need more memory; try fewer --jobs" if cause == "SIGKILL" else "It may be damaged"
-    )
-    return f"{subject} crashed the process that read it, twice ({cause}). {hint}."
+    hint = "Try fewer --jobs" if "SIGKILL" in cause else "The file may be damaged"
+    return f"{subject} crashed the process that read it, twice. The process {cause}. {hint}."

@@ -1,59 +1,75 @@
 """The output folder: who may write there, what survives a crash, and what is never deleted.
 
-    out/train-00000.arrow       a finished shard
-    out/manifest.json           written last
-    out/.conversion/            exists only while a conversion is unfinished
-        lock, claim-*           who is converting
-        record.json             which source, with which settings
-        *.receipt               one for each finished shard
-        new/                    with --overwrite, the new shards until all are there
+    out/manifest.json                   replacing it is the only commit
+    out/shard-00000-CHECKSUM.arrow      named after its bytes, and never changed
+    out/table-CHECKSUM.feather          likewise
+    out/.conversion/                    exists only while a change is unfinished
+        lock, claim-*                   who is writing
+        record.json                     which source, with which settings
+        *.receipt                       one for each finished shard that a later run can use
+        replaced                        the files of the version before, until they are deleted
 
-Only files that a manifest or a receipt names are ever removed.
+Only files that have such a name, or that a manifest has named, are ever removed.
 """
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from shardloader.conversion.settings import differences
-from shardloader.conversion.write.shard import RECEIPT_SUFFIX, Workspace
-from shardloader.errors import ShardLoaderError, SourceError
+from shardloader.conversion.write.workspace import RECEIPT_SUFFIX, Workspace
+from shardloader.errors import FormatError, ShardLoaderError, SourceError
+from shardloader.shards.files import publish
 from shardloader.shards.manifest import FORMAT_NAME, MANIFEST_NAME, Manifest
 from shardloader.sizes import format_size
 
 _WORK = ".conversion"
-_LOCK = "lock"
+_LOCK, _RECORD, _REPLACED = "lock", "record.json", "replaced"
 _LITTER = (".DS_Store", "Thumbs.db", "lost+found")
-# A replacement that failed on bad data is kept for resuming only if it took a while to write.
+# A change that failed on bad data is kept for resuming only if it took a while to write.
 _WORTH_RESUMING = 1_000_000_000
+# A killed converter's workers may take a moment to go.
+_SECONDS_TO_WAIT_FOR_LOCK = 1
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 _OUR_MANIFEST = re.compile(rb'"format":\s*"%s"' % FORMAT_NAME.encode())
-_SHARD_FILE = re.compile(rb'"file":\s*"([\w.+-]+\.(?:arrow|h5))"')
+_NAMED_FILE = re.compile(rb'"file":\s*"([\w.+-]+\.(?:arrow|h5|feather))"')
+_OUR_FILE = re.compile(
+    r"shard-\d+-[0-9a-f]{16}\.(arrow|h5)|table-[0-9a-f]{16}\.feather"
+    r"|\.(table\.\w+|manifest\.json)\.partial"
+)
 
 
-def has_manifest(folder: Path) -> bool:
+def manifest_bytes(folder: Path) -> bytes:
+    """Empty if the folder has no manifest of ours. A damaged or newer one counts."""
     with suppress(OSError), (folder / MANIFEST_NAME).open("rb") as file:
-        return _OUR_MANIFEST.search(file.read(4096)) is not None
-    return False
+        if _OUR_MANIFEST.search(start := file.read(4096)):
+            return start + file.read()
+    return b""
 
 
 def is_output(folder: Path) -> bool:
     """Whether a conversion, finished or not, has written this folder."""
     with suppress(OSError):
-        return has_manifest(folder) or (folder / _WORK).is_dir()
+        return bool(manifest_bytes(folder)) or (folder / _WORK).is_dir()
     return False
 
 
 def check_usable(folder: Path) -> None:
-    if folder.exists() and not is_output(folder):
-        names = [path.name for path in folder.iterdir()] if folder.is_dir() else [folder.name]
-        if others := sorted(set(names).difference(_LITTER)):
+    with suppress(FileNotFoundError):
+        names = [path.name for path in folder.iterdir()] if not folder.is_file() else [folder.name]
+        # Asked after listing, so that another conversion's first files are not taken for a user's.
+        if (others := sorted(set(names).difference(_LITTER, [_WORK]))) and not is_output(folder):
             raise ShardLoaderError(
                 f"{folder} exists and is not a shard folder (it has {others[0]!r}), so it is left "
                 "alone, even with --overwrite. Choose another place with -o."
@@ -70,143 +86,157 @@ def check_space(folder: Path, needed: int) -> None:
 
 
 def has_leftovers(folder: Path) -> bool:
-    """Whether a conversion died between writing the manifest and tidying up."""
-    new = folder / _WORK / "new"
-    return (folder / _WORK).is_dir() and (not new.exists() or has_manifest(new) or _is_empty(new))
+    """Whether a run has died and left things to tidy up, rather than shards to resume from."""
+    work = folder / _WORK
+    return work.is_dir() and ((work / _REPLACED).exists() or not _receipts(work))
 
 
-def _is_empty(folder: Path) -> bool:
-    return not any(folder.iterdir())
+def _receipts(work: Path) -> list[Path]:
+    return list(work.glob(f"*{RECEIPT_SUFFIX}"))
+
+
+@contextmanager
+def explaining_write_errors(folder: Path, *, only_full_disk: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if only_full_disk and error.errno not in _DISK_FULL:
+            raise
+        cause = os.strerror(error.errno) if error.errno else error
+        raise ShardLoaderError(
+            f"Cannot write to {folder}: {cause}. Nothing is lost; make room or fix the "
+            "permissions, and run the same command again."
+        ) from error
 
 
 class OutputFolder:
     """A locked output folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._work = folder / _WORK
-        self._new = self._work / "new"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._work = path / _WORK
 
     def begin(self, record: Mapping[str, Any], overwrite: bool) -> Workspace:
         """Take over from any earlier run. `record` holds the source's path and the settings."""
-        home = self._new if has_manifest(self.folder) else self.folder
-        path = self._work / "record.json"
+        path = self._work / _RECORD
         earlier = record
         with suppress(OSError, ValueError):
             earlier = json.loads(path.read_bytes())
-        resumable = earlier.get("source") and self._delivered(home)
-        if resumable and earlier != record and not overwrite:
+        is_first = not manifest_bytes(self.path)
+        if is_first and _receipts(self._work) and earlier != record and not overwrite:
             raise ShardLoaderError(
-                f"{self.folder} holds an unfinished conversion with other settings: "
+                f"{self.path} holds an unfinished conversion with other settings: "
                 f"{'; '.join(differences(earlier, record))}. Repeat that command to finish it, "
                 "or pass --overwrite to start again."
             )
-        for leftover in self._work.iterdir():
-            if leftover.is_file() and leftover.name != _LOCK and leftover.suffix != RECEIPT_SUFFIX:
-                leftover.unlink()
-        home.mkdir(exist_ok=True)
-        for partial in home.glob(".*.partial"):
-            partial.unlink()
+        self._clear_work(keep={_LOCK, _REPLACED, *(path.name for path in _receipts(self._work))})
         path.write_text(json.dumps(record))
         claim = self._work / f"claim-{secrets.token_hex(8)}"
         claim.touch()
-        return Workspace(self._work, home, claim)
-
-    def discard_except(self, workspace: Workspace, kept: Set[str]) -> int:
-        """Remove the earlier run's shards that this one cannot use, and count them."""
-        stale = [path for path in self._delivered(workspace.home) if path.name not in kept]
-        for path in stale:
-            path.unlink()
-            (self._work / (path.name + RECEIPT_SUFFIX)).unlink()
-        return len(stale)
+        return Workspace(self._work, self.path, claim)
 
     def commit(self, workspace: Workspace, manifest: Manifest) -> None:
-        if workspace.home == self._new:
-            self._spare_strangers({shard.file for shard in manifest.shards})
-        manifest.save(workspace.home)
-        self.finish_replacing()
+        """From here on the folder is the new version. The old one's files go on unlocking."""
+        workspace.check()
+        replaced = self._replaced() | _files_named_in(manifest_bytes(self.path))
+        partial = self._work / f"{_REPLACED}.partial"
+        partial.write_text("\n".join(sorted(replaced)))
+        publish(partial, self._work / _REPLACED)
+        manifest.save(self.path)
 
-    def _spare_strangers(self, names: Set[str]) -> None:
-        path = self.folder / MANIFEST_NAME
-        try:
-            json.loads(path.read_bytes())
-        except ValueError:
-            return  # A damaged manifest may have lost the names of its own shards.
-        for name in sorted(names - _shards_named_in(path)):
-            if (self.folder / name).exists():
-                raise ShardLoaderError(
-                    f"{self.folder / name} is not one of the old shards, but a new one needs its "
-                    "name. Move it away and run the same command again."
-                )
+    def delete_unused(self, spare: Set[str] = frozenset()) -> int:
+        """Delete our files that the manifest does not name, and count the shards among them."""
+        text = manifest_bytes(self.path)
+        if text:
+            try:
+                Manifest.parse(text, MANIFEST_NAME)
+            except FormatError:
+                return 0  # It may have lost the names of files that can still be saved.
+        # An unfinished conversion of format 1 named each receipt after its shard.
+        known = self._replaced() | {receipt.stem for receipt in _receipts(self._work)}
+        ours = {n for n in os.listdir(self.path) if n in known or _OUR_FILE.fullmatch(n)}
+        unused = ours - _files_named_in(text) - spare
+        for name in sorted(unused):
+            (self.path / name).unlink()
+        return sum(name.startswith("shard-") for name in unused)
 
-    def finish_replacing(self) -> None:
-        """Swap complete new shards for the old. Any step can be repeated after a crash.
+    def tidy(self, error: BaseException | None) -> None:
+        """After an error, keep the shards that the next run can use."""
+        finished = Workspace.finished_files(self._work, self.path) if error else set()
+        finished -= _files_named_in(manifest_bytes(self.path))
+        nbytes = sum((self.path / name).stat().st_size for name in finished)
+        replacing = isinstance(error, SourceError) and manifest_bytes(self.path)
+        if nbytes > (_WORTH_RESUMING if replacing else 0):
+            self.delete_unused(spare=finished)
+            self._clear_work(keep={_LOCK, _RECORD, *(p.name for p in _receipts(self._work))})
+        else:
+            self.delete_unused()
+            self._clear_work(keep={_LOCK})
 
-        The folder has no manifest meanwhile, so nobody reads a mixture.
-        """
-        if not has_manifest(self._new):
-            return
-        old = self._work / "replaced.json"
-        with suppress(FileNotFoundError):
-            (self.folder / MANIFEST_NAME).replace(old)
-        if old.exists():
-            for name in _shards_named_in(old):
-                (self.folder / name).unlink(missing_ok=True)
-            old.unlink()
-        for name in (*sorted(_shards_named_in(self._new / MANIFEST_NAME)), MANIFEST_NAME):
-            with suppress(FileNotFoundError):
-                (self._new / name).replace(self.folder / name)
+    def _replaced(self) -> set[str]:
+        path = self._work / _REPLACED
+        return set(path.read_text().split()) if path.exists() else set()
 
-    def worth_resuming(self, error: BaseException) -> bool:
-        if not has_manifest(self.folder):
-            return bool(self._delivered(self.folder)) or has_manifest(self._new)
-        nbytes = sum(path.stat().st_size for path in self._delivered(self._new))
-        return nbytes > (_WORTH_RESUMING if isinstance(error, SourceError) else 0)
-
-    def _delivered(self, home: Path) -> list[Path]:
-        receipts = self._work.glob(f"*{RECEIPT_SUFFIX}")
-        return [home / receipt.stem for receipt in receipts if (home / receipt.stem).exists()]
+    def _clear_work(self, keep: Set[str]) -> None:
+        # The list of replaced files goes last: it is the sign that there is more to delete.
+        for path in sorted(self._work.iterdir(), key=lambda path: path.name == _REPLACED):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in keep:
+                path.unlink(missing_ok=True)
 
 
-def _shards_named_in(manifest: Path) -> set[str]:
+def _files_named_in(manifest: bytes) -> set[str]:
     """Found without parsing, so that a damaged or newer manifest can be replaced too."""
-    return {name.decode() for name in _SHARD_FILE.findall(manifest.read_bytes())}
+    return {name.decode() for name in _NAMED_FILE.findall(manifest)}
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[OutputFolder]:
     """Own `folder`. Afterwards, keep its work folder only if there is something to resume."""
+    created, work = not folder.exists(), folder / _WORK
+    lock, output = _acquire(folder), OutputFolder(folder)
+    try:
+        try:
+            yield output
+        except BaseException as error:
+            with suppress(OSError):  # The first error says more.
+                output.tidy(error)
+            raise
+        output.tidy(None)
+    finally:
+        # The lock file goes while it is held, as later it could be the next owner's.
+        with suppress(OSError):
+            (work / _LOCK).unlink()
+        lock.release()
+        # Windows deletes no file that is held, whoever holds it.
+        removals = [(work / _LOCK).unlink] * (os.name == "nt") + [work.rmdir]
+        for remove in removals + [folder.rmdir] * created:
+            with suppress(OSError):
+                remove()
+
+
+def _acquire(folder: Path) -> Any:
     import filelock
 
-    created, work = not folder.exists(), folder / _WORK
-    work.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(work / _LOCK)
-    try:
-        lock.acquire(timeout=1)  # A killed converter's workers may take a moment to go.
-    except filelock.Timeout:
-        raise ShardLoaderError(
-            f"Another conversion is writing to {folder}. Wait for it, or choose another place "
-            "with -o."
-        ) from None
-    except NotImplementedError:
-        raise ShardLoaderError(
-            f"The file system of {folder} has no locks. Convert elsewhere and move the result."
-        ) from None
-    output, keep = OutputFolder(folder), False
-    try:
-        output.finish_replacing()
-        yield output
-    except BaseException as error:
-        keep = output.worth_resuming(error)
-        raise
-    finally:
-        for claim in work.glob("claim-*"):
-            claim.unlink()
-        if not keep:
-            shutil.rmtree(work, ignore_errors=True)
-        lock.release()
-        if not keep:
-            # Windows cannot delete the lock while it is held.
-            for remove in ((work / _LOCK).unlink, work.rmdir, *[folder.rmdir] * created):
-                with suppress(OSError):
-                    remove()
+    deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
+    lock = filelock.FileLock(folder / _WORK / _LOCK)
+    while True:
+        try:
+            (folder / _WORK).mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+            return lock
+        except (filelock.Timeout, FileNotFoundError, FileExistsError):
+            # A conversion that is ending removes the work folder, so make it again each time.
+            if time.monotonic() > deadline:
+                raise ShardLoaderError(
+                    f"Another conversion is writing to {folder}. Wait for it, or choose another "
+                    "place with -o."
+                ) from None
+            time.sleep(0.05)
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+            raise ShardLoaderError(
+                f"The file system of {folder} has no locks. Convert elsewhere and move the result."
+            ) from None

@@ -1,30 +1,39 @@
-"""Carry out a plan: decide what is left to do, do it, and write the manifest."""
+"""Carry out a conversion: decide what is left to do, do it, and commit the result."""
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from shardloader.conversion import summary
+from shardloader.conversion import cells, summary
+from shardloader.conversion.cells import STAMP
+from shardloader.conversion.changes import Changes
 from shardloader.conversion.messages import log, progress_bar, refusal, warn
-from shardloader.conversion.plan.plan import ConversionPlan, FileSamples
+from shardloader.conversion.plan.cohort import TreeCohort
+from shardloader.conversion.plan.plan import ConversionPlan, Earlier
 from shardloader.conversion.run.task import TaskRunner
-from shardloader.conversion.settings import ConversionSettings, differences
+from shardloader.conversion.settings import ConversionSettings, differences, obstacles_to_update
+from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.summary import Summary
+from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
-from shardloader.conversion.write.shard import CheckTask, ShardResult, ShardTask, Workspace
+from shardloader.conversion.write import freshness, migration
+from shardloader.conversion.write.revision import Revision, commit
+from shardloader.conversion.write.shard import CheckTask, ShardRules, ShardTask
+from shardloader.conversion.write.stream import write_iterables
+from shardloader.conversion.write.workspace import ShardResult
 from shardloader.errors import FormatError, ShardLoaderError, SourceError
-from shardloader.shards.manifest import Manifest
-from shardloader.shards.writer import unify
+from shardloader.shards.quality import count_findings
 from shardloader.sizes import format_size
 from shardloader.sources.layouts.cases import Problem
 
 # Up to this size, a tree with bad headers is also decoded, so that one run lists every fault.
 _QUICK_TO_DECODE = 2_000_000_000
-_DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
+
+Planner = Callable[[Earlier], ConversionPlan]
 
 
 @dataclass(frozen=True)
@@ -35,142 +44,228 @@ class Conversion:
     folder: Path
     settings: ConversionSettings
     overwrite: bool
+    update: bool
+    prune: bool
     skip: bool
 
-    def run(
-        self,
-        plan: ConversionPlan,
-        runner: TaskRunner,
-        stream: Callable[[Workspace], list[ShardResult]] | None = None,
-    ) -> Summary:
-        """Write the plan's shards, or those that `stream` makes from a source without a plan."""
-        if not output.has_leftovers(self.folder) and (done := self._already_done(plan)):
-            return done
-        if plan.problems and not self.skip:
-            raise self._refusal(plan, runner)
+    def dry_run(self, planner: Planner) -> Summary:
+        job = self if self.update else replace(self, overwrite=True)
+        plan = planner(job.earlier(output.manifest_bytes(self.folder)))
         try:
-            with output.locked(self.folder) as out:
-                if done := self._already_done(plan):
-                    return done
-                record = {"source": self.root and str(self.root), **self.settings.to_json()}
-                workspace = out.begin(record, self.overwrite)
-                outcomes = self._write(plan, runner, out, workspace)
-                manifest = self._manifest(
-                    plan, outcomes + (stream(workspace) if stream else []), workspace
-                )
-                out.commit(workspace, manifest)
-        except OSError as error:
-            if self.root is None and error.errno not in _DISK_FULL:
-                raise  # It may well come from the user's own iterable.
-            cause = os.strerror(error.errno) if error.errno else error
-            raise ShardLoaderError(
-                f"Cannot write to {self.folder}: {cause}. Finished shards are kept; make room or "
-                "fix the permissions, and run the same command again."
-            ) from error
-        return summary.of_manifest(self.folder, manifest, "converted", plan)
+            output.check_space(self.folder, plan.likely_bytes(plan.nbytes, self.settings.codec))
+        except ShardLoaderError as error:
+            warn([str(error)])
+        return summary.of_plan(self.folder, plan, self.settings)
 
-    def _already_done(self, plan: ConversionPlan) -> Summary | None:
-        """Raises unless a finished output may be replaced, or is just what was asked for."""
-        if self.overwrite or not output.has_manifest(self.folder):
-            return None
-        try:
-            manifest = Manifest.load(self.folder)
-        except FormatError as error:
-            raise FormatError(f"{error} To replace it, pass --overwrite.") from None
-        done = summary.of_manifest(self.folder, manifest, "unchanged", plan)
-        if changes := differences(manifest.settings, self.settings.to_json()):
-            reason = f"its settings differ ({'; '.join(changes)})"
-        elif "fingerprint" not in plan.source:
-            reason = "there is no telling whether this source or transform has changed"
-        elif manifest.source.get("fingerprint") != plan.source["fingerprint"]:
-            reason = f"the source{' or transform' * bool(self.settings.transform)} has changed"
-        elif broken := [s.file for s in manifest.shards if _size(self.folder / s.file) != s.nbytes]:
-            reason = f"{broken[0]} is missing or has the wrong size"
-        elif done.skipped and not self.skip:
-            raise refusal([Problem(*entry) for entry in done.skipped])
-        else:
+    def run(self, planner: Planner, runner: TaskRunner) -> Summary:
+        """Planning takes no lock, so that a folder that is up to date may be read-only."""
+        seen = output.manifest_bytes(self.folder)
+        earlier, plan, done = self._planned(seen, planner, runner)
+        if done and not output.has_leftovers(self.folder):
             return done
-        raise ShardLoaderError(
-            f"{self.folder} already holds a conversion, and {reason}. Pass --overwrite to "
+        # Any other OSError may well come from the user's own iterable.
+        explaining = output.explaining_write_errors(self.folder, only_full_disk=self.root is None)
+        with explaining, output.locked(self.folder) as out:
+            if (now := output.manifest_bytes(self.folder)) != seen:  # Another run has finished.
+                earlier, plan, done = self._planned(now, planner, runner)
+            return done or self._convert(plan, earlier, out, runner)
+
+    def earlier(self, manifest: bytes) -> Earlier:
+        """Raises unless the folder may be replaced or updated, or might be up to date."""
+        if not manifest:
+            return Earlier()
+        withdrawn = Withdrawals.named_in(manifest)
+        try:
+            version = StoredVersion.load(self.folder)
+        except FormatError as error:
+            if output.manifest_bytes(self.folder) != manifest:
+                raise ShardLoaderError(
+                    f"Another conversion has just changed {self.folder}. Run the command again."
+                ) from None
+            if not self.overwrite:
+                advice = "" if "--overwrite" in str(error) else " To replace it, pass --overwrite."
+                raise FormatError(f"{error}{advice}") from None
+            if self.settings.deals:
+                warn([f"{self.folder} is damaged, so its splits and folds are dealt afresh."])
+            return Earlier(withdrawn=withdrawn)
+        if not self.overwrite:
+            self._require_compatible(version.manifest.settings)
+        if not (self.overwrite or self.update or self.root):
+            raise self._occupied(freshness.NO_TELLING, can_update=True)
+        return Earlier(version, withdrawn, keep=not self.overwrite, prune=self.prune)
+
+    def _require_compatible(self, before: dict[str, Any]) -> None:
+        now = self.settings.to_json()
+        obstacles = obstacles_to_update(before, now)
+        if self.update and obstacles:
+            raise ShardLoaderError(
+                f"{self.folder} cannot be updated with other settings ({'; '.join(obstacles)}). "
+                "Repeat the options that it was made with, or pass --overwrite to replace it."
+            )
+        if not self.update and (changed := differences(before, now)):
+            reason = f"its settings differ ({'; '.join(changed)})"
+            raise self._occupied(reason, can_update=not obstacles)
+
+    def _occupied(self, reason: str, *, can_update: bool) -> ShardLoaderError:
+        update = "--update to take in the changes, or " * can_update
+        return ShardLoaderError(
+            f"{self.folder} already holds a conversion, and {reason}. Pass {update}--overwrite to "
             "replace it, or choose another place with -o."
         )
 
+    def _planned(
+        self, manifest: bytes, planner: Planner, runner: TaskRunner
+    ) -> tuple[Earlier, ConversionPlan, Summary | None]:
+        """The third is the result, if there is nothing to do."""
+        earlier = self.earlier(manifest)
+        plan = planner(earlier)
+        done = self._up_to_date(earlier.kept, plan) if earlier.kept else None
+        if plan.problems and not self.skip and not done:
+            raise self._refusal(plan, runner)
+        return earlier, plan, done
+
+    def _up_to_date(self, version: StoredVersion, plan: ConversionPlan) -> Summary | None:
+        reason, changes = freshness.why_stale(version, plan, self.settings, self.update)
+        if reason and self.update:
+            return None
+        if reason:
+            raise self._occupied(reason, can_update=True)
+        done = summary.of_manifest(self.folder, version.manifest, "unchanged", plan, changes)
+        if done.skipped and not self.skip:
+            raise refusal([Problem(*entry) for entry in done.skipped])
+        if self.settings.transform:
+            log.info("%s", freshness.NOT_WATCHED)
+        return done
+
     def _refusal(self, plan: ConversionPlan, runner: TaskRunner) -> SourceError:
-        if plan.nbytes + sum(recipe.nbytes for recipe in plan.leftovers) > _QUICK_TO_DECODE:
+        leftover_bytes = sum(one.nbytes for samples in plan.leftovers for one in samples.recipes)
+        if plan.nbytes + leftover_bytes > _QUICK_TO_DECODE:
             return refusal(
                 plan.problems,
                 "Only headers were read so far. Fix these, or pass --on-error skip to convert "
                 "the rest.",
             )
         tasks = [CheckTask(shard.samples) for shard in plan.shards]
-        tasks += [CheckTask(FileSamples([recipe])) for recipe in plan.leftovers]
+        tasks += [CheckTask(samples) for samples in plan.leftovers]
         with progress_bar("checking", sum(task.steps for task in tasks), "samples") as advance:
             found = runner.run(tasks, advance)
         return refusal(sorted(plan.problems + [problem for some in found for problem in some]))
 
-    def _write(
-        self,
-        plan: ConversionPlan,
-        runner: TaskRunner,
-        out: output.OutputFolder,
-        workspace: Workspace,
-    ) -> list[ShardResult]:
-        outcomes = {
-            shard.file: outcome
-            for shard in plan.shards
-            if (outcome := workspace.finished(shard)) and (self.skip or not outcome.problems)
-        }
-        if (stale := out.discard_except(workspace, outcomes.keys())) and self.root:
-            warn([f"{self.folder}: the source or settings changed, so {stale} shards are redone."])
-        if outcomes:
-            log.info("resuming: %s of %s shards are finished", len(outcomes), len(plan.shards))
-        todo = [shard for shard in plan.shards if shard.file not in outcomes]
-        if not todo:
-            return [outcomes[shard.file] for shard in plan.shards]
-        needed = plan.likely_bytes(sum(shard.nbytes for shard in todo), self.settings.codec)
-        try:
-            output.check_space(self.folder, needed)
-        except ShardLoaderError as error:
-            if plan.exact:
-                raise
-            warn([f"By a rough estimate: {error}"])
-        tasks = [
-            ShardTask(shard, workspace, self.settings.preprocess, self.skip, self.settings.codec)
-            for shard in todo
-        ]
-        total = sum(task.steps for task in tasks)
-        log.info("converting %s samples, about %s", f"{total:,}", format_size(needed))
-        with progress_bar("converting", total, "samples") as advance:
-            results = runner.run(tasks, advance)
-        outcomes.update(zip((shard.file for shard in todo), results, strict=True))
-        return [outcomes[shard.file] for shard in plan.shards]
+    def _convert(
+        self, plan: ConversionPlan, earlier: Earlier, out: output.OutputFolder, runner: TaskRunner
+    ) -> Summary:
+        record = {"source": self.root and str(self.root), **self.settings.to_json()}
+        workspace = out.begin(record, self.overwrite)
+        # A tree's plan has left the withdrawn out already.
+        withdrawn = Withdrawals() if self.root else earlier.withdrawn
+        settings = replace(self.settings, transform=None, preprocess=plan.preprocess)
+        rules = ShardRules(workspace, settings, self.skip, withdrawn)
+        results = self._write(plan, rules, out, runner)
+        transform = self.settings.transform
+        results += write_iterables(plan.streams, rules, transform, earlier.first_number)
+        revision, changes = self._revision(plan, earlier, results)
+        manifest = commit(migration.linked(revision, earlier), out, workspace, runner)
+        _warn_of_moves(changes)
+        if earlier.keep:
+            made = summary.of_manifest(self.folder, manifest, "updated", plan, changes)
+        else:
+            made = summary.of_manifest(self.folder, manifest, "converted", plan)
+        return replace(made, findings=count_findings(revision.table))
 
-    def _manifest(
-        self, plan: ConversionPlan, outcomes: Sequence[ShardResult], workspace: Workspace
-    ) -> Manifest:
-        late = [problem for outcome in outcomes for problem in outcome.problems]
-        problems = plan.problems + late
-        written = [outcome.written for outcome in outcomes if outcome.written]
+    def _write(
+        self, plan: ConversionPlan, rules: ShardRules, out: output.OutputFolder, runner: TaskRunner
+    ) -> list[ShardResult]:
+        results = {
+            shard.number: result
+            for shard in plan.shards
+            if (result := rules.workspace.finished(shard.number, shard.fingerprint))
+            and (self.skip or not result.problems)
+        }
+        out.delete_unused(spare={r.written.shard.file for r in results.values() if r.written})
+        if results:
+            log.info("resuming: %s of %s shards are finished", len(results), len(plan.shards))
+        if todo := [shard for shard in plan.shards if shard.number not in results]:
+            needed = plan.likely_bytes(sum(shard.nbytes for shard in todo), self.settings.codec)
+            try:
+                output.check_space(self.folder, needed)
+            except ShardLoaderError as error:
+                if plan.exact:
+                    raise
+                warn([f"By a rough estimate: {error}"])
+            tasks = [ShardTask(shard, rules) for shard in todo]
+            total = sum(task.steps for task in tasks)
+            log.info("converting %s samples, about %s", f"{total:,}", format_size(needed))
+            with progress_bar("converting", total, "samples") as advance:
+                finished = runner.run(tasks, advance)
+            results.update(zip((shard.number for shard in todo), finished, strict=True))
+        return [results[shard.number] for shard in plan.shards]
+
+    def _revision(
+        self, plan: ConversionPlan, earlier: Earlier, results: Sequence[ShardResult]
+    ) -> tuple[Revision, Changes]:
+        problems = plan.problems + [problem for result in results for problem in result.problems]
         if problems and not self.skip:
             raise refusal(problems)
-        if not written:
-            if problems:
-                raise refusal(problems, "That leaves no sample to convert.")
-            raise SourceError("The source has no samples.")
+        written, kept = [result.written for result in results if result.written], earlier.kept
+        if not written and not (kept and self.root):
+            raise _nothing_left(problems)
+        table, changes = plan.cohort.finish(cells.joined(result.cells for result in results))
+        if not table.num_rows:
+            raise _nothing_left(problems)
         warn(f"skipped: {problem.message}" for problem in problems)
-        fields, shards = unify(workspace.home, written)
-        source = dict(plan.source)
-        if late:
-            source.pop("class_counts", None)  # They were counted before decoding.
-        if problems:
-            # Shards get shared, so they do not tell where the source lay.
-            prefix = f"{self.root}{os.sep}" if self.root else ""
-            source["skipped"] = [
-                {"key": key, "reason": message.replace(prefix, "")} for key, message in problems
-            ]
-        settings = self.settings.to_json()
-        return Manifest(self.settings.to, fields, shards, plan.classes, settings, source)
+        # A field that the workers left out of the shards has gone into the table.
+        names = [name for result in results for name in result.names]
+        moved = [n for r in results if r.written for n in r.names if n not in r.written.fields]
+        table_fields = [*plan.table_fields, *moved]
+        if kept:
+            table_fields += [name for name in kept.table_fields if name in ("key", "label")]
+            table_fields += [] if self.root else kept.table_fields
+            names = [*kept.fields, *names]
+        names = [*(() if self.settings.transform else plan.fields), *names]
+        source = (kept.manifest.source if kept and not self.root else {}) | plan.source
+        source |= {"skipped": self._skipped(plan, problems)}
+        source |= {
+            "withdrawn": sorted(earlier.withdrawn.digests.union(source.get("withdrawn", ())))
+        }
+        revision = Revision(
+            table,
+            [*(kept.shards if kept else ()), *written],
+            self.folder,
+            list(dict.fromkeys(table_fields)),
+            list(dict.fromkeys(names)),
+            self.settings.to,
+            self.settings.codec,
+            plan.classes,
+            self.settings.to_json(),
+            {name: value for name, value in source.items() if value},
+        )
+        return revision, changes
+
+    def _skipped(self, plan: ConversionPlan, problems: Sequence[Problem]) -> list[dict[str, str]]:
+        # Shards get shared, so they do not tell where the source lay.
+        prefix = f"{self.root}{os.sep}" if self.root else ""
+        entries = plan.cohort.entries if problems and isinstance(plan.cohort, TreeCohort) else []
+        stamps = {entry.key: entry.row.get(STAMP) for entry in entries if entry.to_write}
+        return [
+            {"key": key, "reason": message.replace(prefix, "")}
+            | ({"stamp": stamp} if (stamp := stamps.get(key)) else {})
+            for key, message in problems
+        ]
 
 
-def _size(path: Path) -> int | None:
-    return path.stat().st_size if path.exists() else None
+def _nothing_left(problems: Sequence[Problem]) -> SourceError:
+    if problems:
+        return refusal(problems, "That leaves no sample to convert.")
+    return SourceError("The source has no samples.")
+
+
+def _warn_of_moves(changes: Changes) -> None:
+    for column in ("split", "fold"):
+        if moves := [edit for edit in changes.edited.get(column, ()) if None not in edit]:
+            key, before, after = moves[0]
+            warn(
+                [
+                    f"{len(moves):,} samples are in another {column} than before, such as {key} "
+                    f"({before}, now {after}). Do not test a model on what it was trained on."
+                ]
+            )

@@ -2,122 +2,151 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from shardloader.conversion import cells
+from shardloader.conversion.cells import Row
 from shardloader.conversion.plan.plan import FileSamples, PlannedShard, UnreadSamples
-from shardloader.conversion.preprocess.finishing import check_form, finish
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.preprocess.finishing import check_form, finish, form_of
+from shardloader.conversion.roles import roles_of
 from shardloader.conversion.run.task import Attempt, crash_message
+from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write.picture_files import with_picture_files
-from shardloader.errors import ShardLoaderError, SourceError
-from shardloader.shards.writer import ShardWriter, Written
+from shardloader.conversion.write.workspace import ShardResult, Workspace
+from shardloader.errors import SourceError
+from shardloader.schema import Role
+from shardloader.shards.quality import quick_figures
+from shardloader.shards.writer import ShardWriter
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
+from shardloader.sources.subjects import clues_of_sample
 
-RECEIPT_SUFFIX = ".receipt"
-
-
-@dataclass(frozen=True)
-class ShardResult:
-    written: Written | None
-    problems: list[Problem]
+# Rows are packed into columns this often, so that tiny samples cost no lasting Python objects.
+_ROWS_AT_ONCE = 16384
+# How often a task asks whether its conversion still runs.
+_CHECKS_OF_CLAIM = 64
 
 
 @dataclass(frozen=True)
-class Workspace:
-    """Shards are written in `work` and moved to `home` when finished.
+class ShardRules:
+    """What every shard of a conversion shares. With `skip`, bad samples are left out.
 
-    The file `claim` exists while this conversion owns the folder.
+    `settings` lacks the transform, which reaches workers as UserCode.
     """
 
-    work: Path
-    home: Path
-    claim: Path
+    workspace: Workspace
+    settings: ConversionSettings
+    skip: bool
+    withdrawn: Withdrawals
 
-    def check(self) -> None:
-        if not self.claim.exists():
-            raise ShardLoaderError(
-                f"{self.claim} is gone: another conversion has taken over, or this worker does "
-                "not share the file system. Workers must see both folders at the same paths."
-            )
 
-    def deliver(self, outcome: ShardResult, fingerprint: str | None) -> None:
-        """The receipt comes first, so that no shard under its final name is ever without one."""
-        assert outcome.written is not None
-        self.check()
-        name = outcome.written.shard.file
-        receipt = {
-            "fingerprint": fingerprint,
-            "modified": (self.work / name).stat().st_mtime_ns,
-            "written": outcome.written.to_json(),
-            "problems": outcome.problems,
-        }
-        (self.work / (name + RECEIPT_SUFFIX)).write_text(json.dumps(receipt))
-        (self.work / name).replace(self.home / name)
+class ShardBuilder:
+    """Parts each sample into the arrays for the shard and the cells for the table."""
 
-    def finished(self, shard: PlannedShard) -> ShardResult | None:
-        """What an earlier run made of this very shard, if the file is as it was left."""
-        with suppress(OSError, KeyError, TypeError, ValueError):
-            receipt = json.loads((self.work / (shard.file + RECEIPT_SUFFIX)).read_bytes())
-            written, stat = Written.from_json(receipt["written"]), (self.home / shard.file).stat()
-            expected = (receipt["fingerprint"], written.shard.nbytes, receipt["modified"])
-            if shard.fingerprint and expected == (
-                shard.fingerprint,
-                stat.st_size,
-                stat.st_mtime_ns,
-            ):
-                return ShardResult(written, [Problem(*entry) for entry in receipt["problems"]])
-        return None
+    def __init__(self, shard: PlannedShard, rules: ShardRules) -> None:
+        self._shard, self._rules = shard, rules
+        self.form = shard.form
+        fields = {n: field for n, field in (shard.fields or {}).items() if n not in shard.in_table}
+        if "label" in fields and not fields["label"].shape:
+            del fields["label"]
+        path = rules.workspace.draft(shard.number, rules.settings.to)
+        self.writer = ShardWriter(path, fields, codec=rules.settings.codec)
+        self._roles: dict[str, Role] = {}
+        self._rows: list[Row] = []
+        self._packed: list[pa.Table] = []
+
+    def add(self, sample: Mapping[str, Any], kind: Kind | None, known: Row) -> None:
+        """Raises SourceError, and stores nothing, if the sample cannot join the others."""
+        check_form(sample, self.form)
+        stored = {n: value for n, value in sample.items() if n not in self._shard.in_table}
+        row = cells.cells_in(stored)
+        if self._rules.withdrawn and self._is_withdrawn(row):
+            return
+        if "label" in row and len(stored) > 1:
+            del stored["label"]
+        self.writer.add(stored)
+        self.form = self.form or form_of(sample)
+        if not self._roles:
+            shapes = {name: _shape(value) for name, value in sample.items()}
+            self._roles = roles_of(shapes, has_channels=kind != "array")
+        self._rows.append(row | known)
+        if len(self._rows) == _ROWS_AT_ONCE:
+            self._packed.append(cells.table_of(self._rows))
+            self._rows = []
+
+    def finish(self, problems: list[Problem]) -> ShardResult:
+        if not self.writer.samples:
+            return ShardResult(None, problems)
+        written = self.writer.finish()
+        fields = {n: replace(field, role=self._roles[n]) for n, field in written.fields.items()}
+        table = cells.joined([*self._packed, cells.table_of(self._rows)])
+        result = ShardResult(replace(written, fields=fields), problems, table, list(self._roles))
+        return self._rules.workspace.deliver(result, self._shard.number, self._shard.fingerprint)
+
+    def _is_withdrawn(self, row: Row) -> bool:
+        withdrawn, clues = (
+            self._rules.withdrawn,
+            clues_of_sample(row.get("key"), row.get("subject")),
+        )
+        return withdrawn.has("key", row.get("key")) or withdrawn.has("clue", *clues)
+
+
+def quality_cells(sample: Mapping[str, Any]) -> Row:
+    return {name: np.int64(figure) for name, figure in quick_figures(sample).items()}
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
 
 
 @dataclass(frozen=True)
 class ShardTask:
-    """With `skip`, bad samples are left out. Without, the shard is dropped, but all are found."""
+    """Without `skip`, a bad sample drops the shard, but all bad samples are still found."""
 
     shard: PlannedShard
-    workspace: Workspace
-    preprocess: Preprocess | None
-    skip: bool
-    codec: str | None
+    rules: ShardRules
 
     @property
     def steps(self) -> int:
         return len(self.shard.samples)
 
     def __call__(self, attempt: Attempt) -> ShardResult:
-        self.workspace.check()
-        shard, problems = self.shard, []
-        path = self.workspace.work / shard.file
-        with ShardWriter(path, shard.fields, shard.split, self.codec) as writer:
+        samples, problems = self.shard.samples, []
+        steps_between_checks = self.steps // _CHECKS_OF_CLAIM + 1
+        builder = ShardBuilder(self.shard, self.rules)
+        with builder.writer:
             for step in range(self.steps):
+                if step % steps_between_checks == 0:
+                    self.rules.workspace.check()
                 try:
-                    self._store(step, attempt, writer)
+                    self._store(step, attempt, builder)
                 except SourceError as error:
                     attempt.mark(~step)
-                    if not self.skip and not isinstance(shard.samples, FileSamples):
+                    if not self.rules.skip and not isinstance(samples, FileSamples):
                         raise  # A dataset's bug would otherwise be listed once per sample.
-                    problems.append(Problem(shard.samples.name(step)[0], str(error)))
-            if not writer.samples or (problems and not self.skip):
+                    problems.append(Problem(samples.name(step)[0], str(error)))
+            if problems and not self.rules.skip:
                 return ShardResult(None, problems)
-            outcome = ShardResult(writer.finish(), problems)
-        self.workspace.deliver(outcome, shard.fingerprint)
-        return outcome
+            return builder.finish(problems)
 
-    def _store(self, step: int, attempt: Attempt, writer: ShardWriter) -> None:
-        sample, kind = _load(self.shard.samples, step, attempt)
+    def _store(self, step: int, attempt: Attempt, builder: ShardBuilder) -> None:
+        samples = self.shard.samples
+        sample, kind = _load(samples, step, attempt)
         try:
-            sample = finish(sample, kind, self.preprocess, attempt.user.transform)
+            sample = finish(sample, kind, self.rules.settings.preprocess, attempt.user.transform)
             attempt.mark(~step)
-            check_form(sample, self.shard.form)
-            if self.codec and isinstance(self.shard.samples, FileSamples):
-                sample = with_picture_files(sample, self.shard.samples.recipes[step])
-            writer.add(sample)
+            known = samples.cells(step) | quality_cells(sample)
+            if self.rules.settings.codec and isinstance(samples, FileSamples):
+                sample = with_picture_files(sample, samples.recipes[step])
+            builder.add(sample, kind, known)
         except SourceError as error:
-            raise SourceError(f"{self.shard.samples.name(step)[1]}: {error}") from error.__cause__
+            raise SourceError(f"{samples.name(step)[1]}: {error}") from error.__cause__
 
 
 @dataclass(frozen=True)

@@ -3,70 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from shardloader.conversion.messages import progress_bar
-from shardloader.conversion.plan.datasets import is_map_style, sample_name
-from shardloader.conversion.plan.plan import (
-    LARGEST_DEFAULT_SHARD,
-    shard_name,
-)
-from shardloader.conversion.preprocess.finishing import check_form, finish, form_of
-from shardloader.conversion.run.task import Advance
-from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.write.shard import ShardResult, Workspace
+from shardloader.conversion.plan.dataset_cohort import origin_cells, require_columns
+from shardloader.conversion.plan.datasets import DatasetSamples, is_map_style, sample_name
+from shardloader.conversion.plan.plan import LARGEST_DEFAULT_SHARD, PlannedShard
+from shardloader.conversion.preprocess.finishing import finish
+from shardloader.conversion.run.task import Advance, Transform
+from shardloader.conversion.write.shard import ShardBuilder, ShardRules, quality_cells
+from shardloader.conversion.write.workspace import ShardResult
 from shardloader.errors import SourceError
-from shardloader.shards.writer import ShardWriter
 from shardloader.sources.layouts.cases import Problem
 
 
 def write_iterables(
-    parts: Mapping[str | None, Any], settings: ConversionSettings, workspace: Workspace, skip: bool
+    parts: Mapping[str | None, Any], rules: ShardRules, transform: Transform | None, number: int
 ) -> list[ShardResult]:
-    """Stream each part into shards, starting a new one whenever the last is full."""
-    outcomes: list[ShardResult] = []
-    for split, part in parts.items():
+    """Stream each part into shards from `number` on, starting a new one when the last is full."""
+    results: list[ShardResult] = []
+    for name, part in parts.items():
+        samples, form = enumerate(_iterate(part)), None
         with progress_bar("converting", None, "samples") as advance:
-            stream = _Stream(split, settings, skip, advance)
-            samples = enumerate(_iterate(part))
             for first in samples:
-                path = workspace.work / shard_name(split, len(outcomes), settings.to)
-                outcomes.append(stream.fill(path, chain([first], samples)))
-                if outcomes[-1].written:
-                    workspace.deliver(outcomes[-1], None)
-    return outcomes
+                shard = PlannedShard(number + len(results), DatasetSamples(name, ()), 0, form=form)
+                builder = ShardBuilder(shard, rules)
+                with builder.writer:
+                    rest = chain([first], samples)
+                    results.append(_fill(builder, name, rest, rules, transform, advance))
+                form = builder.form
+    return results
 
 
-@dataclass
-class _Stream:
-    split: str | None
-    settings: ConversionSettings
-    skip: bool
-    advance: Advance
-    form: dict[str, str] | None = None
-
-    def fill(self, path: Path, samples: Iterator[tuple[int, Any]]) -> ShardResult:
-        problems, limit = [], self.settings.shard_size or LARGEST_DEFAULT_SHARD
-        with ShardWriter(path, None, self.split, self.settings.codec) as writer:
-            for index, loaded in samples:
-                before = writer.nbytes
-                try:
-                    sample = finish(loaded, None, self.settings.preprocess, self.settings.transform)
-                    check_form(sample, self.form)
-                    writer.add(sample)
-                    self.form = self.form or form_of(sample)
-                except SourceError as error:
-                    key, title = sample_name(self.split, index)
-                    if not self.skip:
-                        raise SourceError(f"{title}: {error}") from error.__cause__
-                    problems.append(Problem(key, f"{title}: {error}"))
-                self.advance(index + 1)
-                if 2 * writer.nbytes - before > limit:  # One more like it would not fit.
-                    break
-            return ShardResult(writer.finish() if writer.samples else None, problems)
+def _fill(
+    builder: ShardBuilder,
+    part: str | None,
+    samples: Iterator[tuple[int, Any]],
+    rules: ShardRules,
+    transform: Transform | None,
+    advance: Advance,
+) -> ShardResult:
+    problems, limit = [], rules.settings.shard_size or LARGEST_DEFAULT_SHARD
+    for index, loaded in samples:
+        before = builder.writer.nbytes
+        try:
+            sample = finish(loaded, None, rules.settings.preprocess, transform)
+            if builder.form is None:
+                require_columns(sample, rules.settings)
+            builder.add(sample, None, origin_cells(part, index) | quality_cells(sample))
+        except SourceError as error:
+            key, title = sample_name(part, index)
+            if not rules.skip:
+                raise SourceError(f"{title}: {error}") from error.__cause__
+            problems.append(Problem(key, f"{title}: {error}"))
+        advance(index + 1)
+        if 2 * builder.writer.nbytes - before > limit:  # One more like it would not fit.
+            break
+    return builder.finish(problems)
 
 
 def _iterate(part: Any) -> Iterator[Any]:

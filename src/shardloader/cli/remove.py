@@ -1,0 +1,31 @@
+"""shardloader remove."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from shardloader.cli.console import reporting, say
+
+
+@click.command()
+@click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option(
+    "--subject",
+    "subjects",
+    multiple=True,
+    metavar="NAME",
+    help="Erase all samples of this subject, and leave out its later scans too. Repeatable.",
+)
+@click.option("--key", "keys", multiple=True, metavar="KEY", help="Erase one sample. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be erased.")
+def remove(shards: Path, subjects: tuple[str, ...], keys: tuple[str, ...], dry_run: bool) -> None:
+    """Erase subjects or samples from SHARDS. No later update brings them back."""
+    if not (subjects or keys):
+        raise click.UsageError("Say what to remove, with --subject or --key.")
+    with reporting(after_interrupt="Run the same command again to finish."):
+        from shardloader import conversion
+        from shardloader.cli.describe import as_removal
+
+        say(as_removal(conversion.remove(shards, subjects=subjects, keys=keys, dry_run=dry_run)))

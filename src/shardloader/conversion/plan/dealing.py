@@ -1,0 +1,50 @@
+"""Splits and folds for any source, keeping those that the output folder has already."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardloader.conversion.cells import Row
+from shardloader.conversion.plan.plan import Earlier
+from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.stored import clues_of
+from shardloader.sources.splits import Member, SplitRules, assign
+
+
+class Dealer:
+    """Earlier splits hold if they came from the same --split and --seed, and folds likewise."""
+
+    def __init__(self, settings: ConversionSettings, earlier: Earlier) -> None:
+        self._rules = SplitRules(settings.split, settings.folds, settings.seed, not earlier.keep)
+        before = earlier.version.manifest.settings if earlier.version else {}
+        same_split = before.get("split") == settings.split
+        same_seed = before.get("seed") == settings.seed
+        self._keeps_splits = same_split and same_seed and settings.split is not None
+        self._keeps_folds = same_split and same_seed and before.get("folds") == settings.folds
+
+    def member(
+        self, name: str, clues: Sequence[str], stratum: str, split: str | None, old: Row | None
+    ) -> Member:
+        """A sample of the source. `old` is the row that it had, if any."""
+        member = Member(name, clues, stratum, split)
+        if old and self._keeps_splits:
+            member.dealt_split = old.get("split")
+        if old and self._keeps_folds and "fold" in old:
+            member.dealt_fold = str(old["fold"])
+        return member
+
+    def absent_member(self, name: str, stratum: str, old: Row, *, counted: bool) -> Member:
+        """A sample that the folder has and the source has not."""
+        member = self.member(name, clues_of(old), stratum, old.get("split"), old)
+        member.counted = counted
+        if member.dealt_split in (self._rules.shares or ()):
+            member.split = None
+        return member
+
+    def deal(self, members: Sequence[Member]) -> list[str]:
+        """Set each member's split and fold. Returns warnings."""
+        warnings = assign(members, self._rules)
+        if any(member.split for member in members if member.counted):
+            for member in members:  # The first split of a folder that had none.
+                member.split = member.split or "train"
+        return warnings

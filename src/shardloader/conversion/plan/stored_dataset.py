@@ -1,0 +1,83 @@
+"""A ShardDataset as the source of a conversion: read as it is stored, and not as it is delivered.
+
+Delivery widens types that torch lacks, and leaves out the source grid. Conversion does not import
+torch, so the classes are looked up only among the modules that the user has imported.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardloader.conversion import cells
+from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array
+from shardloader.shards.manifest import Manifest
+
+_DESCRIPTIONS = ("bare_arrays", "channels", "mask_classes", "figures")
+
+
+@dataclass(frozen=True)
+class StoredDataset:
+    """The samples `rows` of a ShardDataset."""
+
+    dataset: Any
+    rows: Array
+
+    @classmethod
+    def of(cls, source: Any) -> Any:
+        """`source` itself, unless it is a ShardDataset or a Subset of one."""
+        ours = sys.modules.get("shardloader.datasets.shard_dataset")
+        if ours is None:
+            return source
+        if type(source) is ours.ShardDataset:
+            return cls(source, np.arange(len(source)))
+        if type(source) is sys.modules["torch.utils.data"].Subset:
+            inner = cls.of(source.dataset)
+            if isinstance(inner, cls):
+                return cls(inner.dataset, inner.rows[np.asarray(source.indices, np.int64)])
+        return source
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.dataset.classes)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        source, row = self.dataset.snapshot(), int(self.rows[index])
+        reader = source.shards.reader
+        if self.dataset.transform or self.dataset.augment or self.dataset.as_tuple:
+            sample = self.dataset[row]
+        else:
+            casts = source.presentation.casts
+            cast = self.dataset[row] if casts else {}
+            stored = {name: reader.value(name, row) for name in self.dataset.fields}
+            # Copies, as a transform may work in place.
+            sample = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in stored.items()}
+            sample |= {name: cast[name] for name in casts}
+        if isinstance(sample, dict) and "affine" in sample and SOURCE_AFFINE in reader.fields:
+            sample |= {name: reader.value(name, row) for name in (SOURCE_AFFINE, SOURCE_SHAPE)}
+        return sample
+
+    def columns(self) -> pa.Table:
+        """The table's columns that are not fields, and so do not come with the samples."""
+        table = cells.without(self.dataset.table, "key", "split", "label", *self.dataset.fields)
+        return cells.plain(table.take(self.rows))
+
+    def description(self) -> dict[str, Any]:
+        """What the manifests say about the samples, where they agree, and who was withdrawn."""
+        paths = self.dataset.snapshot().shards.paths
+        sources = [Manifest.load(path).source for path in paths]
+        names = () if self.dataset.transform else _DESCRIPTIONS
+        shared = {
+            n: sources[0].get(n)
+            for n in names
+            if all(s.get(n) == sources[0].get(n) for s in sources)
+        }
+        withdrawn = sorted({digest for source in sources for digest in source.get("withdrawn", ())})
+        return {name: value for name, value in (shared | {"withdrawn": withdrawn}).items() if value}

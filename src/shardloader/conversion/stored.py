@@ -1,0 +1,98 @@
+"""The version that a shard folder holds now, from which the next one is made."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from shardloader.conversion import cells
+from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, Row
+from shardloader.errors import FormatError
+from shardloader.schema import Field
+from shardloader.shards.files import checksum
+from shardloader.shards.folder import ShardFolder
+from shardloader.shards.manifest import Manifest
+from shardloader.shards.writer import Written
+from shardloader.sources.subjects import clues_of_sample
+
+_NUMBER_IN_NAME = re.compile(r"(\d+)(?:-[0-9a-f]{16})?\.\w+$")
+
+
+@dataclass(frozen=True)
+class StoredVersion:
+    """Format 1 is described as it will be once migrated.
+
+    `table_fields` are the columns that are fields of a sample. Each of `shards` lists the fields
+    that belong in it, which for format 1 are fewer than its file has.
+    """
+
+    folder: Path
+    manifest: Manifest
+    table: pa.Table
+    table_fields: list[str]
+    shards: list[Written]
+
+    @classmethod
+    def load(cls, path: Path) -> StoredVersion:
+        """Raises FormatError if the manifest or the table is damaged."""
+        folder = ShardFolder(path)
+        manifest, table = folder.manifest, cells.plain(folder.table)
+        if manifest.table:
+            require_intact(path / manifest.table.file, manifest.table.checksum)
+        in_table = manifest.table.fields if manifest.table else _columns_to_move(manifest, table)
+        moved = set(in_table) - {"key"}
+        shards = [
+            Written(
+                replace(shard, split=None),
+                {n: f for n, f in manifest.fields.items() if n in shard.extents and n not in moved},
+            )
+            for shard in manifest.shards
+        ]
+        return cls(path, manifest, table, list(in_table), shards)
+
+    @property
+    def next_number(self) -> int:
+        return 1 + max(number_of(shard.file) for shard in self.manifest.shards)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.manifest.fields
+
+    def broken_files(self) -> list[str]:
+        """The shards that are missing or have the wrong size."""
+        paths = ((self.folder / shard.file, shard.nbytes) for shard in self.manifest.shards)
+        return [path.name for path, n in paths if not path.exists() or path.stat().st_size != n]
+
+
+def _columns_to_move(manifest: Manifest, table: pa.Table) -> list[str]:
+    names = ["label"]
+    if "layout" in manifest.source and "transform" not in manifest.settings:
+        settings = manifest.settings
+        names += ["key", *settings.get("columns", []), *settings.get("dicom_tags", [])]
+    names = [name for name in names if name in table.column_names and name not in COHORT_COLUMNS]
+    leaves_something = all(shard.extents.keys() - names for shard in manifest.shards)
+    return names if leaves_something else []
+
+
+def clues_of(row: Row) -> list[str]:
+    if CLUES in row:
+        return [clue for clue in row[CLUES].split("\n") if clue]
+    return clues_of_sample(row.get("key"), row.get("subject"))
+
+
+def number_of(file: str) -> int:
+    match = _NUMBER_IN_NAME.search(file)
+    return int(match[1]) if match else 0
+
+
+def require_intact(path: Path, expected: str) -> None:
+    """Damage that was copied would get a fresh checksum, and never be found."""
+    found = checksum(path) if path.exists() else "none, as it is missing"
+    if found != expected:
+        raise FormatError(
+            f"{path} is damaged: its checksum is {found}, and the manifest says {expected}. Copy "
+            "it again, or convert again with --overwrite."
+        )

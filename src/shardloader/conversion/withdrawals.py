@@ -1,0 +1,51 @@
+"""Who was removed from a folder, remembered by digests so that no name stays behind."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shardloader.sources.layouts import words
+
+_DIGEST = re.compile(rb'"(withdrawn:[0-9a-f]{32})"')
+
+
+@dataclass(frozen=True)
+class Withdrawals:
+    """A mark is a kind and a value. The kinds are "subject" for a subject's name, "clue" for its
+    clues, and "key", "source" and "files" for one sample.
+    """
+
+    digests: frozenset[str] = frozenset()
+
+    @classmethod
+    def named_in(cls, manifest: bytes) -> Withdrawals:
+        """Found without parsing, so that they outlive damage to the rest of the manifest."""
+        return cls(frozenset(digest.decode() for digest in _DIGEST.findall(manifest)))
+
+    def __bool__(self) -> bool:
+        return bool(self.digests)
+
+    def adding(self, kind: str, values: Iterable[object]) -> Withdrawals:
+        marks = {_digest(kind, value) for value in values if value is not None}
+        return Withdrawals(self.digests | marks)
+
+    def has(self, kind: str, *values: object) -> bool:
+        return any(_digest(kind, value) in self.digests for value in values if value is not None)
+
+    def mentioned_in(self, key: str) -> bool:
+        """For a file that never became a sample, and so has nothing but its name."""
+        subject = words.subject_in(key)
+        return (
+            self.has("key", key)
+            or self.has("source", key)
+            or self.has("clue", subject)
+            or self.has("subject", subject, *key.split("/"))
+        )
+
+
+def _digest(kind: str, value: object) -> str:
+    text = f"{kind}/{value}".encode(errors="backslashreplace")
+    return "withdrawn:" + hashlib.blake2b(text, digest_size=16).hexdigest()

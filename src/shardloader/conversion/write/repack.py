@@ -1,0 +1,92 @@
+"""Copy a shard folder into another container or compression, keeping everything else."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from shardloader.conversion import summary
+from shardloader.conversion.run.task import TaskRunner
+from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.stored import StoredVersion
+from shardloader.conversion.summary import Summary
+from shardloader.conversion.withdrawals import Withdrawals
+from shardloader.conversion.write import folder as output
+from shardloader.conversion.write.revision import Revision, commit
+from shardloader.errors import ShardLoaderError
+from shardloader.shards.manifest import Manifest
+
+_STORAGE_SETTINGS = ("to", "codec")
+
+
+def repack(
+    root: Path,
+    folder: Path,
+    settings: ConversionSettings,
+    runner: TaskRunner,
+    *,
+    overwrite: bool,
+    dry_run: bool,
+) -> Summary:
+    asked = settings.to_json()
+    if unusable := [name for name in asked if name not in _STORAGE_SETTINGS]:
+        raise ValueError(
+            f"{root} is a shard folder, whose samples are copied as they are, so "
+            f"{', '.join(unusable)} cannot be used. Convert the original files, or give convert() "
+            "a ShardDataset."
+        )
+    if dry_run:
+        planned = _with_storage(Manifest.load(root), settings)
+        return summary.of_manifest(folder, planned, "planned")
+    with output.explaining_write_errors(folder), output.locked(folder) as out:
+        version = StoredVersion.load(root)
+        old = _with_storage(version.manifest, settings)
+        if existing := output.manifest_bytes(folder):
+            if not overwrite:
+                return _already_copied(folder, old)
+            _require_no_return(existing, version, folder)
+        revision = Revision(
+            version.table,
+            version.shards,
+            root,
+            version.table_fields,
+            list(old.fields),
+            old.container,
+            settings.codec,
+            old.classes,
+            old.settings,
+            {name: value for name, value in old.source.items() if name != "fingerprint"},
+        )
+        workspace = out.begin({"source": str(root), **asked}, overwrite)
+        manifest = commit(revision, out, workspace, runner)
+        del version, revision  # Windows deletes no file that is mapped.
+    return summary.of_manifest(folder, manifest)
+
+
+def _with_storage(manifest: Manifest, settings: ConversionSettings) -> Manifest:
+    """The other settings stay, so that the copy can be updated from the original files."""
+    kept = {n: value for n, value in manifest.settings.items() if n not in _STORAGE_SETTINGS}
+    return replace(manifest, container=settings.to, settings=settings.to_json() | kept)
+
+
+def _already_copied(folder: Path, wanted: Manifest) -> Summary:
+    found = Manifest.load(folder)
+
+    def contents(manifest: Manifest) -> tuple[object, ...]:
+        shards = [shard.replaces or shard.checksum for shard in manifest.shards]
+        return shards, manifest.settings, wanted.table and manifest.table
+
+    if contents(found) != contents(wanted) or StoredVersion.load(folder).broken_files():
+        raise ShardLoaderError(
+            f"{folder} already holds another conversion. Pass --overwrite to replace it, or choose "
+            "another place with -o."
+        )
+    return summary.of_manifest(folder, found, "unchanged")
+
+
+def _require_no_return(existing: bytes, version: StoredVersion, folder: Path) -> None:
+    if Withdrawals.named_in(existing).digests - set(version.manifest.source.get("withdrawn", ())):
+        raise ShardLoaderError(
+            f"Subjects were removed from {folder} that {version.folder} may still hold. Remove "
+            "them there too, or choose another place with -o."
+        )

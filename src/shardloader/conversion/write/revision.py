@@ -1,0 +1,225 @@
+"""Turn a table and some shards into the next version of a folder.
+
+Every change ends here: a conversion, an update, a removal, and a change of container. A shard is
+copied only if it holds a sample that the table lacks, or is not stored as the new version needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardloader.conversion import cells
+from shardloader.conversion.messages import log, progress_bar
+from shardloader.conversion.plan.fingerprints import digest
+from shardloader.conversion.run.task import Attempt, TaskRunner
+from shardloader.conversion.stored import number_of, require_intact
+from shardloader.conversion.write.folder import OutputFolder, check_space, manifest_bytes
+from shardloader.conversion.write.workspace import ShardResult, Workspace
+from shardloader.errors import FormatError, SourceError
+from shardloader.schema import Array, Field, public
+from shardloader.shards.encodings.choice import under_codec
+from shardloader.shards.manifest import SUFFIXES, Manifest
+from shardloader.shards.table import STORED_ROW, write_table
+from shardloader.shards.writer import ShardWriter, Written, merged_fields
+from shardloader.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Revision:
+    """`table` is in sample order. Its stored rows count through `shards`, which lie in `origin`.
+
+    `table_fields` are the columns that are fields of a sample, and `names` orders all fields.
+    """
+
+    table: pa.Table
+    shards: Sequence[Written]
+    origin: Path
+    table_fields: Sequence[str]
+    names: Sequence[str]
+    container: str
+    codec: str | None
+    classes: list[str]
+    settings: dict[str, Any]
+    source: dict[str, Any]
+
+
+def commit(
+    revision: Revision, output: OutputFolder, workspace: Workspace, runner: TaskRunner
+) -> Manifest:
+    table = cells.tidied(revision.table)
+    stored = table[STORED_ROW].to_numpy()
+    in_use = np.zeros(sum(written.shard.samples for written in revision.shards), bool)
+    in_use[stored] = True
+    ends = np.cumsum([written.shard.samples for written in revision.shards])
+    pairs = zip(revision.shards, np.split(in_use, ends[:-1]), strict=True)
+    used = [(written, kept) for written, kept in pairs if kept.any()]
+    table_fields = [name for name in revision.table_fields if name in table.column_names]
+    _require_same_fields(table, table_fields, revision.shards, ends.searchsorted(stored, "right"))
+    fields = merged_fields([written.fields for written, _ in used])
+    fields = {name: under_codec(field, revision.codec) for name, field in fields.items()}
+    shards = _conforming(used, fields, revision, workspace, runner)
+
+    table = cells.with_column(table, STORED_ROW, pa.array((in_use.cumsum() - 1)[stored]))
+    entry, types = write_table(output.path, table, table_fields, revision.classes)
+    # Copying may have chosen another encoding.
+    fields = merged_fields([written.fields for written in shards])
+    fields |= {name: replace(field, role="other") for name, field in types.items()}
+    manifest = Manifest(
+        revision.container,
+        {name: fields[name] for name in [*revision.names, *fields] if name in fields},
+        [written.shard for written in shards],
+        revision.classes,
+        revision.settings,
+        _with_class_counts(revision.source, table, revision.classes),
+        entry,
+    )
+    output.commit(workspace, manifest)
+    return manifest
+
+
+def _require_same_fields(
+    table: pa.Table, table_fields: Sequence[str], shards: Sequence[Written], homes: Array
+) -> None:
+    """A split offers only the fields that all its samples have, so none may be lost in silence."""
+    kinds = list(dict.fromkeys(frozenset(written.fields) for written in shards))
+    marks = [np.array([kinds.index(frozenset(written.fields)) for written in shards])[homes]]
+    marks += [table[name].is_valid().to_numpy() for name in table_fields]
+    splits = np.zeros(table.num_rows, np.int32)
+    if "split" in table.column_names:
+        splits = (
+            table["split"].combine_chunks().dictionary_encode().indices.fill_null(-1).to_numpy()
+        )
+    _, firsts, places = np.unique(splits, return_index=True, return_inverse=True)
+    leaders = firsts[places]
+
+    def described(row: int) -> str:
+        names = [*public(shards[homes[row]].fields)]
+        names += [name for name in table_fields if table[name][row].is_valid]
+        title = table["key"][row] if "key" in table.column_names else f"sample {row}"
+        return f"{title} has the fields {sorted(set(names))}"
+
+    for mark in marks:
+        if (odd := np.flatnonzero(mark != mark[leaders])).size:
+            raise SourceError(
+                f"In one split, {described(int(odd[0]))}, but {described(int(leaders[odd[0]]))}. "
+                "Give them the same fields, with the same number of axes."
+            )
+
+
+def _conforming(
+    used: Sequence[tuple[Written, Array]],
+    fields: Mapping[str, Field],
+    revision: Revision,
+    workspace: Workspace,
+    runner: TaskRunner,
+) -> list[Written]:
+    """The shards in the folder, holding only samples in use, in the types of `fields`."""
+    shards, tasks = [written for written, _ in used], {}
+    committed = manifest_bytes(workspace.home)
+    for place, (written, kept) in enumerate(used):
+        shard, wanted = written.shard, {name: fields[name] for name in written.fields}
+        is_home = revision.origin == workspace.home
+        fits = (
+            is_home
+            and kept.all()
+            and shard.file.endswith(SUFFIXES[revision.container])
+            and shard.extents.keys() == wanted.keys()
+            and all(field.stored_like(wanted[name]) for name, field in written.fields.items())
+        )
+        if fits:
+            _require_present(revision.origin, written)
+            continue
+        is_new = is_home and shard.file.encode() not in committed
+        task = _CopyTask(
+            revision.origin, written, kept, wanted, revision.container, workspace, is_new
+        )
+        if (done := workspace.finished(task.number, task.fingerprint)) and done.written:
+            shards[place] = done.written
+        else:
+            tasks[place] = task
+    if tasks:
+        needed = sum(task.added_bytes for task in tasks.values())
+        check_space(workspace.home, needed)
+        if needed:
+            log.info("copying %s shards, about %s", f"{len(tasks):,}", format_size(needed))
+        with progress_bar("copying", len(tasks), "shards") as advance:
+            for place, copy in zip(tasks, runner.run(list(tasks.values()), advance), strict=True):
+                shards[place] = copy
+    return shards
+
+
+def _require_present(folder: Path, written: Written) -> None:
+    path = folder / written.shard.file
+    if not path.exists() or path.stat().st_size != written.shard.nbytes:
+        raise FormatError(
+            f"{path} is missing or has the wrong size, and its samples are not in the source. "
+            "Copy it again, or convert again with --overwrite."
+        )
+
+
+@dataclass(frozen=True)
+class _CopyTask:
+    """Copies the `kept` samples of a shard. One that `is_new` is in no version, and is deleted."""
+
+    origin: Path
+    written: Written
+    kept: Array
+    fields: dict[str, Field]
+    container: str
+    workspace: Workspace
+    is_new: bool
+    steps = 1
+
+    @property
+    def number(self) -> int:
+        return number_of(self.written.shard.file)
+
+    @property
+    def fingerprint(self) -> str:
+        fields = {name: field.to_json() for name, field in self.fields.items()}
+        rows = np.packbits(self.kept).tobytes().hex()
+        return digest([self.written.shard.checksum, rows, fields, self.container])
+
+    @property
+    def added_bytes(self) -> int:
+        return 0 if self.is_new else int(self.written.shard.nbytes * self.kept.mean())
+
+    def __call__(self, attempt: Attempt) -> Written:
+        self.workspace.check()
+        shard = self.written.shard
+        require_intact(self.origin / shard.file, shard.checksum)
+        copy = self._copy()
+        if self.kept.all() and not self.is_new:  # So that saved loader states still fit.
+            copy = replace(
+                copy, shard=replace(copy.shard, replaces=shard.replaces or shard.checksum)
+            )
+        result = self.workspace.deliver(ShardResult(copy), self.number, self.fingerprint)
+        assert result.written is not None
+        if self.is_new and result.written.shard.file != shard.file:
+            (self.origin / shard.file).unlink()
+        return result.written
+
+    def _copy(self) -> Written:
+        """A function of its own, so that the old shard is unmapped before it is deleted."""
+        with ShardWriter(self.workspace.draft(self.number, self.container), self.fields) as writer:
+            for sample, is_kept in zip(self.written.samples(self.origin), self.kept, strict=True):
+                if is_kept:
+                    writer.add(sample)
+            return writer.finish()
+
+
+def _with_class_counts(
+    source: Mapping[str, Any], table: pa.Table, classes: Sequence[str]
+) -> dict[str, Any]:
+    others = {name: value for name, value in source.items() if name != "class_counts"}
+    if classes and "label" in table.column_names and pa.types.is_integer(table["label"].type):
+        labels = table["label"].drop_null().to_numpy().astype(np.int64)
+        if labels.min() >= 0 and labels.max() < len(classes):
+            return others | {"class_counts": np.bincount(labels, minlength=len(classes)).tolist()}
+    return others

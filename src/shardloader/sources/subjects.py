@@ -1,0 +1,137 @@
+"""Which samples belong to one subject, and what that subject is called.
+
+A sample has clues: strings that stand for its subject. Samples that share a clue are one subject.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from shardloader.sources.layouts import words
+from shardloader.sources.layouts.cases import Case
+from shardloader.sources.listing import some
+
+# A table's clues carry a prefix, since its row 7 need not be its subject 7.
+_STATED, _ROW = "subject ", "row "
+_FEWEST_GROUPS = 3
+
+
+def clues_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]]:
+    """From names, folders, the table and the DICOM patient. The most telling come first."""
+    patients = {case.first.subject for case in cases}
+    one_patient = len(cases) > 1 and len(patients) == 1 and None not in patients
+    if one_patient:
+        warnings.append(
+            f"{cases[0].first.path} and all other series name the same patient, as anonymised "
+            "data often does. Subjects were told apart by their folders and the table instead."
+        )
+    clues = []
+    for case in cases:
+        rows = [clue for clue in case.subjects if clue.startswith(_ROW)]
+        others = [clue for clue in case.subjects if clue not in rows]
+        stated = clues_of_sample(None, case.columns.get("subject"))
+        patient = None if one_patient else case.first.subject
+        found = (*stated, *others, words.subject_in(case.key), *rows, patient)
+        clues.append(list(dict.fromkeys(filter(None, found))))
+    return clues
+
+
+def clues_of_sample(key: object, subject: object) -> list[str]:
+    """A sample's own field `subject` if it has one, or else what its key says."""
+    if subject is not None and str(subject) not in ("", "nan"):
+        return [f"{_STATED}{subject}"]
+    in_key = isinstance(key, str) and words.subject_in(key)
+    return [in_key] if in_key else []
+
+
+def connect(clues: Sequence[Sequence[str]]) -> list[list[int]]:
+    """The positions of each subject's samples, in order."""
+    leaders = list(range(len(clues)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    first_with: dict[str, int] = {}
+    for index, own in enumerate(clues):
+        for clue in own:
+            low, high = sorted((leader(first_with.setdefault(clue, index)), leader(index)))
+            leaders[high] = low
+    groups = defaultdict(list)
+    for index in range(len(clues)):
+        groups[leader(index)].append(index)
+    return list(groups.values())
+
+
+def name_subjects(clues: Sequence[Sequence[str]], keys: Sequence[str]) -> list[str]:
+    """Each sample's subject, by a name that no other subject has."""
+    groups = connect(clues)
+    choices = [_names([c for i in group for c in clues[i]], keys[group[0]]) for group in groups]
+    uses = Counter(name for names in choices for name in set(names))
+    subjects = list(keys)
+    for group, names in zip(groups, choices, strict=True):
+        name = next((name for name in names if uses[name] == 1), names[-1])
+        for index in group:
+            subjects[index] = name
+    return subjects
+
+
+def _names(clues: Sequence[str], first_key: str) -> list[str]:
+    """From the plainest to the most surely unique."""
+    if not clues:
+        return [first_key]
+    stated = [clue for clue in clues if clue.startswith(_STATED)]
+    clue = Counter(stated or clues).most_common(1)[0][0]
+    if clue.startswith((_STATED, _ROW)):
+        return [clue.partition(" ")[2], clue, first_key]
+    folder = clue.rpartition("/")[2]
+    return [words.subject_in(folder) or folder, clue, first_key]
+
+
+def grouped_by_name(keys: Sequence[str], classes: int) -> tuple[str, str] | None:
+    """If names such as anna_left and anna_right seem to share a subject: a warning's first
+    sentence, and the character that ends the subject.
+    """
+    for mark in "/_-. ":
+        groups = defaultdict(list)
+        for key in keys:
+            parts = key.split("/")
+            start = parts[-2:-1] if mark == "/" else parts[-1].split(mark)[:-1][:1]
+            groups["".join(start)].append(key)
+        groups.pop("", None)
+        shared = [members for members in groups.values() if len(members) > 1]
+        # A few large groups are classes or sites.
+        enough = len(groups) >= max(_FEWEST_GROUPS, classes + 1, len(keys) ** 0.5 / 4)
+        if enough and shared and 4 * sum(map(len, shared)) >= len(keys):
+            text = (
+                f"No subjects were found, but names such as {some(shared[0], 3)} look as if they "
+                "shared one. Each sample counts as a subject of its own, so they may be split up."
+            )
+            return text, mark
+    return None
+
+
+def way_to_group(cases: Sequence[Case], mark: str) -> str:
+    """What to type so that the part of each name before `mark` is the subject."""
+    table = "pass --labels TABLE --subject-column NAME"
+    if any(len(case.all_items) > 1 or case.split for case in cases):
+        return f"To keep them together, {table}."
+    ending = "{subject}/{id}" if mark == "/" else "{subject}" + mark + "{id}"
+    patterns = set()
+    for case in cases:
+        *folders, stem = case.first.name.split("/")
+        # With a second mark, {subject} would take in all up to the last one.
+        if not (folders if mark == "/" else stem.count(mark) == 1):
+            return f"To keep them together, {table}."
+        above = folders[:-1] if mark == "/" else folders
+        levels = ["{label}" if folder == case.label else "*" for folder in above]
+        extension = re.sub(r"[*?{}]", "?", case.first.path.name.removeprefix(stem))
+        patterns.add("/".join([*levels, ending + extension]))
+    if len(patterns) > 1 or any(case.first.path.is_dir() for case in cases[:1]):
+        return f"To keep them together, {table}."
+    return f"To keep them together, pass --field image={shlex.quote(patterns.pop())}, or {table}."
