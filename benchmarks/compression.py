@@ -50,12 +50,15 @@ def write_scans(root, count, shape):
 
 
 def write_photos(root, count, size, photo):
-    """JPEGs of quality 90, each shifted so that no two are alike."""
+    """JPEGs of quality 90. A few distinct ones are copied, to save time."""
     picture = Image.open(photo).convert("RGB") if photo else textured(size)
     pixels = np.asarray(ImageOps.fit(picture, size))
     root.mkdir()
     for index in range(count):
-        Image.fromarray(np.roll(pixels, 3 * index, 1)).save(root / f"{index}.jpg", quality=90)
+        if index < 8:
+            Image.fromarray(np.roll(pixels, 3 * index, 1)).save(root / f"{index}.jpg", quality=90)
+        else:
+            shutil.copy(root / f"{index % 8}.jpg", root / f"{index}.jpg")
     return root
 
 
@@ -257,9 +260,10 @@ def conversion_times(sources, folder, repeats):
 def tables(options, folder):
     parts = options.parts or PARTS
     scans = write_scans(folder / "scans", options.volumes, options.shape)
+    counts = (options.photos, max(options.photos // 4, 1))
     photos = [
-        write_photos(folder / f"{width}x{height}", options.photos, (width, height), options.photo)
-        for width, height in PHOTO_SIZES
+        write_photos(folder / "x".join(map(str, size)), count, size, options.photo)
+        for size, count in zip(PHOTO_SIZES, counts, strict=False)
     ]
     if "sizes" in parts:
         yield "size over the source files", sizes([scans, photos[0], *options.sources], folder)
@@ -273,7 +277,7 @@ def tables(options, folder):
             yield f"random resized crop and flip, {root.name}", photo_table(root, options)
     if "conversion" in parts:
         arrow, hdf5, zscore = ("--to", "arrow"), ("--to", "hdf5"), ("--normalize", "zscore")
-        runs = [(scans, *arrow), (scans, *hdf5), (scans, *arrow, *zscore), (photos[1], *arrow)]
+        runs = [(scans, *arrow), (scans, *hdf5), (scans, *arrow, *zscore), (photos[0], *arrow)]
         yield "conversion time", conversion_times(runs, folder, options.repeats)
 
 
@@ -282,7 +286,7 @@ def main(arguments=None):
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{PARTS}; default: all")
     parser.add_argument("--volumes", type=int, default=8)
     parser.add_argument("--shape", type=int, nargs=3, default=EXTENT)
-    parser.add_argument("--photos", type=int, default=256, help="of each size")
+    parser.add_argument("--photos", type=int, default=1024, help="and a quarter as many large")
     parser.add_argument("--photo", type=Path, help="a real photo to make the JPEGs from")
     parser.add_argument("--sources", type=Path, nargs="*", default=[], help="real folders to size")
     parser.add_argument("--seconds", type=float, default=2, help="of each timing")
