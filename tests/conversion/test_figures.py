@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from shardloader import FormatError, SourceError, convert
 from shardloader.cli.convert import main
+from shardloader.cli.describe import as_text
 from tests.conversion.trees import (
     REPOSITORY,
     by_key,
@@ -116,6 +117,7 @@ def test_a_dry_run_plans_with_the_median_but_reads_no_voxels(root, tmp_path):
     summary = convert(root, tmp_path / "out", dry_run=True, **NNUNET)
     assert summary.fields["image"].max_shape == (1, 32, 32, 24)
     assert summary.source["figures"] == {"spacing": [1, 1, 3]}
+    assert "median spacing 1 x 1 x 3 mm" in as_text(summary)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,8 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
         yield "channels", [some(source["channels"])]
     if "mask_classes" in source:
         yield "mask", [some(f"{value} {name}" for value, name in source["mask_classes"].items())]
+    if "figures" in source:
+        yield "figures", list(_figures(source["figures"]))
     if summary.classes:
         counts = [f" ({count:,})" for count in source.get("class_counts", [])]
         counts = counts or [""] * len(summary.classes)
@@ -135,6 +137,14 @@ def _compression_advice(summary: Summary) -> Iterator[str]:
     can_shrink = any(map(is_worth_compressing, summary.fields.values()))
     if growth >= _FAR_LARGER and can_shrink and "codec" not in summary.settings:
         yield f"{growth:.1f} times the source files; --compress saves space and changes no value"
+
+
+def _figures(figures: dict[str, Any]) -> Iterator[str]:
+    if "spacing" in figures:
+        yield f"median spacing {' x '.join(f'{mm:g}' for mm in figures['spacing'])} mm"
+    for name, channels in figures.get("foreground", {}).items():
+        for index, channel in enumerate(channels):
+            yield f"{name}[{index}]: {some(f'{key} {value:g}' for key, value in channel.items())}"
 
 
 def _ignored(ignored: Sequence[tuple[Path, str]]) -> Iterator[str]:
