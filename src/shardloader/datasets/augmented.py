@@ -14,7 +14,7 @@ from shardloader.datasets import spatial
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.source import Presentation, Shards, Source, Transform
 from shardloader.schema import Array, Field
-from shardloader.shards.samples import Samples, Shape
+from shardloader.shards.samples import Box, Samples, Shape
 
 _DELIVERED_TYPES = {"image": "float32", "complex": "complex64"}
 _MOST_CHANNELS = 4  # Of a picture in a bare array, which does not say what its axes are.
@@ -150,22 +150,26 @@ class _AugmentedCut(Cut):
         pairs = zip(self.stored_shapes(name), self._variations, strict=True)
         return [shape[: -self._augmenter.rank] + one.map.size for shape, one in pairs]
 
+    def box(self, name: str, row: int) -> Box:
+        if name not in self.reshaped:
+            return super().box(name, row)
+        return self._variations[row].box(self._stored_array(name, row))
+
     def copy(self, name: str, rows: range, out: Array) -> None:
         if name not in self.reshaped:
             super().copy(name, rows, out)
             return
-        treatment, alike = self._augmenter.treatments[name], self._augmenter.alike
-        stored_shapes, shapes = self.stored_shapes(name), self.shapes(name)
-        arrays = {
-            row: StoredArray(self.samples, name, row, stored_shapes[row], treatment, alike)
-            for row in rows
-        }
+        shapes, arrays = self.shapes(name), {row: self._stored_array(name, row) for row in rows}
         boxes = {row: self._variations[row].box(array) for row, array in arrays.items()}
         self.samples.expect(name, boxes)
         fill = self.padding.value(name, out.dtype)
         for place, row in enumerate(rows):
             corner = self.padding.fill_beyond(name, out[place], shapes[row])
             self._variations[row].write(arrays[row], boxes[row], fill, corner)
+
+    def _stored_array(self, name: str, row: int) -> StoredArray:
+        treatment, alike = self._augmenter.treatments[name], self._augmenter.alike
+        return StoredArray(self.samples, name, row, self.stored_shapes(name)[row], treatment, alike)
 
 
 def affines_of(samples: Samples, fields: Mapping[str, Field]) -> Array | None:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from shardloader.datasets.source import Shards
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.mixture import MixedReader
+from shardloader.storage.cache import NodeCache
 from shardloader.storage.locations import Location, open_stores
 
 Split: TypeAlias = str | Sequence[str] | None
@@ -22,10 +23,12 @@ def open_shards(path: Location | Sequence[Location], split: Split, **storage: An
     readers = _readers(folders, split)
     bare = {bool(folder.manifest.source.get("bare_arrays")) for folder in folders}
     paths = tuple(folder.path for folder in folders)
+    cache = next(filter(None, (folder.store.cache for folder in folders)), None)
+    cache_bytes = NodeCache(cache).nbytes if cache else 0
     if isinstance(path, str | os.PathLike):
-        return Shards(paths, readers[0], has_channel_axis=bare == {False})
+        return Shards(paths, readers[0], bare == {False}, cache_bytes)
     mixture = MixedReader(dict(zip(_names(paths), readers, strict=True)))
-    return Shards(paths, mixture, has_channel_axis=bare == {False})
+    return Shards(paths, mixture, bare == {False}, cache_bytes)
 
 
 def _readers(folders: Sequence[ShardFolder], split: Split) -> list[FolderReader]:

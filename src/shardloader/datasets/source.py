@@ -42,6 +42,7 @@ class Shards:
     paths: tuple[Path | str, ...]
     reader: FolderReader | MixedReader
     has_channel_axis: bool
+    cache_bytes: int = 0  # The size of the node cache, if the shards are read through it.
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers need nothing that grows with the number of rows."""
@@ -158,6 +159,25 @@ class Source(ABC):
     def read_batch(self, cut: Cut, allocator: Allocator, casts: Casts, span: slice = ALL) -> Any:
         """A whole batch in one copy. Only for a source that runs no user code."""
         return self.presentation.arrange(self._reader.batch(cut, span, allocator, casts))
+
+    def expect(self, indices: Array, draws: Array | None) -> None:
+        """Fetch what reading these will need, and read nothing."""
+        cut = self.cut(indices, draws)
+        for name in self._stored_fields:
+            if name in cut.reshaped:
+                cut.samples.expect(name, {row: cut.box(name, row) for row in range(len(cut))})
+            else:
+                cut.samples.expect(name, dict.fromkeys(range(len(cut)), ()))
+
+    def expect_whole(self, indices: Array) -> None:
+        """Fetch all of the stored samples behind these, whatever will be cut from them."""
+        samples = self.shards.reader.select(np.unique(self.rows(indices)))
+        for name in self._stored_fields:
+            samples.expect(name, dict.fromkeys(range(len(samples)), ()))
+
+    @property
+    def _stored_fields(self) -> list[str]:
+        return [name for name in self.fields if name in self.shards.reader.fields]
 
     def read_samples(self, indices: Array, draws: Array | None) -> list[Sample]:
         """Each sample as `transform` gets it. Read `samples_at_once` at most."""

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.source import Source
-from shardloader.datasets.view import unwrap
+from shardloader.datasets.view import snapshot, unwrap
 from shardloader.loading.order.schedule import (
     ComputedSchedule,
     SamplerSchedule,
@@ -71,7 +71,7 @@ def make_schedule(
     dataset: Any,
     *,
     batch_size: int | None,
-    shuffle: bool,
+    shuffle: Any,
     sampler: Any,
     batch_sampler: Any,
     weights: Any,
@@ -85,6 +85,7 @@ def make_schedule(
         given.append("shuffle")
     if isinstance(dataset, IterableDataset) and given:
         raise ValueError(f"An IterableDataset sets its own order. Leave out {given[0]}.")
+    in_blocks = isinstance(shuffle, str) and _is_blocks(shuffle, dataset, weights)
     if len(given) > 1:
         raise ValueError(f"{given[0]} is mutually exclusive with {given[1]}. Leave one out.")
     if batch_sampler is not None:
@@ -99,7 +100,25 @@ def make_schedule(
     if sampler is not None:
         return SamplerSchedule(sampler, size, drop_last)
     drawn_by = None if weights is None else Weights(weights, dataset)
-    return ComputedSchedule(size, shuffle, drawn_by, drop_last, even_batches)
+    return ComputedSchedule(
+        size, "blocks" if in_blocks else bool(shuffle), drawn_by, drop_last, even_batches
+    )
+
+
+def _is_blocks(shuffle: str, dataset: Any, weights: Any) -> bool:
+    if shuffle != "blocks":  # It has always counted as true or false, as under the stock loader.
+        message = f"shuffle={shuffle!r} counts as {bool(shuffle)}. Give True, False or 'blocks'."
+        warnings.warn(message, stacklevel=4)
+        return False
+    source = snapshot(dataset)
+    if source is None or len(source) != len(dataset):
+        raise ValueError(
+            f"shuffle='blocks' follows the order of samples in shards, which this "
+            f"{type(dataset).__name__} does not show. Use shuffle=True."
+        )
+    if weights is not None:
+        raise ValueError("weights draws from the whole dataset, so it excludes shuffle='blocks'.")
+    return True
 
 
 def skips_errors(on_error: str, dataset: Any) -> bool:

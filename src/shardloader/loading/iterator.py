@@ -130,7 +130,9 @@ class BatchIterator(Iterator[Any]):
         stats.samples += batch.samples
         stats.lent += delivery.lent
         stats.copied += not delivery.lent
-        stats.read_seconds += delivery.seconds - batch.transform_seconds
+        stats.read_seconds += delivery.seconds - batch.transform_seconds - batch.fetch_seconds
+        stats.fetch_seconds += batch.fetch_seconds
+        stats.fetched_bytes += batch.fetched_bytes
         stats.transform_seconds += batch.transform_seconds
 
     def _abandon(self) -> None:

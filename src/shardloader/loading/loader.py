@@ -49,9 +49,10 @@ class ShardLoader:
     handler may call `state_dict`, `stats`, `len` and `close`.
 
     Args:
-        source: A shard folder, any map-style dataset, or an IterableDataset.
+        source: A shard folder or its URL, any map-style dataset, or an IterableDataset.
         batch_size: Samples in a batch on each rank. None turns batching off.
-        shuffle: A new order in each epoch, computed from seed and epoch.
+        shuffle: A new order in each epoch, computed from seed and epoch. "blocks" mixes less, and
+            keeps neighbours close in time: it is for small samples that outgrow the cache.
         sampler: Yields indices, in place of the loader's own order.
         batch_sampler: Yields the indices of whole batches.
         num_workers: Default: chosen from the cores for shards, and 0 for other datasets.
@@ -89,7 +90,7 @@ class ShardLoader:
         self,
         source: Any = None,
         batch_size: int | None = 1,
-        shuffle: bool | None = None,
+        shuffle: bool | Literal["blocks"] | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Sequence[Any]] | None = None,
         num_workers: int | None = None,
@@ -124,11 +125,11 @@ class ShardLoader:
             raise TypeError("Give one source: first, or as dataset= like for DataLoader.")
         dataset = arguments.open_source(dataset if source is None else source, dataset_options)
         if shuffle is not None and torch_private.is_datapipe(dataset):
-            dataset, shuffle = torch_private.shuffle_datapipe(dataset, shuffle), None
+            dataset, shuffle = torch_private.shuffle_datapipe(dataset, bool(shuffle)), None
         self._schedule = arguments.make_schedule(
             dataset,
             batch_size=batch_size,
-            shuffle=bool(shuffle),
+            shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
             weights=weights,

@@ -6,7 +6,7 @@ builder  ->  prefetcher (in process, or workers)  ->  transfer  ->  finish
 from __future__ import annotations
 
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.device.ahead import TransferAhead
 from shardloader.loading.device.finish import Finish
-from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule
+from shardloader.loading.order.coming import with_coming_batches, with_coming_blocks
+from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule, Step
 from shardloader.loading.prefetch import InProcess, Prefetcher, TinyBatches, Workers
 from shardloader.loading.resources import Resources, WorkerOptions
 from shardloader.loading.stats import Stats
@@ -59,6 +60,8 @@ def choose_workers(dataset: Any, source: Source | None, options: PipelineOptions
         return min(options.cores, _MAX_WORKERS)
     if _is_tiny(builder, options) and not options.expects_workers:
         return 0
+    if source.shards.cache_bytes:  # Fetching and checking take a core for each few hundred MB/s.
+        return min(options.cores, _MAX_WORKERS)
     return min(options.cores, _MAX_COPYING_WORKERS)
 
 
@@ -85,6 +88,8 @@ class Pipeline:
         self.workers = choose_workers(dataset, source, options)
         depth = self.workers * (options.prefetch_factor or 2)
         own_order = isinstance(schedule, ComputedSchedule)
+        self._stats, self._in_flight = stats, max(depth, 1)
+        self._can_fetch_ahead = isinstance(builder, SourceBuilder)
 
         # The user may change their code's state between passes, and expects the next to see it.
         self.persistent = options.persistent_workers
@@ -136,7 +141,7 @@ class Pipeline:
         else:
             steps = self._schedule.steps(spec)
         try:
-            self.prefetcher.start(steps, self._schedule.worker_seed(spec))
+            self.prefetcher.start(self._with_coming(steps, spec), self._schedule.worker_seed(spec))
         except BaseException:
             self.abort()
             raise
@@ -151,6 +156,17 @@ class Pipeline:
         """End the pass and its workers."""
         self.current = self._prefetched = None
         self.prefetcher.stop()
+
+    def _with_coming(self, steps: Iterator[Step], spec: PassSpec) -> Iterator[Step]:
+        """Behind a cache, name what to fetch ahead. A user's sampler is never run far ahead."""
+        schedule, shards = self._schedule, spec.source.shards if spec.source else None
+        if not (shards and shards.cache_bytes and isinstance(schedule, ComputedSchedule)):
+            return steps
+        if not self._can_fetch_ahead:
+            return steps
+        if blocks := schedule.blocks(spec):
+            return with_coming_blocks(steps, shards, blocks, self._stats)
+        return with_coming_batches(steps, shards, schedule.batch_size, self._in_flight, self._stats)
 
 
 def _exact_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:

@@ -37,6 +37,8 @@ class Stats:
     staging_bytes: int = 0
     pinned: bool = False
     shard_backed: bool = False
+    fetch_seconds: float = 0.0
+    fetched_bytes: int = 0
 
     @property
     def wait_fraction(self) -> float:
@@ -61,6 +63,11 @@ class Stats:
         if 0 < self.slots < min(self.slots_wanted, self.workers + 2):
             wanted = self.slots_wanted * self.slot_bytes
             return f"Set memory_limit={wanted}: with {self.slots} slots, some workers stand idle."
+        if self.fetch_seconds > self.read_seconds + self.transform_seconds:
+            return (
+                "Set cache_size to hold the dataset, or convert with --compress: fetching takes "
+                "the time. If it fits already, the next epoch will fetch nothing."
+            )
         per_batch = (self.read_seconds + self.transform_seconds) / self.batches
         if per_batch < 2e-4:
             return _LARGER_BATCHES
@@ -85,6 +92,7 @@ class Stats:
             "delivered": f"{self.batches} batches, {self.samples} samples, {self.skipped} skipped",
             "waiting": f"{self.wait_seconds:.3f} s ({self.wait_fraction:.1%} of the loop), "
             f"after {self.startup_seconds:.3f} s to start",
+            "fetching": f"{self.fetch_seconds:.3f} s waited, {format_size(self.fetched_bytes)}",
             "reading": f"{self.read_seconds:.3f} s",
             "transforming": f"{self.transform_seconds:.3f} s",
             "transferring": f"{self.transfer_seconds:.3f} s",
@@ -93,4 +101,6 @@ class Stats:
             "arena": f"{arena}, {'pinned' if self.pinned else 'not pinned'}{staging}",
             "advice": self.advice,
         }
+        if not (self.fetch_seconds or self.fetched_bytes):
+            del rows["fetching"]
         return "\n".join(f"{name:<14}{text}" for name, text in rows.items())

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-_THREADS = 4
+_THREADS = 6
 _MOST_WAITING = 32
 _THIS_THREAD = threading.local()
 _log = logging.getLogger("shardloader")

@@ -49,7 +49,12 @@ class Traffic:
     """What one process has fetched so far."""
 
     nbytes: int = 0
-    requests: int = 0
+    reported: int = 0
+
+    def take_unreported(self) -> int:
+        nbytes = self.nbytes - self.reported
+        self.reported += nbytes
+        return nbytes
 
 
 def traffic() -> Traffic:
@@ -133,7 +138,6 @@ class _FetchThreads:
     def count(self, nbytes: int) -> None:
         with self._lock:
             self.traffic.nbytes += nbytes
-            self.traffic.requests += 1
 
     def _start_thread(self) -> None:
         try:

@@ -25,6 +25,8 @@ class Batch(NamedTuple):
     skipped: Sequence[str] = ()
     substituted: bool = False
     transform_seconds: float = 0.0
+    fetch_seconds: float = 0.0
+    fetched_bytes: int = 0
 
 
 class Builder(ABC):

@@ -18,10 +18,13 @@ from shardloader.datasets.view import in_range
 from shardloader.errors import ShardLoaderError
 from shardloader.loading.batch.build import MAX_LISTED, Batch, Collate, IndexedBuilder, Places
 from shardloader.loading.order.schedule import BatchRequest
+from shardloader.per_process import PerProcess
 from shardloader.ring.allocator import Allocator
 from shardloader.sampling.order import hashed
 from shardloader.schema import Array
 from shardloader.shards.samples import ALL
+from shardloader.storage.ahead import FetchAhead
+from shardloader.storage.fetcher import seconds_waited, traffic
 
 Located: TypeAlias = tuple[Cut, slice]  # A batch's samples within a cut.
 
@@ -41,6 +44,35 @@ class SourceBuilder(IndexedBuilder):
         super().__init__(dataset, collate_fn, batched, skip)
         self.source, self.casts = source, casts
         self.runs_user_code = source.runs_user_code or collate_fn is not None
+        self._ahead: PerProcess[FetchAhead] = PerProcess()
+
+    def build(
+        self, request: BatchRequest, allocator: Allocator, located: Located | None = None
+    ) -> Batch:
+        """`located` is from `ShardBatchBuilder.locate`."""
+        if not self.source.shards.cache_bytes:
+            return self._build_located(request, allocator, located)
+        for coming in request.coming:
+            self._ahead.get(FetchAhead).submit(partial(self._fetch, coming))
+        before = seconds_waited()
+        batch = self._build_located(request, allocator, located)
+        waited, nbytes = seconds_waited() - before, traffic().take_unreported()
+        return (
+            batch._replace(fetch_seconds=waited, fetched_bytes=nbytes)
+            if waited or nbytes
+            else batch
+        )
+
+    def _build_located(
+        self, request: BatchRequest, allocator: Allocator, located: Located | None
+    ) -> Batch:
+        return super().build(request, allocator)
+
+    def _fetch(self, coming: Array | tuple[Any, ...]) -> None:
+        if isinstance(coming, tuple):
+            self.source.expect(*self.indices_and_draws(BatchRequest(*coming)))
+        else:
+            self.source.expect_whole(coming)
 
     def indices_and_draws(
         self, request: BatchRequest, places: Places | None = None
@@ -74,8 +106,8 @@ class ShardBatchBuilder(SourceBuilder):
         ends = accumulate(map(len, indices), initial=0)
         return [(cut, slice(first, end)) for first, end in pairwise(ends)]
 
-    def build(
-        self, request: BatchRequest, allocator: Allocator, located: Located | None = None
+    def _build_located(
+        self, request: BatchRequest, allocator: Allocator, located: Located | None
     ) -> Batch:
         if located is not None:
             cut, span = located
@@ -84,7 +116,7 @@ class ShardBatchBuilder(SourceBuilder):
                 return Batch(data, span.stop - span.start)
             except ShardLoaderError:
                 pass  # The same read fails again below, where the sample is named or left out.
-        return super().build(request, allocator)
+        return super()._build_located(request, allocator, None)
 
     def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
         try:

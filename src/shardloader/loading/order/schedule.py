@@ -7,9 +7,9 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ import xxhash
 
 from shardloader.datasets.source import Source
 from shardloader.loading import trainers
+from shardloader.loading.order.blocks import StoredBlocks
 from shardloader.loading.order.state import Position
 from shardloader.loading.order.weights import Weights
 from shardloader.sampling.order import draw, mix, permute
@@ -35,6 +36,7 @@ class BatchRequest(NamedTuple):
     position: int
     rank: int
     spares: Any = ()  # Stand-ins, should every sample fail while ranks must stay in step.
+    coming: Any = ()  # What to fetch for later batches: see coming.py.
 
     @property
     def key(self) -> int:
@@ -100,15 +102,26 @@ class ComputedSchedule(Schedule):
     """The loader's own order: a function of seed, epoch and position."""
 
     batch_size: int
-    shuffle: bool
+    shuffle: bool | Literal["blocks"]
     weights: Weights | None
     drop_last: bool
     even_batches: Evenness
+    _blocks: tuple[Source, StoredBlocks] | None = field(default=None, init=False, repr=False)
 
     def describe(self, world_size: int) -> str:
         if self.weights is not None:
             return f"weighted {xxhash.xxh3_64_hexdigest(self.weights.cumulative().data)}"
+        if self.shuffle == "blocks":
+            return "shuffled in blocks"
         return "shuffled" if self.shuffle else "sequential"
+
+    def blocks(self, spec: PassSpec) -> StoredBlocks | None:
+        """The order of this pass under shuffle="blocks"."""
+        if self.shuffle != "blocks" or spec.source is None or not spec.samples:
+            return None
+        if self._blocks is None or self._blocks[0] is not spec.source:
+            self._blocks = spec.source, StoredBlocks(spec.source)
+        return self._blocks[1]
 
     def shares(self, spec: PassSpec) -> Shares:
         total = spec.samples
@@ -172,7 +185,7 @@ class ComputedSchedule(Schedule):
         if not self.shuffle:
             return positions
         if spec.source is not None and len(spec.source) == spec.samples:
-            return spec.source.shuffled(positions, key)
+            return (self.blocks(spec) or spec.source).shuffled(positions, key)
         return permute(positions, spec.samples, key)
 
 
