@@ -7,7 +7,7 @@ from PIL import Image
 
 from shardloader import convert
 from shardloader.cli.describe import as_text
-from tests.conversion.trees import save, stored, without_spawning  # noqa: F401
+from tests.conversion.trees import identities, save, stored, without_spawning  # noqa: F401
 
 
 def size_of(folder):
@@ -84,3 +84,29 @@ def test_a_codec_alone_compresses_a_python_source(tmp_path, kind):
 def test_an_unknown_codec_is_refused(scans, tmp_path):
     with pytest.raises(ValueError, match="codec must be one of deflate, zstd, lz4, not 'xz'"):
         convert(scans, tmp_path / "s", codec="xz")
+
+
+@pytest.mark.parametrize("source", ["scans", "photos"])
+def test_a_folder_changes_container_and_compression_and_keeps_its_values(request, tmp_path, source):
+    steps = {"normalize": "zscore"} if source == "scans" else {}
+    small = convert(request.getfixturevalue(source), tmp_path / "a", compress=True, jobs=1, **steps)
+    moved = convert(small.path, tmp_path / "b", "hdf5", compress=True, jobs=1)
+    plain = convert(moved.path, tmp_path / "c", jobs=1)
+    assert moved.nbytes < 1.15 * small.nbytes < plain.nbytes / 2
+    assert not any(field.is_encoded for field in plain.fields.values())
+    assert_same_samples(plain, small)
+
+
+def test_an_update_compresses_a_folder_and_then_adds_to_it(scans, tmp_path):
+    (late := tmp_path / "late").mkdir()
+    for kind in ("imagesTr", "labelsTr"):
+        (scans / kind / "2.nii.gz").rename(late / kind)
+    plain = convert(scans, tmp_path / "s", jobs=1)
+    small = convert(scans, plain.path, jobs=1, update=True, compress=True)
+    assert small.nbytes < plain.nbytes / 3
+    before = identities(small)
+    for kind in ("imagesTr", "labelsTr"):
+        (late / kind).rename(scans / kind / "2.nii.gz")
+    grown = convert(scans, plain.path, jobs=1, update=True, compress=True)
+    assert before.items() < identities(grown).items()
+    assert_same_samples(grown, convert(scans, tmp_path / "fresh", jobs=1))
