@@ -21,7 +21,7 @@ _FREE_IN_UPDATES = (
     *("id_column", "columns", "dicom_tags", "na_values", "missing_label", "missing_modality"),
     *("stratify", "shard_size"),
 )
-_REPLACEABLE = ("labels", "label_column", "subject_column", "split_column", "folds")
+_REPLACEABLE = ("labels", "label_column", "subject_column", "split_column", "folds", "codec")
 _ADDABLE = ("split", "seed")
 
 

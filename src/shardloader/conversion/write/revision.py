@@ -29,6 +29,8 @@ from shardloader.shards.table import STORED_ROW, write_table
 from shardloader.shards.writer import ShardWriter, Written, merged_fields
 from shardloader.sizes import format_size
 
+_HOPED_FOR_COMPRESSION = 5
+
 
 @dataclass(frozen=True)
 class Revision:
@@ -188,7 +190,13 @@ class _CopyTask:
 
     @property
     def added_bytes(self) -> int:
-        return 0 if self.is_new else int(self.written.shard.nbytes * self.kept.mean())
+        """Low where compressing, since a full disk is a common reason to compress."""
+        if self.is_new:
+            return 0
+        old = self.written.fields
+        shrinks = any(new.is_encoded and not old[n].is_encoded for n, new in self.fields.items())
+        nbytes = int(self.written.shard.nbytes * self.kept.mean())
+        return nbytes // _HOPED_FOR_COMPRESSION if shrinks else nbytes
 
     def __call__(self, attempt: Attempt) -> Written:
         self.workspace.check()
