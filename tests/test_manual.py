@@ -19,6 +19,7 @@ from tests.scenarios.running import ROOT, linux_only
 
 PAGES = [
     "how-to/augment",
+    "how-to/compress",
     "how-to/from-dataloader",
     "reference/augmentation",
     "reference/devices",
