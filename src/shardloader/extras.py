@@ -5,6 +5,31 @@ from types import ModuleType
 
 from shardloader.errors import SourceError
 
+# The extras of pyproject.toml. A test keeps the two the same.
+PACKAGES = {
+    "augment": ["numba>=0.60"],
+    "azure": ["adlfs>=2024.7"],
+    "dask": ["distributed>=2024.1"],
+    "dicom": ["imagecodecs>=2024.1", "pydicom>=3", "pyjpegls", "pylibjpeg", "pylibjpeg-openjpeg"],
+    "excel": ["openpyxl>=3.1"],
+    "gcs": ["gcsfs>=2024.6"],
+    "http": ["aiohttp>=3.9"],
+    "nrrd": ["pynrrd>=1.0"],
+    "resample": ["scipy>=1.11"],
+    "s3": ["s3fs>=2024.6"],
+    "tiff": ["imagecodecs>=2024.1"],
+}
+
+
+def how_to_install(extra: str) -> str:
+    """A sentence that ends in a command, which works in any folder and any shell.
+
+    It names the packages themselves. This project is not on PyPI, so `shardloader[extra]` could
+    fetch somebody else's.
+    """
+    packages = " ".join(f'"{package}"' for package in PACKAGES[extra])
+    return f"To install the {extra} extra, run: pip install {packages}"
+
 
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or raise SourceError naming the command that installs it."""
@@ -13,5 +38,5 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise SourceError(
             f"{module.partition('.')[0]} is needed but cannot be imported ({error}). "
-            f'In a clone of shardloader, run: pip install ".[{extra}]"'
+            + how_to_install(extra)
         ) from None

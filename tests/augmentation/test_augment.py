@@ -169,7 +169,7 @@ def test_without_numba_one_line_says_what_is_lost(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING, "shardloader"):
         assert reading.back_end.__wrapped__() is uncompiled
     (record,) = caplog.records
-    assert "slower" in record.message and '".[augment]"' in record.message
+    assert "slower" in record.message and 'pip install "numba' in record.message
 
 
 @pytest.fixture

@@ -171,7 +171,7 @@ def test_a_workbook_reads_as_people_see_it(tmp_path, monkeypatch):
     assert "only 'Cohort' is read" in found.warnings[0]
 
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(SourceError, match=r'pip install "\.\[excel\]"'):
+    with pytest.raises(SourceError, match='pip install "openpyxl'):
         read_table(tmp_path / "labels.xlsx")
 
 

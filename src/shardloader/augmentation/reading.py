@@ -20,6 +20,7 @@ from shardloader.augmentation import geometry, torch_ops, uncompiled
 from shardloader.augmentation.draws import draw_adjustments, draw_movement
 from shardloader.augmentation.scratch import scratch
 from shardloader.augmentation.steps import AugmentSteps
+from shardloader.extras import how_to_install
 from shardloader.schema import Array, exact_cast
 from shardloader.shards.samples import Box, Samples, Shape, whole
 
@@ -36,9 +37,9 @@ def back_end() -> ModuleType:
     except ImportError as error:
         logger.warning(
             "Augmentation and axial slices are several times slower here, and take more memory, "
-            "because Numba cannot be imported (%s). In a clone of shardloader, run: "
-            'pip install ".[augment]"',
+            "because Numba cannot be imported (%s). %s",
             error,
+            how_to_install("augment"),
         )
         return uncompiled
     return import_module("shardloader.augmentation.compiled")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardloader.errors import StorageError
+from shardloader.extras import how_to_install
 from shardloader.per_process import PerProcess
 from shardloader.storage.redaction import holds_credentials, redacted, without_credentials
 from shardloader.storage.stores import CacheOptions, FileStatus, Store
@@ -147,8 +148,7 @@ class UrlStore(Store):
         except Exception as error:
             advice = f"({self._reason(error)}). Check the URL and storage_options."
             if isinstance(error, ImportError) and self._protocol in EXTRAS:
-                install = f'pip install ".[{EXTRAS[self._protocol]}]"'
-                advice = f"without its client library. In a clone of shardloader, run: {install}"
+                advice = f"without its client library. {how_to_install(EXTRAS[self._protocol])}"
         raise StorageError(f"{self.path} cannot be opened {advice}")
 
     def _reason(self, error: Exception) -> str:

@@ -142,4 +142,4 @@ def test_no_decoder_is_imported_before_it_is_needed():
 def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch, name, module, extra):
     WRITERS[name](tmp_path / name)
     monkeypatch.setitem(sys.modules, module, None)
-    assert f'pip install ".[{extra}]"' in refusal(tmp_path)
+    assert f"the {extra} extra, run: pip install" in refusal(tmp_path)
