@@ -2,19 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 DEMO := build/demo
+# Given twice, --quiet hides warnings too. Errors still show.
+INSTALL := $(BIN)/python -m pip install --quiet --quiet --disable-pip-version-check
 
-.PHONY: demo test lint peers bench
+.PHONY: demo test lint reference docs peers bench
 
 demo: $(READY)
-	rm -rf $(DEMO)
-	$(BIN)/python examples/make_demo_data.py $(DEMO)/mri
-	$(BIN)/convert-dataset $(DEMO)/mri --to arrow -o $(DEMO)/mri.shards
-	$(BIN)/python examples/train_classifier.py $(DEMO)/mri.shards --augment
-	$(BIN)/shardloader inspect $(DEMO)/mri.shards --preview $(DEMO)/augmented.png --augment nnunet
-	$(BIN)/shardloader bench $(DEMO)/mri.shards --seconds 1
+	@rm -rf $(DEMO)
+	@$(BIN)/python examples/make_demo_data.py $(DEMO)/mri
+	@$(BIN)/convert-dataset $(DEMO)/mri --to arrow -o $(DEMO)/mri.shards
+	@$(BIN)/python examples/train_classifier.py $(DEMO)/mri.shards --augment
+	@$(BIN)/shardloader inspect $(DEMO)/mri.shards --preview $(DEMO)/augmented.png --augment nnunet >/dev/null
+	@$(BIN)/shardloader bench $(DEMO)/mri.shards --seconds 1
 
 test: $(READY)
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -22,14 +24,22 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+reference: $(READY)
+	$(BIN)/python -m tools.reference
+
+docs: $(READY)
+	@$(INSTALL) -r requirements-docs.txt
+	$(BIN)/mkdocs build
+
 peers: $(READY)
-	$(BIN)/python -m pip install -q --no-deps -r requirements-peers.txt
+	$(INSTALL) --no-deps -r requirements-peers.txt
 
 bench: peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -r requirements-dev.txt
-	$(BIN)/python -m pip install -q --no-build-isolation --no-deps -e .
-	touch $@
+	@echo "Setting up .venv. The first time, this takes a few minutes."
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) -r requirements-dev.txt
+	@$(INSTALL) --no-build-isolation --no-deps -e .
+	@touch $@
