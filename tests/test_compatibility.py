@@ -4,33 +4,69 @@ import json
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from shardloader import ShardDataset
+from shardloader.cli.main import main
 from shardloader.loading.order.state import STATE_VERSION
-from shardloader.shards.manifest import Manifest
-from shardloader.shards.verify import verify_shard
+from shardloader.shards.manifest import FORMAT_VERSION, Manifest
+from tests.fixtures import cohort
 from tests.fixtures.generate import HERE, loaders, next_batch, sample
 
+VERSION_2 = HERE / "shards-v2"
 
-@pytest.mark.parametrize("version", [1])
+
+def open_verified(folder, version):
+    assert Manifest.load(folder).version == version
+    result = CliRunner().invoke(main, ["verify", str(folder)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return ShardDataset(folder, split="all")
+
+
+def assert_resume(path, loaders):
+    saved = json.loads(path.read_text())
+    assert saved.keys() == loaders.keys()
+    for name, (loader, key) in loaders.items():
+        loader.load_state_dict(saved[name]["state"])
+        assert next_batch(iter(loader), key) == saved[name]["next"], name
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("container", ["arrow", "hdf5"])
 def test_shards_of_every_version_open_whole(version, container):
-    folder = HERE / f"shards-v{version}" / container
-    manifest = Manifest.load(folder)
-    assert manifest.splits == {"train": 4, "val": 2}
-    for shard in manifest.shards:
-        verify_shard(folder, manifest, shard)
-    for index, found in enumerate(ShardDataset(folder, split="all")):
+    data = open_verified(HERE / f"shards-v{version}" / container, version)
+    assert data.table["split"].to_pylist() == ["train"] * 4 + ["val"] * 2
+    for index, found in enumerate(data):
         assert list(found) == list(sample(index))
         for name, value in sample(index).items():
             assert np.array_equal(found[name], value)
 
 
+@pytest.mark.parametrize("name", cohort.VOLUMES)
+def test_a_compressed_cohort_of_version_2_opens_whole(name):
+    data = open_verified(VERSION_2 / name, 2)
+    rows = data.table.to_pylist()
+    assert [row.pop("fold") for row in rows] == [0, 0, 1, 1, None, None]
+    assert rows == [cohort.visit(number) for number in range(cohort.SUBJECTS)]
+    for number, found in enumerate(data):
+        image, mask = cohort.volume(number)
+        assert np.array_equal(found["image"][0], image) and np.array_equal(found["mask"][0], mask)
+        assert (found["label"], found["site"]) == (number % 2, rows[number]["site"])
+
+
+@pytest.mark.parametrize("container", ["arrow", "hdf5"])
+def test_pictures_of_version_2_open_whole(container):
+    folder = VERSION_2 / f"pictures-{container}"
+    exact, lossy = (found["image"].numpy() for found in open_verified(folder, 2))
+    assert Manifest.load(folder).fields["image"].encoding.name == "picture"
+    assert np.array_equal(exact, cohort.picture())
+    np.testing.assert_allclose(lossy.astype(int), cohort.picture(), atol=12)
+
+
 @pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
 def test_states_of_every_version_resume_with_the_same_batch(version):
-    saved = json.loads((HERE / f"states-v{version}.json").read_text())
-    assert saved
-    for name, entry in saved.items():
-        loader, key = loaders()[name]
-        loader.load_state_dict(entry["state"])
-        assert next_batch(iter(loader), key) == entry["next"], name
+    assert_resume(HERE / f"states-v{version}.json", loaders())
+
+
+def test_states_of_folds_and_mixtures_resume_with_the_same_batch():
+    assert_resume(VERSION_2 / "states.json", cohort.loaders(VERSION_2))

@@ -34,6 +34,12 @@ def test_eight_planted_faults_are_found_and_nothing_else(cases, found):
     assert found({"train": train, "test": test}) == expected
 
 
+def test_compressed_shards_give_the_same_report(cases, tmp_path):
+    planted(cases[:8], cases[8:10])
+    plain = write_shards(tmp_path / "plain", cases[:10])
+    assert report(write_shards(tmp_path / "packed", cases[:10], codec="zstd")) == report(plain)
+
+
 def test_conversion_counts_the_gravest_from_its_quick_figures(cases):
     planted(cases[:12], cases[12:])
     cases[14]["image"] = cases[15]["image"]

@@ -98,6 +98,6 @@ def test_the_page_sorts_filters_and_shows_text_as_text_in_a_browser(folder, rows
     seen = json.loads(html.unescape(re.search(r'"seen">(.*?)</pre>', shown.decode())[1]))
     assert seen["first"][:2] == [MARKUP, "case0"]
     assert sorted(seen["first"] + seen["second"]) == sorted(row["key"] for row in rows)
-    assert (len(seen["first"]), seen["widths"]) == (50, [3 * review.THUMBNAIL_SIDE])
+    assert (len(seen["first"]), seen["widths"]) == (50, [3 * 32])
     assert (seen["oldest"], seen["searched"], seen["empty"]) == ("case51", 11, [MARKUP])
     assert f"class {MARKUP}" in seen["text"]

@@ -19,6 +19,7 @@ from shardloader.report.measures import Measures, channels_first, measure
 from shardloader.schema import Array, is_internal
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.quality import images_and_masks
+from shardloader.shards.samples import whole
 from shardloader.shards.table import STORED_ROW
 
 MOST_LISTED = 10_000
@@ -81,16 +82,16 @@ class _Samples:
     """Every sample with all the fields that it has, although shards may differ in theirs."""
 
     def __init__(self, folder: ShardFolder) -> None:
-        whole, shards = folder.reader(), folder.manifest.shards
+        reader, shards = folder.reader(), folder.manifest.shards
         numbers: dict[frozenset[str], int] = {}
         kinds = [numbers.setdefault(frozenset(shard.extents), len(numbers)) for shard in shards]
         stored = folder.table[STORED_ROW].to_numpy()
         self._kinds = np.repeat(kinds, [shard.samples for shard in shards])[stored]
         self._readers: list[FolderReader] = []
-        self._indices = np.empty(len(whole), np.int64)
+        self._indices = np.empty(len(reader), np.int64)
         for kind in range(len(numbers)):
             chosen = self._kinds == kind
-            self._readers.append(whole.subset(chosen))
+            self._readers.append(reader.subset(chosen))
             self._indices[chosen] = np.arange(np.count_nonzero(chosen))
 
     def examine(self, row: int, draw: bool = False) -> tuple[Measures, bytes | None]:
@@ -113,7 +114,7 @@ class _Samples:
         reader = self._readers[self._kinds[row]]
         samples = reader.select(self._indices[row : row + 1])
         arrays = {
-            name: samples.read_box(name, 0, ())
+            name: samples.read_box(name, 0, whole(samples.shapes(name)[0]))
             for name, field in reader.fields.items()
             if field.shape and not is_internal(name)
         }
@@ -130,11 +131,12 @@ def _in_order(
 def _thumbnail(image: Array, mask: Array | None, affine: Array | None) -> bytes:
     if mask is not None and mask.shape[1:] == channels_first(image).shape[1:] and len(mask) > 1:
         mask = (mask.argmax(axis=0) + 1) * mask.any(axis=0)  # A channel for each class.
-    views, side = drawing.views(image, mask, affine, THUMBNAIL_SIDE), THUMBNAIL_SIDE
+    side = min(max(*image.shape, 32), THUMBNAIL_SIDE)  # The browser enlarges for free.
+    views = drawing.views(image, mask, affine, side)
     strip = Image.new("RGB", (side * len(views), side))
     for number, view in enumerate(views):
         strip.paste(view, (number * side + (side - view.width) // 2, (side - view.height) // 2))
-    strip.save(file := io.BytesIO(), "JPEG", quality=60, optimize=True)
+    strip.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True)
     return file.getvalue()
 
 
