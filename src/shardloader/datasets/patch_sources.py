@@ -84,7 +84,11 @@ class PatchSource(Source):
             return super().read_samples(indices, draws)
         # The volume's own transform needs all of it, so here the whole volume is read.
         (volume,) = self.volumes.read_samples(self.volume_indices(indices), None)
-        return [self._cut_from_memory(dict(self.volumes.transform(volume)), indices, draws)]
+        volume = dict(self.volumes.transform(volume))
+        if monai := self.presentation.monai:
+            patch = self._cut_from_memory(monai.with_current_affine(volume), indices, draws)
+            return [monai.wrap(patch)]
+        return [self._cut_from_memory(volume, indices, draws)]
 
     def _cut(
         self,

@@ -13,10 +13,11 @@ import pyarrow as pa
 import torch
 
 from shardloader.augmentation.augment import Augment
-from shardloader.datasets import filters
+from shardloader.datasets import filters, spatial
 from shardloader.datasets.augmented import AugmentedSamples
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
+from shardloader.datasets.meta_tensors import MetaTensors
 from shardloader.datasets.opening import Split, open_shards
 from shardloader.datasets.padding import Padding
 from shardloader.datasets.source import Presentation, Source, Transform
@@ -40,6 +41,7 @@ class ShardDataset(ShardView):
             samples have the fields that the splits share.
         pad: Padding values by field (default 0), or False to make differing shapes an error.
         as_tuple: Give the values of `fields` as a tuple.
+        as_monai: Give images and masks as MONAI's MetaTensors, which carry the affine.
         augment: Random changes to each sample, made while it is read and before `transform`.
         cache: A folder on a fast local disk, through which the shards are read. All of your
             processes on a node share it. Default: the temporary folder for a URL, and no cache
@@ -59,6 +61,7 @@ class ShardDataset(ShardView):
         split: Split = None,
         pad: Mapping[str, float] | Literal[False] | None = None,
         as_tuple: bool = False,
+        as_monai: bool = False,
         augment: Augment | None = None,
         cache: Location | None = None,
         cache_size: int | str | None = None,
@@ -74,7 +77,7 @@ class ShardDataset(ShardView):
         stored = public(self._shards.reader.fields)
         self.fields = tuple([fields] if isinstance(fields, str) else fields or stored)
         self.transform, self.split, self.as_tuple = transform, split, as_tuple
-        self.augment = augment
+        self.augment, self.as_monai = augment, as_monai
         self._casts = dict(_by_field("dtype", dtype))
         self._pad = None if pad is False else dict(_by_field("pad", pad))
         self.snapshot()  # Refuses wrong options now.
@@ -134,7 +137,7 @@ class ShardDataset(ShardView):
             )
 
     def _settings(self) -> tuple[Any, ...]:
-        return self._shards, self.fields, self.transform, self.as_tuple, self.augment
+        return self._shards, self.fields, self.transform, self.as_tuple, self.as_monai, self.augment
 
     def _freeze(self) -> Source:
         stored = public(self._shards.reader.fields)
@@ -154,12 +157,23 @@ class ShardDataset(ShardView):
             self._require("pad", self._pad or {}, arrays)
             for name in self._pad or {}:
                 padding.value(name, self._casts.get(name, delivered_type(fields[name])))
-        presentation = Presentation(tuple(self.fields), self._casts, padding, self.as_tuple)
+        monai = self._meta_tensors() if self.as_monai else None
+        if monai and "affine" in stored:
+            fields.setdefault("affine", stored["affine"])
+        presentation = Presentation(tuple(self.fields), self._casts, padding, self.as_tuple, monai)
         if self.augment is not None:
             return AugmentedSamples(
                 self._shards, presentation, fields, self.transform, self.augment
             )
         return WholeSamples(self._shards, presentation, fields, self.transform)
+
+    def _meta_tensors(self) -> MetaTensors:
+        shards, main = self._shards, spatial.main_field(self._shards)
+        on_grid = spatial.spatial_fields(shards, spatial.spatial_ranks(shards)[0])
+        names = (main, *sorted(on_grid - {main}))
+        is_channels_first = self._is_channels_first(main, shards.reader.fields)
+        shows_affine = "affine" in self.fields or "affine" not in shards.reader.fields
+        return MetaTensors(names, is_channels_first, shows_affine)
 
     def _is_channels_first(self, name: str, stored: Mapping[str, Field]) -> bool:
         rank = len(stored[name].shape)

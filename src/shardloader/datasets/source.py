@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ from shardloader.datasets.collate import padded_collate
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Casts, FieldReader, Sample, delivered_type
 from shardloader.datasets.filters import column_of
+from shardloader.datasets.meta_tensors import MetaTensors
 from shardloader.datasets.padding import Padding
 from shardloader.ring.allocator import Allocator, aligned
 from shardloader.sampling.order import permute
@@ -91,12 +92,13 @@ class Shards:
 
 @dataclass(frozen=True)
 class Presentation:
-    """How the user asked for samples to look: ShardDataset's fields, dtype, pad and as_tuple."""
+    """How the user asked for samples to look: ShardDataset's fields, dtype, pad and so on."""
 
     names: tuple[str, ...]
     casts: Casts
     padding: Padding
     as_tuple: bool
+    monai: MetaTensors | None = None
 
     def of(self, fields: Mapping[str, Field]) -> Presentation:
         """For samples that have been cut down to `fields`, where fewer shapes may vary."""
@@ -154,7 +156,7 @@ class Source(ABC):
 
     @property
     def runs_user_code(self) -> bool:
-        return self.transform is not None
+        return self.transform is not None or self.presentation.monai is not None
 
     def read_batch(self, cut: Cut, allocator: Allocator, casts: Casts, span: slice = ALL) -> Any:
         """A whole batch in one copy. Only for a source that runs no user code."""
@@ -182,10 +184,16 @@ class Source(ABC):
     def read_samples(self, indices: Array, draws: Array | None) -> list[Sample]:
         """Each sample as `transform` gets it. Read `samples_at_once` at most."""
         casts = self.casts_before_padding if self.pads_samples else {}
-        return self._reader.samples(self.cut(indices, draws), casts)
+        samples = self._reader.samples(self.cut(indices, draws), casts)
+        monai = self.presentation.monai
+        return list(map(monai.wrap, samples)) if monai else samples
 
     def finish(self, sample: Any, casts: Casts) -> Any:
         """What is left to do to a sample after `transform`."""
+        if monai := self.presentation.monai:
+            if type(sample) is list and all(isinstance(crop, Mapping) for crop in sample):
+                return [self.finish(crop, casts) for crop in sample]
+            sample = monai.finish(sample) if isinstance(sample, Mapping) else sample
         if type(sample) is not dict and not isinstance(sample, Mapping):
             if sample is None:
                 raise TypeError("The transform returned None. Return the sample from it.")
@@ -201,6 +209,9 @@ class Source(ABC):
 
     def collate(self, samples: Sequence[Any], allocator: Allocator) -> Any:
         padding, names = self.presentation.padding, self.presentation.names
+        if monai := self.presentation.monai:
+            stack = partial(padded_collate, allocator=allocator, padding=padding, names=names)
+            return monai.collate(samples, stack)
         return padded_collate(samples, allocator, padding, names)
 
     @cached_property

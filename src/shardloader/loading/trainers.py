@@ -23,7 +23,8 @@ prepared_for_accelerate: weakref.WeakSet[Any] = weakref.WeakSet()
 def warn_if_unprepared(loader: object) -> None:
     """For a loader that splits its samples over ranks."""
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    if getattr(state, "_shared_state", None) and loader not in prepared_for_accelerate:
+    processes = getattr(state, "_shared_state", {}).get("num_processes", 1)
+    if processes > 1 and loader not in prepared_for_accelerate:
         warnings.warn(
             "This ShardLoader is split over ranks, and Accelerate does not know that. A prepared "
             "scheduler sized from len(loader) lowers the learning rate too fast, and "
