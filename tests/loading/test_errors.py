@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from shardloader import ShardLoader, WorkerError
-from tests.builders import Numbered, checked_labels
+from shardloader import FormatError, ShardLoader, WorkerError
+from tests.builders import Numbered, checked_labels, numbered_shards
 
 
 class Unpicklable(Exception):
@@ -169,3 +169,14 @@ def test_ten_failed_batches_in_a_row_are_fatal_and_nine_are_not():
     assert len(run(9)) == 31
     with pytest.raises(WorkerError, match=r"10 batches in a row.*sample 9: KeyError"):
         run(10)
+
+
+@pytest.mark.parametrize("width", [2, 20_000])
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_lost_shard_is_never_skipped(tmp_path, width, transform):
+    folder = numbered_shards(tmp_path / "s", width=width)
+    batches = iter(ShardLoader(folder, 4, num_workers=0, on_error="skip", transform=transform))
+    (folder / "00001.arrow").unlink()
+    assert checked_labels(next(batches) for _ in range(4)) == [*range(16)]
+    with pytest.raises(FormatError, match=r"00001\.arrow"):
+        next(batches)

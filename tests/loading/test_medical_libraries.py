@@ -75,3 +75,24 @@ def test_random_transforms_repeat_by_seed_and_never_between_batches(files, libra
 
     assert corners(0) == corners(2)
     assert len(set(corners(2))) == 12
+
+
+class Twins:
+    """An image's and a mask's transforms, kept in step by one seed; and a third with its own."""
+
+    def __init__(self):
+        crop = pytest.importorskip("monai.transforms").RandSpatialCrop
+        self.crops = [crop((4, 4)).set_random_state(seed) for seed in (7, 7, 8)]
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return [int(crop(torch.arange(4096).reshape(1, 64, 64)).min()) for crop in self.crops]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_monai_transforms_that_were_in_step_stay_in_step(workers):
+    image, mask, other = zip(*ShardLoader(Twins(), None, num_workers=workers, seed=0), strict=True)
+    assert image == mask != other
+    assert len(set(image)) == 8

@@ -191,3 +191,25 @@ def test_foreground_asks_for_the_mask_that_a_transform_never_saw(folder):
     dataset = ShardDataset(folder, fields=["image"], transform=unchanged)
     with pytest.raises(ValueError, match="Keep the mask in fields="):
         RandomPatches(dataset, 8, foreground=1)[0]
+
+
+def test_none_takes_a_whole_axis_and_overlap_goes_by_axis(folder):
+    dataset = Subset(ShardDataset(folder), [0])
+    patch = RandomPatches(dataset, (None, None, 1))[0]
+    assert patch["image"].shape == (2, 25, 30, 1)
+    assert np.array_equal(
+        patch["image"][:, :20, :18, 0], volume(0)["image"][..., patch["origin"][2]]
+    )
+    grid = GridPatches(dataset, (10, None, 8), overlap=(0, 0, 0.5))
+    origins = [patch["origin"].tolist() for patch in grid]
+    assert origins == [[x, 0, z] for x in (0, 10) for z in (0, 4, 8)]
+    with pytest.raises(ValueError, match="each of the 3 axes"):
+        GridPatches(dataset, 8, overlap=(0, 0.5))
+
+
+def test_a_state_warns_when_it_meets_other_patch_settings(folder):
+    loader = ShardLoader(patches := RandomPatches(ShardDataset(folder), 4), num_workers=0)
+    next(iter(loader))
+    state, patches.size = loader.state_dict(), 5
+    with pytest.warns(UserWarning, match=r"saved with size \(4, 4, 4\)"):
+        loader.load_state_dict(state)

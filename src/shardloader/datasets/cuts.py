@@ -1,6 +1,7 @@
 """A cut says what to take from each of some located samples: all of it, or a box."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,9 @@ class HeldSamples:
         copy_array(out, self.read_box(name, row, box))
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
-        return self._samples[row][name][(*box, ...)]
+        index: Any = (*box, ...)  # The ellipsis keeps an array without axes an array.
+        part: Array = self._samples[row][name][index]
+        return part
 
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         return self.read_box(name, row, box)

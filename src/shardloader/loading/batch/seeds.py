@@ -64,5 +64,5 @@ def _monai_transforms(roots: tuple[object, ...]) -> list[Any]:
 
 
 def _state(generator: np.random.RandomState) -> str:
-    state: Any = generator.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+    state: Any = generator.get_state(legacy=False)["state"]
     return repr({name: np.asarray(value).tolist() for name, value in state.items()})

@@ -14,7 +14,7 @@ class Weights:
 
     def __init__(self, weights: Any, dataset: Any) -> None:
         self._dataset, self._balanced = dataset, isinstance(weights, str)
-        word, _, self._column = weights.partition(":") if self._balanced else ("balanced", "", "")
+        word, _, self._column = str(weights if self._balanced else "balanced").partition(":")
         if word != "balanced":
             raise ValueError(
                 f"weights is {weights!r}. Give 'balanced', 'balanced:COLUMN', or one weight per "
