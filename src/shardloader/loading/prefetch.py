@@ -81,8 +81,9 @@ class InProcess:
         if not (batch.samples or self._builder.is_map_style):
             self._steps = iter(())
             return None
-        if allocator.needed > self._arena.slot_bytes:
-            self._resources.note_large_batch(allocator.needed)
+        # Even a first batch that needs no slot sizes the arena, so that no later one is refused.
+        if (needed := max(allocator.needed, 1)) > self._arena.slot_bytes:
+            self._resources.note_large_batch(needed)
         return Delivery(step, batch, time.perf_counter() - start, allocator.used > 0)
 
     def ready(self) -> bool:
