@@ -124,8 +124,8 @@ def _grid(sample: object, *, any_rank: bool = False) -> dict[str, Array]:
     if affine is None or affine.shape != (4, 4):
         return {}
     arrays = (_array(sample, name) for name in ("image", MASK, *sample))
-    shapes: list[tuple[int, ...]] = [array.shape for array in arrays if array is not None]
-    extent = next((shape[1:] for shape in shapes if len(shape) == 4), None)
+    shapes = [array.shape for array in arrays if array is not None]
+    extent: tuple[int, ...] | None = next((shape[1:] for shape in shapes if len(shape) == 4), None)
     if any_rank:
         extent = extent or (*shapes[0][-3:], 1, 1, 1)[:3]
     if extent is None:
