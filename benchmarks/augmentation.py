@@ -17,7 +17,6 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import psutil
-import torch
 from torch.utils.data import DataLoader
 
 import shardloader
@@ -118,7 +117,6 @@ def ours(root, size, augment, seconds):
 
 def peer(root, size, make, seconds):
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     try:
         make_patch = make(size)
     except ImportError as error:

@@ -43,10 +43,9 @@ def _parsed(steps: str) -> Augment:
     """The text is read as the arguments of a call, and never run."""
     try:
         call = ast.parse(f"Augment({steps})", mode="eval").body
-        if not isinstance(call, ast.Call) or list(map(ast.unparse, call.args)) not in (
-            [],
-            ["nnunet"],
-        ):
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise ValueError(steps)
+        if list(map(ast.unparse, call.args)) not in ([], ["nnunet"]):
             raise ValueError(steps)
         keywords = {str(one.arg): ast.literal_eval(one.value) for one in call.keywords}
     except (SyntaxError, ValueError):

@@ -1,0 +1,33 @@
+"""The augmentation benchmarks run, on tiny data. No speed is asserted."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks import augmentation, augmented_training
+from tests.scenarios.running import linux_only
+
+
+@pytest.fixture
+def in_this_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(augmentation, "DATA", tmp_path)
+    monkeypatch.setattr(augmentation, "isolated", lambda function, *values: function(*values))
+
+
+@linux_only
+def test_the_speed_benchmark_reports_ours_and_says_which_peer_is_missing(
+    in_this_process, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "medrs", None)
+    report = augmentation.report(augmentation.run(["noise", "slices"], 0.02, count=2, scale=0.1))
+    assert "| ShardLoader |" in report and "not run: medrs" in report and "| axis 2 |" in report
+
+
+def test_the_training_benchmark_gives_a_dice_for_each_arm(in_this_process):
+    source = augmentation.generate(5, 1, (16, 16, 16)) / "nifti"
+    sizes = {"classes": 4, "size": 16, "per_volume": 1, "epochs": 2, "seeds": 1}
+    results = augmented_training.run(SimpleNamespace(source=source, **sizes))
+    (plain,), (augmented,) = results["none"], results["Augment.nnunet()"]
+    assert plain["steps"] == augmented["steps"] == 4 and plain["dice"] != augmented["dice"]
+    assert "mean held-out Dice" in augmented_training.report(results)
