@@ -112,14 +112,15 @@ KINDS = {
 
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_workers_a_transform_and_a_resume_change_no_value(scans, make):
-    loader = ShardLoader(make(scans), 2, True, seed=1, num_workers=0)
+    size = len(make(scans)) // 2
+    loader = ShardLoader(make(scans), size, True, seed=1, num_workers=0)
     batches = iter(loader)
     expected, state = [next(batches)], loader.state_dict()
     expected += batches
     assert not torch.equal(next(iter(loader))["affine"], expected[0]["affine"])
-    assert_same(epoch(make(scans), num_workers=2), expected)
-    assert_same(epoch(make(scans, transform=unchanged)), expected)
-    resumed = ShardLoader(make(scans), 2, True, num_workers=0)
+    assert_same(epoch(make(scans), size, num_workers=2), expected)
+    assert_same(epoch(make(scans, transform=unchanged), size), expected)
+    resumed = ShardLoader(make(scans), size, True, num_workers=0)
     resumed.load_state_dict(state)
     assert_same(list(resumed), expected[1:])
 

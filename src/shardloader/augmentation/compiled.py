@@ -21,7 +21,7 @@ _MOST_CELLS, _LONGEST_AXIS = 2**31 - 1, 2**20  # Indices are int32, and position
 # A block is this many consecutive places in each of this many planes of the output.
 _PLACES, _PLANES = 1024, 16
 _PLANES_AHEAD = 3
-_CACHE_LINE, _WIDEST_ITEM = 64, 8  # Bytes.
+_WIDEST_ITEM = 8  # Bytes.
 _TINY = 1e-7
 
 _SIGNATURES: dict[Kernel, str] = {
@@ -33,7 +33,7 @@ _SIGNATURES: dict[Kernel, str] = {
     "{voxel}[1], uint64, uint64, float32[2]",
     kernels.apply_bands: "float32[3], float32[3], int64, float32[3], float32[2], float32[1]",
     kernels.add_noise: "float32[1], float32[1], float32, uint32, uint32",
-    kernels.last_axis_first: "in {bits}[1], int64, int64, int64, {bits}[3]",
+    kernels.last_axis_first: "in {bits}[1], int64, int64, int64, int64, int64, {bits}[1], int64",
     kernels.moments: "float32[1]",
     kernels.power: "float32[1], float32, float32, float32",
 }
@@ -106,14 +106,15 @@ def prepare_slicing(types: Iterable[str]) -> None:
 
 
 def last_axis_first(source: Array, out: Array) -> None:
-    """From (H, W, slices) into contiguous (slices, H, W) of the same type."""
+    """From (H, W, slices) into (slices, H, W) of the same type, each slice contiguous."""
     size = source.itemsize
     if size > _WIDEST_ITEM or not _lies_in_rows(source):
         out[...] = source.transpose(2, 0, 1)
         return
     row_step, step, _ = (stride // size for stride in source.strides)
-    flat, bits = _flat(source).view(f"u{size}"), out.view(f"u{size}")
-    _kernel(kernels.last_axis_first, source.dtype)(flat, row_step, step, _CACHE_LINE // size, bits)
+    flat, flat_out = (_flat(array).view(f"u{size}") for array in (source, out))
+    turn = _kernel(kernels.last_axis_first, source.dtype)
+    turn(flat, row_step, step, *out.shape, flat_out, out.strides[0] // size)
 
 
 def _ahead(voxel_map: VoxelMap, strides: Array) -> int:
@@ -173,7 +174,7 @@ def _span(volume: Array) -> int:
 
 def _flat(volume: Array) -> Array:
     """All memory from a volume's first voxel to its last."""
-    return as_strided(volume, (_span(volume),), (volume.itemsize,), writeable=False)
+    return as_strided(volume, (_span(volume),), (volume.itemsize,))
 
 
 def _blocks(

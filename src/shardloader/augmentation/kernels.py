@@ -76,24 +76,31 @@ def _transpose_tile(
     return types.void(source, start, step, out, out_start, out_step), generate
 
 
-def last_axis_first(source: Array, row_step: int, step: int, per_line: int, out: Array) -> None:
-    """out[k, i, j] = source[i * row_step + j * step + k]. `per_line` items fill a cache line."""
-    count, height, width = out.shape
+def last_axis_first(
+    source: Array,
+    row_step: int,
+    step: int,
+    count: int,
+    height: int,
+    width: int,
+    out: Array,
+    plane_step: int,
+) -> None:
+    """out[k * plane_step + i * width + j] = source[i * row_step + j * step + k]."""
     for i in range(height):
         for tile in range(0, width, 8):
-            start = i * row_step + tile * step
-            for j in range(32, 40):
-                for k in range(0, count + per_line - 1, per_line):
-                    _prefetch(source, start + j * step + (k if k < count else count - 1))
+            start, to = i * row_step + tile * step, i * width + tile
+            for j in range(32, 40):  # What the fourth tile from here will need.
+                _prefetch(source, start + j * step)
+                _prefetch(source, start + j * step + count - 1)
             if count >= 8 and tile + 8 <= width:
                 for next_k in range(0, count, 8):
                     k = next_k if next_k + 8 <= count else count - 8  # The last tile may overlap.
-                    to = (k * height + i) * width + tile
-                    _transpose_tile(source, start + k, step, out, to, height * width)
+                    _transpose_tile(source, start + k, step, out, to + k * plane_step, plane_step)
             else:
                 for j in range(8 if tile + 8 <= width else width - tile):
                     for k in range(count):
-                        out[k, i, tile + j] = source[start + j * step + k]
+                        out[to + k * plane_step + j] = source[start + j * step + k]
 
 
 def bend(

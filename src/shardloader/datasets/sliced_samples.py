@@ -1,6 +1,7 @@
 """Slices of located volumes, seen as 2D `Samples`, so that they are cut like stored ones."""
 
 from collections.abc import Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -86,8 +87,14 @@ class SlicedSamples:
         if out is None:
             dtype = self.read_box(name, rows[0], boxes[rows[0]]).dtype
             out = np.empty((len(rows), *shapes[rows[0]]), dtype)
-        for target, (row, box) in zip(out, boxes.items(), strict=True):
-            self.copy_box(name, row, box, target)
+        for slab, members in groupby(rows, self._slabs.__getitem__):
+            group = list(members)
+            targets = out[group[0] - rows[0] :][: len(group)]
+            if self._axis == -1 and not self._contexts[name] and self._are_all_of(slab, group):
+                _last_axis_first(self._stored(name, slab), np.moveaxis(targets, 0, -3))
+                continue
+            for row, target in zip(group, targets, strict=True):
+                self.copy_box(name, row, boxes[row], target)
         return out
 
     def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
@@ -100,15 +107,25 @@ class SlicedSamples:
         box[self._axis] = slice(max(slab.first - context, 0), stop)
         return tuple(box)
 
+    def _stored(self, name: str, slab: _Slab) -> Array:
+        return self._volumes.read_box(name, slab.row, self._box(name, slab))
+
     def _read(self, name: str, slab: _Slab) -> Array:
         """As (..., slice, H, W)."""
         if self._held is None or self._held[:2] != (name, slab):
             self._held = None  # Lets the heap use its memory again.
-            values = self._volumes.read_box(name, slab.row, self._box(name, slab))
+            stored = self._stored(name, slab)
             if self._axis == -1:
-                values = _last_axis_first(values)
-            self._held = name, slab, values.swapaxes(-3, -2) if self._axis == -2 else values
+                slices = np.empty(np.moveaxis(stored, -1, -3).shape, stored.dtype)
+                _last_axis_first(stored, slices)
+            else:
+                slices = stored.swapaxes(self._axis, -3)
+            self._held = name, slab, slices
         return self._held[2]
+
+    def _are_all_of(self, slab: _Slab, rows: list[int]) -> bool:
+        """Whether these rows are the slab's slices in order, so that it can go straight to them."""
+        return [self._numbers[row] for row in rows] == list(range(slab.first, slab.last + 1))
 
 
 def slice_shape(shape: Shape, axis: int, context: int) -> Shape:
@@ -136,10 +153,7 @@ def _slabs(volume_ids: list[int], numbers: list[int]) -> list[_Slab]:
     return slabs
 
 
-def _last_axis_first(values: Array) -> Array:
-    """From (..., H, W, slices) to (..., slices, H, W), fetching each cache line only once."""
-    *channels, height, width, count = values.shape
-    turned = np.empty((*channels, count, height, width), values.dtype)
-    for channel in np.ndindex(*channels) if values.size else ():
-        back_end().last_axis_first(values[channel], turned[channel])
-    return turned
+def _last_axis_first(stored: Array, out: Array) -> None:
+    """From (..., H, W, slices) into (..., slices, H, W), fetching each cache line only once."""
+    for channel in np.ndindex(stored.shape[:-3]) if stored.size else ():
+        back_end().last_axis_first(stored[channel], out[channel])
