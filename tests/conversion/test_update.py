@@ -306,3 +306,12 @@ def test_the_commands_print_what_changed(tmp_path, monkeypatch):
         assert f"{heading} added 1: ad/sub-04 gone 1 kept although" in printed
     printed = run(main, "remove scans.shards --subject sub-02")
     assert printed == "scans.shards was updated removed 1: cn/sub-02 samples 3 are left"
+
+
+def test_an_update_never_drops_the_labels_of_a_table_that_has_vanished(tmp_path):
+    root = tree(tmp_path / "scans", "a.npy b.npy")
+    (root / "labels.csv").write_text("id,label\na,x\nb,y")
+    convert(root, tmp_path / "out")
+    (root / "labels.csv").unlink()
+    with pytest.raises(ShardLoaderError, match=r"has labels from labels\.csv"):
+        convert(root, tmp_path / "out", update=True)

@@ -16,7 +16,7 @@ from shardloader.sizes import format_size
 from shardloader.sources.listing import some
 
 _FAR_LARGER = 3
-_KEYS_SHOWN = 20
+_KEYS_SHOWN = 10
 _HEADINGS = {
     "converted": "{}",
     "updated": "{} was updated",
@@ -110,7 +110,10 @@ def _changes(changes: Changes) -> Iterator[tuple[str, Sequence[str]]]:
 
     yield "migrated", ["from format 1 to format 2"] * changes.migrated
     yield "added", counted(changes.added)
-    yield "redone", counted(changes.redone)
+    yield (
+        "redone",
+        counted(changes.redone, ", as format 1 cannot tell what changed" * changes.migrated),
+    )
     for column, edits in changes.edited.items():
         cells = [f"{key} ({before} -> {after})" for key, before, after in edits]
         yield "changed", counted(cells, f" in {column}")

@@ -42,6 +42,8 @@ def cells_in(sample: Mapping[str, Any]) -> Row:
 def _as_cell(value: Any) -> Any:
     if isinstance(value, str):
         return value if len(value) <= _LONGEST_TEXT else None
+    if type(value) is int and abs(value) < 2**63:  # The commonest label, without making an array.
+        return np.int64(value)
     if isinstance(value, bytes | list | tuple) or len(getattr(value, "shape", ())):
         return None
     with suppress(ValueError):  # The shard's writer says why.

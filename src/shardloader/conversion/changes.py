@@ -73,5 +73,5 @@ class Changes:
 def shown(cell: Any, classes: Sequence[str]) -> Any:
     """A cell as a plain Python value, and a class number as its name."""
     if classes and isinstance(cell, np.integer) and 0 <= cell < len(classes):
-        return classes[cell]
+        return classes[int(cell)]
     return cell.tolist() if isinstance(cell, np.generic | np.ndarray) else cell

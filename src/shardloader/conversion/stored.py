@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from shardloader.conversion import cells
 from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, Row
 from shardloader.errors import FormatError
-from shardloader.schema import Field
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
 from shardloader.shards.manifest import Manifest
@@ -39,7 +39,9 @@ class StoredVersion:
     def load(cls, path: Path) -> StoredVersion:
         """Raises FormatError if the manifest or the table is damaged."""
         folder = ShardFolder(path)
-        manifest, table = folder.manifest, cells.plain(folder.table)
+        manifest = folder.manifest
+        # A copy, since Windows deletes no file that is mapped.
+        table = cells.plain(folder.table).take(np.arange(manifest.samples))
         if manifest.table:
             require_intact(path / manifest.table.file, manifest.table.checksum)
         in_table = manifest.table.fields if manifest.table else _columns_to_move(manifest, table)
@@ -56,10 +58,6 @@ class StoredVersion:
     @property
     def next_number(self) -> int:
         return 1 + max(number_of(shard.file) for shard in self.manifest.shards)
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        return self.manifest.fields
 
     def broken_files(self) -> list[str]:
         """The shards that are missing or have the wrong size."""

@@ -81,11 +81,14 @@ class TreeCohort:
             if not (is_gone and self.earlier.prune):
                 staying.append(old)
         example = self.entries[0].row if self.entries else {}
+        dropped = set(version.table_fields).difference(example, ["label"]) if example else set()
         # What a transform has made of a label or a column is in the stored sample for good.
         corrections = {} if "transform" in version.manifest.settings else corrections
         for old in staying:
             corrected = corrections.get(str(old.get("key")), {})
-            self.entries.append(_kept_entry(old, corrected, example, self.classes))
+            entry = _kept_entry(old, corrected, example, self.classes)
+            entry.row = {name: cell for name, cell in entry.row.items() if name not in dropped}
+            self.entries.append(entry)
 
     def _spare_unchanged(self, version: StoredVersion) -> None:
         shards, broken = version.manifest.shards, set(version.broken_files())

@@ -135,8 +135,8 @@ def plan_datasets(
     if steps and steps.needs_figures:
         steps = _fitted(steps, parts, cohort, runner)
     plan = ConversionPlan(cohort, classes=classes, preprocess=steps)
-    for part in stored.values():
-        plan.source |= part.description()
+    for dataset in stored.values():
+        plan.source |= dataset.description()
     if steps and steps.figures:
         plan.source["figures"] = steps.figures.to_json()
     if len(lengths) < len(parts):

@@ -81,7 +81,7 @@ class _CodePickler(pickle.Pickler):
 
 def _members(owner: ModuleType | type) -> list[Any]:
     """Its code and its plain values. A private container is more likely a cache than a setting."""
-    members = []
+    members: list[Any] = []
     for name, member in vars(owner).items():
         if isinstance(member, staticmethod | classmethod):
             members.append(member.__func__)

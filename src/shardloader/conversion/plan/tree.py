@@ -12,7 +12,7 @@ import numpy as np
 
 from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import entries, field_sets, fitting, modalities, predict
-from shardloader.conversion.plan.cohort import TreeCohort
+from shardloader.conversion.plan.cohort import Entry, TreeCohort
 from shardloader.conversion.plan.fingerprints import digest, transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
 from shardloader.conversion.plan.plan import (
@@ -33,6 +33,7 @@ from shardloader.conversion.plan.recipes import (
 from shardloader.conversion.plan.roster import Roster
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.schema import Field
@@ -153,6 +154,8 @@ def _plan(
     plan.source = {name: value for name, value in described.items() if value}
     if earlier.prune and found.unlistable:
         raise SourceError(f"{found.unlistable[0][1]} --prune would take its samples for gone.")
+    if earlier.kept and planned:
+        _require_labels(earlier.kept, planned)
     if earlier.kept and len(cohort.entries) > len(planned):
         _require_alike(earlier.kept.manifest, plan, settings, cohort.gone)
     return plan
@@ -174,6 +177,16 @@ def _same_label(manifest: Manifest, settings: ConversionSettings) -> bool:
     """Naming the column that was guessed before changes nothing."""
     now = settings.to_json().get("label_column")
     return bool(manifest.settings.get("label_column", now) == now)
+
+
+def _require_labels(version: StoredVersion, planned: Sequence[Entry]) -> None:
+    """A table that was found unasked may since have been moved, or have become unreadable."""
+    had_table = "table" in version.manifest.source and "label" in version.table.column_names
+    if had_table and all(entry.label is None for entry in planned):
+        raise ShardLoaderError(
+            f"{version.folder} has labels from {version.manifest.source['table']}, but the source "
+            "gives none now. Pass --labels and --label-column, or --overwrite to drop them."
+        )
 
 
 def _require_alike(

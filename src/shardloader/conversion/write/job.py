@@ -220,7 +220,7 @@ class Conversion:
         if kept:
             table_fields += [name for name in kept.table_fields if name in ("key", "label")]
             table_fields += [] if self.root else kept.table_fields
-            names = [*kept.fields, *names]
+            names = [*kept.manifest.fields, *names]
         names = [*(() if self.settings.transform else plan.fields), *names]
         source = (kept.manifest.source if kept and not self.root else {}) | plan.source
         source |= {"skipped": self._skipped(plan, problems)}

@@ -69,7 +69,6 @@ def remove(
             return summary.of_manifest(folder, version.manifest, "unchanged", changes=changes)
         workspace = out.begin({}, overwrite=True)
         manifest = commit(revision, out, workspace, InProcess(UserCode()))
-        del version, revision  # Windows deletes no file that is mapped.
     return summary.of_manifest(folder, manifest, "updated", changes=changes)
 
 

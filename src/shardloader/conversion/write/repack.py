@@ -59,7 +59,6 @@ def repack(
         )
         workspace = out.begin({"source": str(root), **asked}, overwrite)
         manifest = commit(revision, out, workspace, runner)
-        del version, revision  # Windows deletes no file that is mapped.
     return summary.of_manifest(folder, manifest)
 
 
