@@ -219,7 +219,7 @@ def test_the_cache_is_private(folder, cache, tmp_path):
     assert stat.S_IMODE(own.stat().st_mode) == 0o700
     own.rename(tmp_path / "elsewhere")
     own.symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(StorageError, match="cannot be a private cache"):
+    with pytest.raises(StorageError, match="cannot be kept private"):
         open_reader(folder, cache=cache)
 
 

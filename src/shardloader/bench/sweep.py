@@ -30,12 +30,14 @@ _STOCK_TIMEOUT_SECONDS = 120  # It waits for ever if a worker fails to send a ba
 
 @dataclass(frozen=True)
 class Request:
-    shards: Path
+    shards: Path | str
     split: str | None
     batch_size: int
     workers: Sequence[int]
     seconds: float
     device: str | None
+    cache: str | None = None
+    cache_size: str | None = None
 
 
 def sweep(request: Request) -> dict[str, Any] | None:
@@ -67,7 +69,9 @@ def _trial(
     name: str, workers: int, request: Request, device: torch.device | None
 ) -> dict[str, Any]:
     gc.collect()
-    dataset = ShardDataset(request.shards, split=request.split)
+    dataset = ShardDataset(
+        request.shards, split=request.split, cache=request.cache, cache_size=request.cache_size
+    )
     consumer = _Consumer(device if name == STOCK else None)
     module = torch.get_device_module(device) if device and device.type != "cpu" else None
     _gather(None)

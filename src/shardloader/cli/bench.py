@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
 from shardloader.cli.console import BAD_DATA, reporting, say
+from shardloader.cli.locations import SHARDS
 from shardloader.sizes import format_size
 
 _ROW = "{:<12}{:>8}{:>12}{:>8}{:>8}{:>12}{:>15}"
@@ -23,7 +23,7 @@ def _counts(_context: object, _option: object, text: str | None) -> list[int]:
 
 
 @click.command()
-@click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@SHARDS
 @click.option("--batch-size", type=click.IntRange(1), default=4, show_default=True)
 @click.option(
     "--workers",
@@ -40,9 +40,22 @@ def _counts(_context: object, _option: object, text: str | None) -> list[int]:
 )
 @click.option("--split", default="all", show_default=True, help="The split to read.")
 @click.option("--device", help="Deliver batches there, such as cuda.")
+@click.option(
+    "--cache",
+    metavar="DIR",
+    help="Read through a cache on this local disk.  [default: for a URL, the temporary folder]",
+)
+@click.option(
+    "--cache-size",
+    metavar="SIZE",
+    help="The most that the cache may hold, such as 200GB.  [default: half of the free space]",
+)
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON instead of a table.")
 def bench(wants_json: bool, **options: Any) -> None:
-    """Time ShardLoader and the stock DataLoader on SHARDS. Also runs under torchrun."""
+    """Time ShardLoader and the stock DataLoader on SHARDS, a folder or its URL.
+
+    It also runs under torchrun. With a cache, all runs share it, so only the first find it empty.
+    """
     with reporting():
         from shardloader.bench.sweep import Request, sweep
 

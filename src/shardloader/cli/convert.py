@@ -11,6 +11,7 @@ import click
 
 from shardloader import __version__
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+from shardloader.cli.locations import STAGING
 from shardloader.sources.walk import why_not_a_folder
 
 
@@ -49,7 +50,14 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 @click.command("convert-dataset", context_settings=HELP_FLAGS)
 @click.argument("source", type=click.Path(exists=True, path_type=Path), callback=_folder)
 @click.option("--to", required=True, type=click.Choice(["arrow", "hdf5"]), help="Shard format.")
-@click.option("-o", "--output", metavar="DIR", help="Where to write.  [default: ./NAME.shards]")
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    help="Where to write: a folder, or a URL such as s3://bucket/mri.shards.  "
+    "[default: ./NAME.shards]",
+)
+@STAGING
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print the plan.")
 @click.option("--overwrite", is_flag=True, help="Replace a shard folder, once the new is complete.")
 @click.option(

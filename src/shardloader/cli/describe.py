@@ -158,7 +158,9 @@ def _ignored(ignored: Sequence[tuple[Path, str]]) -> Iterator[str]:
         yield f"{some(files, 5)} ({reason})"
 
 
-def _near(path: Path) -> str:
+def _near(path: Path | str) -> str:
+    if isinstance(path, str):  # A URL.
+        return path
     here = Path.cwd()
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 
 from shardloader import __version__
 from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
+from shardloader.cli.locations import SHARDS
 from shardloader.cli.remove import remove
 from shardloader.cli.report import report
 from shardloader.cli.selftest import selftest
-
-_SHARDS = click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
 
 
 @click.group("shardloader", context_settings=HELP_FLAGS)
@@ -24,7 +25,7 @@ def main() -> None:
 
 
 @main.command()
-@_SHARDS
+@SHARDS
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON instead of text.")
 @click.option(
     "--preview",
@@ -45,18 +46,24 @@ def main() -> None:
     help="With --augment, draw augmented random patches of this size instead of whole samples.",
 )
 def inspect(
-    shards: Path, wants_json: bool, preview: Path | None, augment: str | None, patch: int | None
+    shards: Path | str,
+    wants_json: bool,
+    preview: Path | None,
+    augment: str | None,
+    patch: int | None,
 ) -> None:
-    """Print the fields, shapes, classes, splits and size of SHARDS."""
+    """Print the fields, shapes, classes, splits and size of SHARDS, a folder or its URL."""
     if (augment is not None and not preview) or (patch and augment is None):
         raise click.UsageError("Give --preview OUT.png with --augment, and --augment with --patch.")
     with reporting():
         from shardloader.cli.describe import as_json, as_text
         from shardloader.conversion.summary import of_manifest
+        from shardloader.shards.audit import require_every_shard
         from shardloader.shards.folder import ShardFolder
+        from shardloader.storage.locations import open_store
 
-        folder = ShardFolder(shards)
-        folder.reader()  # Refuses a folder whose shards are missing or short.
+        folder = ShardFolder(open_store(shards) if isinstance(shards, str) else shards)
+        require_every_shard(folder)
         manifest = folder.manifest
         summary = of_manifest(shards, manifest)
         say(as_json(summary) if wants_json else as_text(summary))
@@ -77,15 +84,23 @@ def inspect(
 
 
 @main.command()
-@_SHARDS
-def verify(shards: Path) -> None:
-    """Check every byte of SHARDS against its manifest. Exits 1, naming each bad file."""
-    with reporting():
+@SHARDS
+def verify(shards: Path | str) -> None:
+    """Check every byte of SHARDS against its manifest. Exits 1, naming each bad file.
+
+    A URL's shards are downloaded one after another into the temporary folder, never from a cache.
+    """
+    with reporting(), ExitStack() as stack:
         from shardloader.conversion.messages import progress_bar
         from shardloader.shards.audit import shard_faults, verify_folder
         from shardloader.shards.folder import ShardFolder
+        from shardloader.storage.locations import open_store
 
-        folder = ShardFolder(shards)
+        if isinstance(shards, str):
+            empty_cache = stack.enter_context(TemporaryDirectory(prefix="shardloader-"))
+            folder = ShardFolder(open_store(shards, cache=empty_cache))
+        else:
+            folder = ShardFolder(shards)
         samples, total = folder.manifest.samples, len(folder.manifest.shards)
         with progress_bar("verifying", total, "shards") as advance:
             faults = [f"error: {fault}" for fault in shard_faults(folder, advance)]

@@ -7,10 +7,11 @@ from pathlib import Path
 import click
 
 from shardloader.cli.console import reporting, say
+from shardloader.cli.locations import SHARDS, STAGING
 
 
 @click.command()
-@click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@SHARDS
 @click.option(
     "--subject",
     "subjects",
@@ -20,7 +21,14 @@ from shardloader.cli.console import reporting, say
 )
 @click.option("--key", "keys", multiple=True, metavar="KEY", help="Erase one sample. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be erased.")
-def remove(shards: Path, subjects: tuple[str, ...], keys: tuple[str, ...], dry_run: bool) -> None:
+@STAGING
+def remove(
+    shards: Path | str,
+    subjects: tuple[str, ...],
+    keys: tuple[str, ...],
+    dry_run: bool,
+    staging: str | None,
+) -> None:
     """Erase subjects or samples from SHARDS. No later update brings them back."""
     if not (subjects or keys):
         raise click.UsageError("Say what to remove, with --subject or --key.")
@@ -28,4 +36,10 @@ def remove(shards: Path, subjects: tuple[str, ...], keys: tuple[str, ...], dry_r
         from shardloader import conversion
         from shardloader.cli.describe import as_removal
 
-        say(as_removal(conversion.remove(shards, subjects=subjects, keys=keys, dry_run=dry_run)))
+        try:
+            removal = conversion.remove(
+                shards, subjects=subjects, keys=keys, dry_run=dry_run, staging=staging
+            )
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        say(as_removal(removal))

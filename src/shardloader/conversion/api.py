@@ -29,12 +29,14 @@ from shardloader.conversion.summary import Summary
 from shardloader.conversion.write.folder import check_usable, is_output
 from shardloader.conversion.write.job import Conversion
 from shardloader.conversion.write.repack import repack
+from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
 from shardloader.machine import available_memory, usable_cores
 from shardloader.shards.encodings.choice import DEFAULT_CODECS
 from shardloader.sizes import parse_size
 from shardloader.sources.splits import parse_shares
 from shardloader.sources.walk import why_not_a_folder
+from shardloader.storage.locations import path_of, url_of
 
 
 def convert(
@@ -80,6 +82,8 @@ def convert(
     jobs: int | None = None,
     scheduler: str | None = None,
     executor: Executor | None = None,
+    staging: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
     """Convert `source` into a folder of shards, and say what it holds.
 
@@ -90,8 +94,8 @@ def convert(
     Args:
         source: A folder of files, a map-style dataset, an iterable of dicts, or a dict of datasets
             or iterables by split. A shard folder is copied, in another container or compression.
-        output: The folder to write. For a folder of files, the default is NAME.shards in the
-            current folder.
+        output: The folder to write, or a URL such as "s3://bucket/mri.shards". For a folder of
+            files, the default is NAME.shards in the current folder.
         to: The container of the shards.
         layout: How files form samples: "files", "classes", "pairs", "subjects", "decathlon" or
             "bids". By default it is guessed.
@@ -143,6 +147,9 @@ def convert(
             source is read in this process unless `jobs` is above 1.
         scheduler: The address of a Dask scheduler, whose workers write the shards.
         executor: Any `concurrent.futures.Executor` to write them on. It is left open.
+        staging: If `output` is a URL, the folder where the shards wait for their upload. The
+            default is the temporary folder.
+        storage_options: If `output` is a URL, what its fsspec file system takes.
 
     Returns:
         A Summary of the folder, which also works as its path.
@@ -199,30 +206,40 @@ def convert(
             f"{root} is a shard folder already. To change its container or compression, name the "
             "copy with -o. To update it, give the original files as the source."
         )
-    folder = _folder(root, output, may_be_root=from_shards and overwrite)
-    check_usable(folder)
 
-    user = UserCode(transform, parts)
-    with ExitStack() as stack:
-        pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
-        # As under a DataLoader, a dataset stays in this process unless workers are asked for.
-        local: TaskRunner = pool if root or (jobs or 1) > 1 else InProcess(user)
-        if scheduler and not dry_run:
-            executor = stack.enter_context(dask_executor(scheduler))
-        runner = OnExecutor(executor, user, pool) if executor else local
-        if root and from_shards:
-            return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
-        found = survey(root, pool, is_output, max_bytes, settings.dicom_tags) if root else None
+    def write(folder: Path) -> Summary:
+        check_usable(folder)
+        user = UserCode(transform, parts)
+        with ExitStack() as stack:
+            pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
+            # As under a DataLoader, a dataset stays in this process unless workers are asked for.
+            local: TaskRunner = pool if root or (jobs or 1) > 1 else InProcess(user)
+            chosen = executor
+            if scheduler and not dry_run:
+                chosen = stack.enter_context(dask_executor(scheduler))
+            runner = OnExecutor(chosen, user, pool) if chosen else local
+            if root and from_shards:
+                return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
+            found = survey(root, pool, is_output, max_bytes, settings.dicom_tags) if root else None
 
-        def plan(earlier: Earlier) -> ConversionPlan:
-            if not (root and found):
-                return datasets.plan_datasets(parts, settings, local, earlier)
-            made = plan_tree(root, found, settings, max_bytes, None if dry_run else pool, earlier)
-            pool.jobs = pool.jobs if jobs else min(pool.jobs, _jobs_that_fit(made))
-            return made
+            def plan(earlier: Earlier) -> ConversionPlan:
+                if not (root and found):
+                    return datasets.plan_datasets(parts, settings, local, earlier)
+                made = plan_tree(
+                    root, found, settings, max_bytes, None if dry_run else pool, earlier
+                )
+                pool.jobs = pool.jobs if jobs else min(pool.jobs, _jobs_that_fit(made))
+                return made
 
-        job = Conversion(root, folder, settings, overwrite, update, prune, on_error == "skip")
-        return job.dry_run(plan) if dry_run else job.run(plan, runner)
+            job = Conversion(root, folder, settings, overwrite, update, prune, on_error == "skip")
+            return job.dry_run(plan) if dry_run else job.run(plan, runner)
+
+    if (store := destination(output, staging, storage_options)) is None:
+        return write(_folder(root, output, may_be_root=from_shards and overwrite))
+    is_repeatable = root is not None and not from_shards and transform is None
+    command = repr((root, settings.to_json(), overwrite, update, prune)) if is_repeatable else None
+    upload = Upload(store, staging, command, reads_shards=update, overwrite=overwrite)
+    return upload.dry_run(write) if dry_run else upload.run(write)
 
 
 def _jobs_that_fit(plan: ConversionPlan) -> int:
@@ -231,6 +248,8 @@ def _jobs_that_fit(plan: ConversionPlan) -> int:
 
 
 def _root(source: str | os.PathLike[str]) -> Path:
+    if url_of(source) is not None:
+        raise SourceError("The source is a URL, but must be on a mounted disk. Download it first.")
     root = Path(os.path.abspath(os.path.expanduser(source)))
     if problem := why_not_a_folder(root):
         raise SourceError(problem)
@@ -248,7 +267,7 @@ def _folder(root: Path | None, output: str | os.PathLike[str] | None, may_be_roo
     if output is None and root is None:
         raise ValueError("Give the output folder: only a folder's has a default.")
     name = output if output is not None else f"{root and root.name}.shards"
-    folder = Path(os.path.abspath(os.path.expanduser(name)))
+    folder = Path(os.path.abspath(path_of(os.path.expanduser(name))))
     if root and may_be_root and root.resolve() == folder.resolve():
         return root
     if root and root.resolve().is_relative_to(folder.resolve()):

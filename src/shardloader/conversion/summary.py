@@ -29,7 +29,7 @@ class Summary:
     `findings` counts the samples with each grave fault, such as a constant image or a duplicate.
     """
 
-    path: Path
+    path: Path | str  # Text for a URL.
     status: Status
     fields: dict[str, Field]
     classes: list[str]
@@ -53,7 +53,7 @@ class Summary:
 
 
 def of_manifest(
-    path: Path,
+    path: Path | str,
     manifest: Manifest,
     status: Status = "converted",
     plan: ConversionPlan | None = None,

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
-from shardloader.errors import FormatError
+from shardloader.errors import FormatError, StorageError
 from shardloader.shards.containers import container_module
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
@@ -14,6 +14,9 @@ from shardloader.shards.manifest import MANIFEST_NAME, SUFFIXES
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.table import TableFile, count_splits
 from shardloader.shards.verify import verify_shard
+from shardloader.storage.copies import on_disk
+from shardloader.storage.fetcher import at_once
+from shardloader.storage.remote_file import checked_status
 
 _MEND = "Copy the manifest again, or convert again with --overwrite."
 _SAMPLES_AT_ONCE = 65536
@@ -23,13 +26,23 @@ def shard_faults(folder: ShardFolder, advance: Callable[[int], object]) -> Itera
     """What is wrong with each bad shard. `advance` is told how many have been checked."""
     for done, shard in enumerate(folder.manifest.shards, 1):
         try:
-            with folder.blaming_updates():
-                verify_shard(folder.path, folder.manifest, shard)
+            with folder.blaming_updates(), on_disk(folder.store, shard.file) as place:
+                verify_shard(place, folder.manifest, shard)
+        except StorageError:
+            raise  # It says nothing about this shard, and the next would fare no better.
         except FormatError as error:
             yield str(error)
         except OSError as error:
-            yield f"{folder.path / shard.file} cannot be read ({error})."
+            yield f"{folder.store.describe(shard.file)} cannot be read ({error})."
         advance(done)
+
+
+def require_every_shard(folder: ShardFolder) -> None:
+    """Raises FormatError if one is missing or has the wrong size. No samples are read."""
+    if folder.store.folder is None:  # Opening a URL does not ask for each shard.
+        shards = folder.manifest.shards
+        at_once([partial(checked_status, folder.store, s.file, s.nbytes) for s in shards])
+    folder.reader()
 
 
 def verify_folder(folder: ShardFolder) -> None:
@@ -44,7 +57,9 @@ def verify_folder(folder: ShardFolder) -> None:
 
 def _verify_table(folder: ShardFolder, table: TableFile) -> None:
     entry = table.entry
-    if (found := checksum(Path(table.path))) != entry.checksum:
+    with on_disk(folder.store, entry.file) as place:
+        found = checksum(place / entry.file)
+    if found != entry.checksum:
         raise table.damaged(f"it has the checksum {found} and not {entry.checksum}")
     if (splits := count_splits(table.arrow.to_batches()[0])) != entry.splits:
         raise table.damaged(f"it has the splits {splits} and not {entry.splits}")
@@ -71,8 +86,9 @@ def _require_every_shard_listed(folder: ShardFolder) -> None:
     """Version 1 has no count of its samples, but it numbered the shards of each split."""
     suffix = re.escape(SUFFIXES[folder.manifest.container])
     listed = set(folder.manifest.files)
-    for path in sorted(folder.path.iterdir()):
-        if path.name not in listed and re.fullmatch(rf"[^.].*-\d{{5}}{suffix}", path.name):
+    for name in folder.store.names():
+        if name not in listed and re.fullmatch(rf"[^.].*-\d{{5}}{suffix}", name):
+            path = folder.store.describe(name)
             raise FormatError(
                 f"{path} is named like a shard, but {MANIFEST_NAME} does not list it. If it does "
                 f"not belong here, move it away. Otherwise: {_MEND}"
@@ -84,13 +100,18 @@ def _require_every_field_listed(folder: ShardFolder) -> None:
     fields, shards = folder.manifest.fields, folder.manifest.shards
     stored = set().union(*(shard.extents for shard in shards))
     for shard in shards:
-        path = folder.path / shard.file
-        for name in stored - shard.extents.keys():
-            try:
-                container_module(path).read_layout(path, {name: fields[name]})
-            except KeyError:
-                continue
-            raise FormatError(f"{path} has the field {name!r}, but the manifest lacks it. {_MEND}")
+        if stored <= shard.extents.keys():
+            continue
+        with on_disk(folder.store, shard.file) as place:
+            path = place / shard.file
+            for name in stored - shard.extents.keys():
+                try:
+                    container_module(path).read_layout(path, {name: fields[name]})
+                except KeyError:
+                    continue
+                raise FormatError(
+                    f"{path} has the field {name!r}, but the manifest lacks it. {_MEND}"
+                )
 
 
 def _require_class_counts(folder: ShardFolder) -> None:
@@ -103,6 +124,6 @@ def _require_class_counts(folder: ShardFolder) -> None:
         labelled = manifest.samples - folder.table["label"].null_count
     if len(counts) != len(manifest.classes) or sum(counts) != labelled:
         raise FormatError(
-            f"{folder.path / MANIFEST_NAME} has {len(manifest.classes)} classes and the class "
-            f"counts {counts}, which do not fit its samples' labels. {_MEND}"
+            f"{folder.store.describe(MANIFEST_NAME)} has {len(manifest.classes)} classes and the "
+            f"class counts {counts}, which do not fit its samples' labels. {_MEND}"
         )

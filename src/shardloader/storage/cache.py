@@ -47,12 +47,12 @@ class NodeCache:
         self.folder = parent / f"shardloader-{os.getuid()}"
         self.nbytes = options.nbytes or 0
         with self.explaining_errors():
-            self._make_private_folder()
+            make_private_folder(self.folder)
             self.nbytes = self.nbytes or self._half_of_the_room()
         self.capacity = self.nbytes - _RESERVE_BYTES
 
     def locks(self) -> NodeLocks:
-        self._make_private_folder()  # Again, since scratch folders get purged.
+        make_private_folder(self.folder)  # Again, since scratch folders get purged.
         return NodeLocks.at(self.folder / "locks")
 
     def open(self, name: str, keep: Collection[str] = ()) -> int | None:
@@ -97,17 +97,6 @@ class NodeCache:
                 f"The cache {self.folder} cannot be used ({error.strerror}). Give cache= a folder "
                 "on a local disk that you may write to."
             ) from None
-
-    def _make_private_folder(self) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = self.folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
-            raise StorageError(
-                f"{self.folder} is a link, or belongs to another user, so it cannot be a private "
-                "cache. Remove it, or give cache= another folder."
-            )
-        if status.st_mode & 0o077:
-            self.folder.chmod(0o700)
 
     def _half_of_the_room(self) -> int:
         """What the cache has filled counts as room, or the default would shrink with each job."""
@@ -178,6 +167,19 @@ class NodeCache:
             return (self.folder / name).stat().st_mtime
         except FileNotFoundError:
             return 0
+
+
+def make_private_folder(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    is_ours = sys.platform == "win32" or status.st_uid == os.getuid()
+    if not (is_ours and stat.S_ISDIR(status.st_mode)):
+        raise StorageError(
+            f"{folder} is a link, or belongs to another user, so it cannot be kept private. "
+            f"Remove it, or choose another folder than {folder.parent}."
+        )
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

@@ -39,7 +39,7 @@ class RemoteFile:
         self._learning: PerProcess[threading.Lock] = PerProcess()
         self.nbytes, self.path = nbytes, store.describe(name)
         if page_checksums is None:
-            self._version = self._checked_status().version
+            self._version = checked_status(self._store, self._name, self.nbytes).version
             words = f"{checksum} {self.path} {self._version}"
         else:
             words = f"{checksum} {page_checksums}"
@@ -60,8 +60,8 @@ class RemoteFile:
             found = np.array([page_checksum(page) for page in split_pages(data)], np.uint32)
             if len(data) == stop - start and self._is_right(pages, found):
                 return data, found
-        self._checked_status()
-        raise self._replaced(f"its bytes {start} to {stop} fail their checksums")
+        checked_status(self._store, self._name, self.nbytes)
+        raise _replaced(self.path, f"its bytes {start} to {stop} fail their checksums")
 
     def parts(self) -> Iterator[bytes]:
         """The whole file, unchecked."""
@@ -70,7 +70,7 @@ class RemoteFile:
 
     def _is_right(self, pages: range, found: Array) -> bool:
         if self._page_checksums is None:
-            if self._checked_status().version == self._version:
+            if checked_status(self._store, self._name, self.nbytes).version == self._version:
                 return True
             self._learn_page_checksums()
         expected = parse_page_checksums(self._page_checksums or "")
@@ -82,32 +82,38 @@ class RemoteFile:
             if self._page_checksums is None:
                 checksum, page_checksums = checksums(self.parts())
                 if checksum != self._checksum:
-                    raise self._replaced(f"it has the checksum {checksum} and not {self._checksum}")
+                    raise _replaced(
+                        self.path, f"it has the checksum {checksum} and not {self._checksum}"
+                    )
                 self._page_checksums = page_checksums
 
     def _read(self, start: int, stop: int) -> bytes:
         try:
             return self._store.read(self._name, start, stop)
         except FileNotFoundError:
-            raise self._missing() from None
+            raise _missing(self.path) from None
 
-    def _checked_status(self) -> FileStatus:
-        try:
-            status = self._store.status(self._name)
-        except FileNotFoundError:
-            raise self._missing() from None
-        if status.nbytes != self.nbytes:
-            raise self._replaced(f"it has {status.nbytes} bytes and not {self.nbytes}")
-        return status
 
-    def _missing(self) -> FormatError:
-        return FormatError(
-            f"{self.path} is missing. If the folder was updated meanwhile, open it again. "
-            "Otherwise copy or convert it again."
-        )
+def checked_status(store: Store, name: str, nbytes: int) -> FileStatus:
+    """Raises FormatError unless the file is there and has that size."""
+    try:
+        status = store.status(name)
+    except FileNotFoundError:
+        raise _missing(store.describe(name)) from None
+    if status.nbytes != nbytes:
+        raise _replaced(store.describe(name), f"it has {status.nbytes} bytes and not {nbytes}")
+    return status
 
-    def _replaced(self, reason: str) -> FormatError:
-        return FormatError(
-            f"{self.path} is not the file that the manifest describes: {reason}. If it was "
-            "replaced meanwhile, open the folder again. Otherwise copy or convert it again."
-        )
+
+def _missing(path: str) -> FormatError:
+    return FormatError(
+        f"{path} is missing. If the folder was updated meanwhile, open it again. "
+        "Otherwise copy or convert it again."
+    )
+
+
+def _replaced(path: str, reason: str) -> FormatError:
+    return FormatError(
+        f"{path} is not the file that the manifest describes: {reason}. If it was "
+        "replaced meanwhile, open the folder again. Otherwise copy or convert it again."
+    )

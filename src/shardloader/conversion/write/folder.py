@@ -53,15 +53,28 @@ _OUR_FILE = re.compile(
 def manifest_bytes(folder: Path) -> bytes:
     """Empty if the folder has no manifest of ours. A damaged or newer one counts."""
     with suppress(OSError), (folder / MANIFEST_NAME).open("rb") as file:
-        if _OUR_MANIFEST.search(start := file.read(4096)):
+        if is_our_manifest(start := file.read(4096)):
             return start + file.read()
     return b""
+
+
+def is_our_manifest(text: bytes) -> bool:
+    return _OUR_MANIFEST.search(text[:4096]) is not None
+
+
+def is_our_file(name: str) -> bool:
+    """Whether a conversion would have given a file this name."""
+    return _OUR_FILE.fullmatch(name) is not None
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / _WORK).is_dir()
 
 
 def is_output(folder: Path) -> bool:
     """Whether a conversion, finished or not, has written this folder."""
     with suppress(OSError):
-        return bool(manifest_bytes(folder)) or (folder / _WORK).is_dir()
+        return bool(manifest_bytes(folder)) or is_unfinished(folder)
     return False
 
 
@@ -138,7 +151,7 @@ class OutputFolder:
     def commit(self, workspace: Workspace, manifest: Manifest) -> None:
         """From here on the folder is the new version. The old one's files go on unlocking."""
         workspace.check()
-        replaced = self._replaced() | _files_named_in(manifest_bytes(self.path))
+        replaced = self._replaced() | files_named_in(manifest_bytes(self.path))
         partial = self._work / f"{_REPLACED}.partial"
         partial.write_text("\n".join(sorted(replaced)))
         publish(partial, self._work / _REPLACED)
@@ -154,8 +167,8 @@ class OutputFolder:
                 return 0  # It may have lost the names of files that can still be saved.
         # An unfinished conversion of format 1 named each receipt after its shard.
         known = self._replaced() | {receipt.stem for receipt in _receipts(self._work)}
-        ours = {n for n in os.listdir(self.path) if n in known or _OUR_FILE.fullmatch(n)}
-        unused = ours - _files_named_in(text) - spare
+        ours = {n for n in os.listdir(self.path) if n in known or is_our_file(n)}
+        unused = ours - files_named_in(text) - spare
         for name in sorted(unused):
             (self.path / name).unlink()
         return sum(name.startswith("shard-") for name in unused)
@@ -163,7 +176,7 @@ class OutputFolder:
     def tidy(self, error: BaseException | None) -> None:
         """After an error, keep the shards that the next run can use."""
         finished = Workspace.finished_files(self._work, self.path) if error else set()
-        finished -= _files_named_in(manifest_bytes(self.path))
+        finished -= files_named_in(manifest_bytes(self.path))
         nbytes = sum((self.path / name).stat().st_size for name in finished)
         replacing = isinstance(error, SourceError) and manifest_bytes(self.path)
         if nbytes > (_WORTH_RESUMING if replacing else 0):
@@ -186,7 +199,7 @@ class OutputFolder:
                 path.unlink(missing_ok=True)
 
 
-def _files_named_in(manifest: bytes) -> set[str]:
+def files_named_in(manifest: bytes) -> set[str]:
     """Found without parsing, so that a damaged or newer manifest can be replaced too."""
     return {name.decode() for name in _NAMED_FILE.findall(manifest)}
 

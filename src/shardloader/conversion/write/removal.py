@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from shardloader.conversion.summary import Summary
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.revision import Revision, commit
+from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.layouts.words import subject_in
@@ -34,6 +36,8 @@ def remove(
     subjects: str | Sequence[str] = (),
     keys: str | Sequence[str] = (),
     dry_run: bool = False,
+    staging: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
     """Erase subjects or single samples from a shard folder. No later update brings them back.
 
@@ -41,11 +45,13 @@ def remove(
     folder opens as it was or as it will be, and calling it again finishes the work.
 
     Args:
-        path: The shard folder.
+        path: The shard folder, or its URL. Then all of it is downloaded first.
         subjects: Names from the table's column `subject`. Scans that these subjects get later are
             left out too.
         keys: Keys of single samples.
         dry_run: Only say what would be erased.
+        staging: For a URL, the folder to download to. The default is the temporary folder.
+        storage_options: For a URL, what its fsspec file system takes.
 
     Returns:
         A Summary of the folder. Its `changes.removed` lists the erased keys.
@@ -54,10 +60,17 @@ def remove(
         SourceError: A name is not in the folder, or no sample would be left. Nothing is erased.
         ShardLoaderError: The folder is damaged, or cannot be written.
     """
-    folder = Path(os.path.abspath(os.path.expanduser(path)))
     subjects, keys = list(map(str, as_list(subjects))), list(map(str, as_list(keys)))
     if not (subjects or keys):
         raise ValueError("Say what to remove, with --subject or --key.")
+    erase = partial(_remove_from, subjects=subjects, keys=keys, dry_run=dry_run)
+    if (store := destination(path, staging, storage_options)) is None:
+        return erase(Path(os.path.abspath(os.path.expanduser(path))))
+    upload = Upload(store, staging, repr((subjects, keys)), reads_shards=not dry_run)
+    return upload.dry_run(erase) if dry_run else upload.run(erase)
+
+
+def _remove_from(folder: Path, subjects: list[str], keys: list[str], dry_run: bool) -> Summary:
     manifest = Manifest.load(folder)  # Before a lock makes a work folder in a stranger's.
     if dry_run:
         _, changes = _without(StoredVersion.load(folder), subjects, keys)
