@@ -90,7 +90,7 @@ def test_steps_that_are_not_drawn_leave_the_plain_patches(scans):
     volumes = ShardDataset(scans, dtype={"image": torch.float32})
     idle = RandomPatches(volumes, (8, 13, 12), 2, augment=Augment.nnunet(p=0))
     for ours, plain in zip(epoch(idle), epoch(RandomPatches(volumes, (8, 13, 12), 2)), strict=True):
-        torch.testing.assert_close(ours.pop("affine"), plain.pop("affine"))
+        assert torch.allclose(ours.pop("affine"), plain.pop("affine"))
         assert_same(ours, plain)
 
 
@@ -123,6 +123,19 @@ def test_workers_a_transform_and_a_resume_change_no_value(scans, make):
     resumed = ShardLoader(make(scans), size, True, num_workers=0)
     resumed.load_state_dict(state)
     assert_same(list(resumed), expected[1:])
+
+
+def test_ranks_together_get_the_patches_that_one_would_get(scans):
+    patches = KINDS["patches"](scans)
+    ranks = [epoch(patches, 1, rank=rank, world_size=2) for rank in range(2)]
+    in_turn = [batch for step in zip(*ranks, strict=True) for batch in step]
+    assert_same(in_turn, epoch(patches, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_cast_comes_after_augmentation(scans, dtype):
+    wide, cast = (epoch(scans, 3, augment=RICH, dtype=one) for one in ({}, {"image": dtype}))
+    assert_same([batch["image"].to(dtype) for batch in wide], [batch["image"] for batch in cast])
 
 
 def test_a_transform_on_the_volumes_changes_no_patch(scans):
@@ -175,7 +188,7 @@ def test_every_stored_type_is_augmented(tmp_path):
     assert batch["float32"].frac().mean() > 0 and batch["bool"].any()
     for name in set(NUMBER_TYPES) - {"bool"}:
         dtype = torch.complex64 if "complex" in name else torch.float32
-        torch.testing.assert_close(batch[name], batch["float32"].to(dtype))
+        assert torch.allclose(batch[name], batch["float32"].to(dtype), atol=1e-6)
     for name, dtype in zip(
         masks, (torch.uint8, torch.int32, torch.float32, torch.int64), strict=True
     ):

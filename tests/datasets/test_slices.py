@@ -63,7 +63,11 @@ def test_axial_slices_share_their_reads_unless_asked_not_to(volumes, monkeypatch
     monkeypatch.setattr(Selection, "read_box", counted)
     counts = []
     for per_read in (None, 1):
-        list(ShardLoader(Slices(volumes, per_read=per_read), 16, True, seed=0, num_workers=0))
+        slices = Slices(volumes, per_read=per_read)
+        for _ in ShardLoader(
+            slices, 16, sampler=slices.snapshot().shuffled(np.arange(70), 0), num_workers=0
+        ):
+            pass
         counts.append(reads.count("image") - sum(counts))
     assert counts[0] <= 8 and counts[1] > 30
 
@@ -75,6 +79,11 @@ def test_the_grouped_order_is_a_permutation_however_it_is_asked_for(counts):
     assert sorted(whole) == list(positions)
     order.indices(positions, 6)
     assert list(order.indices(positions[::-3], 5)) == list(whole[::-3])
+
+
+def test_a_shuffled_loader_keeps_axial_neighbours_together(volumes):
+    (batch,) = ShardLoader(Slices(volumes), 70, True, seed=0, num_workers=0)
+    assert 60 <= (batch["slice"].diff() == 1).sum() < 69
 
 
 def test_the_grouped_order_mixes_a_few_volumes_at_a_time_and_differs_by_key():

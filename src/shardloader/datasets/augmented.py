@@ -91,11 +91,11 @@ class Augmenter:
         return self.treatments.get(name) in _DELIVERED_TYPES
 
     def _treatment(self, name: str, field: Field) -> Treatment:
-        if not spatial.is_image(name, field):
-            return "mask"
         if field.dtype.startswith("complex"):
             self.steps.check_complex(name)
             return "complex"
+        if not spatial.is_image(name, field):
+            return "mask"
         return "picture" if field.dtype == "uint8" and self.rank == 2 else "image"
 
     def _output(self, name: str, field: Field) -> Field:

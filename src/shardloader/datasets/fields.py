@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from shardloader.augmentation.scratch import scratch
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.tensors import NUMPY_TYPES, empty
 from shardloader.ring.allocator import HEAP, Allocator
@@ -72,10 +73,23 @@ class FieldReader:
         if cast in NUMPY_TYPES and (cast is not torch.float16 or self._types[name] == np.float16):
             return torch.from_numpy(self._array(cut, name, span, allocator, NUMPY_TYPES[cast]))
         # NumPy lacks bfloat16, and rounds to float16 otherwise than torch does on a device.
+        if cast.is_floating_point and name in cut.reshaped:
+            return self._narrowed_one_by_one(cut, name, span, allocator, cast)
         wide = self._tensor(
             cut, name, span, HEAP, torch.float32 if cast.is_floating_point else None
         )
         return empty(allocator, tuple(wide.shape), cast).copy_(wide)
+
+    def _narrowed_one_by_one(
+        self, cut: Cut, name: str, span: slice, allocator: Allocator, cast: torch.dtype
+    ) -> torch.Tensor:
+        """Through one sample's worth of float32, since a batch of patches is large."""
+        rows, shape = range(len(cut))[span], cut.padding.common_shape(name, cut.shapes(name)[span])
+        out, wide = empty(allocator, (len(rows), *shape), cast), scratch("wide", (1, *shape))
+        for target, row in zip(out, rows, strict=True):
+            cut.copy(name, range(row, row + 1), wide)
+            target.copy_(torch.from_numpy(wide[0]))
+        return out
 
     def _array(
         self, cut: Cut, name: str, span: slice, allocator: Allocator, dtype: np.dtype[Any]
