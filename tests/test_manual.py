@@ -21,6 +21,8 @@ PAGES = [
     "how-to/augment",
     "how-to/compress",
     "how-to/from-dataloader",
+    "how-to/from-monai",
+    "how-to/trainers",
     "reference/augmentation",
     "reference/devices",
     "reference/distributed",
