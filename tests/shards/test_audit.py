@@ -98,3 +98,14 @@ def test_keys_from_a_later_release_are_ignored(originals, tmp_path):
     edit_manifest(folder, lambda m: [part.update(new=1) for part in (m, m["table"], *m["shards"])])
     assert json.loads((folder / "manifest.json").read_text())["new"] == 1
     assert verify(folder)[0] == 0
+
+
+def test_inspect_tells_the_version_and_what_the_table_holds(originals):
+    def inspect(version, *flags):
+        return CliRunner().invoke(main, ["inspect", str(originals[version]), *flags]).output
+
+    assert "format 1" in inspect(1)
+    assert all(fact in inspect(2) for fact in ("format 2", "subjects  6", "2, of 4, 4 samples"))
+    found = json.loads(inspect(2, "--json"))
+    assert (found["version"], found["subjects"], found["folds"]) == (2, 6, {"0": 4, "1": 4})
+    assert found["columns"] == ["key", "subject", "split", "fold", "label", "site", "age"]

@@ -12,6 +12,7 @@ from shardloader.conversion import Changes, Summary
 from shardloader.conversion.messages import printable
 from shardloader.schema import Field
 from shardloader.shards.encodings.choice import is_worth_compressing
+from shardloader.shards.overview import Overview
 from shardloader.sizes import format_size
 from shardloader.sources.listing import some
 
@@ -25,8 +26,8 @@ _HEADINGS = {
 }
 
 
-def as_text(summary: Summary) -> str:
-    return _lines(_HEADINGS[summary.status].format(_near(summary.path)), _rows(summary))
+def as_text(summary: Summary, overview: Overview | None = None) -> str:
+    return _lines(_HEADINGS[summary.status].format(_near(summary.path)), _rows(summary, overview))
 
 
 def as_removal(summary: Summary) -> str:
@@ -45,7 +46,7 @@ def _lines(heading: str, rows: Iterable[tuple[str, Sequence[str]]]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def as_json(summary: Summary) -> str:
+def as_json(summary: Summary, overview: Overview) -> str:
     document: dict[str, Any] = {
         "path": str(summary.path),
         "format": summary.settings["to"],
@@ -57,11 +58,12 @@ def as_json(summary: Summary) -> str:
         "splits": {name: count for name, count in summary.splits.items() if name is not None},
         "settings": summary.settings,
         "source": summary.source,
+        **vars(overview),
     }
     return json.dumps(document, indent=2)
 
 
-def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
+def _rows(summary: Summary, overview: Overview | None) -> Iterator[tuple[str, Sequence[str]]]:
     source, planned = summary.source, summary.status == "planned"
     if summary.changes:
         yield from _changes(summary.changes)
@@ -72,6 +74,8 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     yield "samples", [f"{summary.samples:,}" + (f" ({splits})" if splits else "")]
     if len(summary.splits) > 1:
         yield "splits", ['loading needs split=NAME, or split="all" for the fields they share']
+    if overview:
+        yield from _overview(overview)
     width = max(map(len, summary.fields), default=0) + 2
     yield "fields", [f"{name:<{width}}{_stored(field)}" for name, field in summary.fields.items()]
     if "channels" in source:
@@ -102,6 +106,19 @@ def _rows(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
     split = f", split={_quoted(next(iter(summary.splits)))}" if len(summary.splits) > 1 else ""
     loader = f"ShardLoader({_quoted(_near(summary.path))}{split}, batch_size=4, shuffle=True)"
     yield "load", [f"from shardloader import ShardLoader; loader = {loader}"]
+
+
+def _overview(overview: Overview) -> Iterator[tuple[str, Sequence[str]]]:
+    if overview.version == 1:
+        yield "version", ["format 1, which has no table; convert-dataset --update adds one"]
+        return
+    if overview.subjects is not None:
+        yield "subjects", [f"{overview.subjects:,}"]
+    if overview.folds:
+        sizes = some(f"{count:,}" for count in overview.folds.values())
+        yield "folds", [f"{len(overview.folds)}, of {sizes} samples"]
+    yield "table", [some(overview.columns) or "no columns"]
+    yield "version", [f"format {overview.version}, written by shardloader {overview.writer}"]
 
 
 def _changes(changes: Changes) -> Iterator[tuple[str, Sequence[str]]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -60,13 +61,14 @@ def inspect(
         from shardloader.conversion.summary import of_manifest
         from shardloader.shards.audit import require_every_shard
         from shardloader.shards.folder import ShardFolder
+        from shardloader.shards.overview import overview_of
         from shardloader.storage.locations import open_store
 
         folder = ShardFolder(open_store(shards) if isinstance(shards, str) else shards)
         require_every_shard(folder)
-        manifest = folder.manifest
-        summary = of_manifest(shards, manifest)
-        say(as_json(summary) if wants_json else as_text(summary))
+        overview = overview_of(folder)
+        summary = replace(of_manifest(shards, folder.manifest), findings=overview.findings)
+        say((as_json if wants_json else as_text)(summary, overview))
         if preview:
             if augment is None:
                 from shardloader.cli.preview import contact_sheet

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from shardloader.cli.console import reporting, say
+from shardloader.cli.locations import SHARDS
 from shardloader.machine import usable_cores
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -14,7 +15,7 @@ _MOST_THREADS = 8  # Each holds one sample and its temporaries, and more gain no
 
 
 @click.command()
-@click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@SHARDS
 @click.option(
     "-o",
     "--output",
@@ -37,11 +38,12 @@ _MOST_THREADS = 8  # Each holds one sample and its temporaries, and more gain no
     type=click.IntRange(min=1),
     help=f"How many samples to examine at once. Default: one for each core, up to {_MOST_THREADS}.",
 )
-def report(shards: Path, output: Path, csv_path: Path | None, jobs: int | None) -> None:
+def report(shards: Path | str, output: Path, csv_path: Path | None, jobs: int | None) -> None:
     """Examine every sample of SHARDS, and write a page and a CSV that list the faulty ones.
 
-    It flags constant images, NaN, empty or displaced masks, stray mask values, duplicates, subjects
-    in several splits, and outliers of spacing or intensity. Findings do not change the exit code.
+    SHARDS is a folder or its URL. The report flags constant images, NaN, empty or displaced masks,
+    stray mask values, duplicates, subjects in several splits, and outliers of spacing or intensity.
+    Findings do not change the exit code.
     """
     with reporting():
         from shardloader.conversion.messages import progress_bar
@@ -50,9 +52,12 @@ def report(shards: Path, output: Path, csv_path: Path | None, jobs: int | None) 
         from shardloader.report.spreadsheet import write_csv
         from shardloader.shards.folder import ShardFolder
         from shardloader.shards.manifest import MANIFEST_NAME
+        from shardloader.storage.locations import open_store
 
-        folder, csv_path = ShardFolder(shards), csv_path or output.with_suffix(".csv")
-        taken = {(shards / name).resolve() for name in (MANIFEST_NAME, *folder.manifest.files)}
+        folder = ShardFolder(open_store(shards))
+        csv_path, taken = csv_path or output.with_suffix(".csv"), set()
+        if (home := folder.store.folder) is not None:
+            taken = {(home / name).resolve() for name in (MANIFEST_NAME, *folder.manifest.files)}
         for path in (output, csv_path):
             _require_free(path, taken)
             taken.add(path.resolve())
