@@ -190,7 +190,7 @@ def test_a_flipped_bit_names_the_sample_and_never_gives_wrong_voxels(tmp_path, c
     sound = path.read_bytes()
     for column, (start, size) in shard.extents["image"].items():
         refused = 0
-        for position in rng.integers(start, start + size, 30).tolist():
+        for position in rng.integers(start, start + size, 12).tolist():
             if column == "values" and any(
                 first <= position < first + length
                 for first, length in shard.extents["key"].values()

@@ -8,7 +8,7 @@ from shardloader.schema import RAW, Encoding, Field, Value, exact_cast
 from shardloader.shards.encodings.chunks import ChunkedArray, encode_chunks
 from shardloader.shards.encodings.pictures import Picture, pack_pixels
 
-# What `--compress` picks. Plain h5py reads only deflate, and zstd decodes twice as fast.
+# What `--compress` picks. Plain h5py reads only deflate, and zstd decodes faster.
 DEFAULT_CODECS = {"arrow": "zstd", "hdf5": "deflate"}
 # Smaller values save little and are gathered far faster raw. Long vectors are mostly features.
 _SMALLEST_IMAGE_BYTES = 4 << 10

@@ -21,7 +21,7 @@ def pack(array: Array, codec: str) -> bytes:
     planes = np.ascontiguousarray(items.T).reshape(-1).data
     if codec == "deflate":
         # Wider types beat gzip through their planes. Single bytes need gzip's own effort.
-        return bytes(deflate.zlib_compress(planes, 6 if array.itemsize == 1 else 1))
+        return bytes(deflate.zlib_compress(planes, 6 if array.itemsize == 1 else 2))
     packed: bytes = _arrow_codec(codec).compress(planes, asbytes=True)
     if codec == "zstd":
         return packed
