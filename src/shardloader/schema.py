@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -88,10 +89,10 @@ class Field:
         return field
 
     def to_json(self) -> dict[str, Any]:
-        entry = {**vars(self), "encoding": self.encoding.name}
+        entry = {**asdict(self), "encoding": self.encoding.name}
         return {**entry, "codec": self.encoding.codec} if self.is_encoded else entry
 
-    @property
+    @cached_property
     def is_encoded(self) -> bool:
         return self.encoding.name != "raw"
 
@@ -99,11 +100,11 @@ class Field:
     def is_text(self) -> bool:
         return self.dtype in TEXT_TYPES
 
-    @property
+    @cached_property
     def varies(self) -> bool:
         return None in self.shape
 
-    @property
+    @cached_property
     def max_nbytes(self) -> int:
         """An upper bound on one array of this field; 0 for text."""
         return 0 if self.is_text else math.prod(self.max_shape) * np.dtype(self.dtype).itemsize

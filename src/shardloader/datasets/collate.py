@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -48,14 +49,17 @@ def padded_collate(
 def _stack_padded(name: str, column: Sequence[Any], allocator: Allocator, padding: Padding) -> Any:
     if not isinstance(column[0], torch.Tensor | np.ndarray):
         return default_collate(list(column), allocator)
-    tensors = list(map(plain_tensor, column))
-    shapes = [tuple(shape) for shape in {tensor.shape for tensor in tensors}]
-    dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    # For small rows this is most of the work, so the loops over the column are all in C.
+    are_plain = set(map(type, column)) == {torch.Tensor}
+    tensors = column if are_plain else list(map(plain_tensor, column))
+    shapes = [tuple(shape) for shape in set(map(attrgetter("shape"), tensors))]
+    dtype = reduce(torch.promote_types, set(map(attrgetter("dtype"), tensors)))
     out = empty(allocator, (len(tensors), *padding.common_shape(name, shapes)), dtype)
-    if len(shapes) == 1 and tensors[0].is_cpu:
-        return torch.stack(tensors, out=out)
-    for row, tensor in zip(out, tensors, strict=True):
-        padding.fill_beyond(name, row, tuple(tensor.shape)).copy_(tensor)
+    with torch.no_grad():
+        if len(shapes) == 1 and tensors[0].is_cpu:
+            return torch.stack(tuple(tensors), out=out)
+        for row, tensor in zip(out, tensors, strict=True):
+            padding.fill_beyond(name, row, tuple(tensor.shape)).copy_(tensor)
     return out
 
 

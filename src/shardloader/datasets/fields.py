@@ -47,8 +47,13 @@ class FieldReader:
 
     def samples(self, cut: Cut, casts: Casts) -> list[Sample]:
         """Every sample of the cut on its own, in memory that user code may change or keep."""
-        columns = [self._column(cut, name, casts.get(name)) for name in self.fields]
-        return [dict(zip(self.fields, row, strict=True)) for row in zip(*columns, strict=True)]
+        samples: list[Sample] = [{} for _ in range(len(cut))]
+        for name in self.fields:
+            for sample, value in zip(
+                samples, self._column(cut, name, casts.get(name)), strict=True
+            ):
+                sample[name] = value
+        return samples
 
     def array_bytes(self, casts: Casts) -> list[int]:
         """The most that each array of one sample can take."""
