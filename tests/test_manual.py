@@ -19,11 +19,13 @@ from tests.scenarios.running import ROOT, linux_only
 
 PAGES = [
     "how-to/augment",
+    "how-to/check-quality",
     "how-to/compress",
     "how-to/from-dataloader",
     "how-to/from-monai",
     "how-to/trainers",
     "reference/augmentation",
+    "reference/cohorts",
     "reference/devices",
     "reference/distributed",
     "reference/format",
@@ -46,6 +48,13 @@ def data(tmp_path_factory):
             nibabel.Nifti1Image(array, np.eye(4)).to_filename(
                 root / "task" / folder / f"c{case}.nii"
             )
+    (root / "adni").mkdir()
+    visits = ["id,label,site,age"]
+    for case in range(12):
+        name, label, site = f"sub-{case:02}", ("AD", "CN")[case % 2], ("002", "011")[case // 6]
+        nibabel.Nifti1Image(image + case, np.eye(4)).to_filename(root / "adni" / f"{name}.nii")
+        visits.append(f"{name},{label},{site},{70 + case}")
+    (root / "adni" / "visits.csv").write_text("\n".join(visits))
     shardloader.convert(root / "mri", root / "mri.shards")
     for name, to in (("task.shards", "arrow"), ("task-hdf5.shards", "hdf5")):
         shardloader.convert(root / "task", root / name, to, split="train=0.8,val=0.2")

@@ -139,6 +139,7 @@ def test_a_strangers_files_and_a_missing_bucket_are_refused(url, proxy):
 def test_inspect_verify_and_bench_take_a_url(url, upload, tmp_path):
     upload(folder := noise_shards(tmp_path / "s", 4, per_shard=2), url)
     assert json.loads(run("inspect", url, "--json").stdout)["path"] == url
+    assert "cases need a look" in run("report", url, "-o", tmp_path / "report.html").stdout
     assert run("verify", url).stdout == f"{url}: ok, 4 samples in 2 shards\n"
     bench = run("bench", url, "--workers", "0", "--seconds", "0.01", "--cache", "c", "--json")
     assert json.loads(bench.stdout)["recommended_workers"] == 0
