@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from shardloader.shards.manifest import SUFFIXES, Manifest
-from shardloader.shards.writer import ShardWriter, unify
+from shardloader.shards.writer import ShardWriter, merged_fields
 
 
 def write_shards(folder, samples, container="arrow", per_shard=16, classes=(), codec=None):
@@ -22,8 +22,20 @@ def write_shards(folder, samples, container="arrow", per_shard=16, classes=(), c
                 for sample in members[first : first + per_shard]:
                     writer.add(sample)
                 written.append(writer.finish())
-    Manifest(container, *unify(folder, written), list(classes)).save(folder)
+    fields = merged_fields([one.fields for one in written])
+    shards = [_stored_as(fields, folder, one).shard for one in written]
+    Manifest(container, fields, shards, list(classes)).save(folder)
     return folder
+
+
+def _stored_as(fields, folder, written):
+    wanted = {name: fields[name] for name in written.fields}
+    if all(field.stored_like(wanted[name]) for name, field in written.fields.items()):
+        return written
+    with ShardWriter(folder / written.shard.file, wanted, written.shard.split) as writer:
+        for sample in written.samples(folder):
+            writer.add(sample)
+        return writer.finish()
 
 
 class Numbered:

@@ -155,7 +155,7 @@ class Selection:
             return [field.max_shape] * len(self)
         if field.is_encoded:
             return list(map(self._decoder(name).shape, range(len(self))))
-        return [view.shape for view in self.views(name)]
+        return [view.shape for view in self._views(name)]
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
         self._announce(name, boxes, for_later=is_fetching_ahead())
@@ -216,7 +216,7 @@ class Selection:
             raise self._rows.damaged(name, row, "text that is not UTF-8") from None
         return texts
 
-    def views(self, name: str) -> list[Array]:
+    def _views(self, name: str) -> list[Array]:
         """For a raw field, each sample's array as a view of its file. No values are read."""
         if name not in self._arrays:
             field = self._fields[name]
@@ -271,7 +271,7 @@ class Selection:
         return self._decoders[name]
 
     def _view(self, name: str, row: int, box: Box) -> Array:
-        view = self.views(name)[row]
+        view = self._views(name)[row]
         return view[box] if box else view
 
     def _gather_decoded(self, name: str, rows: range, out: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""Write one shard in bounded memory, and bring several shards to one schema."""
+"""Write one shard in bounded memory, and find the schema that several shards share."""
 
 from __future__ import annotations
 
@@ -199,28 +199,6 @@ class ShardWriter:
         checksum, pages = file_checksums(self._partial)
         shard = Shard(name, self._split, nbytes, checksum, blocks, extents, page_checksums=pages)
         return Written(shard, self._fields)
-
-
-def unify(folder: Path, written: Sequence[Written]) -> tuple[dict[str, Field], list[Shard]]:
-    """The schema that holds every shard's, after rewriting those stored in a narrower one."""
-    first_of_split: dict[str | None, Written] = {}
-    for one in written:
-        first = first_of_split.setdefault(one.shard.split, one)
-        if first.fields.keys() != one.fields.keys():
-            raise SourceError(
-                f"The samples of {one.shard.file} have the fields {sorted(one.fields)}, but those "
-                f"of {first.shard.file} have {sorted(first.fields)}. Give them the same fields."
-            )
-    fields = merged_fields([one.fields for one in written])
-    shards = []
-    for one in written:
-        if not all(field.stored_like(fields[name]) for name, field in one.fields.items()):
-            wanted = {name: fields[name] for name in one.fields}
-            with ShardWriter(folder / one.shard.file, wanted, one.shard.split) as writer:
-                writer._refill(one.samples(folder), wanted)
-                one = writer.finish()
-        shards.append(one.shard)
-    return fields, shards
 
 
 def merged_fields(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
