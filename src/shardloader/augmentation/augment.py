@@ -44,6 +44,7 @@ class Augment:
         p_channel: Once an intensity step is chosen, its chance for each channel, given like `p`.
         keep_thick_slices: Turn, zoom, deform and coarsen only within the slice plane, in volumes
             whose slices are over three times as thick as their finest spacing.
+        **unknown: Any other keyword is refused, with a list of the steps.
     """
 
     __slots__ = ("_steps",)

@@ -24,7 +24,13 @@ def _counts(_context: object, _option: object, text: str | None) -> list[int]:
 
 @click.command()
 @SHARDS
-@click.option("--batch-size", type=click.IntRange(1), default=4, show_default=True)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1),
+    default=4,
+    show_default=True,
+    help="Samples in a batch, on each rank.",
+)
 @click.option(
     "--workers",
     metavar="N,N,...",

@@ -49,7 +49,12 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 
 @click.command("convert-dataset", context_settings=HELP_FLAGS)
 @click.argument("source", type=click.Path(exists=True, path_type=Path), callback=_folder)
-@click.option("--to", required=True, type=click.Choice(["arrow", "hdf5"]), help="Shard format.")
+@click.option(
+    "--to",
+    required=True,
+    type=click.Choice(["arrow", "hdf5"]),
+    help="The format of the shards: Arrow IPC or HDF5 files.",
+)
 @click.option(
     "-o",
     "--output",
@@ -59,7 +64,9 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 )
 @STAGING
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print the plan.")
-@click.option("--overwrite", is_flag=True, help="Replace a shard folder, once the new is complete.")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace a shard folder, once the new one is complete."
+)
 @click.option(
     "--update",
     is_flag=True,
@@ -100,12 +107,14 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="CSV, TSV or xlsx with a row for each sample or subject.",
 )
-@click.option("--id-column", metavar="NAME", help="The table's column of ids.")
+@click.option(
+    "--id-column", metavar="NAME", help="The table's column of ids. Guessed if only one fits."
+)
 @click.option(
     "--label-column",
     multiple=True,
     metavar="NAME",
-    help="The table's column of labels. Repeat it to get a vector of numbers.",
+    help="The table's column of labels. Guessed if only one fits. Repeat it to get a vector of numbers.",
 )
 @click.option(
     "--na-values",
@@ -120,9 +129,25 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     help="Refuse a sample whose numeric label is missing, or store NaN.  "
     "[default: fail, or nan if --na-values is given]",
 )
-@click.option("--subject-column", metavar="NAME", help="Rows that share it stay in one split.")
-@click.option("--column", "columns", multiple=True, metavar="NAME", help="Keep it as a field.")
-@click.option("--dicom-tag", "dicom_tags", multiple=True, metavar="TAG", help="Keep it as a field.")
+@click.option(
+    "--subject-column",
+    metavar="NAME",
+    help="The table's column of subjects. A subject's samples stay in one split and one fold.",
+)
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="NAME",
+    help="Keep this column of the table as a field. Repeatable.",
+)
+@click.option(
+    "--dicom-tag",
+    "dicom_tags",
+    multiple=True,
+    metavar="TAG",
+    help="Keep this DICOM tag as a text field. Repeatable.",
+)
 @click.option("--split", metavar="SHARES", help="Split by subject, as in train=0.8,val=0.2.")
 @click.option("--split-column", metavar="NAME", help="The table's column that names each split.")
 @click.option(
@@ -186,17 +211,30 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     help="Compress with this codec. lz4 loads fastest but is larger.  [default with --compress: "
     "zstd for arrow, deflate for hdf5]",
 )
-@click.option("--shard-size", metavar="SIZE", help="[default: 512MB, less for a small dataset]")
+@click.option(
+    "--shard-size",
+    metavar="SIZE",
+    help="How large a shard should be, as in 256MB.  [default: 1/128 of the dataset, from "
+    "16MB to 512MB]",
+)
 @click.option(
     "--max-sample-size",
     metavar="SIZE",
     default="16GiB",
-    help="Refuse a header that claims more.  [default: 16GiB]",
+    help="Refuse a file whose header claims a larger sample.  [default: 16GiB]",
 )
 @click.option(
-    "-j", "--jobs", metavar="N", type=click.IntRange(min=1), help="Processes.  [default: all cores]"
+    "-j",
+    "--jobs",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="How many processes convert at once.  [default: the usable cores]",
 )
-@click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster.")
+@click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Write the shards on this Dask cluster, as in tcp://HOST:8786.",
+)
 @click.version_option(__version__)
 def main(**options: Any) -> None:
     """Convert the images or arrays under SOURCE into shards for ShardLoader.

@@ -44,7 +44,11 @@ class ShardView(Dataset[Any]):
         return both
 
     def collate(self, samples: Sequence[Any]) -> Any:
-        """A `collate_fn` for the stock DataLoader that pads as ShardLoader does."""
+        """A `collate_fn` for the stock DataLoader that pads as ShardLoader does.
+
+        Args:
+            samples: The samples of one batch, as this dataset gave them.
+        """
         return self.snapshot().collate(samples, HEAP)
 
     def snapshot(self) -> Source:

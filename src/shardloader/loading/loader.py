@@ -82,6 +82,7 @@ class ShardLoader:
         weights: Draw with replacement: by one weight per sample, "balanced" by label, or
             "balanced:COLUMN" by a column of the dataset's table.
         on_error: "raise", or "skip" to log a failing sample and leave it out.
+        **dataset_options: ShardDataset's keywords, such as `split`, when `source` is a path.
     """
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
@@ -215,7 +216,11 @@ class ShardLoader:
         return self._progress.upcoming.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Start the next pass at the beginning of `epoch`, or at a just-loaded position in it."""
+        """Start the next pass at the beginning of `epoch`, or at a just-loaded position in it.
+
+        Args:
+            epoch: Counted from 0. Without this call, each pass is the next epoch.
+        """
         self._guard.run(self._progress.set_epoch, operator.index(epoch))
         if isinstance(self._schedule, SamplerSchedule):
             self._schedule.set_epoch(epoch)
@@ -232,7 +237,11 @@ class ShardLoader:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from `state`, under any worker count, batch or world size."""
+        """Have the next pass go on from `state`, under any worker count, batch or world size.
+
+        Args:
+            state: What `state_dict` returned, on any rank.
+        """
         position, seed = from_state(state, self._identity())
         if isinstance(self._schedule, StreamSchedule):
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
