@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import Subset
 
-from shardloader.datasets.shard_dataset import ShardDataset
+from shardloader import FormatError, ShardDataset
 from shardloader.shards.table import STORED_ROW
 from tests.builders import write_shards
 from tests.shards.cohorts import cohort, visits
@@ -163,3 +163,18 @@ def test_adding_datasets_warns_only_if_their_classes_differ(train, oasis):
         with pytest.warns(UserWarning, match=r"\['AD', 'CN'\] and \['MCI', 'AD'\]"):
             train + right
     assert len(train + train.where(site="a")) == 11
+
+
+def test_a_folder_without_folds_is_not_left_out_in_silence(adni, oasis):
+    with pytest.warns(UserWarning, match=r"\['oasis'\] have no folds"):
+        train, val = ShardDataset([adni, oasis], split="train").fold(0)
+    assert len(train) + len(val) == 8
+
+
+def test_a_replaced_folder_of_version_1_is_never_filtered_by_its_old_table(tmp_path):
+    data = ShardDataset(write_shards(tmp_path / "s", [{"x": 0}, {"x": 1}]))
+    assert len(data.where(x=1)) == 1
+    for path in write_shards(tmp_path / "new", [{"x": 1}, {"x": 0}]).iterdir():
+        path.replace(tmp_path / "s" / path.name)
+    with pytest.raises(FormatError, match="was updated"):
+        data.where(x=1)

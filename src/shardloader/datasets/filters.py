@@ -36,6 +36,15 @@ def fold_parts(table: pa.Table, fold: int) -> tuple[Array, Array]:
     if fold < 0 or fold not in folds:
         known = np.unique(folds[folds >= 0]).tolist()
         raise ValueError(f"fold is {fold}, but these samples have the folds {known}.")
+    if "dataset" in table.column_names:
+        folders = table["dataset"]
+        with_folds = folders.filter(folds >= 0).unique().to_pylist()
+        if without := [name for name in folders.unique().to_pylist() if name not in with_folds]:
+            warnings.warn(
+                f"The samples of {without} have no folds, so they are neither trained nor "
+                "validated on. Give them some with convert-dataset --update --folds.",
+                stacklevel=3,
+            )
     return (folds >= 0) & (folds != fold), folds == fold
 
 

@@ -50,6 +50,7 @@ class ShardFolder:
         """A row for each sample of every split, with the internal columns too."""
         if self.table_file is not None:
             return self.table_file.arrow
+        self.require_same_files()
         with self.blaming_updates():
             return table_from_shards(self.store, self.manifest)
 
@@ -74,8 +75,16 @@ class ShardFolder:
         except StorageError:
             raise
         except FormatError:
-            if Manifest.load(self.store) == self.manifest:
-                raise
+            self._require_current()
+            raise
+
+    def require_same_files(self) -> None:
+        """Call before opening shards anew: in version 1, new shards took the old ones' names."""
+        if self.table_file is None:
+            self._require_current()
+
+    def _require_current(self) -> None:
+        if Manifest.load(self.store) != self.manifest:
             raise FormatError(
                 f"{self.path} was updated after it was opened. Open it again."
             ) from None
@@ -148,6 +157,7 @@ class FolderReader:
 
     def subset(self, chosen: Array) -> FolderReader:
         """The samples for which `chosen`, a boolean array with an entry for each, is true."""
+        self.folder.require_same_files()
         in_folder = np.zeros(self.folder.manifest.samples, bool)
         in_folder[self._rows.index] = chosen
         return FolderReader(self.folder, rows_where(in_folder))
