@@ -1,4 +1,4 @@
-"""Run benchmark suites: print their tables, write their JSON, and draw the chart."""
+"""Run benchmark suites: print their tables, and write their JSON."""
 
 import argparse
 import json
@@ -6,11 +6,10 @@ import platform
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Effort
+from benchmarks.harness import Effort, machine
 from benchmarks.workloads import DATA
-from shardloader.machine import usable_cores
 
-SUITES = ("field", "training", "cold", "patches", "failures")
+SUITES = ("field", "user_code", "training", "cold", "patches", "failures")
 
 
 def main():
@@ -22,7 +21,7 @@ def main():
     parser.add_argument(
         "--workloads", nargs="+", choices=Effort.workloads, default=Effort.workloads
     )
-    parser.add_argument("--output", type=Path, default=DATA, help="folder for JSON and chart")
+    parser.add_argument("--output", type=Path, default=DATA, help="folder for the JSON")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
@@ -30,15 +29,13 @@ def main():
         arguments.seconds, arguments.repeats, arguments.scale, tuple(arguments.workloads)
     )
     arguments.output.mkdir(parents=True, exist_ok=True)
-    machine = {"cores": usable_cores(), "system": platform.system(), **vars(effort)}
+    setting = {"machine": machine(), "system": platform.system(), **vars(effort)}
     for name in arguments.suites or SUITES:
         suite = import_module(f"benchmarks.{name}")
         results = suite.run(effort)
-        print(f"## {name}\n\n{suite.report(results)}", flush=True)
-        document = json.dumps({**machine, "results": results}, indent=1)
+        print(f"## {name}, on {machine()}\n\n{suite.report(results)}", flush=True)
+        document = json.dumps({**setting, "results": results}, indent=1)
         (arguments.output / f"{name}.json").write_text(document)
-        if name == "field":
-            import_module("benchmarks.chart").draw(results, arguments.output / "throughput.png")
 
 
 if __name__ == "__main__":

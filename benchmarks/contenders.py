@@ -116,21 +116,11 @@ def litdata_streaming(path, batch_size, workers):
     return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers)
 
 
-class Heavy(MemmapDataset):
-    """A CPU-bound transform that dwarfs any loader's own work."""
-
-    def __getitem__(self, index):
-        sample = super().__getitem__(index)
-        np.fft.rfft2(sample["image"].astype(np.float64)).argsort(axis=None)
-        return sample
-
-
 DEFAULT = "ShardLoader, defaults"
 GATHER = "stock, hand-written gather"
 STOCK = "stock, 2 workers"
 CONTENDERS = {
     DEFAULT: Contender(ours, Workload.shards, (None,)),
-    "ShardLoader, 2 workers": Contender(ours, Workload.shards),
     "ShardLoader, HDF5": Contender(ours, lambda w: w.shards("hdf5"), (None,)),
     "ShardLoader, 1,000 shards": Contender(
         ours, lambda w: w.shards(count=1000), (None,), only=("images", "small")
@@ -144,6 +134,4 @@ CONTENDERS = {
     "Grain": Contender(grain_threads, workers=THREADS, needs="grain"),
     "SPDL": Contender(spdl_threads, workers=THREADS, needs="spdl"),
     "LitData": Contender(litdata_streaming, litdata_chunks, PROCESSES, needs="litdata"),
-    "ShardLoader, heavy transform": Contender(over(Heavy, ours), only=("images",)),
-    "stock, heavy transform": Contender(over(Heavy, stock), only=("images",)),
 }

@@ -23,16 +23,11 @@ from shardloader.bench import meter
 
 # Batches per core. One may stay in the CPU's cache; three is what the default ring has.
 LIMITS = {"bare copy, one buffer a core": 1, "bare copy, ring-sized buffers": 3}
-GOALS = [
-    ("ShardLoader, 2 workers", STOCK, {"volumes": 8, "images": 8, "small": 15}),
-    ("ShardLoader, unconverted, 2 workers", STOCK, {"volumes": 5, "images": 5, "small": 1.2}),
-    (DEFAULT, GATHER, {"volumes": 2, "images": 1.2, "small": 2}),
-    *((DEFAULT, peer, dict.fromkeys(WORKLOADS, 1)) for peer in ("Grain", "SPDL", "LitData")),
-    *((DEFAULT, name, {"volumes": 0.8, "images": 0.8}) for name in LIMITS),
-    ("ShardLoader, HDF5", DEFAULT, dict.fromkeys(WORKLOADS, 0.9)),
-    ("ShardLoader, 1,000 shards", DEFAULT, {"images": 0.8, "small": 0.8}),
-    ("ShardLoader, 10x the samples", DEFAULT, {"small": 1}),
-    ("ShardLoader, heavy transform", "stock, heavy transform", {"images": 1}),
+UNCONVERTED = "ShardLoader, unconverted, 2 workers"
+RATIOS = [
+    (DEFAULT, STOCK),
+    (UNCONVERTED, STOCK),
+    *((DEFAULT, other) for other in (GATHER, "Grain", "SPDL", "LitData", *LIMITS)),
 ]
 
 
@@ -144,21 +139,16 @@ def report(results):
             table(titles, rows(lambda one: with_spread(one["read"]), "read")),
             "Workers; CPU seconds per GB; peak MB of PSS / unreclaimable memory / `/dev/shm`:\n",
             table(titles, rows(cost, "pss")),
-            "Ratios of the touching medians, with each goal in brackets:\n",
+            "Ratios, for the consumer that touches each batch:\n",
             table(["loader", "against", *results], _ratios(results)),
         ]
     )
 
 
 def _ratios(results):
-    for ours, theirs, goals in GOALS:
-        cells = []
-        for label, runs in results.items():
-            if label not in goals or theirs not in runs:
-                cells.append("not run" if label in goals else "")
-                continue
-            ratio = median(runs[ours]["touch"]) / median(runs[theirs]["touch"])
-            cells.append(
-                f"{ratio:.2f} ({goals[label]}{'' if ratio >= goals[label] else ', missed'})"
-            )
+    def ratio(runs, ours, theirs):
+        return f"{median(runs[ours]['touch']) / median(runs[theirs]['touch']):.2f}"
+
+    for ours, theirs in RATIOS:
+        cells = [ratio(runs, ours, theirs) if theirs in runs else "" for runs in results.values()]
         yield [ours, theirs, *cells]

@@ -1,9 +1,12 @@
 """What all suites share: fresh processes, interleaved repeats, medians and tables."""
 
 import multiprocessing
+import platform
+import re
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +19,13 @@ class Effort:
     repeats: int = 3
     scale: float = 1.0  # Of the datasets' sizes.
     workloads: tuple[str, ...] = ("volumes", "images", "small")  # Of the field suite.
+
+
+def machine():
+    """The processor and the cores in use, which belong beside every figure."""
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    return f"{usable_cores()} cores of {name[1] if name else platform.processor()}"
 
 
 def isolated(function, *arguments):
