@@ -115,8 +115,8 @@ class Selftest:
             return self._compare(kept)
 
     def _resumed_transform(self) -> str | None:
-        options = {"device": self.device, "device_transform": _draw, "num_workers": 0}
-        with self._loader(**options) as whole, self._loader(**options) as resumed:
+        start = partial(self._loader, num_workers=0, device=self.device, device_transform=_draw)
+        with start() as whole, start() as resumed:
             batches = iter(whole)
             next(batches)
             resumed.load_state_dict(whole.state_dict())

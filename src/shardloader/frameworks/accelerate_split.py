@@ -55,7 +55,8 @@ class AccelerateSplit:
         loader, batches = self._loader, self._loader.batch_sampler
         samples, drop_last = loader.dataset, loader.drop_last
         if batches is not None:
-            samples, drop_last = getattr(batches, "sampler", None), getattr(batches, "drop_last", 0)
+            samples = getattr(batches, "sampler", None)
+            drop_last = getattr(batches, "drop_last", False)
         elif self._sampler is not None:
             samples = self._sampler
         if drop_last or not isinstance(samples, Sized):

@@ -72,7 +72,7 @@ class _EpochShare:
     def __iter__(self) -> Iterator[Any]:
         sampler = self._sampler()
         sampler.set_epoch(self.trainer.current_epoch)
-        return iter(sampler)
+        yield from sampler
 
     def _sampler(self) -> Any:
         shuffle = self.trainer.training or isinstance(self.stock.sampler, RandomSampler)
