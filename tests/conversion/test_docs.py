@@ -5,7 +5,7 @@ import shlex
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import conversion
+from benchmarks import cohort, conversion
 from shardloader.cli import convert, main
 from tests.conversion.trees import (
     REPOSITORY,
@@ -64,3 +64,31 @@ def test_the_benchmark_times_every_contender(capsys):
     conversion.main([*sizes, "--repeats", "1", "--json"])
     results = json.loads(capsys.readouterr().out)
     assert (len(results["conversion"]), results["planning"][0]["files"]) == (3, 3)
+
+
+def test_the_changing_cohort_prints_what_its_page_shows(tmp_path):
+    tree(tmp_path / "adni", [f"sub-{n:03}_v1" for n in range(20)])
+    tree(tmp_path / "arrivals", "sub-003_v2 sub-020_v1")
+    rows = [f"sub-{n:03},{('CN', 'AD')[n % 2]},00{n % 3}\n" for n in range(20)]
+    (tmp_path / "visits.csv").write_text("".join(["id,diagnosis,site\n", *rows]))
+    page, names = (REPOSITORY / "docs/how-to/changing-cohort.md").read_text(), {}
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
+        if language == "python":
+            exec(text, names)
+        elif language == "console":
+            for _, name, *arguments in map(shlex.split, text.splitlines()):
+                command = {"convert-dataset": convert.main, "shardloader": main.main}[name]
+                result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+                assert result.exit_code == 0, result.output
+        else:
+            assert text in result.output
+
+
+def test_the_cohort_benchmark_measures_growth_and_an_update(capsys):
+    pytest.importorskip("resource")
+    cohort.main(
+        ["--files", "3", "--scans", "8", "--shape", "4", "4", "4", "--repeats", "1", "--json"]
+    )
+    results = json.loads(capsys.readouterr().out)
+    assert [row["files"] for row in results["growth"]] == [3]
+    assert [row["cpu_seconds"] > 0 for row in results["relabelling"]] == [True] * 3
