@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -157,6 +158,7 @@ def test_tuples_tensors_and_masks_without_channels_are_batches_too():
         (Augment(flip=0), torch.ones(2, 5), r"\(N, C, H, W\)"),
         (Augment(flip=2), torch.ones(2, 1, 4, 4), "2 spatial axes. Give flip="),
         (Augment(noise=1), torch.ones(2, 1, 4, 4, dtype=torch.complex64), "complex"),
+        (partial(Augment(), pad=-1), {"mask": torch.ones(2, 1, 4, 4).byte()}, "cannot hold"),
     ],
 )
 def test_a_batch_that_does_not_suit_is_refused(augment, batch, advice):

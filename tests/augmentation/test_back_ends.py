@@ -247,6 +247,23 @@ def test_a_batch_gets_what_its_samples_get_when_read(shape, dtype, tolerance, de
             np.testing.assert_allclose(found, expected, atol=tolerance * (name == "image") + 1e-4)
 
 
+def test_the_back_ends_agree_on_tiny_samples_and_extreme_steps():
+    rng = np.random.default_rng(0)
+    extremes = {
+        "rotate": 180,
+        "scale": (0.05, 20),
+        "elastic": 30,
+        "blur": 9,
+        "low_resolution": 0.02,
+    }
+    for draw in range(60):
+        sample = scan(rng.choice([1, 2, 3, 9], 2 + draw % 2), rng.choice([0.3, 1, 6], 3), seed=draw)
+        augment = Augment.nnunet(**extremes, resized_crop=None if draw % 3 else 5, p=0.4)
+        ours, theirs = read(augment, sample, draw, 3), on_device(augment, sample, draw, 3)
+        for name in ours:
+            np.testing.assert_allclose(ours[name], theirs[name], atol=0.05, err_msg=f"{draw}")
+
+
 def test_a_padded_sample_turns_about_its_own_centre_on_the_device():
     sample = scan((9, 8, 7))
     padded = {name: np.pad(sample[name], [(0, 0), *[(0, 4)] * 3]) for name in ("image", "mask")}

@@ -43,7 +43,7 @@ class Augment:
         p: The chance of each step, as one number or by name. Steps that are not named get 1.
         p_channel: Once an intensity step is chosen, its chance for each channel, given like `p`.
         keep_thick_slices: Turn, zoom, deform and coarsen only within the slice plane, in volumes
-            whose slices are over three times as thick as their finest spacing.
+            whose slices are over three times as thick as their pixels are wide.
         **unknown: Any other keyword is refused, with a list of the steps.
     """
 

@@ -91,6 +91,15 @@ def _main_field(batch: Mapping[str, Any]) -> str:
     return max(arrays, key=lambda name: (name == "image", not is_mask(name), arrays[name].numel()))
 
 
+def _check_pad(name: str, fill: float, dtype: torch.dtype) -> None:
+    """torch would wrap -1 around to class 255."""
+    if not dtype.is_floating_point and torch.tensor(fill, device="cpu").to(dtype).item() != fill:
+        raise ValueError(
+            f"pad is {fill} for {name!r}, which {dtype} cannot hold. Give pad by field, as in "
+            f"{{'image': {fill}}}, or cast the mask to a wider type."
+        )
+
+
 class _BatchVariation:
     """What the draws do to the samples of one batch. In its maps, 2D is one plane of 3D."""
 
@@ -128,6 +137,7 @@ class _BatchVariation:
         grid = (1, *values.shape[-self._rank :])[-3:]
         volumes = values.reshape(len(values), -1, *grid)
         if is_mask(name) or values.dtype == torch.bool:
+            _check_pad(name, fill, values.dtype)
             moved = torch_ops.sample(volumes, self._at, self._extents, fill, nearest=True)
         elif values.is_complex():
             self._steps.check_complex(name)
@@ -153,8 +163,8 @@ class _BatchVariation:
         """(N, rank): true for the axis that `geometry.thick_axis` gives."""
         if not self._steps.keep_thick_slices or self._rank == 2:
             return torch.zeros_like(spacing, dtype=torch.bool)
-        is_coarsest = torch.arange(3, device=self._device) == spacing.argmax(1, keepdim=True)
-        return is_coarsest & (spacing > geometry.THICK * spacing.amin(1, keepdim=True))
+        others = torch.maximum(spacing.roll(1, 1), spacing.roll(2, 1))
+        return spacing > geometry.THICK * others
 
     def _compose(
         self, spacing: Tensor, extents: Tensor, grid: tuple[int, ...]
@@ -188,7 +198,8 @@ class _BatchVariation:
         rows_by_nearness: dict[bool, list[int]] = {}
         for row, one in enumerate(self._movements):
             if is_picture and one.crop and not one.warps and not self._is_padded:
-                resized = torch_ops.resize_picture(volumes[(row, ..., 0, *one.crop)], self.size)
+                crop = volumes[row, :, 0, one.crop[0], one.crop[1]]
+                resized = torch_ops.resize_picture(crop, self.size)
                 moved[row, :, 0] = resized.flip((1 + np.flatnonzero(one.flips)).tolist())
             else:
                 rows_by_nearness.setdefault(not (one.warps or one.crop), []).append(row)

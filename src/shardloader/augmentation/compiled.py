@@ -185,7 +185,7 @@ def _blocks(
     matrix, places = voxel_map.matrix[:, :, np.newaxis], height * width
     plane = scratch("plane", (3, height, width))
     down, across = matrix[:, 1] * np.arange(height), matrix[:, 2] * np.arange(width)
-    np.add(np.float32(down)[:, :, np.newaxis], np.float32(across)[:, np.newaxis], out=plane)
+    np.add(down[:, :, np.newaxis], across[:, np.newaxis], out=plane, dtype=np.float32)
     plane = plane.reshape(3, places)
     shifts = np.asarray((matrix[:, 0] * np.arange(depth)).T + voxel_map.offset, np.float32, "C")
     extent, locate = np.array(source.shape[1:], np.int32), _kernel(kernels.locate)

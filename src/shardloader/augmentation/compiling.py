@@ -24,7 +24,7 @@ logger = logging.getLogger("shardloader")
 Kernel = Callable[..., Any]
 _LOCK_SECONDS = 60
 # These let sums be reordered and fused. Unlike fastmath=True, they keep NaN and infinity defined.
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "nsz"},
     "error_model": "numpy",
     "nogil": True,
@@ -51,12 +51,13 @@ def compiled(function: Kernel, signature: str) -> Kernel:
 
 
 def _compile_through(folder: Path, function: Kernel, arguments: tuple[Any, ...]) -> Kernel:
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    config: Any = numba.config
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
     try:
         kernel: Kernel = numba.njit(arguments, cache=True, **_OPTIONS)(function)
         return kernel
     finally:
-        numba.config.CACHE_DIR = usual
+        config.CACHE_DIR = usual
 
 
 def _cache_folder() -> Path:

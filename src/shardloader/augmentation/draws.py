@@ -72,7 +72,7 @@ class _Stream:
 
 def fresh_draws(count: int) -> Array:
     """For where no loader hands out draws. Like any augmentation, they follow torch's generator."""
-    return torch.randint(2**62, (count,), device="cpu").numpy().astype(np.uint64)
+    return np.asarray(torch.randint(2**62, (count,), device="cpu"), np.uint64)
 
 
 def steps_taken(steps: AugmentSteps, draw: int) -> list[str]:

@@ -12,7 +12,9 @@ from shardloader.augmentation.draws import Movement
 from shardloader.augmentation.filters import spline
 from shardloader.schema import Array
 
-THICK = 3.0  # A slice is thick above this many times the finest spacing, as in nnU-Net.
+# A slice is thick above three times both other spacings. The margin keeps rounding from deciding
+# for the common 1 x 1 x 3 mm.
+THICK = 3.01
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,8 @@ def spacing_of(affine: Array | None, rank: int) -> Array:
 
 
 def thick_axis(spacing: Array) -> int | None:
-    return (
-        int(spacing.argmax())
-        if len(spacing) == 3 and spacing.max() > THICK * spacing.min()
-        else None
-    )
+    is_thick = len(spacing) == 3 and spacing.max() > THICK * sorted(spacing)[1]
+    return int(spacing.argmax()) if is_thick else None
 
 
 def turn(movement: Movement, thick: int | None) -> Array:

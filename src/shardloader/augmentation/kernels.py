@@ -5,19 +5,23 @@ into vector instructions. Every constant is cast, since Numba would otherwise co
 The kernels call nothing outside this file, because Numba's cache would miss a change there.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
 from numpy import float32, float64, int32, int64, uint32, uint64
 
 from shardloader.schema import Array
 
 # Voxels that `blend` fetches and then interpolates, few enough to stay in the first-level cache.
 BURST = 256
+
+# An intrinsic writes LLVM instructions that Python has no words for. Callers leave out `typing`.
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
+inlined: Callable[[Any], Callable[..., Any]] = extending.register_jitable
 
 
 @intrinsic
@@ -118,7 +122,7 @@ def bend(
                         out[axis, i * count + p] += weight * bends[axis, knot, first + p]
 
 
-@register_jitable
+@inlined
 def _between(at: float32, end: float32, last_cell: int32) -> tuple[int32, float32]:
     """The voxel before a position, and the way to the next. The edge voxels reach to the rim."""
     at = at if at > float32(0) else float32(0)

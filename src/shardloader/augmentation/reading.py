@@ -165,7 +165,8 @@ class Variation:
         stored.samples.copy_box(stored.name, stored.row, box, corner)
 
     def _resize(self, stored: StoredArray, box: Box, out: Array) -> None:
-        source = stored.samples.read_reduced(stored.name, stored.row, box, self.map.size)
+        height, width = self.map.size
+        source = stored.samples.read_reduced(stored.name, stored.row, box, (height, width))
         picture = torch.from_numpy(source.reshape(-1, *source.shape[-2:]).copy("K"))
         resized = torch_ops.resize_picture(picture, self.map.size).numpy()
         out[...] = np.flip(resized, self._mirrored).reshape(out.shape)

@@ -49,10 +49,10 @@ def sample(source: Tensor, at: Tensor, extents: Tensor, fill: float, nearest: bo
         plane, row, column = (at + 0.5).long().unbind(1)
         cells = ((plane * source.shape[3] + row) * source.shape[4] + column).flatten(1)
         picked = source.flatten(2).gather(2, cells[:, None].expand(-1, source.shape[1], -1))
-        values = picked.unflatten(2, at.shape[2:])
+        values: Tensor = picked.unflatten(2, at.shape[2:])
     else:
         axes = [at[:, a] * (2 / max(source.shape[2 + a] - 1, 1)) - 1 for a in (2, 1, 0)]
-        if source.shape[2] == 1:  # Four neighbours will do, and more devices have that operation.
+        if source.shape[2] == at.shape[2] == 1:  # In 2D, which more devices can do.
             grid = torch.stack(axes[:2], -1)[:, 0]
             values = _interpolate(source[:, :, 0].float(), grid)[:, :, None]
         else:
