@@ -49,13 +49,14 @@ ARMS = {
 
 def trial(folder, arm, seed, options):
     training, held_out = (ShardDataset(folder / "shards", split=s) for s in ("train", "val"))
-    start = time.perf_counter()
     changes = ARMS[arm](training, options.size)
     patches = RandomPatches(training, options.size, options.per_volume, 0.33, **changes)
     loader = ShardLoader(patches, 2, shuffle=True, seed=seed, num_workers=0)
     torch.manual_seed(seed)
     model = train_unet.UNet(len(training[0]["image"]), options.classes)
     where = SimpleNamespace(**vars(options), predictions=folder / "predictions")
+    torch.optim.AdamW(model.parameters())  # The first one in a process imports for seconds.
+    start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         train_unet.train(model, loader, options.epochs)
         seconds = time.perf_counter() - start
@@ -102,7 +103,7 @@ if __name__ == "__main__":
     parser.add_argument("--classes", type=int, default=3, help="including the background")
     parser.add_argument("--size", type=int, default=32, help="of a patch")
     parser.add_argument("--per-volume", type=int, default=4, help="patches in an epoch")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
