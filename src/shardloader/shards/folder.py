@@ -235,7 +235,8 @@ class _JoinedSamples:
             return self._stored.read_box(name, row, box)
         values = self._table.gather(name, self._rows[row : row + 1])
         values.flags.writeable = False
-        return values[0, ...][(*box, ...)]
+        place: Any = (0, *box, ...)  # With the ellipsis, a lone number stays an array.
+        return np.asarray(values[place])
 
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         if name not in self._in_table:
