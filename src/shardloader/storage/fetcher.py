@@ -5,11 +5,14 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
+
+import numpy as np
 
 from shardloader.per_process import PerProcess
 from shardloader.schema import Array
@@ -18,9 +21,9 @@ from shardloader.storage.pages import consecutive
 from shardloader.storage.remote_file import RemoteFile
 from shardloader.storage.urls import REQUESTS_AT_ONCE
 
-# One request is for 8 MiB at most. Fetching a gap of two pages costs less than another request.
-_REQUEST_PAGES = 64
-_BRIDGED_PAGES = 2
+_REQUEST_PAGES = 64  # A long run is cut into requests of about 8 MiB.
+_BRIDGED_PAGES = 2  # Fetching such a gap costs less than another request.
+_PAGES_IN_FLIGHT = 1024  # In each process: 128 MiB.
 # A process that was suspended while fetching keeps its pages locked. Then fetch them twice.
 _TURN_SECONDS = 10.0
 _IDLE_SECONDS = 5.0
@@ -71,8 +74,9 @@ def fill(orders: Iterable[Order], locks: Callable[[], NodeLocks]) -> None:
     calls = []
     for order in orders:
         lacking = order.destination.take_cached(order.pages)
-        for run in consecutive(_bridged(lacking), _REQUEST_PAGES):
-            calls.append(partial(_obtain, Order(order.file, list(run), order.destination)))
+        for run in consecutive(_bridged(lacking)):
+            for part in np.array_split(run, max(round(len(run) / _REQUEST_PAGES), 1)):
+                calls.append(partial(_obtain, Order(order.file, part.tolist(), order.destination)))
     if calls:
         start, node_locks = time.perf_counter(), locks()
         at_once([partial(call, node_locks) for call in calls])
@@ -95,18 +99,23 @@ def at_once(calls: Sequence[Callable[[], _T]]) -> list[_T]:
 def _obtain(order: Order, locks: NodeLocks) -> None:
     """Fetch the pages that nobody else is fetching, and wait for the others to arrive."""
     file, destination, pages = order.file, order.destination, order.pages
-    deadline = time.monotonic() + _TURN_SECONDS
+    deadline, threads = time.monotonic() + _TURN_SECONDS, _THREADS.get(_FetchThreads)
     while pages := destination.take_cached(pages):
         with locks.taking_free(map(file.tag, pages)) as tags:
             is_overdue = time.monotonic() > deadline
             mine = {page for page in pages if is_overdue or file.tag(page) in tags}
             # Somebody may have finished with a page between the look and the lock.
-            for run in consecutive(destination.take_cached(sorted(mine)), _REQUEST_PAGES):
-                data, page_checksums = file.fetch(run)
-                _THREADS.get(_FetchThreads).count(len(data))
-                destination.put(run.start, data, page_checksums)
+            for run in consecutive(destination.take_cached(sorted(mine))):
+                with threads.room_for(len(run)):
+                    _transfer(order, run, threads)
         if pages := [page for page in pages if page not in mine]:
             time.sleep(5 * POLL_SECONDS)
+
+
+def _transfer(order: Order, pages: range, threads: _FetchThreads) -> None:
+    data, page_checksums = order.file.fetch(pages)
+    threads.count(len(data))
+    order.destination.put(pages.start, data, page_checksums)
 
 
 def _bridged(pages: list[int]) -> list[int]:
@@ -124,7 +133,8 @@ class _FetchThreads:
         self.traffic = Traffic()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.RLock()
-        self._threads = self._unfinished = 0
+        self._threads = self._unfinished = self._pages_in_flight = 0
+        self._room = threading.Condition()
 
     def submit(self, call: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
@@ -134,6 +144,18 @@ class _FetchThreads:
             self._unfinished += 1
             self._calls.put(partial(_settle, future, call))
         return future
+
+    @contextmanager
+    def room_for(self, pages: int) -> Iterator[None]:
+        with self._room:
+            self._room.wait_for(lambda: self._pages_in_flight + pages <= _PAGES_IN_FLIGHT)
+            self._pages_in_flight += pages
+        try:
+            yield
+        finally:
+            with self._room:
+                self._pages_in_flight -= pages
+                self._room.notify_all()
 
     def count(self, nbytes: int) -> None:
         with self._lock:

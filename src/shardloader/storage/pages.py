@@ -57,11 +57,11 @@ def pages_under(offsets: Array, sizes: Array) -> tuple[Array, Array]:
     return ranges, np.arange(len(ranges)) + (firsts + counts - counts.cumsum())[ranges]
 
 
-def consecutive(pages: Iterable[int], longest: int) -> list[range]:
-    """Ascending pages as runs of neighbours, none longer than `longest`."""
+def consecutive(pages: Iterable[int]) -> list[range]:
+    """Ascending pages as runs of neighbours."""
     runs: list[range] = []
     for page in pages:
-        if runs and runs[-1].stop == page and len(runs[-1]) < longest:
+        if runs and runs[-1].stop == page:
             runs[-1] = range(runs[-1].start, page + 1)
         else:
             runs.append(range(page, page + 1))
