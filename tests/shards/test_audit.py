@@ -109,3 +109,11 @@ def test_inspect_tells_the_version_and_what_the_table_holds(originals):
     found = json.loads(inspect(2, "--json"))
     assert (found["version"], found["subjects"], found["folds"]) == (2, 6, {"0": 4, "1": 4})
     assert found["columns"] == ["key", "subject", "split", "fold", "label", "site", "age"]
+
+
+@pytest.mark.parametrize("container", ["arrow", "hdf5"])
+def test_text_described_as_numbers_of_the_same_size_fails(tmp_path, container):
+    folder = write_shards(tmp_path / "s", [{"x": b"ab"}] * 2, container)
+    edit_manifest(folder, lambda m: m["fields"]["x"].update(dtype="float16"))
+    code, output = verify(folder)
+    assert (code, "field 'x'" in output) == (1, True)

@@ -144,6 +144,8 @@ def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = Fal
                     extents[name][column] = [0, path.stat().st_size]
                     continue
                 dataset = file[_dataset_name(name, field, column)]
+                if not isinstance(dataset, h5py.Dataset):
+                    raise ValueError(f"field {name!r} does not have the fixed shape {field.shape}")
                 if validate and (dataset.chunks or not dataset.dtype.isnative):
                     raise ValueError(f"{dataset.name} is not contiguous and little-endian")
                 if validate and column == "values" and not (field.is_text or field.is_encoded):
