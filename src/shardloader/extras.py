@@ -7,7 +7,7 @@ from shardloader.errors import SourceError
 
 # The extras of pyproject.toml. A test keeps the two the same.
 PACKAGES = {
-    "augment": ["numba>=0.60"],
+    "augment": ["numba>=0.68"],
     "azure": ["adlfs>=2024.7"],
     "dask": ["distributed>=2024.1"],
     "dicom": ["imagecodecs>=2024.1", "pydicom>=3", "pyjpegls", "pylibjpeg", "pylibjpeg-openjpeg"],
