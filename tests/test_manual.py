@@ -1,58 +1,58 @@
-"""The examples in the README and the loading pages run as written, page by page."""
+"""The examples of every page run as written, and its links and quoted messages are real."""
 
+import ast
 import re
-import runpy
-import shlex
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 
 import shardloader
-from shardloader.cli import convert, main
 from tests.builders import Numbered
-from tests.scenarios.running import ROOT, linux_only
+from tests.conversion.trees import save, tree, without_spawning  # noqa: F401
+from tests.manual import ROOT, examples, follow, run_here, text_of
+from tests.scenarios.running import linux_only
 
-PAGES = [
-    "how-to/augment",
-    "how-to/check-quality",
-    "how-to/compress",
-    "how-to/from-dataloader",
-    "how-to/from-monai",
-    "how-to/trainers",
-    "reference/augmentation",
-    "reference/cohorts",
-    "reference/devices",
-    "reference/distributed",
-    "reference/format",
-    "reference/loader",
-    "reference/patches",
+PAGES = sorted(
+    page.relative_to(ROOT).as_posix() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+)
+FROM_NOTHING = ["README.md", "docs/tutorial.md"]
+FROM_FILES = [
+    f"docs/reference/{name}.md"
+    for name in ("converters", "converting", "layouts", "preprocessing", "tables")
 ]
-COMMANDS = {"convert-dataset": convert.main, "shardloader": main.main}
+
+
+def names_a_server(page):
+    """Such a page must reach no real one, so tests/storage runs it against its own."""
+    return any("://" in text for _, text in examples(page))
+
+
+FROM_SHARDS = [
+    page
+    for page in PAGES
+    if examples(page) and page not in FROM_NOTHING + FROM_FILES and not names_a_server(page)
+]
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    root = tmp_path_factory.mktemp("manual")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["make_demo_data.py", str(root / "mri")])
-        runpy.run_path(str(ROOT / "examples" / "make_demo_data.py"), run_name="__main__")
+    root, rng = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
+    cases = [f"{('control', 'lesion')[case % 2]}/sub-{case:02}" for case in range(16)]
+    tree(root / "mri", cases, (32, 32, 24))
     for case in range(5):
-        image = np.random.default_rng(case).random((20, 18 + case, 17), np.float32)
-        for folder, array in (("imagesTr", image), ("labelsTr", (image > 0.9).astype(np.uint8))):
-            (root / "task" / folder).mkdir(parents=True, exist_ok=True)
-            nibabel.Nifti1Image(array, np.eye(4)).to_filename(
-                root / "task" / folder / f"c{case}.nii"
-            )
-    (root / "adni").mkdir()
+        image = rng.random((20, 18 + case, 17), np.float32)
+        save(root / f"task/imagesTr/c{case}.nii", image, np.eye(4))
+        save(root / f"task/labelsTr/c{case}.nii", (image > 0.9).astype(np.uint8), np.eye(4))
     visits = ["id,label,site,age"]
     for case in range(12):
         name, label, site = f"sub-{case:02}", ("AD", "CN")[case % 2], ("002", "011")[case // 6]
-        nibabel.Nifti1Image(image + case, np.eye(4)).to_filename(root / "adni" / f"{name}.nii")
+        save(root / "adni" / f"{name}.nii", image + case, np.eye(4))
         visits.append(f"{name},{label},{site},{70 + case}")
     (root / "adni" / "visits.csv").write_text("\n".join(visits))
     shardloader.convert(root / "mri", root / "mri.shards")
@@ -61,37 +61,102 @@ def data(tmp_path_factory):
     return root
 
 
-@linux_only  # The examples have no __main__ guard.
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_the_examples_of_a_page_run(page, data, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(data, tmp_path / "here"))
-    if page == "README.md":
-        shutil.rmtree("mri.shards")
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@linux_only  # These examples are parts of a program, without the __main__ guard.
+@pytest.mark.parametrize("page", FROM_SHARDS)
+def test_a_page_that_starts_from_shards_runs(page, data):
+    shutil.copytree(data, ".", dirs_exist_ok=True)
     pooled = [torch.nn.AdaptiveAvgPool3d(1), torch.nn.Flatten(), torch.nn.Linear(1, 2)]
     names = {
         "model": torch.nn.Sequential(*pooled).to("cuda" if torch.cuda.is_available() else "cpu"),
         "criterion": torch.nn.CrossEntropyLoss(),
         "my_dataset": Numbered(),
     }
-    blocks = re.findall(r"```(python|console)\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    for language, text in blocks:
-        if language == "python":
-            exec(compile(text, page, "exec"), names)
-            continue
-        for _, name, *arguments in map(shlex.split, text.splitlines()):
-            result = CliRunner().invoke(COMMANDS[name], arguments, catch_exceptions=False)
-            assert result.exit_code == 0, result.output
+    follow(page, names)
 
 
-def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-                slugs = [
-                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
-                ]
-                assert anchor in slugs, f"{page.name}: {path}#{anchor}"
+@pytest.mark.parametrize("page", FROM_FILES)
+def test_a_page_that_starts_from_files_runs(page, tmp_path):
+    tree(tmp_path / "mri", "ad/a ad/b cn/c cn/d")
+    tree(tmp_path / "study", [f"{case}/{role}" for case in "ab" for role in ("t1", "t2", "seg")])
+    for name in ("brains", "livers"):
+        tree(tmp_path / name, [case + end for case in "abcd" for end in ("", "_seg")])
+    tree(tmp_path / "new-scans", "x")
+    Path("visits.csv").write_text("id,dx,age\n" + "".join(f"{case},AD,70\n" for case in "abcd"))
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    for row in [("id", "diagnosis", "age"), *((case, "AD", 70) for case in "abcd")]:
+        workbook.active.append(row)
+    workbook.save("visits.xlsx")
+    follow(page)
+    assert list(tmp_path.glob("*.shards/manifest.json"))
+
+
+def test_the_readme_trains_where_workers_are_spawned(capfd):
+    def python(script, *arguments):
+        if script != "train.py":
+            return run_here(script, *arguments)
+        spawning = "import multiprocessing as m, runpy; m.set_start_method('spawn'); "
+        code = spawning + "runpy.run_path('train.py', run_name='__main__')"
+        subprocess.run([sys.executable, "-c", code], check=True)
+
+    follow("README.md", python=python)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capfd.readouterr().out)]
+    assert len(losses) == 3 and np.isfinite(losses).all()
+
+
+@linux_only  # Spawning workers for six loaders would take a minute.
+def test_the_tutorial_predicts_every_scan(capsys):
+    def python(script):
+        briefly = re.sub(r"EPOCHS = \d+", "EPOCHS = 1", Path(script).read_text())
+        Path(script).write_text(briefly)
+        run_here(script)
+
+    follow("docs/tutorial.md", python=python)
+    keys = [f"sub-{number:02}" for number in range(12)]
+    assert sorted(re.findall(r"(sub-\d+): Dice", capsys.readouterr().out)) == keys
+    for key in keys:
+        scan, prediction = map(
+            nibabel.load, (f"scans/{key}/t1.nii.gz", f"predictions/{key}.nii.gz")
+        )
+        assert prediction.shape == scan.shape
+    assert "empty mask" in Path("report.csv").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        if not target.exists() or (anchor and anchor not in _anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert not broken
+
+
+def _anchors(page):
+    titles = re.findall(r"^#+ (.*)", text_of(page), re.M)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/ring.md"])
+def test_a_page_links_to_the_ring_where_it_first_uses_its_words(page):
+    for paragraph in text_of(page).split("\n\n"):
+        if "ring.md" in re.findall(r"[\w-]+\.md", paragraph):
+            break
+        assert not re.search(r"\b(arena|slots?)\b", paragraph, re.I)
+
+
+def test_troubleshooting_quotes_real_messages():
+    texts = {
+        node.value
+        for file in ROOT.glob("src/**/*.py")
+        for node in ast.walk(ast.parse(file.read_text("utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    }
+    cells = re.findall(r"^\| (`.*?`) \|", text_of("docs/troubleshooting.md"), re.M)
+    quotes = [part.strip() for cell in cells for part in re.split(r"`, `|`|\.\.\.", cell) if part]
+    assert len(quotes) > 30
+    assert not [quote for quote in quotes if not any(quote in text for text in texts)]

@@ -1,6 +1,5 @@
 """The generated reference is current, and leaves nothing out."""
 
-import click
 import pytest
 
 import shardloader
@@ -36,6 +35,6 @@ def test_a_docstring_explains_exactly_the_arguments(thing):
 
 @pytest.mark.parametrize("name", reference.commands())
 def test_every_flag_has_a_sentence_of_help(name):
-    options = [one for one in reference.commands()[name].params if isinstance(one, click.Option)]
+    options = reference.options(reference.commands()[name])
     sentences = {one.opts[-1]: (one.help or "").partition("[default")[0].strip() for one in options}
     assert not [flag for flag, text in sentences.items() if " " not in text or text[-1] != "."]

@@ -117,15 +117,19 @@ def commands():
     }
 
 
+def options(command):
+    return [one for one in command.params if isinstance(one, click.Option)]
+
+
 def commands_page():
     parts = ["# Commands", NOTICE.format("help texts"), COMMANDS_INTRODUCTION]
     for name, command in commands().items():
         context = click.Context(command)
         usage = " ".join([name, *command.collect_usage_pieces(context)])
         parts += [f"## {name}", f"```text\n{usage}\n```", inspect.cleandoc(command.help)]
-        records = filter(None, (option.get_help_record(context) for option in command.params))
-        if options := {f"`{flags}`": one_line(text) for flags, text in records}:
-            parts.append(table("option", options))
+        records = [option.get_help_record(context) for option in options(command)]
+        if rows := {f"`{flags}`": one_line(text) for flags, text in records}:
+            parts.append(table("option", rows))
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,17 +1,12 @@
 import json
-import re
-import shlex
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
 from shardloader import FormatError, SourceError, convert
-from shardloader.cli.convert import main
 from shardloader.cli.describe import as_text
 from tests.conversion.trees import (
-    REPOSITORY,
     by_key,
     save,
     stored,
@@ -127,20 +122,3 @@ def test_a_dry_run_plans_with_the_median_but_reads_no_voxels(root, tmp_path):
 def test_figures_need_training_masks(tmp_path, names, cause):
     with pytest.raises(SourceError, match=cause):
         convert(tree(tmp_path / "source", names), tmp_path / "out", **NNUNET)
-
-
-@pytest.mark.parametrize("page", ["preprocessing.md", "tables.md"])
-def test_the_commands_in_the_docs_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("brains", "livers", "mri"):
-        tree(tmp_path / name, [case + end for case in "abcd" for end in ("", "_seg")])
-    tree(tmp_path / "new-scans", "x")
-    (tmp_path / "visits.csv").write_text("id,dx,age\n" + "".join(f"{c},AD,7\n" for c in "abcd"))
-    text = (REPOSITORY / "docs/reference" / page).read_text("utf-8").replace("\\\n", "")
-    commands = re.findall(r"^\$ convert-dataset (.*)", text, re.M)
-    assert commands
-    for command in commands:
-        result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-    if page == "tables.md":  # The other page's example runs as a script, among the converters'.
-        exec(re.search(r"```python\n(.*?)```", text, re.S)[1], {})

@@ -114,7 +114,8 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     "--label-column",
     multiple=True,
     metavar="NAME",
-    help="The table's column of labels. Guessed if only one fits. Repeat it to get a vector of numbers.",
+    help="The table's column of labels. Guessed if only one fits. Repeat it to get a vector "
+    "of numbers.",
 )
 @click.option(
     "--na-values",
