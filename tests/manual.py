@@ -19,8 +19,8 @@ def text_of(page):
     return (ROOT / page).read_text("utf-8")
 
 
-def examples(page):
-    return re.findall(r"^```(python|console)\n(.*?)^```", text_of(page), re.S | re.M)
+def examples(page, languages="python|console"):
+    return re.findall(rf"^```({languages})\n(.*?)^```", text_of(page), re.S | re.M)
 
 
 def run_here(script, *arguments):
@@ -32,10 +32,14 @@ def run_here(script, *arguments):
 def follow(page, names=(), python=run_here):
     """Works in the current folder. `names` are those that the page leaves to its reader."""
     names = {"__name__": "__main__", **dict(names)}
-    for language, text in examples(page):
-        if language == "console":
+    printed = None  # By the last command, if the last block ended in one.
+    for language, text in examples(page, "python|console|text"):
+        shown, printed = printed, None
+        if language == "text":
+            assert shown is None or text in shown
+        elif language == "console":
             for line in re.findall(r"^\$ (.*)", text.replace("\\\n", ""), re.M):
-                _run(shlex.split(line, comments=True), python)
+                printed = _run(shlex.split(line, comments=True), python)
         elif file := re.match(r"# (\w+\.py)\n", text):
             Path(file[1]).write_text(text, "utf-8")
         else:
@@ -47,6 +51,7 @@ def _run(words, python):
     if name == "python":
         script, *arguments = arguments
         python(script if Path(script).exists() else str(ROOT / script), *arguments)
-    else:
-        result = CliRunner().invoke(COMMANDS[name], arguments, catch_exceptions=False)
-        assert result.exit_code == 0, f"{shlex.join(words)}\n{result.output}"
+        return None
+    result = CliRunner().invoke(COMMANDS[name], arguments, catch_exceptions=False)
+    assert result.exit_code == 0, f"{shlex.join(words)}\n{result.output}"
+    return result.output

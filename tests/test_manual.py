@@ -21,7 +21,7 @@ from tests.scenarios.running import linux_only
 PAGES = sorted(
     page.relative_to(ROOT).as_posix() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 )
-FROM_NOTHING = ["README.md", "docs/tutorial.md"]
+TESTED_APART = ["README.md", "docs/tutorial.md", "docs/how-to/changing-cohort.md"]
 FROM_FILES = [
     f"docs/reference/{name}.md"
     for name in ("converters", "converting", "layouts", "preprocessing", "tables")
@@ -36,7 +36,7 @@ def names_a_server(page):
 FROM_SHARDS = [
     page
     for page in PAGES
-    if examples(page) and page not in FROM_NOTHING + FROM_FILES and not names_a_server(page)
+    if examples(page) and page not in TESTED_APART + FROM_FILES and not names_a_server(page)
 ]
 
 
@@ -93,6 +93,15 @@ def test_a_page_that_starts_from_files_runs(page, tmp_path):
     workbook.save("visits.xlsx")
     follow(page)
     assert list(tmp_path.glob("*.shards/manifest.json"))
+
+
+def test_the_changing_cohort_prints_what_its_page_shows(tmp_path):
+    tree(tmp_path / "adni", [f"sub-{n:03}_v1" for n in range(20)])
+    tree(tmp_path / "arrivals", "sub-003_v2 sub-020_v1")
+    rows = [f"sub-{n:03},{('CN', 'AD')[n % 2]},00{n % 3}\n" for n in range(20)]
+    Path("visits.csv").write_text("".join(["id,diagnosis,site\n", *rows]))
+    follow("docs/how-to/changing-cohort.md")
+    assert len(shardloader.ShardDataset("adni.shards", split="all")) == 21
 
 
 def test_the_readme_trains_where_workers_are_spawned(capfd):
