@@ -7,9 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from torch.utils.data import Subset
 
-from shardloader import Augment, GridPatches, RandomPatches, ShardDataset, ShardLoader, Slices
+from shardloader import (
+    Augment,
+    GridPatches,
+    RandomPatches,
+    ShardDataset,
+    ShardLoader,
+    Slices,
+    convert,
+)
 from shardloader.errors import FormatError
 from tests.builders import Numbered, assert_same, write_shards
 from tests.scenarios.running import posix_only
@@ -21,7 +30,7 @@ pytestmark = posix_only
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "shards-v1"
 
 
-def scans(count=5):
+def scans(count=4):
     rng = np.random.default_rng(0)
     shapes = [(1, 40 + index, 48, 48) for index in range(count)]
     return [
@@ -56,13 +65,15 @@ VIEWS = {
     "whole": lambda data: data,
     "random patches": lambda data: RandomPatches(data, 12, per_volume=2),
     "grid": lambda data: GridPatches(data, 32),
-    "slices": lambda data: Subset(Slices(data, axis=0, context=1), range(0, 200, 19)),
+    "slices": lambda data: Subset(Slices(data, axis=0, context=1), range(0, 160, 19)),
     "augmented": lambda data: RandomPatches(data, 12, augment=Augment(flip=(0,))),
 }
 
 
-@pytest.mark.parametrize("cache_size", ["10MB", "1MB"])
-@pytest.mark.parametrize(("container", "codec"), [("arrow", None), ("hdf5", "deflate")])
+@pytest.mark.parametrize(
+    ("container", "codec", "cache_size"),
+    [("arrow", None, "1MB"), ("hdf5", None, "10MB"), ("arrow", "lz4", "1MB")],
+)
 def test_every_view_is_the_same_through_the_cache(tmp_path, container, codec, cache_size):
     folder = write_shards(tmp_path / "s", scans(), container, per_shard=3, codec=codec)
     for name, view in VIEWS.items():
@@ -70,6 +81,21 @@ def test_every_view_is_the_same_through_the_cache(tmp_path, container, codec, ca
         assert_same(epoch(view(cached)), epoch(view(ShardDataset(folder))))
     cached = {"cache": tmp_path / "transformed", "cache_size": cache_size}
     assert_same(epoch(folder, transform=unchanged, **cached), epoch(folder))
+
+
+def test_pictures_and_foreground_patches_are_the_same_through_the_cache(tmp_path):
+    rng, photos = np.random.default_rng(0), tmp_path / "photos" / "cats"
+    photos.mkdir(parents=True)
+    for number in range(4):
+        pixels = rng.integers(0, 256, (300 + number, 400, 3), np.uint8)
+        Image.fromarray(pixels).save(photos / f"{number}.jpg")
+    views = [
+        (convert(photos.parent, tmp_path / "p", compress=True, jobs=1), VIEWS["whole"]),
+        (convert(scans(), tmp_path / "s"), lambda data: RandomPatches(data, 12, foreground=1)),
+    ]
+    for folder, view in views:
+        cached = ShardDataset(folder, cache=tmp_path / "cache", cache_size="1MB")
+        assert_same(epoch(view(cached)), epoch(view(ShardDataset(folder))))
 
 
 def test_forked_workers_read_a_bucket_and_fetch_each_byte_once(

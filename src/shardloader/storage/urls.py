@@ -31,6 +31,8 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "Last-Mo
 _log = logging.getLogger("shardloader")
 _jitter = random.SystemRandom()  # The global generator belongs to the user's augmentation.
 _T = TypeVar("_T")
+# A fork makes fsspec forget its clients. Freeing them there would close the parent's connections.
+_CLIENTS: dict[int, Any] = {}
 
 
 class UrlStore(Store):
@@ -169,6 +171,7 @@ class _Connection:
         with self._lock:
             if self._opened is None:
                 self._opened = connect()
+                _CLIENTS[id(self._opened[0])] = self._opened[0]
             return self._opened
 
     def note_failure(self) -> float:

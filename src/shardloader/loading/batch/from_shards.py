@@ -45,6 +45,7 @@ class SourceBuilder(IndexedBuilder):
         self.source, self.casts = source, casts
         self.runs_user_code = source.runs_user_code or collate_fn is not None
         self._ahead: PerProcess[FetchAhead] = PerProcess()
+        self._has_waited = False
 
     def build(
         self, request: BatchRequest, allocator: Allocator, located: Located | None = None
@@ -52,11 +53,14 @@ class SourceBuilder(IndexedBuilder):
         """`located` is from `ShardBatchBuilder.locate`."""
         if not self.source.shards.cache_bytes:
             return self._build_located(request, allocator, located)
-        for coming in request.coming:
+        # After a wait, expect another: ask for all of this batch at once, and not row by row.
+        own = [tuple(request)] if self._has_waited else []
+        for coming in (*own, *request.coming):
             self._ahead.get(FetchAhead).submit(partial(self._fetch, coming))
         before = seconds_waited()
         batch = self._build_located(request, allocator, located)
         waited, nbytes = seconds_waited() - before, traffic().take_unreported()
+        self._has_waited = waited > 0
         return (
             batch._replace(fetch_seconds=waited, fetched_bytes=nbytes)
             if waited or nbytes
