@@ -149,3 +149,15 @@ def test_options_that_would_be_ignored_are_refused(tmp_path):
         convert(iter([{"x": 1}]), tmp_path / "out", split="a=1", stratify="site")
     with pytest.raises(TypeError, match="not int"):
         convert({"x": 1}, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "labels", [["odd", "other" * 500], [-1, 1], [True, False], np.float16([0.5, 1]), [[1], [0, 1]]]
+)
+def test_labels_come_back_as_they_were_given_whatever_the_classes(tmp_path, labels):
+    class Labelled(list):
+        classes = ("even", "odd")
+
+    made = convert(Labelled({"x": 0, "label": label} for label in labels), tmp_path / "out")
+    for sample, label in zip(stored(made), labels, strict=True):
+        assert_array_equal(sample["label"], label, strict=True)

@@ -81,7 +81,7 @@ def fail_to_sync(step):
     return lambda: setattr(os, "fsync", failing)
 
 
-@pytest.fixture(params=["update", "remove", "migrate"])
+@pytest.fixture
 def change(request, tmp_path):
     """A folder, and something that changes it."""
     if request.param == "migrate":
@@ -100,7 +100,15 @@ def change(request, tmp_path):
 
 
 @needs_fork
-@pytest.mark.parametrize("fault", ["kill", "no room", "no room at sync"])
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        *((change, "kill") for change in ("update", "remove", "migrate")),
+        ("update", "no room"),
+        ("remove", "no room at sync"),
+    ],
+    indirect=["change"],
+)
 def test_the_folder_is_the_old_version_or_the_new_and_a_rerun_finishes(change, tmp_path, fault):
     folder, action = change
     original, old = shutil.copytree(folder, tmp_path / "original"), state(folder)

@@ -131,3 +131,13 @@ def test_names_that_start_with_their_class_get_no_warning(tmp_path, caplog):
     names = [f"{kind}/{kind}_{n}.npy" for kind in ("cat", "dog", "eel") for n in range(4)]
     convert(tree(tmp_path / "pets", names), tmp_path / "out", split=SHARES)
     assert not caplog.messages
+
+
+def test_kept_columns_named_split_or_fold_are_fields_like_any_other(tmp_path):
+    study = Study(tmp_path, {"columns": ["split", "fold"]}).add(range(2))
+    for number, row in enumerate(study.rows.values()):
+        row |= {"split": f"part {number}", "fold": number}
+    made = study.convert()
+    assert (made.splits, list(column(made, "fold").values())) == ({None: 2}, [0, 1])
+    assert [sample["split"] for sample in stored(made)] == ["part 0", "part 1"]
+    assert study.convert().status == "unchanged"

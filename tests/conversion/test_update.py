@@ -163,7 +163,7 @@ def test_subjects_found_to_be_one_are_reported_and_moved_only_by_overwrite(study
     for split in ("train", "test"):
         study.rows[next(key[:7] for key in before if before[key][0] == split)]["person"] = 7
     assert places(study.convert(update=True, subject_column="person")) == before
-    assert "--split had parted the samples of 1 subjects" in caplog.text
+    assert "lies in several parts of --split (test, train). Stored samples stay" in caplog.text
     after = places(study.convert(overwrite=True, subject_column="person"))
     twins = [key for key, subject in column(study.out, "subject").items() if subject == "7"]
     assert after[twins[0]] == after[twins[1]]
@@ -315,3 +315,11 @@ def test_an_update_never_drops_the_labels_of_a_table_that_has_vanished(tmp_path)
     (root / "labels.csv").unlink()
     with pytest.raises(ShardLoaderError, match=r"has labels from labels\.csv"):
         convert(root, tmp_path / "out", update=True)
+
+
+def test_a_removed_subject_stays_out_when_its_folder_moves_to_another_class(tmp_path):
+    root = tree(tmp_path / "scans", "ad/anna/a.npy ad/bert/b.npy cn/carl/c.npy")
+    remove(convert(root, tmp_path / "out"), subjects="anna")
+    (root / "ad/anna").rename(root / "cn/anna")
+    made = convert(tree(root, "cn/anna/new.npy"), tmp_path / "out", update=True)
+    assert (made.samples, made.changes.withdrawn) == (2, 2)

@@ -66,7 +66,7 @@ class StoredVersion:
 
 
 def _columns_to_move(manifest: Manifest, table: pa.Table) -> list[str]:
-    names = ["label"]
+    names = [] if "label" in manifest.fields and manifest.fields["label"].is_text else ["label"]
     if "layout" in manifest.source and "transform" not in manifest.settings:
         settings = manifest.settings
         names += ["key", *settings.get("columns", []), *settings.get("dicom_tags", [])]

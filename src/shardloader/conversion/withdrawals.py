@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from shardloader.sources.layouts import words
+
+Scope = Literal["alone", "with subject"]
+# A sample's key, source and digest of files. Any of them may be None.
+SampleMarks = Sequence[object]
 
 _DIGEST = re.compile(rb'"(withdrawn:[0-9a-f]{32})"')
 
@@ -15,7 +20,8 @@ _DIGEST = re.compile(rb'"(withdrawn:[0-9a-f]{32})"')
 @dataclass(frozen=True)
 class Withdrawals:
     """A mark is a kind and a value. The kinds are "subject" for a subject's name, "clue" for its
-    clues, and "key", "source" and "files" for one sample.
+    clues, and "key", "source" and "files" for one sample. A sample that was removed with its
+    subject is also a clue to that subject, whose other clues may change.
     """
 
     digests: frozenset[str] = frozenset()
@@ -35,6 +41,13 @@ class Withdrawals:
     def has(self, kind: str, *values: object) -> bool:
         return any(_digest(kind, value) in self.digests for value in values if value is not None)
 
+    def adding_samples(self, scope: Scope, samples: Iterable[SampleMarks]) -> Withdrawals:
+        marks = {digest for sample in samples for digest in _sample_digests(scope, sample)}
+        return Withdrawals(self.digests | marks)
+
+    def has_sample(self, scope: Scope, *sample: object) -> bool:
+        return not self.digests.isdisjoint(_sample_digests(scope, sample))
+
     def mentioned_in(self, key: str) -> bool:
         """For a file that never became a sample, and so has nothing but its name."""
         subject = words.subject_in(key)
@@ -44,6 +57,12 @@ class Withdrawals:
             or self.has("clue", subject)
             or self.has("subject", subject, *key.split("/"))
         )
+
+
+def _sample_digests(scope: Scope, sample: SampleMarks) -> list[str]:
+    prefix = "" if scope == "alone" else "subject's "
+    pairs = zip(("key", "source", "files"), sample, strict=True)
+    return [_digest(prefix + kind, value) for kind, value in pairs if value is not None]
 
 
 def _digest(kind: str, value: object) -> str:

@@ -160,14 +160,15 @@ def _place(
             settled[name] = before.most_common(1)[0][0]
     if torn:
         name, places = next(iter(torn.items()))
+        others = f", and so do {len(torn) - 1:,} more" * (len(torn) > 1)
         outcome = (
             "They were dealt again, so train again before you test."
             if rules.mend
             else "Stored samples stay where they are. Pass --overwrite to deal them again."
         )
         warnings.append(
-            f"{option} had parted the samples of {len(torn):,} subjects, such as that of {name} "
-            f"({some(places)}). {outcome}"
+            f"The subject of {name} lies in several parts of {option} ({some(places)}){others}. "
+            + outcome
         )
     if not settled and len(described) < len(shares):
         raise SourceError(

@@ -143,7 +143,9 @@ class TreeCohort:
         rows, pairs = [], []
         for entry in self.entries:
             if entry.to_write and entry.key in new:
-                row = entry.row | new[entry.key] | _cohort_cells(entry.row)
+                row = entry.row | {
+                    n: c for n, c in new[entry.key].items() if n not in COHORT_COLUMNS
+                }
                 (changes.redone if entry.old else changes.added).append(entry.key)
             elif entry.old and self.earlier.keep:  # Unchanged, or it has failed and stays as it is.
                 row = entry.row | _read_cells(entry)
@@ -158,10 +160,6 @@ class TreeCohort:
             changes.compare(pairs, version.manifest.classes, self.classes)
             changes.migrated = version.manifest.table is None
         return rows, changes
-
-
-def _cohort_cells(row: Row) -> Row:
-    return {name: row[name] for name in COHORT_COLUMNS if name in row}
 
 
 def _read_cells(entry: Entry) -> Row:
@@ -182,6 +180,6 @@ def _kept_entry(old: Row, corrections: Row, example: Row, classes: Sequence[str]
         for name, cell in example.items()
         if not is_internal(name) and name not in (*COHORT_COLUMNS, "label")
     }
-    row = blanks | {name: cell for name, cell in old.items() if name != "fold"} | corrections
+    row = blanks | old | {n: cell for n, cell in corrections.items() if n != "split"}
     label = shown(row.get("label"), classes)
     return Entry(row, clues_of(old), label, old=old, to_write=False, in_source=False)

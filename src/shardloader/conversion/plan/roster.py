@@ -12,7 +12,7 @@ from shardloader.conversion.cells import FILE_NAME, FILES, SOURCE, Row
 from shardloader.conversion.plan.fingerprints import digest
 from shardloader.conversion.plan.headers import Probe
 from shardloader.conversion.plan.plan import Earlier
-from shardloader.conversion.withdrawals import Withdrawals
+from shardloader.conversion.withdrawals import Scope, Withdrawals
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case
 from shardloader.sources.subjects import clues_of_cases, connect
@@ -62,16 +62,19 @@ class Roster:
         if not withdrawn:
             return
         uses = Counter(candidate.marks[FILES] for candidate in self.candidates)
+
+        def is_listed(candidate: Candidate, scope: Scope) -> bool:
+            key, source, files = (candidate.marks[name] for name in ("key", SOURCE, FILES))
+            return withdrawn.has_sample(scope, key, source, files if uses[files] == 1 else None)
+
         for group in connect(clues):
-            whole_subject = any(withdrawn.has("clue", *clues[place]) for place in group)
-            for candidate in (self.candidates[place] for place in group):
-                marks = candidate.marks
-                candidate.is_withdrawn = (
-                    whole_subject
-                    or withdrawn.has("key", marks["key"])
-                    or withdrawn.has("source", marks[SOURCE])
-                    or (uses[marks[FILES]] == 1 and withdrawn.has("files", marks[FILES]))
-                )
+            members = [self.candidates[place] for place in group]
+            whole_subject = any(
+                withdrawn.has("clue", *one.clues) or is_listed(one, "with subject")
+                for one in members
+            )
+            for one in members:
+                one.is_withdrawn = whole_subject or is_listed(one, "alone")
 
 
 def _marks(case: Case, probes: Mapping[Item, Probe]) -> Row:

@@ -263,9 +263,10 @@ def _warn_of_moves(changes: Changes) -> None:
     for column in ("split", "fold"):
         if moves := [edit for edit in changes.edited.get(column, ()) if None not in edit]:
             key, before, after = moves[0]
+            others = f", and so are {len(moves) - 1:,} more" * (len(moves) > 1)
             warn(
                 [
-                    f"{len(moves):,} samples are in another {column} than before, such as {key} "
-                    f"({before}, now {after}). Do not test a model on what it was trained on."
+                    f"{key} is in another {column} than before ({before}, now {after}){others}. "
+                    "Do not test a model on what it was trained on."
                 ]
             )

@@ -10,21 +10,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardloader.conversion import cells, summary
-from shardloader.conversion.cells import CLUES, FILES, SOURCE
+from shardloader.conversion.cells import FILES, SOURCE, Row
 from shardloader.conversion.changes import Changes
 from shardloader.conversion.run.pool import InProcess
 from shardloader.conversion.run.task import UserCode
 from shardloader.conversion.settings import as_list
 from shardloader.conversion.stored import StoredVersion, clues_of
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.withdrawals import Withdrawals
+from shardloader.conversion.withdrawals import SampleMarks, Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.revision import Revision, commit
 from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
+from shardloader.schema import Array
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.layouts.words import subject_in
 from shardloader.sources.listing import some
@@ -96,43 +98,37 @@ def _without(
     bad_subjects = [name for key in bad_keys for name in (subject_in(key), *key.split("/"))]
     _require_known("subject", subjects, all_subjects + bad_subjects, withdrawn, version)
     _require_known("key", keys, all_keys + bad_keys, withdrawn, version)
-    of_subject = list(map(set(subjects).__contains__, all_subjects))
-    chosen = [
-        a or b for a, b in zip(of_subject, map(set(keys).__contains__, all_keys), strict=True)
-    ]
-    if all(chosen):
+    with_subject = _among(all_subjects, subjects)
+    chosen = with_subject | _among(all_keys, keys)
+    if chosen.all():
         raise SourceError(f"That would leave no sample in {version.folder}. Delete the folder.")
 
-    marks = table.select(
-        [n for n in ("key", "subject", SOURCE, FILES, CLUES) if n in table.schema.names]
-    )
-    erased = cells.rows_of(marks.filter(chosen))
-    # Only a stamp that no other sample has can stand for a sample that is moved later.
+    erased, of_subjects = (cells.rows_of(table.filter(rows)) for rows in (chosen, with_subject))
     uses = Counter(_texts(table, FILES))
+
+    def marks(row: Row) -> SampleMarks:
+        """Only files that no other sample shares can stand for this one after a move."""
+        files = row.get(FILES)
+        return row.get("key"), row.get(SOURCE), files if uses[files] == 1 else None
+
+    never_stored = set(subjects).difference(all_subjects)
     withdrawn = (
         withdrawn.adding("subject", subjects)
-        .adding("clue", map(subject_in, set(subjects) - set(all_subjects)))
-        .adding(
-            "clue", (c for row in cells.rows_of(marks.filter(of_subject)) for c in clues_of(row))
-        )
-        .adding("key", [*keys, *(row.get("key") for row in erased)])
-        .adding("source", (row.get(SOURCE) for row in erased))
-        .adding("files", (row.get(FILES) for row in erased if uses[row.get(FILES)] == 1))
+        .adding("key", keys)
+        .adding("clue", map(subject_in, never_stored))
+        .adding("clue", (clue for row in of_subjects for clue in clues_of(row)))
+        .adding_samples("with subject", map(marks, of_subjects))
+        .adding_samples("alone", map(marks, erased))
     )
     removed = [str(row.get("key", row.get("subject"))) for row in erased]
     names = [*subjects, *keys, *removed, *(row[SOURCE] for row in erased if SOURCE in row)]
-    mention = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, names))})(?![^\W_])")
-    source: dict[str, Any] = manifest.source | {
+    source = manifest.source | {
         "withdrawn": sorted(withdrawn.digests),
-        "skipped": [
-            entry | {"reason": mention.sub("(removed)", entry["reason"])}
-            for entry in skipped
-            if not withdrawn.mentioned_in(entry["key"])
-        ],
-        "fingerprint": None,
+        "skipped": _scrubbed(skipped, names, withdrawn),
+        "fingerprint": None,  # Format 1's, which no longer holds.
     }
     revision = Revision(
-        table.filter([not one for one in chosen]),
+        table.filter(~chosen),
         version.shards,
         version.folder,
         version.table_fields,
@@ -144,6 +140,22 @@ def _without(
         {name: value for name, value in source.items() if value},
     )
     return revision, Changes(removed=removed, migrated=manifest.table is None)
+
+
+def _among(column: Sequence[str | None], names: Sequence[str]) -> Array:
+    return np.fromiter(map(set(names).__contains__, column), bool)
+
+
+def _scrubbed(
+    skipped: Sequence[dict[str, str]], names: Sequence[str], withdrawn: Withdrawals
+) -> list[dict[str, str]]:
+    """The manifest's list of bad files, without those of the withdrawn, and without `names`."""
+    mention = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, names))})(?![^\W_])")
+    return [
+        entry | {"reason": mention.sub("(removed)", entry["reason"])}
+        for entry in skipped
+        if not withdrawn.mentioned_in(entry["key"])
+    ]
 
 
 def _texts(table: pa.Table, name: str) -> list[str | None]:

@@ -68,7 +68,9 @@ def commit(
     shards = _conforming(used, fields, revision, workspace, runner)
 
     table = cells.with_column(table, STORED_ROW, pa.array((in_use.cumsum() - 1)[stored]))
-    entry, types = write_table(output.path, table, table_fields, revision.classes)
+    label_is_text = "label" in table.column_names and table["label"].type == pa.large_string()
+    classes = [] if label_is_text else revision.classes
+    entry, types = write_table(output.path, table, table_fields, classes)
     # Copying may have chosen another encoding.
     fields = merged_fields([written.fields for written in shards])
     fields |= {name: replace(field, role="other") for name, field in types.items()}

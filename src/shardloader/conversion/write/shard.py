@@ -53,11 +53,12 @@ class ShardBuilder:
         self._shard, self._rules = shard, rules
         self.form = shard.form
         fields = {n: field for n, field in (shard.fields or {}).items() if n not in shard.in_table}
-        if "label" in fields and not fields["label"].shape:
+        if "label" in fields and not (fields["label"].shape or fields["label"].is_text):
             del fields["label"]
         path = rules.workspace.draft(shard.number, rules.settings.to)
         self.writer = ShardWriter(path, fields, codec=rules.settings.codec)
         self._roles: dict[str, Role] = {}
+        self._moves_label = False
         self._rows: list[Row] = []
         self._packed: list[pa.Table] = []
 
@@ -68,7 +69,15 @@ class ShardBuilder:
         row = cells.cells_in(stored)
         if self._rules.withdrawn and self._is_withdrawn(row):
             return
-        if "label" in row and len(stored) > 1:
+        # Text stays in the shard: in the table, it would be taken for the name of a class.
+        moves_label = isinstance(row.get("label"), np.generic) and len(stored) > 1
+        if self.writer.samples and moves_label != self._moves_label:
+            raise SourceError(
+                "Its label is one number where the others' are arrays, or the other way round. "
+                "Give all labels the same number of axes."
+            )
+        self._moves_label = moves_label
+        if moves_label:
             del stored["label"]
         self.writer.add(stored)
         self.form = self.form or form_of(sample)
