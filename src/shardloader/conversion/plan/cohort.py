@@ -57,6 +57,10 @@ class TreeCohort:
     gone: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
 
+    @property
+    def in_source(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.in_source]
+
     def take_over(
         self, roster: Roster, corrections: Mapping[str, Row], refused: Collection[str]
     ) -> None:
@@ -108,7 +112,7 @@ class TreeCohort:
             else dealer.absent_member(entry.key, stratum, entry.old or {}, counted=True)
             for entry, stratum in zip(entries, layers, strict=True)
         ]
-        if any(entry.in_source for entry in entries):
+        if self.in_source:
             dropped = roster.absent if self.earlier.prune or not self.earlier.keep else ()
             ghosts = [dealer.absent_member("", "", old, counted=False) for old in dropped]
             warnings = dealer.deal(members + ghosts)

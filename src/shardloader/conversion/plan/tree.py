@@ -1,27 +1,33 @@
-"""Plan the conversion of a folder from its headers alone."""
+"""Plan the conversion of a folder from its headers alone, in four stages.
+
+1. The layout groups the files into cases.
+2. `_samples` gives each case a label and a recipe, and refuses those that cannot be used.
+3. `_cohort` compares them with the stored samples, and deals the splits and folds.
+4. `_plan` settles the types, and cuts what must be written into shards.
+
+Only the first two change the layout's cases. The others just add warnings.
+"""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from shardloader.conversion.cells import Row
 from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import entries, field_sets, fitting, modalities, predict
-from shardloader.conversion.plan.cohort import Entry, TreeCohort
-from shardloader.conversion.plan.fingerprints import digest, transform_digest
+from shardloader.conversion.plan.cohort import TreeCohort
+from shardloader.conversion.plan.fingerprints import transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
     Earlier,
     FileSamples,
-    PlannedShard,
-    cut,
-    default_shard_size,
 )
 from shardloader.conversion.plan.recipes import (
     Part,
@@ -31,22 +37,41 @@ from shardloader.conversion.plan.recipes import (
     write_recipe,
 )
 from shardloader.conversion.plan.roster import Roster
+from shardloader.conversion.plan.tree_shards import cut_shards, file_samples
+from shardloader.conversion.plan.update_checks import check_update, known_classes
+from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.withdrawals import Withdrawals
-from shardloader.errors import ShardLoaderError, SourceError
+from shardloader.errors import SourceError
 from shardloader.schema import Field
-from shardloader.shards.manifest import Manifest
 from shardloader.sizes import format_size
 from shardloader.sources import layouts, subjects
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree
 from shardloader.sources.listing import some
 
-# Opening and decoding a file takes about as long as writing this many bytes.
-_LEAST_WEIGHT = 8000
-WITHDRAWN = "removed earlier"
+_WITHDRAWN = "removed earlier"
+
+
+@dataclass(frozen=True)
+class _TreeSamples:
+    """The layout's usable cases, with each one's recipe and predicted fields by key.
+
+    `steering` has the cells that only steer the split, and `corrections` those that the table of
+    labels gives stored samples whose files are gone.
+    """
+
+    layout: Layout
+    probes: Mapping[Item, Probe]
+    roster: Roster
+    recipes: Mapping[str, Recipe]
+    shapes: Mapping[str, Mapping[str, Field]]
+    preprocess: Preprocess | None
+    classes: list[str]
+    table: Path | None
+    steering: Mapping[str, Row]
+    corrections: Mapping[str, Row]
 
 
 def plan_tree(
@@ -74,7 +99,10 @@ def plan_tree(
     layout = Layout(settings.layout)
     try:
         layout = layouts.arrange(tree, settings.layout, settings.fields)
-        return _plan(root, layout, found, probes, settings, max_bytes, runner, earlier)
+        samples = _samples(root, layout, probes, settings, max_bytes, earlier)
+        problems = _unless_withdrawn(_problems(root, layout, found), earlier.withdrawn)
+        cohort = _cohort(samples, problems, settings, earlier)
+        plan = _plan(_fitted(samples, cohort, runner), cohort, problems, settings, found)
     except SourceError as error:
         if not (problems := _problems(root, layout, found)):
             raise
@@ -82,82 +110,107 @@ def plan_tree(
         raise SourceError(f"{error}\nAlso {others}") from error
     finally:
         warn(layout.warnings)
+    check_update(plan, cohort, settings, found)
+    return plan
 
 
-def _plan(
+def _samples(
     root: Path,
     layout: Layout,
-    found: Survey,
     probes: Mapping[Item, Probe],
     settings: ConversionSettings,
     max_bytes: int,
-    runner: TaskRunner | None,
     earlier: Earlier,
-) -> ConversionPlan:
+) -> _TreeSamples:
     roster = Roster.of(root, layout.cases, probes, earlier)
     layout.cases += roster.stand_ins.values()
     table, steering = entries.join_table(root, layout, settings)
     roster.identify(earlier.withdrawn, layout.warnings if settings.deals else [])
     _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
     recipes = _write_recipes(layout, probes, max_bytes)
-    kept = earlier.kept and earlier.kept.manifest
-    known_classes = kept.classes if kept and _same_label(kept, settings) else []
-    classes, corrections = entries.add_labels(layout, recipes, roster, table, known_classes)
+    known = known_classes(earlier, settings)
+    classes, corrections = entries.add_labels(layout, recipes, roster, table, known)
     steps = fitting.earlier_figures(settings.preprocess, earlier)
     shapes = predict.sample_fields(layout, recipes, steps)
     layout.cases = [case for case in layout.cases if case.key in shapes]
     field_sets.separate(layout, recipes)
-    problems = _unless_withdrawn(_problems(root, layout, found), earlier.withdrawn)
-
-    code, usable = transform_digest(settings.transform), {case.key for case in layout.cases}
-    planned = [
-        entries.entry_of(candidate, recipes[candidate.case.key], probes, settings, code)
-        for candidate in roster.candidates
-        if candidate.case.key in usable
-    ]
-    cohort = TreeCohort(planned.copy(), earlier, classes)
-    cohort.take_over(roster, corrections, {problem.key for problem in problems})
-    for entry in cohort.entries:
-        entry.row |= steering.get(entry.key, {})
-    layout.warnings += cohort.deal(settings, roster)
-    if settings.deals and len({entry.row["subject"] for entry in planned}) == len(planned):
-        _warn_of_grouped_names(layout, classes)
-
-    if steps and steps.needs_figures and planned:
-        by_split = defaultdict(list)
-        for entry in planned:
-            by_split[entry.row.get("split")].append(recipes[entry.key])
-        steps = fitting.fit_to_files(steps, fitting.training_members(by_split), runner)
-        shapes = predict.sample_fields(layout, {key: recipes[key] for key in shapes}, steps)
-
-    plan = ConversionPlan(cohort, classes=classes, problems=problems, preprocess=steps)
-    used = table and Path(os.path.abspath(table))
-    plan.ignored = [entry for entry in found.ignored + layout.ignored if entry[0] != used]
-    plan.leftovers = _leftovers(layout, probes) if plan.problems else []
-    plan.fields = predict.merge(layout, shapes)
-    in_table = {n for key in usable for n in entries.fields_in_table(recipes[key], settings)}
-    plan.table_fields = [name for name in plan.fields if name in in_table]
-    plan.table_fields += ["key"] * (settings.transform is None)
-    plan.exact = settings.transform is None and not (
-        settings.codec or predict.is_bound(settings.preprocess)
+    usable = {case.key: recipes[case.key] for case in layout.cases}
+    return _TreeSamples(
+        layout, probes, roster, usable, shapes, steps, classes, table, steering, corrections
     )
-    _cut_shards(plan, cohort, recipes, shapes, probes, settings, code)
+
+
+def _cohort(
+    samples: _TreeSamples,
+    problems: Sequence[Problem],
+    settings: ConversionSettings,
+    earlier: Earlier,
+) -> TreeCohort:
+    code = transform_digest(settings.transform)
+    planned = [
+        entries.entry_of(candidate, recipe, samples.probes, settings, code)
+        for candidate in samples.roster.candidates
+        if (recipe := samples.recipes.get(candidate.case.key))
+    ]
+    cohort = TreeCohort(planned, earlier, samples.classes)
+    cohort.take_over(samples.roster, samples.corrections, {problem.key for problem in problems})
+    for entry in cohort.entries:
+        entry.row |= samples.steering.get(entry.key, {})
+    samples.layout.warnings += cohort.deal(settings, samples.roster)
+    found_subjects = {entry.row["subject"] for entry in cohort.in_source}
+    if settings.deals and len(found_subjects) == len(samples.recipes):
+        _warn_of_grouped_names(samples.layout, samples.classes)
+    return cohort
+
+
+def _fitted(samples: _TreeSamples, cohort: TreeCohort, runner: TaskRunner | None) -> _TreeSamples:
+    """With the figures of the training split, if preprocessing needs any."""
+    steps = samples.preprocess
+    if not (steps and steps.needs_figures and samples.recipes):
+        return samples
+    by_split = defaultdict(list)
+    for entry in cohort.in_source:
+        by_split[entry.row.get("split")].append(samples.recipes[entry.key])
+    steps = fitting.fit_to_files(steps, fitting.training_members(by_split), runner)
+    shapes = predict.sample_fields(samples.layout, samples.recipes, steps)
+    return replace(samples, preprocess=steps, shapes=shapes)
+
+
+def _plan(
+    samples: _TreeSamples,
+    cohort: TreeCohort,
+    problems: list[Problem],
+    settings: ConversionSettings,
+    found: Survey,
+) -> ConversionPlan:
+    layout, steps, recipes = samples.layout, samples.preprocess, samples.recipes.values()
+    fields = predict.merge(layout, samples.shapes)
+    in_table = {name for recipe in recipes for name in entries.fields_in_table(recipe, settings)}
+    if settings.transform is None:
+        in_table.add("key")
     described = {
         "layout": layout.name,
-        "bare_arrays": all(recipe.kind == "array" for recipe in recipes.values()),
+        "bare_arrays": all(recipe.kind == "array" for recipe in recipes),
         "channels": layout.channels,
         "mask_classes": layout.mask_classes,
-        "table": table and table.name,
+        "table": samples.table and samples.table.name,
         "figures": steps and steps.figures and steps.figures.to_json(),
-        "transform": settings.transform and code,
+        "transform": settings.transform and transform_digest(settings.transform),
     }
-    plan.source = {name: value for name, value in described.items() if value}
-    if earlier.prune and found.unlistable:
-        raise SourceError(f"{found.unlistable[0][1]} --prune would take its samples for gone.")
-    if earlier.kept and planned:
-        _require_labels(earlier.kept, planned)
-    if earlier.kept and len(cohort.entries) > len(planned):
-        _require_alike(earlier.kept.manifest, plan, settings, cohort.gone)
+    table = samples.table and Path(os.path.abspath(samples.table))
+    plan = ConversionPlan(
+        cohort,
+        fields=fields,
+        table_fields=[name for name in fields if name in in_table],
+        classes=samples.classes,
+        source={name: value for name, value in described.items() if value},
+        problems=problems,
+        leftovers=_leftovers(layout, samples.probes) if problems else [],
+        ignored=[entry for entry in found.ignored + layout.ignored if entry[0] != table],
+        preprocess=steps,
+        exact=not (settings.transform or settings.codec or predict.is_bound(steps)),
+    )
+    cut_shards(plan, cohort, samples.recipes, samples.shapes, samples.probes, settings)
     return plan
 
 
@@ -166,43 +219,11 @@ def _leave_out(layout: Layout, withdrawn: Sequence[Case]) -> None:
     keys = {case.key for case in withdrawn}
     layout.cases = [case for case in layout.cases if case.key not in keys]
     layout.problems = [problem for problem in layout.problems if problem.key not in keys]
-    layout.ignored += [(item.path, WITHDRAWN) for case in withdrawn for item in case.all_items]
+    layout.ignored += [(item.path, _WITHDRAWN) for case in withdrawn for item in case.all_items]
 
 
 def _unless_withdrawn(problems: list[Problem], withdrawn: Withdrawals) -> list[Problem]:
     return [p for p in problems if not withdrawn.mentioned_in(p.key)] if withdrawn else problems
-
-
-def _same_label(manifest: Manifest, settings: ConversionSettings) -> bool:
-    """Naming the column that was guessed before changes nothing."""
-    now = settings.to_json().get("label_column")
-    return bool(manifest.settings.get("label_column", now) == now)
-
-
-def _require_labels(version: StoredVersion, planned: Sequence[Entry]) -> None:
-    """A table that was found unasked may since have been moved, or have become unreadable."""
-    had_table = "table" in version.manifest.source and "label" in version.table.column_names
-    if had_table and all(entry.label is None for entry in planned):
-        raise ShardLoaderError(
-            f"{version.folder} has labels from {version.manifest.source['table']}, but the source "
-            "gives none now. Pass --labels and --label-column, or --overwrite to drop them."
-        )
-
-
-def _require_alike(
-    manifest: Manifest, plan: ConversionPlan, settings: ConversionSettings, gone: Sequence[str]
-) -> None:
-    """Samples that cannot be read again must still mean the same as the others."""
-    label_kinds_differ = "label" in manifest.fields and bool(manifest.classes) != bool(plan.classes)
-    changed = ["label"] * (label_kinds_differ or not _same_label(manifest, settings))
-    compared = ("channels", "transform") if manifest.table else ("channels",)
-    changed += [name for name in compared if manifest.source.get(name) != plan.source.get(name)]
-    if changed and plan.fields:
-        way_out = f"Restore {some(gone, 5)}, or pass --prune." if gone else "Mend the bad files."
-        raise ShardLoaderError(
-            f"The {changed[0]} would change, but some stored samples cannot be read again, and "
-            f"would keep the old {changed[0]}. {way_out}"
-        )
 
 
 def _warn_of_grouped_names(layout: Layout, classes: Sequence[str]) -> None:
@@ -231,15 +252,7 @@ def _leftovers(layout: Layout, probes: Mapping[Item, Probe]) -> list[FileSamples
         for item, probe in probes.items()
         if item not in used and item.path not in unused
     ]
-    return [_file_samples([recipe], probes) for recipe in recipes]
-
-
-def _file_samples(recipes: Sequence[Recipe], probes: Mapping[Item, Probe]) -> FileSamples:
-    states = []
-    for recipe in recipes:
-        items = [part.item for parts in recipe.parts.values() for part in parts]
-        states.append([pair for i in items for pair in zip(i.files, probes[i].states, strict=True)])
-    return FileSamples(recipes, states)
+    return [file_samples([recipe], probes) for recipe in recipes]
 
 
 def _write_recipes(
@@ -275,50 +288,3 @@ def _write_recipes(
                     f"{recipe.title} has no geometry, unlike others; its affine is the identity."
                 )
     return recipes
-
-
-def _cut_shards(
-    plan: ConversionPlan,
-    cohort: TreeCohort,
-    recipes: Mapping[str, Recipe],
-    shapes: Mapping[str, Mapping[str, Field]],
-    probes: Mapping[Item, Probe],
-    settings: ConversionSettings,
-    code: str | None,
-) -> None:
-    """A shard holds samples of one split, since only those surely have the same fields."""
-    splits, sizes = defaultdict(list), {}
-    for entry in cohort.entries:
-        if entry.to_write:
-            splits[entry.row.get("split")].append(entry.key)
-            sizes[entry.key] = len(entry.key) + predict.stored_size(shapes[entry.key], plan.fields)
-    items = {p.item for key in sizes for parts in recipes[key].parts.values() for p in parts}
-    plan.source_bytes = sum(state.size for item in items for state in probes[item].states)
-    plan.largest_sample = max(sizes.values(), default=0)
-    least = 0 if settings.shard_size else _LEAST_WEIGHT
-    limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
-    first_number, options = cohort.earlier.first_number, settings.to_json()
-    if plan.preprocess and plan.preprocess.figures:
-        options["figures"] = plan.preprocess.figures.to_json()
-    for split, keys in splits.items():
-        fields = {name: plan.fields[name] for name in shapes[keys[0]]}
-        sure = predict.starting_fields(fields, recipes[keys[0]], settings)
-        for run in cut([max(sizes[key], least) for key in keys], limit):
-            batch = [recipes[key] for key in keys[run]]
-            inputs = [_inputs(recipe, probes) for recipe in batch]
-            plan.shards.append(
-                PlannedShard(
-                    first_number + len(plan.shards),
-                    _file_samples(batch, probes),
-                    sum(sizes[key] for key in keys[run]),
-                    sure,
-                    # Format 1 recorded a digest of these, so their form must stay.
-                    code and digest([code, options, split, sure, inputs]),
-                    in_table=entries.fields_in_table(batch[0], settings),
-                )
-            )
-
-
-def _inputs(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:
-    constants = {name: str(value) for name, value in recipe.constants.items() if name != "affine"}
-    return [recipe.key, constants, entries.parts_of(recipe, probes)]

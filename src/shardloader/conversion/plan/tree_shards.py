@@ -1,0 +1,83 @@
+"""Cut the cases that must be written into shards."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardloader.conversion.plan import entries, predict
+from shardloader.conversion.plan.cohort import TreeCohort
+from shardloader.conversion.plan.fingerprints import digest, transform_digest
+from shardloader.conversion.plan.headers import Probe
+from shardloader.conversion.plan.plan import (
+    ConversionPlan,
+    FileSamples,
+    PlannedShard,
+    cut,
+    default_shard_size,
+)
+from shardloader.conversion.plan.recipes import (
+    Recipe,
+)
+from shardloader.conversion.settings import ConversionSettings
+from shardloader.schema import Field
+from shardloader.sources.formats import Item
+
+# Opening and decoding a file takes about as long as writing this many bytes.
+_LEAST_WEIGHT = 8000
+
+
+def cut_shards(
+    plan: ConversionPlan,
+    cohort: TreeCohort,
+    recipes: Mapping[str, Recipe],
+    shapes: Mapping[str, Mapping[str, Field]],
+    probes: Mapping[Item, Probe],
+    settings: ConversionSettings,
+) -> None:
+    """A shard holds samples of one split, since only those surely have the same fields."""
+    splits, sizes = defaultdict(list), {}
+    for entry in cohort.entries:
+        if entry.to_write:
+            splits[entry.row.get("split")].append(entry.key)
+            sizes[entry.key] = len(entry.key) + predict.stored_size(shapes[entry.key], plan.fields)
+    items = {p.item for key in sizes for parts in recipes[key].parts.values() for p in parts}
+    plan.source_bytes = sum(state.size for item in items for state in probes[item].states)
+    plan.largest_sample = max(sizes.values(), default=0)
+    least = 0 if settings.shard_size else _LEAST_WEIGHT
+    limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
+    code = transform_digest(settings.transform)
+    first_number, options = cohort.earlier.first_number, settings.to_json()
+    if plan.preprocess and plan.preprocess.figures:
+        options["figures"] = plan.preprocess.figures.to_json()
+    for split, keys in splits.items():
+        fields = {name: plan.fields[name] for name in shapes[keys[0]]}
+        sure = predict.starting_fields(fields, recipes[keys[0]], settings)
+        for run in cut([max(sizes[key], least) for key in keys], limit):
+            batch = [recipes[key] for key in keys[run]]
+            inputs = [_inputs(recipe, probes) for recipe in batch]
+            plan.shards.append(
+                PlannedShard(
+                    first_number + len(plan.shards),
+                    file_samples(batch, probes),
+                    sum(sizes[key] for key in keys[run]),
+                    sure,
+                    # Format 1 recorded a digest of these, so their form must stay.
+                    code and digest([code, options, split, sure, inputs]),
+                    in_table=entries.fields_in_table(batch[0], settings),
+                )
+            )
+
+
+def _inputs(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:
+    constants = {name: str(value) for name, value in recipe.constants.items() if name != "affine"}
+    return [recipe.key, constants, entries.parts_of(recipe, probes)]
+
+
+def file_samples(recipes: Sequence[Recipe], probes: Mapping[Item, Probe]) -> FileSamples:
+    states = []
+    for recipe in recipes:
+        items = [part.item for parts in recipe.parts.values() for part in parts]
+        states.append([pair for i in items for pair in zip(i.files, probes[i].states, strict=True)])
+    return FileSamples(recipes, states)

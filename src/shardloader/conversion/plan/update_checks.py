@@ -1,0 +1,69 @@
+"""Refuse an update that would lose labels, or leave stored samples unlike the new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardloader.conversion.plan.cohort import Entry, TreeCohort
+from shardloader.conversion.plan.headers import Survey
+from shardloader.conversion.plan.plan import (
+    ConversionPlan,
+    Earlier,
+)
+from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.stored import StoredVersion
+from shardloader.errors import ShardLoaderError, SourceError
+from shardloader.shards.manifest import Manifest
+from shardloader.sources.listing import some
+
+
+def known_classes(earlier: Earlier, settings: ConversionSettings) -> list[str]:
+    """The classes that must keep their numbers."""
+    version = earlier.kept
+    return version.manifest.classes if version and _same_label(version.manifest, settings) else []
+
+
+def check_update(
+    plan: ConversionPlan, cohort: TreeCohort, settings: ConversionSettings, found: Survey
+) -> None:
+    version = cohort.earlier.kept
+    if version is None:
+        return
+    if cohort.earlier.prune and found.unlistable:
+        raise SourceError(f"{found.unlistable[0][1]} --prune would take its samples for gone.")
+    if in_source := cohort.in_source:
+        _require_labels(version, in_source)
+        if len(in_source) < len(cohort.entries):
+            _require_alike(version.manifest, plan, settings, cohort.gone)
+
+
+def _same_label(manifest: Manifest, settings: ConversionSettings) -> bool:
+    """Naming the column that was guessed before changes nothing."""
+    now = settings.to_json().get("label_column")
+    return bool(manifest.settings.get("label_column", now) == now)
+
+
+def _require_labels(version: StoredVersion, planned: Sequence[Entry]) -> None:
+    """A table that was found unasked may since have been moved, or have become unreadable."""
+    had_table = "table" in version.manifest.source and "label" in version.table.column_names
+    if had_table and all(entry.label is None for entry in planned):
+        raise ShardLoaderError(
+            f"{version.folder} has labels from {version.manifest.source['table']}, but the source "
+            "gives none now. Pass --labels and --label-column, or --overwrite to drop them."
+        )
+
+
+def _require_alike(
+    manifest: Manifest, plan: ConversionPlan, settings: ConversionSettings, gone: Sequence[str]
+) -> None:
+    """Samples that cannot be read again must still mean the same as the others."""
+    label_kinds_differ = "label" in manifest.fields and bool(manifest.classes) != bool(plan.classes)
+    changed = ["label"] * (label_kinds_differ or not _same_label(manifest, settings))
+    compared = ("channels", "transform") if manifest.table else ("channels",)
+    changed += [name for name in compared if manifest.source.get(name) != plan.source.get(name)]
+    if changed:
+        way_out = f"Restore {some(gone, 5)}, or pass --prune." if gone else "Mend the bad files."
+        raise ShardLoaderError(
+            f"The {changed[0]} would change, but some stored samples cannot be read again, and "
+            f"would keep the old {changed[0]}. {way_out}"
+        )
