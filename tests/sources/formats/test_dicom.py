@@ -84,7 +84,9 @@ def test_copies_of_slices_are_not_taken_for_time_points(tmp_path):
     write_series(tmp_path, [0, 2])
     for path in list(tmp_path.iterdir()):
         shutil.copy(path, tmp_path / f"copy of {path.name}")
-    assert "same image twice" in header_refusal(tmp_path)
+    image, header = load(tmp_path)
+    assert image.shape[0] == 1 and image.shape[-1] == 2
+    assert "the copies are left out (" in header.warnings[0]
 
 
 @pytest.mark.parametrize("tag", ["InstanceNumber", "TemporalPositionIdentifier", "EchoTime"])

@@ -158,7 +158,30 @@ def test_a_resent_copy_is_no_channel(tmp_path, first_number, content_time):
         write_slice(tmp_path / f"a{z}", plane(z), z, InstanceNumber=1 + z, ContentTime="120000")
         tags = {"InstanceNumber": first_number + z, "ContentTime": content_time}
         write_slice(tmp_path / f"b{z}", plane(z), z, **tags)
-    assert "same image twice" in refusal(tmp_path)
+    image, header = load(tmp_path)
+    assert_array_equal(image[:, 0, 0], [range(4)])
+    assert "the copies are left out (b0, b1, b2" in header.warnings[0]
+
+
+def test_a_partly_resent_4d_series_keeps_all_its_volumes(tmp_path):
+    write_4d(tmp_path, BY_VOLUME)
+    write_slice(tmp_path / "again", plane(102), 2, InstanceNumber=7)
+    assert_array_equal(corners(tmp_path), IN_ORDER)
+
+
+def test_an_image_with_other_pixels_or_another_scale_is_no_copy(tmp_path):
+    write_slice(tmp_path / "a", plane(1), 0, InstanceNumber=1)
+    write_slice(tmp_path / "b", plane(2), 0, InstanceNumber=1)
+    assert "no tag or number tells apart" in refusal(tmp_path)
+    write_slice(tmp_path / "b", plane(1), 0, InstanceNumber=2, RescaleSlope=3)
+    assert_array_equal(corners(tmp_path), [[1], [3]])
+
+
+def test_volumes_that_share_only_some_slices_are_no_copies(tmp_path):
+    for (volume, z), number in np.ndenumerate(BY_VOLUME):
+        pixels = plane(volume if z == 2 else 9)
+        write_slice(tmp_path / f"{volume}{z}", pixels, z, InstanceNumber=int(number))
+    assert_array_equal(corners(tmp_path)[:, 2], range(VOLUMES))
 
 
 @pytest.mark.parametrize("per_file", [False, True])

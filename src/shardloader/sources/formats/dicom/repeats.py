@@ -155,9 +155,9 @@ def _by_regular_numbers(rows: Rows) -> Rows:
     if len(ties := np.argwhere(np.diff(numbers) == 0)):
         position, at = ties[0]
         raise Refusal(
-            "holds the same image twice, or two that no tag or number tells apart "
+            "holds different images that no tag or number tells apart "
             f"({name_pair(*numbered[position][at : at + 2])})",
-            "Remove the copy",
+            "Remove one of them, or move each volume into a folder of its own",
         )
     if not _is_regular(numbers):
         raise Refusal(

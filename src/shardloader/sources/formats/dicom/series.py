@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from shardloader.errors import SourceError
 from shardloader.schema import Array, common_dtype
 from shardloader.sources.formats import volumes
 from shardloader.sources.formats.dicom import decoding, scaling
+from shardloader.sources.formats.dicom.copies import CopyFinder
 from shardloader.sources.formats.dicom.files import open_header, open_whole
-from shardloader.sources.formats.dicom.frames import Frame, frames_of, is_tiled, name_pair
-from shardloader.sources.formats.dicom.stacking import stack
+from shardloader.sources.formats.dicom.frames import Frame, frames_of, is_tiled
+from shardloader.sources.formats.dicom.stacking import Stack, stack
 from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 from shardloader.sources.formats.reading import explain
 from shardloader.sources.listing import some
@@ -64,7 +64,6 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     faults.refuse()
     for repeat in padded:
         _darken(voxels[repeat], padding[repeat], series.inverted)
-    _check_for_copies(voxels, series.slices[0])
     return {"image": voxels.reshape(channels, depth, rows, columns).transpose(0, 3, 2, 1)}
 
 
@@ -84,7 +83,7 @@ def _survey(item: Item) -> _Series:
     if len(colours) > 1:
         raise Refusal("mixes colour and grey slices", "Move each kind into a folder of its own")
     frames = list(stored_dtypes)
-    stacked = stack(frames)
+    stacked = _stack_without_copies(frames)
     chosen, notes = scaling.choose_scales([frame.scaling for frame in frames])
     scales = dict(zip(frames, chosen, strict=True))
     dtypes = {
@@ -104,6 +103,27 @@ def _survey(item: Item) -> _Series:
     return _Series(header, stacked.slices, scales, inverted)
 
 
+def _stack_without_copies(frames: list[Frame]) -> Stack:
+    finder = CopyFinder(_decode_file)
+    copies = finder.among_frames(frames)
+    stacked = stack([frame for frame in frames if frame not in copies])
+    if renumbered := finder.among_volumes(stacked.slices):
+        copies |= renumbered
+        stacked = stack([frame for frame in frames if frame not in copies])
+    if copies:
+        names = sorted({frame.path.name for frame in copies})
+        stacked.warnings.append(f"holds images twice; the copies are left out ({some(names, 3)})")
+    return stacked
+
+
+def _decode_file(path: Path) -> Array:
+    faults = _Faults()
+    with faults.of(path):
+        planes = decoding.decode(open_whole(path))
+    faults.refuse()
+    return planes
+
+
 def _untile(sheet: Array, rows: int, columns: int) -> Array:
     down, across = sheet.shape[0] // rows, sheet.shape[1] // columns
     tiles = sheet.reshape(down, rows, across, columns, -1).swapaxes(1, 2)
@@ -115,22 +135,6 @@ def _darken(volume: Array, padding: Array, inverted: bool) -> None:
     if not padding.all():
         measured = volume[~padding]
         volume[padding] = np.nanmax(measured) if inverted else np.nanmin(measured)
-
-
-def _check_for_copies(voxels: Array, frames: list[Frame]) -> None:
-    """A series that was sent twice may have new UIDs, numbers and content times, but no more."""
-    if len(frames) == 1:
-        return
-    seen: dict[object, Frame] = {}
-    for volume, frame in zip(voxels, frames, strict=True):
-        if (volume == volume[..., :1, :1]).all():  # Blank volumes are alike by nature.
-            continue
-        marks = tuple(mark for mark in frame.marks.items() if mark[0] != "content time")
-        twin = seen.setdefault((marks, xxhash.xxh3_128_digest(volume.data)), frame)
-        if twin.path != frame.path:
-            raise Refusal(
-                f"holds the same image twice ({name_pair(twin, frame)})", "Remove the copy"
-            )
 
 
 class _Faults:
