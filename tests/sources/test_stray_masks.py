@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from PIL import Image
 
 from shardloader import SourceError
-from tests.conversion.trees import by_key, without_spawning  # noqa: F401
+from tests.conversion.trees import by_key, save, without_spawning  # noqa: F401
 from tests.sources.layout_checks import assert_made_of, suggested_fields
 
 
@@ -16,7 +17,6 @@ def two_cases(names):
         "instances/kidney_instance-1_annotation-1 case_{0}/instances/cyst_instance-1_annotation-2",
         "masks/liver case_{0}/masks/spleen",
         "rater1/seg case_{0}/rater2/seg",
-        "organs/liver",
     ],
 )
 def test_further_masks_in_a_cases_subfolder_are_left_out(run, further, caplog):
@@ -31,7 +31,6 @@ def test_further_masks_in_a_cases_subfolder_are_left_out(run, further, caplog):
     ("image", "mask", "others"),
     [
         ("s{0}/ct", "s{0}/segmentations/liver", "s{0}/segmentations/spleen"),
-        ("s{0}/s{0}", "s{0}/organs/s{0}_liver", "s{0}/organs/s{0}_spleen"),
         ("train/s{0}/scan", "train/s{0}/rater1/seg", "train/s{0}/rater2/seg"),
         ("p{0}/PATIENT", "p{0}/MASKS_ALL/bone", "p{0}/MASKS_ALL/skin"),
         ("s{0}/s{0}_t1", "s{0}/s{0}_brainmask", "s{0}/s{0}_t2"),
@@ -85,3 +84,77 @@ def test_a_photo_of_a_mask_is_an_image(run, root, caplog):
 def test_a_case_inside_a_case_keeps_its_own_mask(run):
     summary = run(two_cases("p{0}/t1 p{0}/seg p{0}/later/t1 p{0}/later/seg"))
     assert_made_of(by_key(summary)["p2/later"], "p2/later/t1", mask="p2/later/seg")
+
+
+def scan(seed):
+    return np.random.default_rng(seed).integers(-500, 500, (8, 8, 8), np.int16)
+
+
+def organs(count):
+    """Slabs of classes on a background."""
+    mask = np.zeros((8, 8, 8), np.uint8)
+    mask[1 : 1 + count, 2:6, 2:6] = np.arange(1, count + 1)[:, None, None]
+    return mask
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "hip_{0} segment_{0}",
+        "whole/a{0} cut/ROI_{0}",
+        "mask/{0} normal/{0}",
+        "p{0}/p{0} p{0}/followup/later",
+    ],
+)
+def test_scans_are_images_whatever_their_names_and_places_suggest(run, root, names):
+    for seed, name in enumerate(two_cases(names)):
+        save(root / f"{name}.nii.gz", scan(seed))
+    assert run().samples == 4
+
+
+@pytest.mark.parametrize(
+    "mask", [organs(6), organs(1) * np.random.default_rng(0).random((8, 8, 8))]
+)
+def test_an_unpaired_mask_of_classes_or_probabilities_is_still_refused(run, root, mask):
+    save(root / "a.nii.gz", scan(0))
+    save(root / "b_mask.nii.gz", mask)
+    with pytest.raises(SourceError, match="named like a mask"):
+        run()
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_a_mask_named_after_its_organ_is_no_channel(run, root, classes):
+    for case in (1, 2):
+        save(root / f"s{case}/ct.nii.gz", scan(case))
+        save(root / f"s{case}/liver.nii.gz", organs(0 if case == 1 else classes))
+    with pytest.raises(SourceError, match="hold only classes") as error:
+        run()
+    sample = by_key(run(fields=suggested_fields(error.value)))["s2"]
+    assert (sample["image"] == scan(2)).all() and (sample["mask"] == organs(classes)).all()
+
+
+def test_masks_in_a_subfolder_need_no_telling_name(run, root):
+    for case in (1, 2):
+        save(root / f"s{case}/s{case}.nii.gz", scan(case))
+        save(root / f"s{case}/organs/s{case}_liver.nii.gz", organs(1))
+        save(root / f"s{case}/organs/s{case}_spleen.nii.gz", organs(0))
+    with pytest.raises(SourceError, match="look like masks") as error:
+        run()
+    assert (by_key(run(fields=suggested_fields(error.value)))["s2"]["mask"] == organs(1)).all()
+
+    for case in (1, 2):
+        save(root / f"s{case}/seg.nii.gz", organs(2))
+    assert run().splits == {None: 2}
+
+
+@pytest.mark.parametrize(("name", "shape"), [("ford_gt", (8, 8, 3)), ("ROI_1", (8, 8))])
+def test_a_png_is_an_image_whatever_its_name_suggests(run, root, name, shape):
+    for stem in ("fiat", name):
+        save(root / f"{stem}.png", np.random.default_rng(0).integers(0, 256, shape))
+    assert run().samples == 2
+
+
+def test_a_scan_with_an_unknown_name_is_a_channel(run, root):
+    for seed, name in enumerate(two_cases("s{0}/ct s{0}/arterial")):
+        save(root / f"{name}.nii.gz", scan(seed))
+    assert (by_key(run())["s1"]["image"] == [scan(1), scan(0)]).all()

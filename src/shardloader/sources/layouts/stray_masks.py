@@ -19,6 +19,7 @@ from shardloader.sources.layouts.cases import (
     stem_of,
     wrapper_depth,
 )
+from shardloader.sources.layouts.voxel_check import Content, content_of, plain_images
 from shardloader.sources.layouts.words import IMAGE
 from shardloader.sources.listing import some
 
@@ -36,6 +37,7 @@ def keep_out(tree: SourceTree, arrange: Callable[[SourceTree], Layout]) -> Layou
     if nested:
         _leave_out_nested(tree, layout, nested)
     _refuse_masks_as_images(tree, layout)
+    _refuse_masks_as_channels(tree, layout)
     if layout.problems:
         _advise_on_refused_masks(tree, layout)
     return layout
@@ -69,8 +71,10 @@ def _in_subfolders_of_cases(tree: SourceTree) -> dict[Item, list[Item]]:
         if not any(words.suggests_masks(name) for name in folders_of(images[0])[-1:])
         for item in (*images, *masks)
     }
-    unpaired = {owner: [i for i in items if i not in paired] for owner, items in nested.items()}
-    return {owner: masks for owner, masks in unpaired.items() if masks}
+    unpaired = [item for items in nested.values() for item in items if item not in paired]
+    strays = set(unpaired) - plain_images(tree, unpaired)
+    masks_of = {owner: [i for i in items if i in strays] for owner, items in nested.items()}
+    return {owner: masks for owner, masks in masks_of.items() if masks}
 
 
 def _may_annotate(tree: SourceTree, item: Item, image: Item) -> bool:
@@ -111,7 +115,8 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
         return
     # A word that every image carries tells none of them apart, as with mask/ and no_mask/.
     telling = not all(is_mask("/".join(item.name.split("/")[wrapper:])) for item in images)
-    strays = {item for item in suspects if telling and item.format not in _RARELY_MASKS}
+    likely = [item for item in suspects if telling and item.format not in _RARELY_MASKS]
+    strays = set(likely) - plain_images(tree, likely)
     if not strays and not any(MASK in case.items for case in layout.cases):
         layout.warnings.append(
             "Named like masks but read as images, since few or none have an image of the "
@@ -124,6 +129,26 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
             layout.refuse(case.key, f"{cause} {_AS_IMAGES}")
         else:
             layout.cases.append(case)
+
+
+def _refuse_masks_as_channels(tree: SourceTree, layout: Layout) -> None:
+    """liver beside ct is named like one more modality. Only its voxels give it away."""
+    unknown = [name for name in layout.channels if not words.modality_of(name)]
+    if len(layout.channels) < 2 or not unknown:
+        return
+    files: dict[str, list[Item]] = {name: [] for name in layout.channels}
+    for case in layout.cases:
+        for place, item in case.by_place(IMAGE).items():
+            files[layout.channels[place]].append(item)
+    suspects = [name for name in unknown if content_of(tree, files[name]) is Content.CLASSES]
+    images = [item for name in files if name not in suspects for item in files[name]]
+    if suspects and images:
+        masks = [item for name in suspects for item in files[name]]
+        raise SourceError(
+            f"{some((mask.path for mask in masks), 3)} would be channels of the image, but hold "
+            f"only classes, as masks do. {_how_to_pair(tree, _nearest(masks[0], images), masks)} "
+            "If they are channels after all, repeat --field image=... for each."
+        )
 
 
 def _is_named_like_a_mask(item: Item, wrapper: int) -> bool:
