@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardloader import SourceError
+from shardloader import SourceError, convert
 from shardloader.sources.formats import find_items, read, read_header
 
 LIMIT = 2**30
@@ -49,3 +49,12 @@ def header_refusal(folder, limit=LIMIT):
     with pytest.raises(SourceError) as caught:
         read_header(only_item(folder), limit)
     return str(caught.value)
+
+
+def dry_run(folder):
+    return convert(folder, folder / "out", jobs=1, dry_run=True)
+
+
+def dry_run_refusal(folder):
+    ((_, reason),) = dry_run(folder).skipped
+    return reason

@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import uid
 
-from tests.sources.formats.reading import found_in, header_refusal, load, refusal
+from tests.conversion.trees import without_spawning  # noqa: F401
+from tests.sources.formats.reading import dry_run_refusal, found_in, header_refusal, load, refusal
 from tests.sources.formats.scanner import (
     AXIAL,
     add_private,
@@ -262,4 +263,4 @@ def test_neither_header_of_a_compressed_slice_can_claim_gigabytes(
 
     ds.Rows = ds.Columns = 40_000
     save(tmp_path / "a", ds)
-    assert "claims 3.2 GB in" in header_refusal(tmp_path, 2**60)
+    assert "claims 3.2 GB in" in dry_run_refusal(tmp_path)

@@ -2,12 +2,14 @@
 
 import bz2
 import gzip
+import math
 import struct
 import tracemalloc
 import zipfile
 import zlib
 
 import h5py
+import imagecodecs
 import nibabel
 import numpy as np
 import pytest
@@ -15,7 +17,8 @@ import tifffile
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from tests.sources.formats.reading import header_refusal, load, refusal
+from tests.conversion.trees import without_spawning  # noqa: F401
+from tests.sources.formats.reading import dry_run, dry_run_refusal, header_refusal, load, refusal
 
 TINY = np.arange(16, dtype=np.uint8).reshape(4, 4)
 NO_LIMIT = 2**60
@@ -59,14 +62,52 @@ def refusal_in_little_memory(folder):
 def test_a_tiny_picture_that_claims_to_be_huge_is_refused(tmp_path, name, marker, offset, size):
     Image.fromarray(TINY).save(tmp_path / name, lossless=True)
     overwrite(tmp_path / name, marker, offset, size)
-    message = header_refusal(tmp_path, NO_LIMIT)
-    assert "pixels" in message and "damaged" in message
+    message = dry_run_refusal(tmp_path)
+    assert name in message and "damaged" in message
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.jp2", "a.webp", "a.png"])
 def test_a_blank_mask_is_believed(tmp_path, name):
     Image.new("L", (1500, 1000)).save(tmp_path / name, lossless=True)
     assert load(tmp_path)[0].shape[1:] == (1000, 1500)
+
+
+def write_sparse_hdf5(path, shape):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("scan", shape, "u1", chunks=(4, 4))[:4, :4] = TINY
+
+
+def write_blank_webp(path, shape):
+    """A blank lossless WebP file is the same at every size, apart from its header."""
+    Image.new("L", (4, 4)).save(path, lossless=True)
+    overwrite(path, b"VP8L", 9, struct.pack("<I", shape[1] - 1 | shape[0] - 1 << 14))
+
+
+def write_blank_tiff(path, shape):
+    tile = imagecodecs.zstd_encode(bytes(2048**2))
+    tiles = [tile] * (math.prod(shape) // 2048**2)
+    tifffile.imwrite(
+        path, iter(tiles), shape=shape, dtype="u1", compression="zstd", tile=(2048, 2048)
+    )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "write", "side"),
+    [
+        ("h5", write_sparse_hdf5, 30_000),
+        ("webp", write_blank_webp, 9000),
+        ("tif", write_blank_tiff, 24_576),
+    ],
+)
+def test_a_huge_blank_mask_is_believed_beside_an_image_of_its_size(tmp_path, suffix, write, side):
+    write(tmp_path / f"a_mask.{suffix}", (side, side))
+    assert "no other file has its shape" in dry_run_refusal(tmp_path)
+
+    if suffix == "h5":  # The images are holes in their files, and take no room.
+        np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "u1", (side, side))
+    else:
+        tifffile.imwrite(tmp_path / "a.tif", shape=(side, side), dtype="u1")
+    assert "mask" in dry_run(tmp_path).fields
 
 
 @pytest.mark.parametrize("compression", ["lzw", "packbits", "zstd", "jpeg"])
@@ -78,7 +119,7 @@ def test_a_tiny_tiff_that_claims_to_be_huge_is_refused(tmp_path, compression, ta
     with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as file:
         for tag in tags:
             file.pages[0].tags[tag].overwrite(40_000)
-    assert "claims 1.6 GB" in header_refusal(tmp_path, NO_LIMIT)
+    assert "claims 1.6 GB" in dry_run_refusal(tmp_path)
 
 
 def test_a_jpeg_inside_a_tiff_cannot_claim_more_than_the_tiff(tmp_path):
@@ -110,15 +151,14 @@ def test_ome_metadata_neither_invent_pages_nor_pull_in_other_files(tmp_path):
 
 
 def test_an_hdf5_dataset_that_is_hardly_written_is_refused(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("scan", (40_000, 40_000), "u1", chunks=(4, 4))[:4, :4] = TINY
-    assert "claims 1.6 GB" in header_refusal(tmp_path, NO_LIMIT)
+    write_sparse_hdf5(tmp_path / "a.h5", (40_000, 40_000))
+    assert "claims 1.6 GB" in dry_run_refusal(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["raw", "gzip", "bzip2", "text"])
 def test_a_tiny_nrrd_that_claims_to_be_huge_is_refused(tmp_path, encoding):
     write_nrrd(tmp_path / "a.nrrd", bytes(16), "40000 40000", encoding)
-    assert "claims 1" in header_refusal(tmp_path, NO_LIMIT)
+    assert "claims 1" in dry_run_refusal(tmp_path)
 
 
 def test_a_nrrd_cannot_skip_more_lines_than_it_has(tmp_path):

@@ -15,6 +15,7 @@ from shardloader.conversion.run.pool import TaskPool
 from shardloader.conversion.run.task import Attempt, crash_message
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Found, Header, Item, find_items, read_header, read_tags
+from shardloader.sources.formats.claims import unbacked_claims
 from shardloader.sources.formats.item import name_under
 from shardloader.sources.formats.signatures import extension_of
 from shardloader.sources.listing import some
@@ -90,8 +91,16 @@ def survey(
     probes = _ask_all(pool, partial(_probe, max_bytes, tags), result.items, "planning", "files")
     for item, probe in zip(result.items, probes, strict=True):
         result.probes[item] = crash_message(item.path, probe) if isinstance(probe, Crash) else probe
+    _refuse_unbacked_claims(result)
     result.items = sorted(result.probes, key=lambda item: (item.name, item.path.name))
     return result
+
+
+def _refuse_unbacked_claims(result: Survey) -> None:
+    readable = {item: probe for item, probe in result.probes.items() if isinstance(probe, Probe)}
+    headers = {item: probe.header for item, probe in readable.items()}
+    sizes = {item: sum(state.size for state in probe.states) for item, probe in readable.items()}
+    result.probes.update(unbacked_claims(headers, sizes))
 
 
 def _place_localizers(result: Survey, by_folder: Sequence[Sequence[Item]]) -> None:

@@ -22,7 +22,7 @@ BEST_DEFLATE_RATIO = 1032
 MOST_SURPLUS = 64_000_000
 # Some codecs can put a blank image of any size into a few bytes, so no claim is impossible.
 _BELIEVABLE_RATIO = 10_000
-_ALWAYS_BELIEVED = 200_000_000
+_ALWAYS_BELIEVED = 500_000_000
 _CHUNK = 1 << 20
 _LONGEST_FOOTER = 1 << 20  # MGZ files keep their history after the voxels.
 
@@ -46,12 +46,17 @@ def check_holds(claimed: int, held: int, where: str = "it") -> None:
         )
 
 
-def check_believable(claimed: int, held: int) -> None:
-    """For codecs without a best ratio: refuse a large image in a tiny file."""
-    if claimed > max(_ALWAYS_BELIEVED, held * _BELIEVABLE_RATIO):
+def is_believable(claimed: int, held: int) -> bool:
+    """For codecs without a best ratio: whether `held` bytes are likely to give `claimed`."""
+    return claimed <= max(_ALWAYS_BELIEVED, held * _BELIEVABLE_RATIO)
+
+
+def check_chunk_shape(chunk_nbytes: int, array_nbytes: int, held: int) -> None:
+    """A chunk is inflated whole, even where it reaches far beyond its array."""
+    if not is_believable(chunk_nbytes - array_nbytes, held):
         raise Refusal(
-            f"claims {format_size(claimed)} in {held:,} bytes, so its header is probably damaged",
-            "If it really is that large and nearly blank, save it as NIfTI or .npy",
+            f"claims {format_size(chunk_nbytes)} for one chunk of an array of "
+            f"{format_size(array_nbytes)}, so its header is probably damaged"
         )
 
 

@@ -29,8 +29,6 @@ def read_header(item: Item) -> Header:
             if arrays[name].nbytes and not dataset.id.get_storage_size():
                 contents.check_holds(arrays[name].nbytes, size * contents.BEST_DEFLATE_RATIO)
                 warnings.append(f"has {dataset.name!r} never written; it reads as its fill value")
-    # Chunks that were never written take no room at all.
-    contents.check_believable(sum(array.nbytes for array in arrays.values()), size)
     return Header("array", arrays, None, tuple(warnings))
 
 
@@ -71,10 +69,9 @@ def _walk(group: h5py.Group, prefix: str, seen: set[object]) -> Iterator[tuple[s
 
 
 def _check_chunks(dataset: h5py.Dataset, size: int) -> None:
-    """A chunk is inflated whole, and may be far larger than its dataset."""
     if dataset.chunks and (count := dataset.id.get_num_chunks()):
         nbytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
-        contents.check_believable(nbytes, size)
+        contents.check_chunk_shape(nbytes, dataset.nbytes, size)
         contents.check_chunk(dataset.id.get_storage_size() // count, nbytes)
 
 

@@ -70,6 +70,10 @@ class Header:
     warnings: tuple[str, ...] = ()
     picture_mode: str | None = None  # grey, grey-alpha, rgb, rgba, cmyk or palette
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
 
 @dataclass(frozen=True)
 class Colours:

@@ -99,13 +99,11 @@ def _check_data(item: Item, header: dict[str, Any], header_length: int) -> None:
     lines, skipped = _skip(header, "line"), _skip(header, "byte")
     if not (0 <= lines <= held and -1 <= skipped <= max(held, contents.MOST_SURPLUS)):
         raise Refusal(f"has a damaged header, which skips {lines:,} lines and {skipped:,} bytes")
-    if encoding in _BZIP2:
-        contents.check_believable(_nbytes(header), held)
-    elif encoding in _GZIP:
+    if encoding in _GZIP:
         contents.check_holds(_nbytes(header), held * contents.BEST_DEFLATE_RATIO, where)
     elif encoding == "raw":
         contents.check_holds(_nbytes(header), held, where)
-    else:  # Text takes at least a character for each voxel.
+    elif encoding not in _BZIP2:  # Text takes at least a character for each voxel.
         contents.check_holds(math.prod(map(int, header["sizes"])), held, where)
 
 

@@ -42,7 +42,7 @@ _MODES = {
 }
 # Pillow keeps only the high byte of 16-bit colour. These raw modes pick the low one instead.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
-# More pixels than this for each byte of the file cannot be true.
+# More pixels than this for each byte of the file cannot be true. For the others, see claims.py.
 _MOST_PIXELS_A_BYTE = {
     "png": 8 * contents.BEST_DEFLATE_RATIO,
     "gif": 4096,
@@ -50,8 +50,6 @@ _MOST_PIXELS_A_BYTE = {
     "bmp": 128,
     "ppm": 8,
 }
-# These have no such bound. They are believed up to so many pixels, or so many for each byte.
-_BELIEVED_PIXELS = {"webp": (25_000_000, 10_000), "jpeg2000": (20_000_000, 1_000)}
 # The first component's sign and bit count, in the codestream's SIZ segment.
 _JPEG2000_DEPTH = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
 
@@ -101,19 +99,11 @@ def _open(file: IO[bytes], item: Item) -> Any:
 
 
 def _check_size(image: Any, item: Item) -> None:
-    size, count = item.path.stat().st_size, image.width * image.height
-    claim = f"{image.width} x {image.height} pixels"
-    if most := _MOST_PIXELS_A_BYTE.get(item.format):
-        if count > size * most:
-            raise Refusal(
-                f"is truncated or has a damaged header: {size:,} bytes cannot hold {claim}"
-            )
-        return
-    always, for_each_byte = _BELIEVED_PIXELS[item.format]
-    if count > max(always, size * for_each_byte):
+    size, most = item.path.stat().st_size, _MOST_PIXELS_A_BYTE.get(item.format)
+    if most and image.width * image.height > size * most:
         raise Refusal(
-            f"claims {claim} in {size:,} bytes, so its header is probably damaged",
-            "If it really is that large and nearly blank, save it as PNG",
+            f"is truncated or has a damaged header: {size:,} bytes cannot hold "
+            f"{image.width} x {image.height} pixels"
         )
 
 

@@ -50,10 +50,10 @@ def read_header(item: Item, max_bytes: int) -> Header:
     """Describe `item` without decoding it. Refuses one that would exceed `max_bytes`."""
     with _reading(item) as reader:
         header = reader.read_header(item)
-        if (nbytes := sum(array.nbytes for array in header.arrays.values())) > max_bytes:
+        if header.nbytes > max_bytes:
             raise Refusal(
-                f"claims {format_size(nbytes)}, more than the limit of {format_size(max_bytes)} "
-                "for one sample",
+                f"claims {format_size(header.nbytes)}, more than the limit of "
+                f"{format_size(max_bytes)} for one sample",
                 "If that is its true size, raise --max-sample-size",
             )
     return replace(header, warnings=tuple(f"{_title(item)} {text}." for text in header.warnings))

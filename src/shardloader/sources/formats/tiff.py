@@ -170,7 +170,7 @@ def _check_data(series: Any, size: int) -> None:
         ratio = 1 if key.compression == _COMPRESSION.NONE else contents.BEST_DEFLATE_RATIO
         contents.check_holds(math.prod(series.shape) * key.bitspersample // 8, size * ratio)
     chunk_nbytes = math.prod(key.chunks) * series.dtype.itemsize
-    contents.check_believable(max(series.nbytes, chunk_nbytes), size)
+    contents.check_chunk_shape(chunk_nbytes, series.nbytes, size)
     for page in series.pages if series.dataoffset is None else [key]:
         if page is None:  # tifffile would fill it with zeros.
             raise Refusal("lacks some of its pages, or keeps them in other files")

@@ -58,7 +58,6 @@ def check_decodable(dataset: Any, bytes_left: int) -> None:
         contents.check_holds(claimed, bytes_left * _RLE_RATIO)
     elif syntax.is_compressed:
         contents.check_holds(8 * frame_count(dataset), bytes_left)  # A tag for every frame.
-        contents.check_believable(claimed, bytes_left)
     else:
         contents.check_holds(claimed, bytes_left - (8 if syntax.is_implicit_VR else 12))
 
