@@ -61,6 +61,9 @@ def test_a_tables_own_splits_are_used_and_its_training_cases_divided(tmp_path):
         row["set"] = "train" if number < 8 else "external"
     made = study.convert(split_column="set", split=SHARES)
     assert made.splits == {"train": 6, "test": 2, "external": 2}
+    study.rows["sub-000"]["set"] = "Train"
+    with pytest.raises(SourceError, match="the splits 'Train' and 'train'"):
+        study.convert(split_column="set", overwrite=True)
     study.rows["sub-000"]["set"], study.rows["sub-001"]["set"] = "", "all"
     with pytest.raises(SourceError, match=r"(?s)sub-000_v1 has an empty cell.*'all' cannot name"):
         study.convert(split_column="set", overwrite=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from shardloader.conversion.plan.headers import Probe
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.roster import Candidate, Roster
 from shardloader.conversion.settings import ConversionSettings
+from shardloader.errors import SourceError
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, Layout
 from shardloader.sources.splits import check_split_name
@@ -34,11 +35,19 @@ def join_table(
     table = labels.apply_table(root, layout, replace(settings, columns=settings.columns + extra))
     if settings.split_column:
         layout.cases = [c for c in layout.cases if _takes_split(c, settings.split_column, layout)]
+        _require_one_spelling({case.split for case in layout.cases if case.split}, table)
     steered = {}
     for case in layout.cases if extra else ():
         found = {name: case.columns.pop(name) for name in extra if name in case.columns}
         steered[case.key] = {n: found[n] for n in settings.stratify_columns if n in found}
     return table, steered
+
+
+def _require_one_spelling(splits: Collection[str], table: Path | None) -> None:
+    spellings: dict[str, str] = {}
+    for split in sorted(splits):
+        if (other := spellings.setdefault(split.lower(), split)) != split:
+            raise SourceError(f"{table} has the splits {other!r} and {split!r}. Spell them alike.")
 
 
 def _takes_split(case: Case, column: str, layout: Layout) -> bool:
