@@ -1,6 +1,7 @@
 """Each pass sees the dataset as it is then, and a loader goes when its owner does."""
 
 import gc
+import multiprocessing
 import weakref
 
 import numpy as np
@@ -117,6 +118,7 @@ def test_worker_init_fn_may_give_the_dataset_a_transform(shards):
 def test_the_stock_loaders_attributes_count_or_are_refused():
     loader = ShardLoader[int](Numbered(4), 2)
     loader.collate_fn, loader.num_workers, loader.batch_size = len, 1, 2
+    loader.multiprocessing_context = multiprocessing.get_start_method()
     assert (list(loader), loader.stats().workers) == ([2, 2], 1)
     for name in ("batch_size", "dataset", "drop_last", "batch_sampler"):
         with pytest.raises(ValueError, match=f"{name} cannot be changed"):

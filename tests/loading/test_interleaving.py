@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from shardloader import ShardLoader
+from shardloader.loading import guard
 from tests.builders import Numbered, checked_labels
-from tests.scenarios.running import assert_all_end, linux_only, workers_of
+from tests.scenarios.running import assert_all_end, linux_only, run, workers_of
 
 workers = pytest.mark.parametrize("workers", [0, 2])
 
@@ -84,6 +85,39 @@ def test_close_from_another_thread_ends_a_wait():
         with pytest.raises(RuntimeError, match="closed"):
             waiting.result()
     assert_all_end(processes)
+
+
+def test_close_does_not_wait_for_user_code_that_is_stuck_in_another_thread(monkeypatch):
+    monkeypatch.setattr(guard, "_CLOSE_SECONDS", 0.01)
+    dataset = Gated(0)
+    loader = ShardLoader(dataset)
+    with ThreadPoolExecutor(1) as thread:
+        stuck = thread.submit(list, loader)
+        assert dataset.reached.wait(60)
+        loader.close()
+        assert not stuck.done()
+        dataset.go.set()
+        with pytest.raises(RuntimeError, match="closed"):
+            stuck.result()
+    assert not loader._resources.arena.slots
+
+
+def test_a_daemon_thread_that_still_takes_batches_at_exit_is_told_so(tmp_path):
+    body = """
+        import threading, weakref
+        weakref.finalize(sys, lambda: thread.join(30))  # At exit, it runs after later ones.
+        loader, started = ShardLoader(Numbered(10**6), num_workers=1), threading.Event()
+        def consume():
+            try:
+                for _ in loader:
+                    started.set()
+            except RuntimeError as error:
+                say(error)
+        thread = threading.Thread(target=consume, daemon=True)
+        thread.start()
+        started.wait()
+    """
+    assert "is closed" in run(body, None, tmp_path)
 
 
 @pytest.fixture

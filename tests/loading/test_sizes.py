@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -96,6 +97,14 @@ def test_batches_beyond_the_limit_arrive_with_one_warning(workers):
     with pytest.warns(RuntimeWarning, match="more than half of memory_limit") as caught:
         assert checked_sizes(list(loader)) == [1000, 800_000, 900_000]
     assert (len(caught), loader.stats().oversized) == (1, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_limit_refuses_no_later_batch_even_if_the_first_needed_no_slot(workers):
+    loader = ShardLoader(Sized([10, 800_000], True), num_workers=workers, memory_limit="1MB")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A batch of")
+        assert checked_sizes(list(loader)) == [10, 800_000]
 
 
 def test_a_field_of_bytes_counts_towards_the_size_of_a_batch(tmp_path):

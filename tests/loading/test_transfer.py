@@ -1,6 +1,7 @@
 """Everything above the vendor layer, against a device whose copies read their source late."""
 
 import threading
+import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
@@ -65,6 +66,19 @@ def test_staging_reuses_two_buffers_off_the_training_thread(backend, source, wor
     assert backend.log == ["register", "staging buffer", "staging buffer"]
     assert threading.current_thread() not in {thread for *_, thread in backend.sources}
     assert loader.stats().arena_bytes + loader.stats().staging_bytes <= 2_000_000
+
+
+def test_close_lets_go_of_the_batch_that_was_sent_ahead(backend, shards, monkeypatch):
+    copies, copy = [], backend.copy
+
+    def noted_copy(tensor):
+        copies.append(weakref.ref(moved := copy(tensor)))
+        return moved
+
+    monkeypatch.setattr(backend, "copy", noted_copy)
+    with ShardLoader(shards, 2, device="cpu", num_workers=0, fields=["image"]) as loader:
+        next(iter(loader))
+    assert len(copies) == 2 and copies[1]() is None
 
 
 def test_the_next_copy_has_started_but_does_not_count_as_delivered(backend, shards):

@@ -1,5 +1,6 @@
 import os
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +47,32 @@ def test_a_slot_returns_only_with_its_last_view(reserve, derive):
     assert arena.assign() is None
     del kept
     assert arena.assign() == slot
+
+
+def test_a_slot_that_outlives_the_arena_goes_with_its_last_view():
+    arena = Arena(None)
+    arena.fit(MIB)
+    lease = arena.lend(slot := arena.assign())
+    lease[:], mapping = 7, weakref.ref(slot.memory)
+    arena.close()
+    assert (lease == 7).all()
+    del lease
+    assert mapping() is None
+
+
+def test_a_child_that_another_thread_forks_meanwhile_is_not_forgotten(reserve):
+    class Child:
+        def is_alive(self):
+            return True
+
+    class Ended:
+        def is_alive(self):
+            slot.children.add(Child())
+            return False
+
+    slot = reserve().assign()
+    slot.children.add(Ended())
+    assert slot.is_held_by_a_child()
 
 
 def test_a_lent_slot_cannot_be_released(reserve):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,21 @@ from shardloader.shards.samples import Box, Samples, Shape
 
 _DELIVERED_TYPES = {"image": "float32", "complex": "complex64"}
 _MOST_CHANNELS = 4  # Of a picture in a bare array, which does not say what its axes are.
+
+
+def require_augment(augment: object) -> Augment:
+    if not isinstance(augment, Augment):
+        raise TypeError(
+            f"augment is {augment!r}. Give an Augment, such as Augment.nnunet(), and pass "
+            "functions of your own as transform=."
+        )
+    return augment
+
+
+def augment_of(dataset: Any, base: type) -> Any:
+    """Its `augment`, unless a subclass of `base` uses that name for a flag or method of its own."""
+    is_ours = type(dataset) is base or isinstance(dataset.augment, Augment)
+    return dataset.augment if is_ours else None
 
 
 class Augmenter:
@@ -39,11 +55,7 @@ class Augmenter:
         rank: int,
         alike: int = 1,
     ) -> None:
-        if not isinstance(augment, Augment):
-            raise TypeError(
-                f"augment is {augment!r}. Give an Augment, such as Augment.nnunet(), and pass "
-                "functions of your own as transform=."
-            )
+        require_augment(augment)
         self.steps, self.on_grid, self.rank, self.alike = augment.steps, on_grid, rank, alike
         names = [name for name in fields if name in on_grid]
         if not names:

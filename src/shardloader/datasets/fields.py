@@ -65,10 +65,14 @@ class FieldReader:
     def _column(self, cut: Cut, name: str, cast: torch.dtype | None) -> Sequence[Any]:
         if name not in self._types:
             return cut.samples.texts(name)
-        if not self.fields[name].varies:
-            return self._tensor(cut, name, ALL, HEAP, cast).unbind()
-        spans = (slice(row, row + 1) for row in range(len(cut)))
-        return [self._tensor(cut, name, span, HEAP, cast)[0] for span in spans]
+        if self.fields[name].varies:
+            spans = (slice(row, row + 1) for row in range(len(cut)))
+            return [self._tensor(cut, name, span, HEAP, cast)[0] for span in spans]
+        stacked = self._tensor(cut, name, ALL, HEAP, cast)
+        if self.fields[name].max_nbytes < SMALL_ROW_BYTES or stacked.dtype not in NUMPY_TYPES:
+            return stacked.unbind()
+        # Not views of one tensor: saving or deep-copying one of those copies all the others too.
+        return list(map(torch.from_numpy, stacked.numpy()))
 
     def _tensor(
         self, cut: Cut, name: str, span: slice, allocator: Allocator, cast: torch.dtype | None

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardloader.augmentation.augment import Augment
 from shardloader.datasets import spatial
+from shardloader.datasets.augmented import augment_of, require_augment
 from shardloader.datasets.patch_sources import GridPatchSource, RandomPatchSource
 from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.source import Shards, Source, Transform
@@ -19,7 +20,10 @@ from shardloader.shards.samples import Shape
 
 
 class VolumeView(ShardView):
-    """A dataset whose samples are parts of the volumes of `dataset`."""
+    """A dataset whose samples are parts of the volumes of `dataset`.
+
+    The first of its `_settings` is `_volumes()`.
+    """
 
     def __init__(self, dataset: Any, transform: Transform | None) -> None:
         inner, _ = unwrap(dataset)
@@ -35,18 +39,17 @@ class VolumeView(ShardView):
                 f"{type(inner).__name__}.__getitem__. Move its work into a transform."
             )
         self.dataset, self.transform = dataset, transform
-        self._last_volumes: Source | None = None
 
     def _volumes(self) -> Source:
-        self._last_volumes = snapshot(self.dataset, self._last_volumes)
-        if self._last_volumes is None:
+        volumes = snapshot(self.dataset, self._frozen.settings[0] if self._frozen else None)
+        if volumes is None:
             raise TypeError(f"dataset is now a {type(self.dataset).__name__}. Give a ShardDataset.")
-        if self._last_volumes.is_augmented:
+        if volumes.is_augmented:
             raise ValueError(
                 f"{type(self).__name__} read the stored volumes, which would bypass the "
                 "ShardDataset's augment=. Give it instead to RandomPatches or Slices."
             )
-        return self._last_volumes
+        return volumes
 
 
 class RandomPatches(VolumeView):
@@ -61,6 +64,8 @@ class RandomPatches(VolumeView):
         transform: Runs on each patch.
     """
 
+    augment: Augment | None = None
+
     def __init__(
         self,
         dataset: Any,
@@ -73,12 +78,14 @@ class RandomPatches(VolumeView):
     ) -> None:
         super().__init__(dataset, transform)
         self.size = _patch_size(size, self._volumes().shards)
-        self.per_volume, self.foreground, self.augment = per_volume, foreground, augment
+        self.per_volume, self.foreground = per_volume, foreground
+        if augment is not None:
+            self.augment = require_augment(augment)
         self.snapshot()  # Refuses wrong arguments now.
 
     def _settings(self) -> tuple[Any, ...]:
         places = self.size, self.per_volume, self.foreground
-        return self._volumes(), *places, self.augment, self.transform
+        return self._volumes(), *places, augment_of(self, RandomPatches), self.transform
 
     def _freeze(self) -> Source:
         volumes = self._volumes()
@@ -91,9 +98,9 @@ class RandomPatches(VolumeView):
                 f"foreground={self.foreground} needs a field 'mask' of class numbers, but this "
                 f"part of {volumes.shards.path} has none. Convert with masks, or leave it at 0."
             )
-        size = _patch_size(self.size, volumes.shards)
+        size, augment = _patch_size(self.size, volumes.shards), augment_of(self, RandomPatches)
         return RandomPatchSource(
-            volumes, size, self.transform, self.per_volume, self.foreground, self.augment
+            volumes, size, self.transform, self.per_volume, self.foreground, augment
         )
 
 

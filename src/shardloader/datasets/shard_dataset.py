@@ -14,7 +14,7 @@ import torch
 
 from shardloader.augmentation.augment import Augment
 from shardloader.datasets import filters, spatial
-from shardloader.datasets.augmented import AugmentedSamples
+from shardloader.datasets.augmented import AugmentedSamples, augment_of, require_augment
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.meta_tensors import MetaTensors
@@ -51,6 +51,8 @@ class ShardDataset(ShardView):
         storage_options: For a URL, what its fsspec file system takes, such as `endpoint_url`.
     """
 
+    augment: Augment | None = None
+
     def __init__(
         self,
         path: Location | Sequence[Location],
@@ -77,9 +79,11 @@ class ShardDataset(ShardView):
         stored = public(self._shards.reader.fields)
         self.fields = tuple([fields] if isinstance(fields, str) else fields or stored)
         self.transform, self.split, self.as_tuple = transform, split, as_tuple
-        self.augment, self.as_monai = augment, as_monai
+        self.as_monai = as_monai
+        if augment is not None:
+            self.augment = require_augment(augment)
         self._casts = dict(_by_field("dtype", dtype))
-        self._pad = None if pad is False else dict(_by_field("pad", pad))
+        self._pad_values = None if pad is False else dict(_by_field("pad", pad))
         self.snapshot()  # Refuses wrong options now.
 
     def __repr__(self) -> str:
@@ -92,7 +96,12 @@ class ShardDataset(ShardView):
         It has `key`, `subject`, `split`, `fold`, `label` (the class's name, or the number) and the
         kept columns, where they exist. With a list of folders it has `dataset` too.
         """
-        return self._shards.table
+        return vars(self).get("table", self._shards.table)
+
+    @table.setter
+    def table(self, own: Any) -> None:
+        """A subclass may keep a table of its own under this name. Filters do not use it."""
+        vars(self)["table"] = own
 
     def where(self, condition: Any = None, /, **values: Any) -> ShardDataset:
         """The samples that meet all that is asked, in the same order and with the same options.
@@ -102,7 +111,7 @@ class ShardDataset(ShardView):
                 `table`, such as `pyarrow.compute.field("age") > 70`.
             **values: For a column of `table`, a value or a list of values. None finds empty cells.
         """
-        return self._subset(filters.matching(self.table, condition, values))
+        return self._subset(filters.matching(self._shards.table, condition, values))
 
     def fold(self, number: int) -> tuple[ShardDataset, ShardDataset]:
         """For cross-validation: the samples of the other folds, and then those of this fold.
@@ -110,7 +119,7 @@ class ShardDataset(ShardView):
         Args:
             number: The fold to validate on, counted from 0. Conversion's `--folds` makes them.
         """
-        training, validation = filters.fold_parts(self.table, operator.index(number))
+        training, validation = filters.fold_parts(self._shards.table, operator.index(number))
         return self._subset(training), self._subset(validation)
 
     def _subset(self, chosen: Array) -> ShardDataset:
@@ -137,14 +146,15 @@ class ShardDataset(ShardView):
             )
 
     def _settings(self) -> tuple[Any, ...]:
-        return self._shards, self.fields, self.transform, self.as_tuple, self.as_monai, self.augment
+        augment = augment_of(self, ShardDataset)
+        return self._shards, self.fields, self.transform, self.as_tuple, self.as_monai, augment
 
     def _freeze(self) -> Source:
         stored = public(self._shards.reader.fields)
         self._require("fields", self.fields, stored)
         fields = {name: stored[name] for name in self.fields}
         padding = Padding(
-            self._pad,
+            self._pad_values,
             frozenset(name for name in stored if self._is_channels_first(name, stored)),
             frozenset(name for name, field in fields.items() if field.varies),
         )
@@ -154,17 +164,15 @@ class ShardDataset(ShardView):
         if self.transform is None:  # A transform may add fields of its own, or change their types.
             arrays = [name for name, field in fields.items() if not field.is_text]
             self._require("dtype", self._casts, arrays)
-            self._require("pad", self._pad or {}, arrays)
-            for name in self._pad or {}:
+            self._require("pad", self._pad_values or {}, arrays)
+            for name in self._pad_values or {}:
                 padding.value(name, self._casts.get(name, delivered_type(fields[name])))
         monai = self._meta_tensors() if self.as_monai else None
         if monai and "affine" in stored:
             fields.setdefault("affine", stored["affine"])
         presentation = Presentation(tuple(self.fields), self._casts, padding, self.as_tuple, monai)
-        if self.augment is not None:
-            return AugmentedSamples(
-                self._shards, presentation, fields, self.transform, self.augment
-            )
+        if (augment := augment_of(self, ShardDataset)) is not None:
+            return AugmentedSamples(self._shards, presentation, fields, self.transform, augment)
         return WholeSamples(self._shards, presentation, fields, self.transform)
 
     def _meta_tensors(self) -> MetaTensors:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
@@ -17,17 +17,27 @@ from shardloader.ring.allocator import HEAP
 from shardloader.schema import Array
 
 
+class _Frozen(NamedTuple):
+    settings: tuple[Any, ...]
+    source: Source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled as None, since it may hold a transform that the dataset no longer has."""
+        return type(None), ()
+
+
 class ShardView(Dataset[Any]):
     """A dataset over shards. Its attributes may be changed at any time, and count from then on."""
 
-    _frozen: tuple[tuple[Any, ...], Source] | None = None
+    _frozen: _Frozen | None = None
 
     def __len__(self) -> int:
         return len(self.snapshot())
 
     def __getitem__(self, index: int) -> Any:
         source = self.snapshot()
-        (sample,) = source.read_samples(in_range([operator.index(index)], len(source)), None)
+        indices = in_range([operator.index(index)], min(len(self), len(source)))
+        (sample,) = source.read_samples(indices, None)
         sample = source.transform(sample) if source.transform else sample
         return source.finish(sample, source.presentation.casts)
 
@@ -54,9 +64,9 @@ class ShardView(Dataset[Any]):
     def snapshot(self) -> Source:
         """For ShardLoader: the dataset as it is now. It is the same object until that changes."""
         settings = self._settings()
-        if self._frozen is None or any(map(operator.is_not, settings, self._frozen[0])):
-            self._frozen = settings, self._freeze()
-        return self._frozen[1]
+        if self._frozen is None or any(map(operator.is_not, settings, self._frozen.settings)):
+            self._frozen = _Frozen(settings, self._freeze())
+        return self._frozen.source
 
     def _settings(self) -> tuple[Any, ...]:
         """Everything that `_freeze` looks at."""
@@ -72,14 +82,14 @@ def snapshot(dataset: Any, previous: Source | None = None) -> Source | None:
     view, index_lists = _peel(dataset)
     if not isinstance(view, ShardView):
         return None
-    source = view.snapshot()
-    if not index_lists:
+    source, length = view.snapshot(), len(view)  # A subclass may have a length of its own.
+    if not index_lists and length >= len(source):
         return source
-    if isinstance(previous, SubsetSource) and previous.is_made_of(source, index_lists):
+    if isinstance(previous, SubsetSource) and previous.is_made_of(source, length, index_lists):
         return previous
     if any(not _are_integers(indices) for indices in index_lists):
         return None
-    return SubsetSource(source, index_lists)
+    return SubsetSource(source, length, index_lists)
 
 
 def unwrap(dataset: Any) -> tuple[Any, Array | None]:
@@ -104,24 +114,31 @@ def in_range(indices: Any, length: int) -> Array:
 
 
 class SubsetSource(Source):
-    """Some samples of another source. `index_lists` are of nested Subsets, outermost first."""
+    """Some of the first `length` samples of another source.
 
-    def __init__(self, whole: Source, index_lists: Sequence[Any]) -> None:
+    `index_lists` are those of nested Subsets, outermost first. Without any, it has all `length`.
+    """
+
+    def __init__(self, whole: Source, length: int, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
-        self.is_random, self._whole = whole.is_random, whole
+        self._whole, self._length = whole, length
+        self.is_random, self.pads_samples = whole.is_random, whole.pads_samples
         self.is_augmented, self.does_real_work = whole.is_augmented, whole.does_real_work
         # Copies, to notice a list that is shuffled in place.
         self._index_lists = [
             indices.copy() if type(indices) is list else np.asarray(indices).copy()
             for indices in index_lists
         ]
-        outermost, *others = (np.array(indices, np.int64) for indices in self._index_lists)
-        for inner in others:
-            outermost = inner[outermost]
-        self._as_given, self._indices = outermost, in_range(outermost, len(whole))
+        chosen = None
+        for indices in self._index_lists:
+            inner = np.array(indices, np.int64)
+            chosen = inner if chosen is None else inner[chosen]
+        self._as_given = b"" if chosen is None else chosen.tobytes()
+        self._indices = np.arange(length) if chosen is None else in_range(chosen, length)
 
-    def is_made_of(self, whole: Source, index_lists: Sequence[Any]) -> bool:
-        if whole is not self._whole or len(index_lists) != len(self._index_lists):
+    def is_made_of(self, whole: Source, length: int, index_lists: Sequence[Any]) -> bool:
+        is_same_whole = whole is self._whole and length == self._length
+        if not is_same_whole or len(index_lists) != len(self._index_lists):
             return False
         return all(
             now == then if type(now) is type(then) is list else np.array_equal(now, then)
@@ -157,7 +174,7 @@ class SubsetSource(Source):
 
     @property
     def subset_bytes(self) -> bytes:
-        return self._as_given.tobytes()
+        return self._as_given
 
 
 def _class_lists(dataset: Any) -> Iterator[tuple[str, ...]]:

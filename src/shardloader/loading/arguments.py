@@ -8,12 +8,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import xxhash
 from torch.utils.data import IterableDataset
 
 from shardloader.datasets.shard_dataset import ShardDataset
-from shardloader.datasets.source import Source
-from shardloader.datasets.view import snapshot, unwrap
+from shardloader.datasets.view import snapshot
 from shardloader.loading.order.schedule import (
     ComputedSchedule,
     SamplerSchedule,
@@ -127,13 +125,3 @@ def skips_errors(on_error: str, dataset: Any) -> bool:
     if on_error == "skip" and isinstance(dataset, IterableDataset):
         raise ValueError("on_error='skip' needs a map-style dataset. Catch errors in __iter__.")
     return on_error == "skip"
-
-
-def describe_dataset(dataset: Any, source: Source | None) -> str:
-    """Tells one dataset from another in a saved state. It must not change between releases."""
-    length = f"{len(dataset)} samples" if hasattr(dataset, "__len__") else "unknown length"
-    if source is not None:
-        return f"{source.identity()}, {length}"
-    whole, subset = unwrap(dataset)
-    part = "" if subset is None else f", subset {xxhash.xxh3_64_hexdigest(subset.tobytes())}"
-    return f"{type(whole).__name__}{part}, {length}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+_CLOSE_SECONDS = 5.0  # Enough for another thread to notice, and to stop its workers.
 
 
 class CallGuard:
@@ -34,8 +35,8 @@ class CallGuard:
                 return action(*arguments)
             finally:
                 self._busy = False
-                if self.closed and self.on_close:
-                    self.on_close()
+                if self.closed:
+                    self._finish_closing()
 
     def run_if_idle(self, action: Callable[[], object]) -> None:
         """For finalizers, which may run on any thread in the middle of anything."""
@@ -47,17 +48,28 @@ class CallGuard:
                 self._lock.release()
 
     def close(self) -> None:
-        """A call that is under way stops waiting, and frees everything as it ends."""
+        """A call that is under way stops waiting, and frees everything as it ends.
+
+        It may be in user code that never returns, so it is not awaited for long.
+        """
         self.closed = True
         if self._pid != os.getpid():
             self._reset()
-        with self._lock:
-            if not self._busy and self.on_close:
-                self.on_close()
+        if self._lock.acquire(timeout=_CLOSE_SECONDS):
+            try:
+                if not self._busy:
+                    self._finish_closing()
+            finally:
+                self._lock.release()
 
     def require_open(self) -> None:
         if self.closed:
             raise RuntimeError("This ShardLoader is closed. Make a new one.")
+
+    def _finish_closing(self) -> None:
+        on_close, self.on_close = self.on_close, None
+        if on_close:
+            on_close()
 
     def _reset(self) -> None:
         """After a fork, the thread that held the lock does not exist."""

@@ -138,6 +138,5 @@ class BatchIterator(Iterator[Any]):
     def _abandon(self) -> None:
         """Workers that were started for this pass alone end with its iterator."""
         pipeline = self._pipeline
-        is_ours = pipeline and pipeline.current is self._token and pipeline.pid == os.getpid()
-        if pipeline and is_ours and not (pipeline.persistent or self._guard.closed):
+        if pipeline and pipeline.current is self._token and not pipeline.persistent:
             pipeline.abort()

@@ -13,7 +13,6 @@ from types import GenericAlias
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from shardloader import torch_private
 from shardloader.datasets.source import Source
@@ -23,8 +22,10 @@ from shardloader.loading.batch.choose import Batching
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.device import backend as devices
 from shardloader.loading.guard import CallGuard
-from shardloader.loading.iterator import BatchIterator, logger
+from shardloader.loading.iterator import BatchIterator
 from shardloader.loading.order import ranks
+from shardloader.loading.order.distribution import Distribution
+from shardloader.loading.order.resuming import describe_dataset, why_inexact
 from shardloader.loading.order.schedule import (
     ComputedSchedule,
     PassSpec,
@@ -140,10 +141,9 @@ class ShardLoader:
         if distributed and isinstance(self._schedule, StreamSchedule):
             raise ValueError("An IterableDataset is never split by rank. Split it in __iter__.")
         arguments.require_count("prefetch_factor", prefetch_factor, 1)
-        if isinstance(multiprocessing_context, str):
-            multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
 
         # DataLoader's attributes. Those not in _FIXED may be changed, and count from the next pass.
+        # Only pin_memory is settled by the first.
         self.dataset, self.drop_last, self.batch_sampler = dataset, drop_last, batch_sampler
         self.batch_size = batch_size if batch_sampler is None else None
         self.num_workers = num_workers
@@ -158,16 +158,16 @@ class ShardLoader:
         self._device_transform = device_transform
         self._memory_limit = None if memory_limit is None else parse_size(memory_limit)
         self._slot_size = None if slot_size is None else parse_size(slot_size)
-        self._rank, self._world_size = rank, world_size
-        self._distributed = True if distributed is None and rank is not None else distributed
-        self._keeps_step = self._skip and even_batches and distributed is not False
-        self._drawn_seed = 0 if seed is not None else _draw_seed(generator)
-        self._progress = Progress(None if seed is None else operator.index(seed))
+        keeps_step = self._skip and even_batches
+        self._distribution = Distribution(
+            dataset, self._schedule, rank, world_size, distributed, keeps_step
+        )
+        drawn_seed = 0 if seed is not None else _draw_seed(generator)
+        self._progress = Progress(None if seed is None else operator.index(seed), drawn_seed)
         self._stats, self._repeats = Stats(), RepeatWatch()
         self._last_source: Source | None = None
         self._resources: Resources | None = None
         self._pipeline: Pipeline | None = None
-        self._announced = False
         self._stats.shard_backed = self._source() is not None
         if timeout < 0 or (timeout and not self._choose_workers(world_size=1)):
             raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
@@ -178,6 +178,8 @@ class ShardLoader:
             old = getattr(self, name)
             if value is not old and not (isinstance(old, int) and value == old):
                 raise ValueError(f"{name} cannot be changed on a ShardLoader. Make a new one.")
+        if name == "multiprocessing_context" and isinstance(value, str):
+            value = multiprocessing.get_context(value)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
@@ -196,7 +198,7 @@ class ShardLoader:
     @property
     def num_workers(self) -> int:
         """As given, or as chosen."""
-        return self._choose_workers(self._ranks()[1])
+        return self._choose_workers(self._distribution.ranks()[1])
 
     @num_workers.setter
     def num_workers(self, count: int | None) -> None:
@@ -227,8 +229,8 @@ class ShardLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Seed, epoch and samples delivered, as a small dict that any rank can load."""
-        position, seed = self._progress.position, self._progress.seed
-        state = to_state(position, self._seed_or_default(seed), self._identity())
+        position, seed = self._progress.position, self._distribution.seed(self._progress)
+        state = to_state(position, seed, self._identity())
         pipeline, source = self._pipeline, self._source()
         exact = pipeline is None or pipeline.in_order or position.finished or not position.delivered
         state["resumable"] = exact and not isinstance(self._schedule, StreamSchedule)
@@ -246,8 +248,10 @@ class ShardLoader:
         if isinstance(self._schedule, StreamSchedule):
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
             position = Position(position.epoch)
-        elif position.delivered and not position.finished and (reason := self._inexact(state)):
-            warnings.warn(reason, stacklevel=2)
+        elif position.delivered and not position.finished:
+            sampler = getattr(self.batch_sampler, "sampler", self._sampler)
+            if reason := why_inexact(state, sampler, self._source()):
+                warnings.warn(reason, stacklevel=2)
         self._guard.run(self._progress.load, position, seed)
 
     def stats(self) -> Stats:
@@ -263,6 +267,8 @@ class ShardLoader:
     def close(self) -> None:
         """Stop the workers and free the arena now. Batches already delivered stay valid."""
         self._guard.close()
+        if self._pipeline:  # It may have a batch on the device already.
+            self._guard.run_if_idle(self._pipeline.abort)
 
     def __enter__(self) -> ShardLoader:
         return self
@@ -271,8 +277,8 @@ class ShardLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        guard = CallGuard(self._guard.closed)
-        return {**vars(self), "_resources": None, "_pipeline": None, "_guard": guard}
+        made_anew = dict.fromkeys(("_resources", "_pipeline", "_last_source"))
+        return {**vars(self), **made_anew, "_guard": CallGuard(self._guard.closed)}
 
     def __replace__(self, **changes: Any) -> ShardLoader:
         """A loader with some other arguments, which shares this one's seed, position and counts."""
@@ -281,14 +287,13 @@ class ShardLoader:
         if self.batch_sampler is not None:
             current["batch_size"] = 1
         other = ShardLoader(**{**current, **changes})
-        other._drawn_seed, other._progress = self._drawn_seed, self._progress
-        other._stats = self._stats
+        other._progress, other._stats = self._progress, self._stats
         return other
 
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
         spec = self._spec(self._progress.upcoming)
         source = spec.source
-        self._announce(spec)
+        self._distribution.announce(self, spec, self._progress)
         resources, options = self._open_resources(spec), self._options(spec.world_size)
         pipeline = self._pipeline
         if pipeline and not pipeline.can_serve(source, options):
@@ -305,8 +310,8 @@ class ShardLoader:
 
     def _open_resources(self, spec: PassSpec) -> Resources:
         if self._resources is None or self._resources.pid != os.getpid():
-            if self._guard.on_close:  # Those that came through a fork are the parent's.
-                self._guard.on_close()
+            if self._resources:  # They came through a fork, and stay the parent's.
+                self._resources.close()
             self._pipeline = None
             self._resources = Resources(
                 self._device,
@@ -316,7 +321,9 @@ class ShardLoader:
                 self._stats,
                 self._guard.require_open,
             )
-            self._guard.on_close = weakref.finalize(self, self._resources.close)
+            self._guard.on_close = self._resources.close
+            # Through the guard, since at exit a daemon thread may still be taking batches.
+            weakref.finalize(self, self._guard.close)
         return self._resources
 
     def _source(self) -> Source | None:
@@ -348,40 +355,8 @@ class ShardLoader:
     def _choose_workers(self, world_size: int) -> int:
         return choose_workers(self.dataset, self._source(), self._options(world_size))
 
-    def _ranks(self) -> tuple[int, int]:
-        return ranks.find_rank(self._rank, self._world_size)
-
-    def _seed_or_default(self, seed: int | None) -> int:
-        if seed is not None:
-            return seed
-        # Ranks must agree on the loader's own order, and cannot be asked without communicating.
-        must_agree = isinstance(self._schedule, ComputedSchedule) and self._ranks()[1] > 1
-        return 0 if must_agree else self._drawn_seed
-
     def _spec(self, start: Position) -> PassSpec:
-        rank, world_size = self._ranks()
-        own_order = isinstance(self._schedule, ComputedSchedule)
-        source, split = self._source(), world_size > 1 and own_order
-        if split and self._distributed is None and source is None:
-            raise ValueError(
-                f"There are {world_size} ranks, and this {type(self.dataset).__name__} may be "
-                "split among them already. Pass distributed=True to have it split, or "
-                "distributed=False to read all of it on each rank."
-            )
-        share = None
-        if world_size > 1 and self._distributed is not False:
-            share = self._schedule.share_under_a_trainer(self.dataset)
-        return PassSpec(
-            seed=self._seed_or_default(self._progress.seed),
-            start=start,
-            rank=rank,
-            world_size=world_size,
-            split=split and self._distributed is not False,
-            needs_spares=self._keeps_step and world_size > 1,
-            samples=len(self.dataset) if own_order else 0,
-            source=source,
-            sampler_share=share,
-        )
+        return self._distribution.spec(start, self._progress, self._source())
 
     def _samples_on_this_rank(self) -> int:
         if not isinstance(self._schedule, ComputedSchedule):
@@ -389,55 +364,9 @@ class ShardLoader:
         spec = self._spec(Position())
         return self._schedule.shares(spec).samples(spec.rank if spec.split else 0)
 
-    def _announce(self, spec: PassSpec) -> None:
-        if spec.world_size == 1 or not isinstance(self._schedule, ComputedSchedule):
-            return
-        if not self._announced:
-            self._announced = True
-            share = f"its share, one of {spec.world_size}" if spec.split else "every sample"
-            seed = f"The seed is {spec.seed}"
-            if self._progress.seed is None:
-                seed += ", the default on several ranks: pass seed= to vary order and augmentation"
-            logger.info("Rank %d reads %s. %s.", spec.rank, share, seed)
-            if spec.split:
-                trainers.warn_if_unprepared(self)
-        if spec.split and self._progress.would_skip_unasked:
-            warnings.warn(
-                f"The last pass was left unfinished, and this one is epoch {spec.start.epoch}. "
-                "Unless all ranks did the same, they now disagree. Call set_epoch on every rank.",
-                stacklevel=6,
-            )
-        if repeats := self._schedule.shares(spec).repeats:
-            warnings.warn(
-                f"{repeats} samples are repeated so that all {spec.world_size} ranks get a last "
-                "batch. For exact metrics, pass even_batches=False.",
-                stacklevel=6,
-            )
-
     def _identity(self) -> dict[str, str]:
-        order = self._schedule.describe(self._ranks()[1])
-        return {"dataset": arguments.describe_dataset(self.dataset, self._source()), "order": order}
-
-    def _inexact(self, state: Mapping[str, Any]) -> str | None:
-        """Why the rest of the state's epoch will not be just what it would have been, if so."""
-        sampler = getattr(self.batch_sampler, "sampler", self._sampler)
-        if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
-            return (
-                "This sampler draws a new order in every pass, so the resumed epoch may repeat "
-                "and miss samples. Use shuffle=True or weights= instead."
-            )
-        if state.get("resumable") is False:
-            return (
-                "The state was saved mid-epoch with in_order=False, so the resumed epoch may "
-                "repeat and miss a few batches. Save at the end of an epoch, or use in_order=True."
-            )
-        source = self._source()
-        if source is not None and state.get("options", source.options) != source.options:
-            return (
-                f"The state was saved with {state['options']}, but the dataset now has "
-                f"{source.options}, so the rest of the epoch holds other samples."
-            )
-        return None
+        order = self._schedule.describe(self._distribution.ranks()[1])
+        return {"dataset": describe_dataset(self.dataset, self._source()), "order": order}
 
 
 class _OwnSampler:

@@ -6,6 +6,7 @@ builder  ->  prefetcher (in process, or workers)  ->  transfer  ->  finish
 from __future__ import annotations
 
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -153,9 +154,10 @@ class Pipeline:
             self._prefetched = spec.next_epoch()
 
     def abort(self) -> None:
-        """End the pass and its workers."""
+        """End the pass and its workers, unless they are the parent's of a fork."""
         self.current = self._prefetched = None
-        self.prefetcher.stop()
+        if self.pid == os.getpid():
+            self.prefetcher.stop()
 
     def _with_coming(self, steps: Iterator[Step], spec: PassSpec) -> Iterator[Step]:
         """Behind a cache, name what to fetch ahead. A user's sampler is never run far ahead."""

@@ -81,9 +81,7 @@ class InProcess:
         if not (batch.samples or self._builder.is_map_style):
             self._steps = iter(())
             return None
-        # Even a first batch that needs no slot sizes the arena, so that no later one is refused.
-        if (needed := max(allocator.needed, 1)) > self._arena.slot_bytes:
-            self._resources.note_large_batch(needed)
+        self._resources.note_batch_size(allocator.needed)
         return Delivery(step, batch, time.perf_counter() - start, allocator.used > 0)
 
     def ready(self) -> bool:
@@ -234,12 +232,12 @@ class Workers:
         batch = Batch(unpack(packed, ticket.slot.memory, lease), *rest)
         if lease is None:
             self._arena.release(ticket.slot)
+        self._resources.note_batch_size(0)  # Had it needed more room, it would have asked.
         if streams:
             self._repeats.note(streams)
         return Delivery(step, batch, seconds, lease is not None)
 
     def _enlarge(self, ticket: _Ticket, nbytes: int) -> Slot:
-        if nbytes > self._arena.slot_bytes:
-            self._resources.note_large_batch(nbytes)
+        self._resources.note_batch_size(nbytes)
         ticket.slot = self._arena.enlarge(ticket.slot, nbytes)
         return ticket.slot

@@ -108,9 +108,10 @@ class Resources:
             return self.arena.lend(slot, to_user=False)
         return self.arena.lend(slot) if self.arena.can_lend(slot) else None
 
-    def note_large_batch(self, nbytes: int) -> None:
+    def note_batch_size(self, nbytes: int) -> None:
         """Grow the slots to fit, or say that memory_limit forbids it."""
-        self.arena.fit(nbytes)
+        # Even a first batch that needs no slot sizes the arena, so that no later one is refused.
+        self.arena.fit(max(nbytes, 1))
         if nbytes <= self.arena.slot_bytes:
             return
         self._stats.oversized += 1

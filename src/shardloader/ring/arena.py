@@ -154,14 +154,16 @@ class Arena:
         for slot in (*self.slots, *self._extra):
             if (lease := slot.lease) and lease() is not None:
                 slot.is_held_by_a_child()  # Forgets the children that have ended.
-                slot.children.append(child())
+                slot.children.add(child())
 
     def close(self) -> None:
         """Give back all memory but the slots that are still lent. Those go with their last view."""
         self._collect()
         for slot in (*self.slots, *self._extra):
             _unpin(slot)
-            if slot.state is not State.LENT:
+            if slot.state is State.LENT:
+                slot.memory = np.empty(0, np.uint8)  # Only its views keep it mapped from now on.
+            else:
                 _discard_pages(slot)
         self.slots, self._free, self._busy, self._extra = [], [], set(), set()
         self.shared.close()

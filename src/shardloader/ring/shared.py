@@ -62,7 +62,8 @@ else:
             return map_descriptor(self._fd, nbytes, writable=True, offset=offset)
 
         def close(self) -> None:
-            os.close(self._fd)
+            fd, self._fd = self._fd, -1  # Its number may soon be that of another file.
+            os.close(fd)
 
     def _anonymous_file() -> int:
         if sys.platform == "linux":

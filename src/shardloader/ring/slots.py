@@ -35,7 +35,7 @@ class Slot:
     memory: Array
     state: State = State.FREE
     lease: Callable[[], Array | None] | None = None  # Weak. Set while the user may have views.
-    children: list[ForkedChild] = field(default_factory=list)  # Forked while it was lent.
+    children: set[ForkedChild] = field(default_factory=set)  # Forked while it was lent.
     unpin: Callable[[], None] | None = None  # Set while a driver has it page-locked.
 
     @property
@@ -47,5 +47,6 @@ class Slot:
         self.state = NEXT[self.state, event]
 
     def is_held_by_a_child(self) -> bool:
-        self.children = [child for child in self.children if child.is_alive()]
+        # In place, since another thread may be adding the child that it is about to fork.
+        self.children.difference_update([one for one in self.children.copy() if not one.is_alive()])
         return bool(self.children)

@@ -65,7 +65,8 @@ def _users_collate(collate_fn: Collate | None, source: Source | None) -> Collate
 
 
 def _is_customised(dataset: Any) -> bool:
+    """Whether it is a subclass that the shards alone cannot answer for."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    kind = type(dataset)
-    return kind.__getitem__ is not ShardView.__getitem__ or kind.__len__ is not ShardView.__len__
+    is_longer = len(dataset) > len(dataset.snapshot())
+    return is_longer or type(dataset).__getitem__ is not ShardView.__getitem__

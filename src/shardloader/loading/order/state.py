@@ -18,8 +18,9 @@ class Position(NamedTuple):
 
 
 class Progress:
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, drawn_seed: int) -> None:
         self.seed = seed  # As given or loaded.
+        self.drawn_seed = drawn_seed  # The default, where ranks need not agree.
         self.position = Position()  # What a checkpoint records.
         self.upcoming = Position()  # Where the next pass starts.
         self._loaded: Position | None = None

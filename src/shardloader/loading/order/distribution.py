@@ -1,0 +1,87 @@
+"""What the other ranks mean for a loader's passes: its share of the samples, and its seed."""
+
+import logging
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from shardloader.datasets.source import Source
+from shardloader.loading import trainers
+from shardloader.loading.order.ranks import find_rank
+from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule
+from shardloader.loading.order.state import Position, Progress
+
+_log = logging.getLogger("shardloader")
+
+
+@dataclass(eq=False)
+class Distribution:
+    """The ranks are looked up anew each time, since a loader may be made before they are joined."""
+
+    dataset: Any
+    schedule: Schedule
+    rank: int | None
+    world_size: int | None
+    distributed: bool | None
+    keeps_step: bool  # Whether a batch that is skipped whole would put the ranks out of step.
+    announced: bool = False
+
+    def ranks(self) -> tuple[int, int]:
+        """This rank, and how many there are."""
+        return find_rank(self.rank, self.world_size)
+
+    def seed(self, progress: Progress) -> int:
+        if (seed := progress.seed) is not None:
+            return seed
+        # Ranks must agree on the loader's own order, and cannot be asked without communicating.
+        must_agree = isinstance(self.schedule, ComputedSchedule) and self.ranks()[1] > 1
+        return 0 if must_agree else progress.drawn_seed
+
+    def spec(self, start: Position, progress: Progress, source: Source | None) -> PassSpec:
+        rank, world_size = self.ranks()
+        own_order = isinstance(self.schedule, ComputedSchedule)
+        may_split = world_size > 1 and self.distributed is not False
+        was_asked = self.distributed is not None or self.rank is not None
+        if may_split and own_order and source is None and not was_asked:
+            raise ValueError(
+                f"There are {world_size} ranks, and this {type(self.dataset).__name__} may be "
+                "split among them already. Pass distributed=True to have it split, or "
+                "distributed=False to read all of it on each rank."
+            )
+        return PassSpec(
+            seed=self.seed(progress),
+            start=start,
+            rank=rank,
+            world_size=world_size,
+            split=may_split and own_order,
+            needs_spares=may_split and self.keeps_step,
+            samples=len(self.dataset) if own_order else 0,
+            source=source,
+            sampler_share=self.schedule.share_under_a_trainer(self.dataset) if may_split else None,
+        )
+
+    def announce(self, loader: object, spec: PassSpec, progress: Progress) -> None:
+        """Log this rank's share once, and warn of what is odd about the pass that begins."""
+        if spec.world_size == 1 or not isinstance(self.schedule, ComputedSchedule):
+            return
+        if not self.announced:
+            self.announced = True
+            share = f"its share, one of {spec.world_size}" if spec.split else "every sample"
+            seed = f"The seed is {spec.seed}"
+            if progress.seed is None:
+                seed += ", the default on several ranks: pass seed= to vary order and augmentation"
+            _log.info("Rank %d reads %s. %s.", spec.rank, share, seed)
+            if spec.split:
+                trainers.warn_if_unprepared(loader)
+        if spec.split and progress.would_skip_unasked:
+            warnings.warn(
+                f"The last pass was left unfinished, and this one is epoch {spec.start.epoch}. "
+                "Unless all ranks did the same, they now disagree. Call set_epoch on every rank.",
+                stacklevel=6,
+            )
+        if repeats := self.schedule.shares(spec).repeats:
+            warnings.warn(
+                f"{repeats} samples are repeated so that all {spec.world_size} ranks get a last "
+                "batch. For exact metrics, pass even_batches=False.",
+                stacklevel=6,
+            )
