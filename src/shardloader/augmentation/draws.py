@@ -67,12 +67,14 @@ class _Stream:
         return self.between(low, 1) if self.happens(0.5) else self.between(1, high)
 
     def knots(self, shape: tuple[int, ...], limit: float) -> Array:
-        return (2 * uniform(np.arange(math.prod(shape)), self.bits()).reshape(shape) - 1) * limit
+        shares = uniform(np.arange(math.prod(shape)), self.bits()).reshape(shape)
+        return np.asarray((2 * shares - 1) * limit)
 
 
 def fresh_draws(count: int) -> Array:
     """For where no loader hands out draws. Like any augmentation, they follow torch's generator."""
-    return np.asarray(torch.randint(2**62, (count,), device="cpu"), np.uint64)
+    draws: Array = torch.randint(2**62, (count,), device="cpu").numpy()
+    return draws.astype(np.uint64)
 
 
 def steps_taken(steps: AugmentSteps, draw: int) -> list[str]:

@@ -305,9 +305,7 @@ def power(values: Array, zero: float32, factor: float32, exponent: float32) -> N
     for n in range(len(values)):
         base = (values[n] - zero) * factor
         bits = float32(base).view(np.int32)
-        twos = int32(
-            int32(bits - 0x3F3504F3) >> 23
-        )  # Leaves a mantissa within a factor of √2 of 1.
+        twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
         mantissa = int32(bits - (twos << 23)).view(np.float32)
         s = (mantissa - float32(1)) / (mantissa + float32(1))
         t = s * s
