@@ -275,3 +275,18 @@ def test_following_the_advice_of_verify_mends_a_shard(root, out):
     assert "--overwrite" in CliRunner().invoke(main, ["verify", str(out)]).output
     convert(root, out, overwrite=True)
     assert contents(out) == before
+
+
+def test_a_task_that_outlives_its_conversion_stops_and_leaves_nothing(out):
+    read = []
+
+    def end_the_conversion(sample):
+        for claim in out.glob(".conversion/claim-*"):
+            claim.unlink()
+            read.clear()
+        read.append(sample)
+        return sample
+
+    with pytest.raises(ShardLoaderError, match="is gone"):
+        convert([{"x": 1}] * 10, out, transform=end_the_conversion)
+    assert (len(read), out.exists()) == (1, False)
