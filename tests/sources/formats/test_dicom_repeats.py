@@ -163,6 +163,13 @@ def test_a_resent_copy_is_no_channel(tmp_path, first_number, content_time):
     assert "the copies are left out (b0, b1, b2" in header.warnings[0]
 
 
+def test_a_renumbered_copy_may_have_its_positions_rounded(tmp_path):
+    for z in range(4):
+        write_slice(tmp_path / f"a{z}", plane(z), z + 0.001, InstanceNumber=1 + z)
+        write_slice(tmp_path / f"b{z}", plane(z), z, InstanceNumber=5 + z)
+    assert_array_equal(corners(tmp_path), [range(4)])
+
+
 def test_a_partly_resent_4d_series_keeps_all_its_volumes(tmp_path):
     write_4d(tmp_path, BY_VOLUME)
     write_slice(tmp_path / "again", plane(102), 2, InstanceNumber=7)

@@ -33,7 +33,7 @@ class CopyFinder:
         """Copies that kept their instance numbers. They may cover only a part of the series."""
         alike = defaultdict(list)
         for frame in frames:
-            alike[frame.instance_number, _description(frame)].append(frame)
+            alike[frame.instance_number, _geometry(frame), _description(frame)].append(frame)
         copies = set()
         for twins in alike.values():
             if len(twins) > 1:
@@ -70,12 +70,15 @@ class CopyFinder:
 
 
 def _description(frame: Frame) -> Hashable:
-    """All that a copy keeps, apart from its pixels."""
+    """All that a copy keeps, apart from its geometry and its pixels."""
     marks = tuple(mark for mark in frame.marks.items() if mark[0] != "content time")
     scales = tuple(
         (scale.first, scale.entries.tobytes()) if isinstance(scale, LookupTable) else scale
         for scale in (frame.scaling.rescale, *frame.scaling.mappings)
     )
+    return frame.index, marks, scales
+
+
+def _geometry(frame: Frame) -> Hashable:
     vectors = (frame.position, frame.orientation, np.nan_to_num(frame.spacing))
-    geometry = tuple(tuple(vector.flat) for vector in vectors if vector is not None)
-    return frame.index, frame.size, geometry, marks, scales
+    return frame.size, *(tuple(vector.flat) for vector in vectors if vector is not None)
