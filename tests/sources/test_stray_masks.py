@@ -122,11 +122,19 @@ def test_an_unpaired_mask_of_classes_or_probabilities_is_still_refused(run, root
         run()
 
 
-@pytest.mark.parametrize("classes", [1, 4])
-def test_a_mask_named_after_its_organ_is_no_channel(run, root, classes):
+@pytest.mark.parametrize(
+    ("image", "mask", "classes"),
+    [
+        ("s{0}/ct", "s{0}/liver", 1),
+        ("s{0}/s{0}_t1", "s{0}/s{0}_organs", 4),
+        ("s{0}/image", "s{0}/liver", 1),
+        ("s{0}", "s{0}_liver", 1),
+    ],
+)
+def test_a_mask_named_after_its_organ_is_no_channel_and_no_sample(run, root, image, mask, classes):
     for case in (1, 2):
-        save(root / f"s{case}/ct.nii.gz", scan(case))
-        save(root / f"s{case}/liver.nii.gz", organs(0 if case == 1 else classes))
+        save(root / f"{image.format(case)}.nii.gz", scan(case))
+        save(root / f"{mask.format(case)}.nii.gz", organs(0 if case == 1 else classes))
     with pytest.raises(SourceError, match="hold only classes") as error:
         run()
     sample = by_key(run(fields=suggested_fields(error.value)))["s2"]
@@ -152,6 +160,12 @@ def test_a_png_is_an_image_whatever_its_name_suggests(run, root, name, shape):
     for stem in ("fiat", name):
         save(root / f"{stem}.png", np.random.default_rng(0).integers(0, 256, shape))
     assert run().samples == 2
+
+
+def test_where_every_file_holds_classes_none_is_taken_for_a_mask(run, root):
+    for name in two_cases("s{0}/ct s{0}/phantom"):
+        save(root / f"{name}.nii.gz", organs(1))
+    assert by_key(run())["s1"]["image"].shape == (2, 8, 8, 8)
 
 
 def test_a_scan_with_an_unknown_name_is_a_channel(run, root):

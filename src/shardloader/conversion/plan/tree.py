@@ -82,7 +82,7 @@ def plan_tree(
     runner: TaskRunner | None,
     earlier: Earlier,
 ) -> ConversionPlan:
-    """Without a `runner`, as in a dry run, nothing is read but headers."""
+    """Without a `runner`, as in a dry run, nothing is measured that needs voxels."""
     if not found.items:
         seen = [f"{path.name} ({reason})" for path, reason in found.ignored + found.unlistable]
         passed = f" Passed over: {some(seen, 10)}." if seen else ""

@@ -29,7 +29,7 @@ _MOST_AXES = 10  # As in ITK.
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Storage:
     fields: dict[str, str]
     rank: int
     sizes: tuple[int, ...]  # With at least three axes.
@@ -41,26 +41,26 @@ class _Layout:
 
 
 def read_header(item: Item) -> Header:
-    layout = _parse(item)
-    shape = (*layout.sizes, layout.channels)
-    return volumes.volume_header(shape, layout.dtype, *_affine(layout.fields, layout.rank))
+    storage = _parse(item)
+    shape = (*storage.sizes, storage.channels)
+    return volumes.volume_header(shape, storage.dtype, *_affine(storage.fields, storage.rank))
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
-    layout = _parse(item)
+    storage = _parse(item)
     pieces = []
-    for path, offset in layout.parts:
-        if layout.compressed:
-            inflated = contents.inflate(path.read_bytes()[offset:], layout.part_nbytes)
+    for path, offset in storage.parts:
+        if storage.compressed:
+            inflated = contents.inflate(path.read_bytes()[offset:], storage.part_nbytes)
             pieces.append(np.frombuffer(inflated, np.uint8))
         else:
-            pieces.append(contents.read_bytes(path, offset, layout.part_nbytes, gzipped=False))
-    flat = volumes.native(np.concatenate(pieces).view(layout.dtype))
-    array = flat.reshape((layout.channels, *layout.sizes), order="F")
+            pieces.append(contents.read_bytes(path, offset, storage.part_nbytes, gzipped=False))
+    flat = volumes.native(np.concatenate(pieces).view(storage.dtype))
+    array = flat.reshape((storage.channels, *storage.sizes), order="F")
     return {"image": volumes.channels_first(np.moveaxis(array, 0, -1))}
 
 
-def _parse(item: Item) -> _Layout:
+def _parse(item: Item) -> _Storage:
     fields, header_end = detached.metaimage_fields(item.path)
     if not _flag(fields, "BinaryData", default=True):
         raise Refusal("stores its voxels as text", "Save it as binary MetaImage")
@@ -99,7 +99,7 @@ def _parse(item: Item) -> _Layout:
         if not compressed and size - offset >= 2 * nbytes:
             raise Refusal(f"describes {nbytes:,} bytes of voxels, but {where} holds {size:,}")
         parts.append((path, offset))
-    return _Layout(
+    return _Storage(
         fields, rank, (*sizes, 1, 1)[: max(rank, 3)], channels, dtype, compressed, parts, nbytes
     )
 

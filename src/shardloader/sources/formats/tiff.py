@@ -27,7 +27,7 @@ _DEFLATE = (_COMPRESSION.ADOBE_DEFLATE, _COMPRESSION.DEFLATE)
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _PageStack:
     series: Any
     mode: str
     order: list[int]  # The series' axes as channels, pages, rows, columns.
@@ -37,15 +37,15 @@ class _Layout:
 
 def read_header(item: Item) -> Header:
     with _open(item) as file:
-        layout = _layout(file)
-        _check_data(layout.series, item.path.stat().st_size)
-        dtype = np.uint8 if layout.series.dtype == bool else layout.series.dtype
-        channels, pages, height, width = layout.shape
-        if layout.mode in ("palette", "cmyk"):
-            channels, dtype = 3, np.uint8 if layout.mode == "palette" else dtype
+        stack = _page_stack(file)
+        _check_data(stack.series, item.path.stat().st_size)
+        dtype = np.uint8 if stack.series.dtype == bool else stack.series.dtype
+        channels, pages, height, width = stack.shape
+        if stack.mode in ("palette", "cmyk"):
+            channels, dtype = 3, np.uint8 if stack.mode == "palette" else dtype
     if pages == 1:
         stored = (channels, height, width)
-        return pixels.picture_header(layout.mode, stored, dtype, layout.orientation)
+        return pixels.picture_header(stack.mode, stored, dtype, stack.orientation)
     image = ArrayInfo.of((channels, pages, height, width), dtype)
     warning = "is a stack of pages without geometry: its axes are page, row and column, 1 mm apart"
     return Header("volume", {"image": image}, np.eye(4), (warning,))
@@ -53,16 +53,16 @@ def read_header(item: Item) -> Header:
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
     with _open(item) as file:
-        layout = _layout(file)
-        _check_data(layout.series, item.path.stat().st_size)
-        _check_codestreams(file, layout.series)
-        stored = layout.series.asarray(maxworkers=1).reshape(layout.series.shape)
-        array = volumes.native(stored).transpose(layout.order).reshape(layout.shape)
-        array = _true_colours(array, layout, colours.raw_palette)
-    if layout.shape[1] > 1:
+        stack = _page_stack(file)
+        _check_data(stack.series, item.path.stat().st_size)
+        _check_codestreams(file, stack.series)
+        stored = stack.series.asarray(maxworkers=1).reshape(stack.series.shape)
+        array = volumes.native(stored).transpose(stack.order).reshape(stack.shape)
+        array = _true_colours(array, stack, colours.raw_palette)
+    if stack.shape[1] > 1:
         return {"image": array}
-    picture = pixels.upright(array[:, 0], layout.orientation)
-    raw = colours.raw_palette and layout.mode == "palette"
+    picture = pixels.upright(array[:, 0], stack.orientation)
+    raw = colours.raw_palette and stack.mode == "palette"
     return {"image": pixels.as_rgb(picture) if colours.rgb and not raw else picture}
 
 
@@ -108,7 +108,7 @@ def _may_follow_ome(item: Item) -> bool:
     return True
 
 
-def _layout(file: Any) -> _Layout:
+def _page_stack(file: Any) -> _PageStack:
     full = [series for series in file.series if not series.keyframe.is_reduced] or file.series
     if not full:
         raise Refusal("is truncated or damaged: it has no readable page")
@@ -125,7 +125,7 @@ def _layout(file: Any) -> _Layout:
     channels, pages = (math.prod(sizes[axis] for axis in group) for group in (colour, depth))
     orientation = int(series.keyframe.tags.valueof("Orientation", 1))
     shape = (channels, pages, sizes[plane[0]], sizes[plane[1]])
-    return _Layout(
+    return _PageStack(
         series, _mode(series.keyframe, channels), colour + depth + plane, shape, orientation
     )
 
@@ -190,16 +190,16 @@ def _check_codestreams(file: Any, series: Any) -> None:
             codestreams.check_size(data or b"", most_pixels)
 
 
-def _true_colours(array: Array, layout: _Layout, raw_palette: bool) -> Array:
-    page = layout.series.keyframe
-    if layout.mode == "palette":
+def _true_colours(array: Array, stack: _PageStack, raw_palette: bool) -> Array:
+    page = stack.series.keyframe
+    if stack.mode == "palette":
         indices = array.astype(np.uint8) if array.dtype == bool else array
         if raw_palette:
             return indices
         palette = page.colormap >> 8 if page.colormap.max() > 255 else page.colormap
         coloured: Array = palette.astype(np.uint8)[:, indices[0]]
         return coloured
-    if layout.mode == "cmyk":
+    if stack.mode == "cmyk":
         top = float(np.iinfo(array.dtype).max)
         rgb: Array = np.rint((top - array[:3]) * (top - array[3]) / top).astype(array.dtype)
         return rgb

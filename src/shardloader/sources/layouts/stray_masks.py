@@ -19,7 +19,7 @@ from shardloader.sources.layouts.cases import (
     stem_of,
     wrapper_depth,
 )
-from shardloader.sources.layouts.voxel_check import Content, content_of, plain_images
+from shardloader.sources.layouts.voxel_check import plain_images, unnamed_masks
 from shardloader.sources.layouts.words import IMAGE
 from shardloader.sources.listing import some
 
@@ -37,7 +37,7 @@ def keep_out(tree: SourceTree, arrange: Callable[[SourceTree], Layout]) -> Layou
     if nested:
         _leave_out_nested(tree, layout, nested)
     _refuse_masks_as_images(tree, layout)
-    _refuse_masks_as_channels(tree, layout)
+    _refuse_unnamed_masks(tree, layout)
     if layout.problems:
         _advise_on_refused_masks(tree, layout)
     return layout
@@ -131,23 +131,15 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
             layout.cases.append(case)
 
 
-def _refuse_masks_as_channels(tree: SourceTree, layout: Layout) -> None:
-    """liver beside ct is named like one more modality. Only its voxels give it away."""
-    unknown = [name for name in layout.channels if not words.modality_of(name)]
-    if len(layout.channels) < 2 or not unknown:
-        return
-    files: dict[str, list[Item]] = {name: [] for name in layout.channels}
-    for case in layout.cases:
-        for place, item in case.by_place(IMAGE).items():
-            files[layout.channels[place]].append(item)
-    suspects = [name for name in unknown if content_of(tree, files[name]) is Content.CLASSES]
-    images = [item for name in files if name not in suspects for item in files[name]]
-    if suspects and images:
-        masks = [item for name in suspects for item in files[name]]
+def _refuse_unnamed_masks(tree: SourceTree, layout: Layout) -> None:
+    """liver beside ct would be one more channel, and a1_liver beside a1 one more sample."""
+    images = [item for case in layout.cases for item in case.items[IMAGE]]
+    if image_of := unnamed_masks(tree, [i for i in images if i.format not in _RARELY_MASKS]):
+        masks = list(image_of)
         raise SourceError(
-            f"{some((mask.path for mask in masks), 3)} would be channels of the image, but hold "
-            f"only classes, as masks do. {_how_to_pair(tree, _nearest(masks[0], images), masks)} "
-            "If they are channels after all, repeat --field image=... for each."
+            f"{some((mask.path for mask in masks), 3)} lie beside images and hold only classes, "
+            f"as masks do. {_how_to_pair(tree, image_of[masks[0]], masks)} {_AS_IMAGES} "
+            "If they are channels, repeat --field image=... for each."
         )
 
 
