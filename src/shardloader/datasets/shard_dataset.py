@@ -49,6 +49,10 @@ class ShardDataset(ShardView):
         cache_size: The most that the cache may hold, in bytes or as text such as "200GB". Default:
             half of the free space on its disk.
         storage_options: For a URL, what its fsspec file system takes, such as `endpoint_url`.
+
+    Attributes:
+        classes: The class names that `label` counts through, from 0.
+        fields: The keys of a sample, in order.
     """
 
     augment: Augment | None = None
