@@ -109,7 +109,7 @@ def report(results):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--on-disk", type=float, default=32, help="GB; needs that much free space")
-    parser.add_argument("--in-memory", type=float, nargs="*", default=(16, 18, 32, 256), help="GB")
+    parser.add_argument("--in-memory", type=float, nargs="*", default=(16, 32, 256), help="GB")
     parser.add_argument("--shard-bytes", type=int, default=256 << 20)
     parser.add_argument("--seconds", type=float, default=3.0, help="of warming up, and of timing")
     parser.add_argument("--repeats", type=int, default=1)

@@ -23,7 +23,8 @@ from shardloader.schema import Array
 from shardloader.sizes import format_size
 
 # Page tables take 1/512 of what was touched, and only unmapping frees them. A process may touch
-# this much, or half of the free memory if that is more, before some shards are unmapped.
+# this much, or four times the free memory if that is more, before some shards are unmapped. By then
+# most reads wait for the disk, beside which mapping again costs nothing.
 MIN_TOUCHED_BYTES = 16 << 30
 PAGE_TABLE_REACH = 2 << 20
 MAX_MAPPED_SHARDS = 16384  # A quarter of Linux's usual vm.max_map_count.
@@ -39,7 +40,7 @@ class Window:
     """Never changed once made, so that a reader on another thread keeps a valid one."""
 
     def __init__(self, maps: Mapping[int, Array], addresses: Array, sizes: Array) -> None:
-        """`maps` has the mapped shards, oldest first. The others have the size 0."""
+        """`maps` has the mapped shards. The others have the size 0."""
         self.maps, self._addresses, self._sizes = maps, addresses, sizes
         mapped = sizes > 0
         self.complete = bool(mapped.all())
@@ -85,15 +86,15 @@ class Window:
 class MappedShards:
     """Keeps shards mapped, up to a limit on their number and on their page tables.
 
-    At a limit, only the most recently mapped ones are dropped. The others stay, so a dataset a
-    little over the limit pays only for that little.
+    At a limit, only the few with the most page tables are dropped. The others stay, so a dataset
+    a little over the limit pays only for that little.
     """
 
     def __init__(self, sizes: Array) -> None:
         self._sizes = sizes
         self._window = Window.empty(len(sizes))
         self._touched = np.zeros(len(sizes), np.int64)
-        self._max_touched = max(MIN_TOUCHED_BYTES, available_memory() // 2)
+        self._max_touched = max(MIN_TOUCHED_BYTES, 4 * available_memory())
         self._has_limit = sizes.sum() > self._max_touched or len(sizes) > MAX_MAPPED_SHARDS
         self._lock = threading.RLock()
 
@@ -147,8 +148,9 @@ class MappedShards:
         maps = self._window.maps
         if self._touched.sum() <= self._max_touched and len(maps) <= MAX_MAPPED_SHARDS:
             return
-        oldest_first = list(maps)
-        touched = self._touched[oldest_first].cumsum()
-        kept = min(touched.searchsorted(self._max_touched * 7 // 8), MAX_MAPPED_SHARDS * 7 // 8)
-        self.drop(oldest_first[kept:])
+        least_first = sorted(maps, key=self._touched.item)
+        touched = self._touched[least_first].cumsum()
+        within_bytes = int(touched.searchsorted(self._max_touched * 7 // 8))
+        kept = min(within_bytes, MAX_MAPPED_SHARDS * 7 // 8)
+        self.drop(least_first[kept:])
         self._touched[self._window.starts < 0] = 0
