@@ -79,6 +79,17 @@ def test_a_change_in_mid_pass_waits_for_the_next(shards):
     assert checked_labels(loader) == [9]
 
 
+@pytest.mark.parametrize("weights", ["balanced", [1, 1, 1, 1]])
+def test_a_change_in_mid_pass_does_not_reach_it_through_the_weights(shards, weights):
+    subset = Subset(ShardDataset(shards), [0, 1, 2, 3])
+    loader = ShardLoader(subset, 1, weights=weights, seed=0, num_workers=1)
+    batches = iter(loader)
+    first = next(batches)
+    subset.indices = [*range(40)]
+    delivered = checked_labels([first, *batches])
+    assert len(delivered) == 4 and max(delivered) < 4
+
+
 class Labelled(list):
     @property
     def targets(self):

@@ -12,6 +12,8 @@ _CLOSE_SECONDS = 5.0  # Enough for another thread to notice, and to stop its wor
 class CallGuard:
     """Another thread waits its turn. A signal handler cannot wait for the call it interrupted."""
 
+    _busy: bool
+
     def __init__(self, closed: bool = False) -> None:
         self.closed = closed
         self.on_close: Callable[[], object] | None = None

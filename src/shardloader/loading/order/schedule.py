@@ -133,9 +133,14 @@ class ComputedSchedule(Schedule):
         return self.shares(spec).batches(spec.rank if spec.split else 0)
 
     def steps(self, spec: PassSpec) -> Iterator[Step]:
+        return self._steps(spec, self._weights(spec))
+
+    def _weights(self, spec: PassSpec) -> Array | None:
+        return self.weights.cumulative() if self.weights and self.length(spec) else None
+
+    def _steps(self, spec: PassSpec, weights: Array | None) -> Iterator[Step]:
         shares, count = self.shares(spec), self.length(spec)
         key, epoch, last_step = spec.epoch_key, spec.start.epoch, shares.steps - 1
-        weights = self.weights.cumulative() if self.weights and count else None
         order = partial(self._indices, spec, key, weights)
         for step, (position, indices, end) in enumerate(self._batches(spec, shares, order)):
             spares: Any = ()
@@ -156,8 +161,9 @@ class ComputedSchedule(Schedule):
 
     def endless_steps(self, spec: PassSpec) -> Iterator[Step]:
         """This pass and those expected after it, so that prefetching never stalls between them."""
+        weights = self._weights(spec)  # Once: a change to the dataset must not reach this pass.
         while self.length(spec):
-            yield from self.steps(spec)
+            yield from self._steps(spec, weights)
             spec = spec.next_epoch()
 
     def _batches(
