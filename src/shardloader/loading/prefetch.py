@@ -232,7 +232,7 @@ class Workers:
         batch = Batch(unpack(packed, ticket.slot.memory, lease), *rest)
         if lease is None:
             self._arena.release(ticket.slot)
-        self._resources.note_batch_size(0)  # Had it needed more room, it would have asked.
+        self._resources.note_batch_size(0)  # Even one that needs no room counts as the first.
         if streams:
             self._repeats.note(streams)
         return Delivery(step, batch, seconds, lease is not None)

@@ -110,8 +110,7 @@ class Resources:
 
     def note_batch_size(self, nbytes: int) -> None:
         """Grow the slots to fit, or say that memory_limit forbids it."""
-        # Even a first batch that needs no slot sizes the arena, so that no later one is refused.
-        self.arena.fit(max(nbytes, 1))
+        self.arena.fit(nbytes)
         if nbytes <= self.arena.slot_bytes:
             return
         self._stats.oversized += 1

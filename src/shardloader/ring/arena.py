@@ -43,6 +43,7 @@ class Arena:
         self.slots_dropped = 0
         self._given_limit, self._limit = limit, limit or 0
         self._local_ranks, self._staging_slots = local_ranks, staging_slots
+        self._has_fitted = False
         self._free: list[Slot] = []  # A stack: the last used is likeliest to be in the CPU's cache.
         self._busy: set[Slot] = set()
         self._extra: set[Slot] = set()
@@ -68,33 +69,11 @@ class Arena:
     def fit(self, batch_bytes: int, headroom: float = HEADROOM) -> None:
         """Make the slots large enough for such batches. Depth yields first, then headroom.
 
-        If the limit cannot hold two of them, that is an error for the first size only.
+        If the limit cannot hold two of them, that is an error for the first batch only.
         """
-        if batch_bytes <= self.slot_bytes:
-            return
-        is_first = not self.slot_bytes
-        least, roomy = aligned(batch_bytes, _PAGE), aligned(int(batch_bytes * headroom), _PAGE)
-        available = available_memory() + self.nbytes
-        share = available // _DEFAULT_SHARE // self._local_ranks
-        limit = self._given_limit or max(share, MIN_SLOTS * roomy)
-        if limit < MIN_SLOTS * least:
-            if not is_first:
-                return
-            raise ValueError(
-                f"memory_limit is {_exactly(limit)}, but two batches need "
-                f"{_exactly(MIN_SLOTS * least)}. Raise memory_limit or lower batch_size."
-            )
-        before = self._limit, self.slot_bytes
-        self._limit, self.slot_bytes = limit, min(roomy, limit // MIN_SLOTS // _PAGE * _PAGE)
-        # Past a cgroup's limit, allocating would be fatal rather than fail. All ranks do the same.
-        if (total := self.capacity * self.slot_bytes) * self._local_ranks > available:
-            self._limit, self.slot_bytes = before
-            ranks = f" to {self._local_ranks} ranks" if self._local_ranks > 1 else ""
-            raise _out_of_memory(total, f"only {_exactly(available)} are available{ranks}")
-        while self._free:
-            self._drop(self._free.pop())
-        while is_first and (slot := self._add_slot()):
-            self._free.insert(0, slot)
+        if batch_bytes > self.slot_bytes:
+            self._grow(batch_bytes, headroom)
+        self._has_fitted = True
 
     def assign(self) -> Slot | None:
         """A slot to fill, if one is free."""
@@ -167,6 +146,31 @@ class Arena:
                 _discard_pages(slot)
         self.slots, self._free, self._busy, self._extra = [], [], set(), set()
         self.shared.close()
+
+    def _grow(self, batch_bytes: int, headroom: float) -> None:
+        was_empty = not self.slot_bytes
+        least, roomy = aligned(batch_bytes, _PAGE), aligned(int(batch_bytes * headroom), _PAGE)
+        available = available_memory() + self.nbytes
+        share = available // _DEFAULT_SHARE // self._local_ranks
+        limit = self._given_limit or max(share, MIN_SLOTS * roomy)
+        if limit < MIN_SLOTS * least:
+            if self._has_fitted:
+                return
+            raise ValueError(
+                f"memory_limit is {_exactly(limit)}, but two batches need "
+                f"{_exactly(MIN_SLOTS * least)}. Raise memory_limit or lower batch_size."
+            )
+        before = self._limit, self.slot_bytes
+        self._limit, self.slot_bytes = limit, min(roomy, limit // MIN_SLOTS // _PAGE * _PAGE)
+        # Past a cgroup's limit, allocating would be fatal rather than fail. All ranks do the same.
+        if (total := self.capacity * self.slot_bytes) * self._local_ranks > available:
+            self._limit, self.slot_bytes = before
+            ranks = f" to {self._local_ranks} ranks" if self._local_ranks > 1 else ""
+            raise _out_of_memory(total, f"only {_exactly(available)} are available{ranks}")
+        while self._free:
+            self._drop(self._free.pop())
+        while was_empty and (slot := self._add_slot()):
+            self._free.insert(0, slot)
 
     def _take(self) -> Slot | None:
         slot = self._free.pop() if self._free else self._add_slot()
