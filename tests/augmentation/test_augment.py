@@ -174,6 +174,16 @@ def test_without_numba_one_line_says_what_is_lost(monkeypatch, caplog):
     assert "slower" in record.message and 'pip install "numba' in record.message
 
 
+def test_workers_do_not_repeat_that_numba_is_missing(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr(reading, "get_worker_info", object)
+    assert reading.back_end.__wrapped__() is uncompiled and not caplog.records
+
+
+def test_false_leaves_a_step_out_of_nnunets_recipe_as_none_does():
+    assert Augment.nnunet(blur=False) == Augment.nnunet(blur=None) != Augment.nnunet()
+
+
 @pytest.fixture
 def compile_anew(tmp_path, monkeypatch):
     """As a new process would, with a temporary folder of its own."""

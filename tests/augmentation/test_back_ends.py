@@ -272,6 +272,23 @@ def test_a_padded_sample_turns_about_its_own_centre_on_the_device():
     np.testing.assert_allclose(result["image"][:, :9, :8, :7], expected["image"], atol=2e-3)
 
 
+def test_padding_stays_padding_on_the_device():
+    sample = scan((9, 8, 7))
+    padded = {name: np.pad(sample[name], [(0, 0), *[(0, 4)] * 3]) for name in ("image", "mask")}
+    padded["image_shape"] = np.array([2, 9, 8, 7])
+    result = on_device(Augment(rotate=40, noise=(1, 1)), padded, 5, pad=9)
+    for name in ("image", "mask"):
+        assert (result[name][:, :9, :8, :7] != 9).mean() > 0.5
+        result[name][:, :9, :8, :7] = 9
+        assert (result[name] == 9).all()
+
+
+def test_a_shape_from_before_a_crop_does_not_lead_outside_the_batch():
+    sample = scan((9, 8, 7))
+    stale = on_device(SPATIAL, {**sample, "image_shape": np.array([2, 30, 30, 30])}, 5)
+    np.testing.assert_array_equal(stale["mask"], on_device(SPATIAL, sample, 5)["mask"])
+
+
 @SHAPES
 def test_the_device_path_never_reads_a_value_back(shape):
     """Tensors on the meta device have no values, so whatever would synchronise raises."""

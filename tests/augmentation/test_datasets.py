@@ -180,6 +180,35 @@ def test_as_a_device_transform_it_resumes(scans):
     assert_same(list(resumed), list(batches))
 
 
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_a_device_transform_knows_the_datasets_masks_and_padding(scans, as_tuple):
+    options = {"dtype": {"mask": torch.float32}, "pad": {"mask": -1}, "as_tuple": as_tuple}
+    volumes = ShardDataset(scans, fields=["image", "mask"], **options)
+    (batch,) = epoch(volumes, 6, device_transform=Augment(rotate=30, noise=1))
+    assert batch[1 if as_tuple else "mask"].unique().tolist() == [-1, 0, 3, 7]
+
+
+def test_an_affine_of_integers_is_not_rounded(tmp_path):
+    whole, real = (
+        write_shards(tmp_path / kind, [{**scan(), "affine": np.diag([1, 2, 3, 1]).astype(kind)}])
+        for kind in ("int64", "float64")
+    )
+    for affines_from in (
+        lambda path: epoch(path, augment=TURN),
+        lambda path: epoch(path, device_transform=TURN),
+        lambda path: epoch(RandomPatches(ShardDataset(path, transform=unchanged), 8, augment=TURN)),
+    ):
+        found, expected = (affines_from(path)[0]["affine"] for path in (whole, real))
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_picture_padded_with_nan_keeps_its_pixels(tmp_path):
+    photos = write_shards(tmp_path / "s", [{"image": np.full((3, 12, 12), 50, np.uint8)}])
+    options = {"pad": {"image": float("nan")}, "dtype": {"image": torch.float32}}
+    (batch,) = epoch(ShardDataset(photos, augment=Augment(scale=(0.5, 0.5)), **options))
+    assert (batch["image"][..., 4:8, 4:8] == 50).all() and batch["image"][..., 0].isnan().all()
+
+
 def test_every_stored_type_is_augmented(tmp_path):
     values = np.random.default_rng(0).integers(0, 2, (1, 9, 8, 7))
     sample = {name: values.astype(name) for name in NUMBER_TYPES}

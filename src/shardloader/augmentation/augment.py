@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from shardloader.augmentation.batches import augment_batch
-from shardloader.augmentation.steps import AugmentSteps, checked_steps
+from shardloader.augmentation.steps import AugmentSteps, checked_steps, is_left_out
 
 Range: TypeAlias = float | Sequence[float] | None
 Chances: TypeAlias = float | Mapping[str, float]
@@ -109,10 +109,11 @@ class Augment:
             "keep_thick_slices": True,
             **changes,
         }
+        left_out = {name for name, value in steps.items() if is_left_out(name, value)}
         for keyword, usual in _NNUNET_CHANCES.items():
             given = changes.get(keyword, {})
             if isinstance(given, Mapping):
-                kept = {name: chance for name, chance in usual.items() if steps[name] is not None}
+                kept = {name: chance for name, chance in usual.items() if name not in left_out}
                 steps[keyword] = {**kept, **given}
         return cls(**steps)
 

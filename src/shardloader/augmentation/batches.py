@@ -116,8 +116,9 @@ class _BatchVariation:
         self._rank, self.size = len(grid), steps.output_size(grid)
         self._movements = [draw_movement(steps, draw, grid) for draw in draws]
         self._is_padded = shapes is not None
-        full = upload([grid] * len(draws), self._device)
-        extents = full if shapes is None else shapes[:, -self._rank :].to(full)
+        extents = full = upload([grid] * len(draws), self._device)
+        if shapes is not None:  # They may date from before the batch was cropped.
+            extents = torch.minimum(shapes[:, -self._rank :].to(full), full)
         self._extents = self._in_3d(extents, 1)
         spacing = torch.ones_like(full)
         if affine is not None:
@@ -136,6 +137,7 @@ class _BatchVariation:
     def apply(self, name: str, values: Tensor, fill: float) -> Tensor:
         grid = (1, *values.shape[-self._rank :])[-3:]
         volumes = values.reshape(len(values), -1, *grid)
+        is_picture = values.dtype == torch.uint8 and self._rank == 2 and not is_mask(name)
         if is_mask(name) or values.dtype == torch.bool:
             _check_pad(name, fill, values.dtype)
             moved = torch_ops.sample(volumes, self._at, self._extents, fill, nearest=True)
@@ -144,13 +146,16 @@ class _BatchVariation:
             parts = (volumes.real, fill.real), (volumes.imag, fill.imag)
             moved = torch.complex(*(self._move(part, value, False) for part, value in parts))
         else:
-            is_picture = values.dtype == torch.uint8 and self._rank == 2
             moved = self._move(volumes, fill, is_picture)
             self._adjust(name, moved, is_picture)
-            moved = torch_ops.as_picture(moved) if is_picture else moved
+        if self._is_padded and not self._steps.has("resized_crop"):
+            torch_ops.fill_beyond(moved, self._extents, fill)
+        if is_picture:
+            moved = torch_ops.as_picture(moved)
         return moved.reshape(*values.shape[: -self._rank], *self.size)
 
     def moved(self, affine: Tensor) -> Tensor:
+        affine = affine if affine.is_floating_point() else affine.float()
         axes, result = affine[:, :, : self._rank, None], affine.clone()
         result[:, :, : self._rank] = (axes * self._matrices.to(affine)[:, None]).sum(2)
         result[:, :, 3] += (axes[..., 0] * self._offsets.to(affine)[:, None]).sum(2)

@@ -22,7 +22,6 @@ _MOST_CELLS, _LONGEST_AXIS = 2**31 - 1, 2**20  # Indices are int32, and position
 _PLACES, _PLANES = 1024, 16
 _PLANES_AHEAD = 3
 _WIDEST_ITEM = 8  # Bytes.
-_TINY = 1e-7
 
 _SIGNATURES: dict[Kernel, str] = {
     kernels.bend: "float32[2], float32[3], float32[2], uint64, uint64, float32[2]",
@@ -113,8 +112,8 @@ def last_axis_first(source: Array, out: Array) -> None:
         return
     row_step, step, _ = (stride // size for stride in source.strides)
     flat, flat_out = (_flat(array).view(f"u{size}") for array in (source, out))
-    turn = _kernel(kernels.last_axis_first, source.dtype)
-    turn(flat, row_step, step, *out.shape, flat_out, out.strides[0] // size)
+    transpose = _kernel(kernels.last_axis_first, source.dtype)
+    transpose(flat, row_step, step, *out.shape, flat_out, out.strides[0] // size)
 
 
 def _ahead(voxel_map: VoxelMap, strides: Array) -> int:
@@ -264,9 +263,9 @@ def _gamma(volume: Array, exponent: float, inverted: bool = False) -> None:
     mean, deviation = moments(values)
     low, high = float(values.min()), float(values.max())
     zero, sign = (high, -1) if inverted else (low, 1)
-    _kernel(kernels.power)(values, zero, sign / max(high - low, _TINY), exponent)
+    _kernel(kernels.power)(values, zero, sign / max(high - low, filters.TINY), exponent)
     new_mean, new_deviation = moments(values)
-    factor = sign * deviation / max(new_deviation, _TINY)
+    factor = sign * deviation / max(new_deviation, filters.TINY)
     values *= np.float32(factor)
     values += np.float32(mean - new_mean * factor)
 

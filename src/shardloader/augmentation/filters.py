@@ -8,6 +8,7 @@ import numpy as np
 
 from shardloader.schema import Array
 
+TINY = 1e-7  # The least that gamma divides by, so that a constant image stays finite.
 _NOISE_LEVELS = 2**14
 
 
@@ -50,15 +51,11 @@ class Taps:
         return band
 
 
-def unchanged(length: int) -> Taps:
-    return Taps(np.arange(length)[np.newaxis], np.ones((1, length)))
-
-
 def gaussian(length: int, sigma: float) -> Taps:
     """Cut off at about three sigmas, and mirrored at the ends, as in nnU-Net."""
     radius = int(3 * sigma + 0.25)
     if radius == 0 or length == 1:
-        return unchanged(length)
+        return Taps(np.arange(length)[np.newaxis], np.ones((1, length)))
     offsets = np.arange(-radius, radius + 1)[:, np.newaxis]
     weights = np.exp(-0.5 * (offsets / sigma) ** 2)
     period = 2 * (length - 1)

@@ -15,6 +15,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torch.utils.data import get_worker_info
 
 from shardloader.augmentation import geometry, torch_ops, uncompiled
 from shardloader.augmentation.draws import draw_adjustments, draw_movement
@@ -35,12 +36,13 @@ def back_end() -> ModuleType:
     try:
         import_module("numba")
     except ImportError as error:
-        logger.warning(
-            "Augmentation and axial slices are several times slower here, and take more memory, "
-            "because Numba cannot be imported (%s). %s",
-            error,
-            how_to_install("augment"),
-        )
+        if get_worker_info() is None:  # A worker's parent has said it already.
+            logger.warning(
+                "Augmentation and axial slices are several times slower here, and take more "
+                "memory, because Numba cannot be imported (%s). %s",
+                error,
+                how_to_install("augment"),
+            )
         return uncompiled
     return import_module("shardloader.augmentation.compiled")
 
@@ -155,7 +157,8 @@ class Variation:
             if any(adjustments):
                 back_end().adjust(work.reshape(groups, -1, *work.shape[-2:]), adjustments)
             if is_picture and not is_exact:
-                np.clip(np.rint(work, out=work), min(fill, 0), max(fill, 255), out=work)
+                # In this order, min and max pass over a fill that is NaN.
+                np.clip(np.rint(work, out=work), min(0, fill), max(255, fill), out=work)
 
     def _copy(self, stored: StoredArray, box: Box, fill: float, out: Array) -> None:
         shape = _shape_of(box)

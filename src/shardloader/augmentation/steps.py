@@ -123,8 +123,7 @@ def checked_steps(
             raise TypeError(f"Augment has no step {name!r}. {_choices(name, SPATIAL + INTENSITY)}")
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist()
-        is_empty = name == "flip" and isinstance(value, Sequence) and len(value) == 0
-        if value is not None and value is not False and not is_empty:
+        if not is_left_out(name, value):
             values[name] = _PARSERS.get(name, _range)(name, value)
     if not isinstance(keep_thick_slices, bool):
         raise TypeError(f"keep_thick_slices is {keep_thick_slices!r}. Give True or False.")
@@ -134,6 +133,11 @@ def checked_steps(
         AugmentStep(n, values[n], chances.get(n, 1.0), per_channel.get(n, 1.0)) for n in values
     )
     return AugmentSteps(tuple(steps), keep_thick_slices)
+
+
+def is_left_out(name: str, value: object) -> bool:
+    has_no_axes = name == "flip" and isinstance(value, Sequence) and len(value) == 0
+    return value is None or value is False or has_no_axes
 
 
 def _numbers(name: str, value: Any, wanted: str, kind: type = Real) -> tuple[Any, ...]:

@@ -18,7 +18,6 @@ from shardloader.augmentation import filters
 from shardloader.augmentation.draws import Adjustments
 from shardloader.augmentation.steps import INTENSITY
 
-_TINY = 1e-7
 _VOXELS = (1, 2, 3)
 
 
@@ -60,6 +59,13 @@ def sample(source: Tensor, at: Tensor, extents: Tensor, fill: float, nearest: bo
     return values.masked_fill_(~inside, fill)
 
 
+def fill_beyond(volumes: Tensor, extents: Tensor, fill: float) -> None:
+    """Pad all of (N, C, D, H, W) but the near corner of `extents` (N, 3)."""
+    for axis, length in enumerate(volumes.shape[2:]):
+        is_beyond = torch.arange(length, device=volumes.device) >= extents[:, axis, None, None]
+        volumes.masked_fill_(_along(is_beyond, axis), fill)
+
+
 def _interpolate(source: Tensor, grid: Tensor) -> Tensor:
     return functional.grid_sample(source, grid, "bilinear", "zeros", align_corners=True)
 
@@ -68,10 +74,8 @@ def resize_picture(picture: Tensor, size: Sequence[int]) -> Tensor:
     """Resize uint8 (C, H, W) as torchvision does: what shrinks is averaged, not skipped."""
     has_uint8_kernel = picture.device.type == "cpu"
     source = picture[None] if has_uint8_kernel else picture[None].float()
-    resized: Tensor = functional.interpolate(source, tuple(size), mode="bilinear", antialias=True)[
-        0
-    ]
-    return resized if has_uint8_kernel else as_picture(resized)
+    resized: Tensor = functional.interpolate(source, tuple(size), mode="bilinear", antialias=True)
+    return resized[0] if has_uint8_kernel else as_picture(resized[0])
 
 
 def as_picture(values: Tensor) -> Tensor:
@@ -164,9 +168,11 @@ def _contrast(volumes: Tensor, factors: Sequence[float]) -> Tensor:
 def _gamma(volumes: Tensor, exponents: Sequence[float]) -> Tensor:
     deviation, mean = torch.std_mean(volumes, _VOXELS, correction=0, keepdim=True)
     low, high = volumes.amin(_VOXELS, keepdim=True), volumes.amax(_VOXELS, keepdim=True)
-    volumes.sub_(low).div_((high - low).clamp_(min=_TINY)).pow_(_each(exponents, volumes))
+    volumes.sub_(low).div_((high - low).clamp_(min=filters.TINY)).pow_(_each(exponents, volumes))
     new_deviation, new_mean = torch.std_mean(volumes, _VOXELS, correction=0, keepdim=True)
-    return volumes.sub_(new_mean).mul_(deviation / new_deviation.clamp_(min=_TINY)).add_(mean)
+    return (
+        volumes.sub_(new_mean).mul_(deviation / new_deviation.clamp_(min=filters.TINY)).add_(mean)
+    )
 
 
 _STEPS: dict[str, Callable[..., Tensor]] = {

@@ -36,6 +36,22 @@ def augment_of(dataset: Any, base: type) -> Any:
     return dataset.augment if is_ours else None
 
 
+def for_batches_of(source: Source | None, device_transform: Any) -> Any:
+    """Tell an Augment what a batch cannot: the padding values, and the names of a tuple's items."""
+    if source is None or type(device_transform) is not Augment:
+        return device_transform
+    presentation = source.presentation
+    names, pad = presentation.names, presentation.padding.values or 0
+
+    def augment(batch: Any) -> Any:
+        if presentation.as_tuple and type(batch) in (tuple, list) and len(batch) == len(names):
+            named = dict(zip(names, batch, strict=True))
+            return type(batch)(device_transform(named, pad).values())
+        return device_transform(batch, pad)
+
+    return augment
+
+
 class Augmenter:
     """An Augment, fitted to the fields of one source. Making it compiles what it needs.
 
@@ -63,6 +79,8 @@ class Augmenter:
         self.steps.check_rank(rank, f"field {names[0]!r}, {fields[names[0]]},")
         self.treatments = {name: self._treatment(name, fields[name]) for name in names}
         self.fields = {**fields, **{name: self._output(name, fields[name]) for name in names}}
+        if _has_affine(fields) and np.dtype(fields["affine"].dtype).kind in "iu":
+            self.fields["affine"] = replace(fields["affine"], dtype="float64")
         masks = {name for name in names if self.treatments[name] == "mask"}
         images = set(names) - masks
         back_end().prepare(
@@ -99,8 +117,8 @@ class Augmenter:
         return cut
 
     def widens(self, name: str) -> bool:
-        """Whether a field comes as floats, whatever its own type."""
-        return self.treatments.get(name) in _DELIVERED_TYPES
+        """Whether a field comes as floats, even if it holds integers."""
+        return name == "affine" or self.treatments.get(name) in _DELIVERED_TYPES
 
     def _treatment(self, name: str, field: Field) -> Treatment:
         if field.dtype.startswith("complex"):
@@ -185,8 +203,11 @@ class _AugmentedCut(Cut):
 
 
 def affines_of(samples: Samples, fields: Mapping[str, Field]) -> Array | None:
-    has_affine = "affine" in fields and fields["affine"].shape == (4, 4)
-    return samples.gather("affine") if has_affine else None
+    return samples.gather("affine") if _has_affine(fields) else None
+
+
+def _has_affine(fields: Mapping[str, Field]) -> bool:
+    return "affine" in fields and fields["affine"].shape == (4, 4)
 
 
 def _whole_sample_rank(shards: Shards) -> int:

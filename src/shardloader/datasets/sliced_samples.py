@@ -72,7 +72,9 @@ class SlicedSamples:
         middle = self._numbers[row] - max(slab.first - context, 0)
         if not context:
             return slices[..., middle, :, :][box]
-        around = slices.take(range(middle - context, middle + context + 1), -3, mode="clip")
+        # Not by take(), which would first copy the whole slab.
+        wanted = np.arange(middle - context, middle + context + 1).clip(0, slices.shape[-3] - 1)
+        around = slices[..., wanted, :, :]
         return around.reshape(slice_shape(slices.shape, -3, context))[box]
 
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from shardloader.datasets.augmented import for_batches_of
 from shardloader.datasets.source import Source
 from shardloader.loading.batch.build import Builder
 from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
@@ -125,7 +126,7 @@ class Pipeline:
         self.finish: Finish | None = None
         if device or options.device_transform:
             casts = source.presentation.by_key(late_casts) if source else {}
-            self.finish = Finish(device, casts, options.device_transform)
+            self.finish = Finish(device, casts, for_batches_of(source, options.device_transform))
 
     def can_serve(self, source: Source | None, options: PipelineOptions) -> bool:
         """Whether the next pass can use these same stages and workers."""
