@@ -30,7 +30,10 @@ def run_here(script, *arguments):
 
 
 def follow(page, names=(), python=run_here):
-    """Works in the current folder. `names` are those that the page leaves to its reader."""
+    """Works in the current folder, and returns the page's variables.
+
+    `names` are those that the page leaves to its reader.
+    """
     names = {"__name__": "__main__", **dict(names)}
     printed = None  # By the last command, if the last block ended in one.
     for language, text in examples(page, "python|console|text"):
@@ -44,6 +47,7 @@ def follow(page, names=(), python=run_here):
             Path(file[1]).write_text(text, "utf-8")
         else:
             exec(compile(text, page, "exec"), names)
+    return names
 
 
 def _run(words, python):

@@ -84,7 +84,7 @@ def entries(section):
 def described(name, thing):
     """Paragraphs of Markdown."""
     if (arguments := parameters(thing)) is not None:
-        yield f"```py\n{call(name, arguments)}\n```"
+        yield f"```text\n{call(name, arguments)}\n```"
     for title, text in sections(thing).items():
         if not title:
             yield text

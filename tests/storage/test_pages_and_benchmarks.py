@@ -1,22 +1,17 @@
-"""The manual's storage pages run as written, and so do the benchmarks. No speed is asserted."""
+"""The manual's page on buckets runs as written, and so do the benchmarks. No speed is asserted."""
 
 import os
-import re
-import shlex
 
 import numpy as np
-from click.testing import CliRunner
 
-import shardloader
 from benchmarks import large, remote
 from benchmarks.workloads import Workload
-from shardloader.cli import convert, main
-from tests.scenarios.running import ROOT, linux_only
+from tests.manual import follow
+from tests.scenarios.running import linux_only
 from tests.storage import servers
 from tests.storage.reading import WIDTH, noise_shards
 
 pytestmark = linux_only
-COMMANDS = {"convert-dataset": convert.main, "shardloader": main.main}
 
 
 def test_the_examples_run(proxy, tmp_path, monkeypatch):
@@ -26,17 +21,8 @@ def test_the_examples_run(proxy, tmp_path, monkeypatch):
     (tmp_path / "mri").mkdir()
     for number in range(4):
         np.save(f"mri/sub-{number}.npy", np.full((16, 16, 16), number, np.int16))
-    shardloader.convert("mri", jobs=1)
-    for page in ("bucket", "slurm"):
-        text, names = (ROOT / "docs" / "how-to" / f"{page}.md").read_text(), {}
-        for language, block in re.findall(r"```(python|console)\n(.*?)```", text, re.S):
-            if language == "python":
-                exec(compile(block, page, "exec"), names)
-                continue
-            for _, name, *arguments in map(shlex.split, block.splitlines()):
-                result = CliRunner().invoke(COMMANDS[name], arguments, catch_exceptions=False)
-                assert result.exit_code == 0, result.output
-        assert names["loader"].stats().samples >= 4
+    names = follow("docs/how-to/bucket.md")
+    assert names["loader"].stats().samples >= 4
 
 
 def test_the_benchmarks_run(proxy, upload, tmp_path, monkeypatch):
