@@ -4,6 +4,7 @@ import gzip
 import struct
 
 import numpy as np
+import pydicom
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import uid
@@ -107,6 +108,15 @@ def test_united_imaging_tiles_are_unpacked_or_refused(tmp_path):
 
     write_united_imaging(tmp_path, with_tiles=False)
     assert "United Imaging mosaic" in header_refusal(tmp_path)
+
+
+def test_tiled_volumes_of_blank_slices_are_not_taken_for_copies(tmp_path):
+    write_united_imaging(tmp_path)
+    for path in tmp_path.iterdir():
+        ds = pydicom.dcmread(path)
+        ds.PixelData = np.kron([[1, 2, 3], [4, 5, 0]], np.ones((4, 4))).astype("<u2").tobytes()
+        ds.save_as(path)
+    assert_array_equal(load(tmp_path)[0][:, 0, 0], [[1, 2, 3, 4, 5]] * 2)
 
 
 def test_stacks_within_one_file_are_sent_to_dcm2niix(tmp_path):

@@ -133,5 +133,5 @@ def _roughness(array: Array, background: float) -> float:
         lines = np.moveaxis(array, axis, 0)
         inside = (lines[1:] != background) & (lines[:-1] != background)
         differing = np.count_nonzero(inside & (lines[1:] != lines[:-1]))
-        shares.append(float(differing / max(np.count_nonzero(inside), 1)))
+        shares.append(int(differing) / max(int(np.count_nonzero(inside)), 1))
     return max(shares)

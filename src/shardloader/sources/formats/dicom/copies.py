@@ -25,7 +25,9 @@ class _Pixels(NamedTuple):
 
 
 class CopyFinder:
-    def __init__(self, decode: Callable[[Path], Array]) -> None:
+    """`decode` gives all the slices in a frame's file, as (slices, rows, columns, channels)."""
+
+    def __init__(self, decode: Callable[[Frame], Array]) -> None:
         self._decode = decode
         self._files: dict[Path, _Pixels] = {}
 
@@ -63,7 +65,7 @@ class CopyFinder:
     def _pixels(self, frame: Frame) -> _Pixels:
         """Those of the frame's whole file."""
         if frame.path not in self._files:
-            planes = np.ascontiguousarray(self._decode(frame.path))
+            planes = np.ascontiguousarray(self._decode(frame))
             is_blank = bool((planes == planes[:, :1, :1]).all())
             self._files[frame.path] = _Pixels(xxhash.xxh3_128_digest(planes.data), is_blank)
         return self._files[frame.path]

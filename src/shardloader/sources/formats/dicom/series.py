@@ -52,9 +52,7 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     for path, wanted in places.items():
         with faults.of(path):
             dataset = open_whole(path)
-            planes = decoding.decode(dataset)
-            if is_tiled(dataset) and len(planes) == 1:
-                planes = _untile(planes[0], rows, columns)
+            planes = _planes(dataset, columns, rows)
             for frame, repeat, z in wanted:
                 stored = np.moveaxis(planes[frame.index], -1, 0)
                 voxels[repeat, :, z] = series.scales[frame].apply(stored)
@@ -104,7 +102,7 @@ def _survey(item: Item) -> _Series:
 
 
 def _stack_without_copies(frames: list[Frame]) -> Stack:
-    finder = CopyFinder(_decode_file)
+    finder = CopyFinder(_planes_in_file_of)
     copies = finder.among_frames(frames)
     stacked = stack([frame for frame in frames if frame not in copies])
     if renumbered := finder.among_volumes(stacked.slices):
@@ -116,15 +114,20 @@ def _stack_without_copies(frames: list[Frame]) -> Stack:
     return stacked
 
 
-def _decode_file(path: Path) -> Array:
+def _planes_in_file_of(frame: Frame) -> Array:
     faults = _Faults()
-    with faults.of(path):
-        planes = decoding.decode(open_whole(path))
+    with faults.of(frame.path):
+        planes = _planes(open_whole(frame.path), *frame.size)
     faults.refuse()
     return planes
 
 
-def _untile(sheet: Array, rows: int, columns: int) -> Array:
+def _planes(dataset: Any, columns: int, rows: int) -> Array:
+    """A file's slices of this size: its frames, or the tiles of its one sheet."""
+    frames = decoding.decode(dataset)
+    if not is_tiled(dataset) or len(frames) > 1:
+        return frames
+    sheet: Array = frames[0]
     down, across = sheet.shape[0] // rows, sheet.shape[1] // columns
     tiles = sheet.reshape(down, rows, across, columns, -1).swapaxes(1, 2)
     return tiles.reshape(down * across, rows, columns, -1)
