@@ -142,6 +142,12 @@ class Field:
         return f"{self.dtype} ({shape})" if shape else self.dtype
 
 
+def numpy_type(arrow_type: object) -> np.dtype[Any]:
+    """For Arrow's numbers and booleans. Its own to_pandas_dtype needs pandas in some releases."""
+    floats = {"halffloat": "float16", "float": "float32", "double": "float64"}
+    return np.dtype(floats.get(str(arrow_type), str(arrow_type)))
+
+
 def common_dtype(*dtypes: DTypeLike) -> np.dtype[Any]:
     """The type that holds all of `dtypes`. Unlike in NumPy, integers never force float64."""
     types = [np.dtype(dtype).newbyteorder("=") for dtype in dtypes]

@@ -81,7 +81,8 @@ def test_every_type_and_layout_gives_what_float32_gives(apply, dtype):
     expected = apply(SPATIAL, {**sample, "image": sample["image"].astype(np.float32)}, 2)
     for image in (sample["image"], np.asfortranarray(sample["image"])):
         result = apply(SPATIAL, {**sample, "image": image}, 2)
-        np.testing.assert_allclose(result["image"], expected["image"], atol=1e-4, strict=True)
+        np.testing.assert_allclose(result["image"], expected["image"], atol=1e-4)
+        assert np.asarray(result["image"]).dtype == np.asarray(expected["image"]).dtype
 
 
 def test_a_ramp_in_world_space_shows_the_positions_that_the_affine_gives(apply):

@@ -13,7 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.errors import SourceError
-from shardloader.schema import INTERNAL_PREFIX, as_value, common_dtype, exact_cast, is_internal
+from shardloader.schema import (
+    INTERNAL_PREFIX,
+    as_value,
+    common_dtype,
+    exact_cast,
+    is_internal,
+    numpy_type,
+)
 
 Row: TypeAlias = dict[str, Any]
 
@@ -94,10 +101,10 @@ def cells_of(table: pa.Table, name: str) -> list[Any]:
         return [None] * table.num_rows
     kind, cells = table[name].type, table[name].to_pylist()
     if pa.types.is_fixed_size_list(kind):
-        dtype = kind.value_type.to_pandas_dtype()
+        dtype = numpy_type(kind.value_type)
         return [cell if cell is None else np.array(cell, dtype) for cell in cells]
     if _is_number(kind):
-        number = kind.to_pandas_dtype()
+        number = numpy_type(kind).type
         return [cell if cell is None else number(cell) for cell in cells]
     return list(cells)
 
@@ -123,7 +130,7 @@ def joined(tables: Iterable[pa.Table]) -> pa.Table:
             continue
         kind = kinds.pop()
         if kinds:
-            dtypes = [one.to_pandas_dtype() for one in (kind, *kinds)]
+            dtypes = [numpy_type(one) for one in (kind, *kinds)]
             kind = pa.from_numpy_dtype(common_dtype(*dtypes))
         columns[name] = pa.concat_arrays([_cast(part, name, kind) for part in parts])
     return pa.table(columns)
@@ -136,7 +143,7 @@ def _cast(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array:
     if column.type == kind:
         return column
     missing = column.is_null().to_numpy(zero_copy_only=False)
-    values = np.zeros(len(column), kind.to_pandas_dtype())
+    values = np.zeros(len(column), numpy_type(kind))
     try:
         found = column.drop_null().to_numpy(zero_copy_only=False)
         values[~missing] = exact_cast(found, values.dtype)
