@@ -16,6 +16,7 @@ demo: $(READY)
 	@$(BIN)/shardloader bench $(DEMO)/mri.shards --seconds 1
 
 test: $(READY)
+	@$(BIN)/python -m compileall -q src  # Many tests start processes, which may not write bytecode.
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(READY)
