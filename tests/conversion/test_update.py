@@ -323,3 +323,83 @@ def test_a_removed_subject_stays_out_when_its_folder_moves_to_another_class(tmp_
     (root / "ad/anna").rename(root / "cn/anna")
     made = convert(tree(root, "cn/anna/new.npy"), tmp_path / "out", update=True)
     assert (made.samples, made.changes.withdrawn) == (2, 2)
+
+
+@pytest.mark.parametrize("length", [-20, 60])
+def test_splits_folds_and_class_numbers_outlive_a_damaged_manifest(study, caplog, length):
+    study.add(range(12, 20)).rows["sub-003"]["dx"] = "AD"
+    manifest = study.convert(update=True).path / "manifest.json"
+    before = places(study.out)
+    assert places(study.convert(output=study.home / "fresh")) != before
+    manifest.write_bytes(manifest.read_bytes()[:length])
+    assert study.convert(overwrite=True).classes == ["CN", "MCI", "AD"]
+    assert places(study.out) == before
+    assert ("remove them again" in caplog.text) == (length == 60)
+    assert_true_to(study)
+
+
+def test_replacing_a_damaged_table_says_that_subjects_may_move(study, caplog):
+    next(study.out.glob("table-*")).write_bytes(b"")
+    with pytest.raises(FormatError, match="subjects may then move"):
+        ShardFolder(study.out)
+    study.convert(overwrite=True)
+    assert "train again before you test" in caplog.text
+
+
+def test_overwrite_names_the_stored_samples_that_it_drops(study, caplog):
+    study.path("sub-004_v1").unlink()
+    study.convert(overwrite=True, dry_run=True)
+    assert "drops 1 stored samples whose source is gone or unusable: sub-004_v1" in caplog.text
+
+
+def test_a_subject_and_a_split_from_the_table_reach_a_case_whose_source_is_gone(tmp_path, caplog):
+    study = Study(tmp_path, {"split_column": "part"}).add(range(6))
+    for number, row in enumerate(study.rows.values()):
+        row |= {"who": f"P{number // 2}", "part": "train"}
+    study.convert()
+    study.path("sub-000_v1").unlink()
+    study.rows["sub-001"]["part"] = "test"
+    study.convert(update=True, subject_column="who")
+    assert "sub-001_v1 (test) and sub-000_v1 (train)" in caplog.text
+    study.rows["sub-000"]["part"] = "test"
+    assert study.convert(update=True, subject_column="who").splits == {"train": 4, "test": 2}
+    assert remove(study.out, subjects="P0").changes.removed == ["sub-000_v1", "sub-001_v1"]
+
+
+def test_a_kept_case_that_turns_out_to_be_a_removed_subjects_is_erased(tmp_path):
+    study = Study(tmp_path, {"subject_column": "who"}).add(range(4))
+    for number, row in enumerate(study.rows.values()):
+        row["who"] = f"P{number}"
+    remove(study.convert(), subjects="P1")
+    study.path("sub-000_v1").unlink()
+    study.rows["sub-000"]["who"] = "P1"
+    assert study.convert(update=True).changes.removed == ["sub-000_v1"]
+    assert not any(b"sub-000" in data for data in contents(study.out).values())
+
+
+def test_one_word_among_numeric_labels_does_not_shift_the_others(tmp_path):
+    study = Study(tmp_path, {"label_column": "age"}).add(range(3))
+    study.convert()
+    study.rows["sub-001"]["age"] = "unsure"
+    with pytest.raises(ShardLoaderError, match="are numbers, but the source now gives the classes"):
+        study.convert(update=True)
+
+
+@pytest.mark.parametrize("numbers", [range(21), range(2, 21)])
+def test_python_samples_without_keys_keep_their_subjects_splits(tmp_path, numbers):
+    def splits(numbers):
+        samples = [{"subject": f"P{number}", "x": np.ones(2)} for number in numbers]
+        made = convert(samples, tmp_path / "out", split="train=0.5,test=0.5", overwrite=True)
+        return {row["subject"]: row["split"] for row in ShardFolder(made.path).table.to_pylist()}
+
+    before, after = splits(range(1, 21)), splits(numbers)
+    assert all(before.get(subject, split) == split for subject, split in after.items())
+
+
+def test_a_python_sample_that_fails_is_not_pruned(tmp_path):
+    samples = [{"key": key, "x": np.ones(2)} for key in "abc"]
+    convert(samples, tmp_path / "out")
+    samples[2]["x"] = object()
+    with pytest.raises(SourceError, match="--prune would take them for gone"):
+        convert(samples, tmp_path / "out", update=True, prune=True, on_error="skip")
+    assert list(by_key(tmp_path / "out")) == ["a", "b", "c"]

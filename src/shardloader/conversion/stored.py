@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,7 @@ from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, Row
 from shardloader.errors import FormatError
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
-from shardloader.shards.manifest import Manifest
+from shardloader.shards.manifest import TABLE_SUFFIX, Manifest
 from shardloader.shards.writer import Written
 from shardloader.sources.subjects import clues_of_sample
 
@@ -55,6 +57,25 @@ class StoredVersion:
         ]
         return cls(path, manifest, table, list(in_table), shards)
 
+    @classmethod
+    def salvage(cls, path: Path, manifest: bytes, settings: dict[str, Any]) -> StoredVersion | None:
+        """The rows of a folder whose manifest is damaged, for their splits and folds. No shards.
+
+        A table is named after its checksum, so it can be trusted without the manifest. `settings`
+        stand in for the manifest's if those are unreadable too.
+        """
+        files = sorted(path.glob(f"table-*{TABLE_SUFFIX}"))
+        files = [file for file in files if file.name.encode() in manifest] or files
+        if len(files) != 1 or checksum(files[0]).partition(":")[2] not in files[0].name:
+            return None
+        table = pa.ipc.open_file(pa.py_buffer(files[0].read_bytes())).read_all()
+        classes = []
+        if "label" in table.column_names and pa.types.is_dictionary(table["label"].type):
+            classes = table["label"].chunk(0).dictionary.to_pylist()
+        settings = _legible_part(manifest, "settings") or settings
+        remains = Manifest("", {}, [], classes, settings)
+        return cls(path, remains, cells.plain(table), [], [])
+
     @property
     def next_number(self) -> int:
         return 1 + max(number_of(shard.file) for shard in self.manifest.shards)
@@ -63,6 +84,15 @@ class StoredVersion:
         """The shards that are missing or have the wrong size."""
         paths = ((self.folder / shard.file, shard.nbytes) for shard in self.manifest.shards)
         return [path.name for path, n in paths if not path.exists() or path.stat().st_size != n]
+
+
+def _legible_part(manifest: bytes, name: str) -> dict[str, Any]:
+    text = manifest.decode(errors="replace").partition(f'"{name}":')[2].lstrip()
+    try:
+        part, _ = json.JSONDecoder().raw_decode(text)
+    except (RecursionError, ValueError):
+        return {}
+    return part if isinstance(part, dict) else {}
 
 
 def _columns_to_move(manifest: Manifest, table: pa.Table) -> list[str]:

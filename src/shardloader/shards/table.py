@@ -26,6 +26,10 @@ from shardloader.storage.stores import Store
 
 # int64: the sample's position in the manifest's shards, counted through all of them.
 STORED_ROW = INTERNAL_PREFIX + "row"
+_OR_OVERWRITE = (
+    "If you have no copy, convert again with --overwrite. Only the table records splits and "
+    "folds, so subjects may then move."
+)
 
 
 def write_table(
@@ -195,7 +199,7 @@ class TableFile:
     def damaged(self, reason: str) -> FormatError:
         return FormatError(
             f"{self.path} is damaged, or is not the table that the manifest describes: {reason}. "
-            "Copy the folder again, or convert again with --overwrite."
+            f"Copy the folder again. {_OR_OVERWRITE}"
         )
 
     @cached_property
@@ -223,7 +227,7 @@ class TableFile:
         except FileNotFoundError:
             raise FormatError(
                 f"{self.path} is missing. If the folder was updated meanwhile, open it again. "
-                "Otherwise copy it again, or convert again with --overwrite."
+                f"Otherwise copy it again. {_OR_OVERWRITE}"
             ) from None
 
     @cached_property

@@ -81,12 +81,31 @@ def assign(members: Sequence[Member], rules: SplitRules) -> list[str]:
     Returns warnings.
     """
     subjects = [[members[i] for i in group] for group in connect([m.clues for m in members])]
-    warnings: list[str] = []
+    warnings = _stated_leaks(subjects)
     if rules.shares:
         _assign_splits(subjects, rules.shares, rules, warnings)
     if rules.folds:
         _assign_folds(subjects, rules.folds, rules, warnings)
     return warnings
+
+
+def _stated_leaks(subjects: Sequence[Sequence[Member]]) -> list[str]:
+    """The source's own splits are never overruled, even where they divide a subject."""
+    leaks = []
+    for subject in subjects:
+        examples = {
+            "train" if is_training_split(member.split) else member.split: member.name
+            for member in subject
+            if member.counted
+        }
+        if len(examples) > 1:
+            leaks.append(" and ".join(f"{name} ({split})" for split, name in examples.items()))
+    if not leaks:
+        return []
+    return [
+        f"The source puts scans of one subject into different splits: {some(leaks, 3)}. They stay "
+        "there, so a model may be tested on someone it was trained on."
+    ]
 
 
 def _assign_splits(

@@ -47,6 +47,13 @@ def clues_of_sample(key: object, subject: object) -> list[str]:
     return [in_key] if in_key else []
 
 
+def renewed_clues(recorded: Sequence[str], found: Sequence[str]) -> list[str]:
+    """For a sample whose files are gone. What the table says now replaces what it said before."""
+    replaced = tuple(kind for kind in (_STATED, _ROW) if any(c.startswith(kind) for c in found))
+    still_true = [clue for clue in recorded if clue in found or not clue.startswith(replaced)]
+    return list(dict.fromkeys([*still_true, *found]))
+
+
 def connect(clues: Sequence[Sequence[str]]) -> list[list[int]]:
     """The positions of each subject's samples, in order."""
     leaders = list(range(len(clues)))

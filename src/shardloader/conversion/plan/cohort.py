@@ -15,11 +15,12 @@ from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, FILE_NAME, FILES
 from shardloader.conversion.changes import Changes, shown
 from shardloader.conversion.plan.dealing import Dealer
 from shardloader.conversion.plan.plan import CASE, Earlier, split_order
-from shardloader.conversion.plan.roster import Roster
+from shardloader.conversion.plan.roster import Absentee, Candidate, Roster
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.stored import StoredVersion, clues_of
 from shardloader.schema import is_internal
 from shardloader.shards.table import STORED_ROW
+from shardloader.sources.listing import some
 from shardloader.sources.splits import strata
 from shardloader.sources.subjects import name_subjects
 
@@ -69,30 +70,45 @@ class TreeCohort:
         `corrections` has the cells that the table of labels gives those whose source is gone.
         `refused` has the keys and names of files that are there, but cannot be used.
         """
-        withdrawn = [one for one in roster.candidates if one.is_withdrawn]
-        self.withdrawn = len(withdrawn)
+        self.withdrawn = sum(one.is_withdrawn for one in roster.candidates)
         if not (version := self.earlier.kept):
             return
-        self.removed = [str(one.old["key"]) for one in withdrawn if one.old]
         self._spare_unchanged(version)
-        usable = {entry.key for entry in self.entries}
-        others = (one for one in roster.candidates if one.case.key not in usable)
-        staying = [one.old for one in others if one.old and not one.is_withdrawn]
-        for old in roster.absent:
-            is_gone = old.get("key") not in refused and old.get(SOURCE) not in refused
-            if is_gone:
-                (self.removed if self.earlier.prune else self.gone).append(str(old.get("key")))
-            if not (is_gone and self.earlier.prune):
-                staying.append(old)
-        example = self.entries[0].row if self.entries else {}
-        dropped = set(version.table_fields).difference(example, ["label"]) if example else set()
         # What a transform has made of a label or a column is in the stored sample for good.
         corrections = {} if "transform" in version.manifest.settings else corrections
-        for old in staying:
-            corrected = corrections.get(str(old.get("key")), {})
-            entry = _kept_entry(old, corrected, example, self.classes)
-            entry.row = {name: cell for name, cell in entry.row.items() if name not in dropped}
-            self.entries.append(entry)
+        columns = {name: cell for entry in self.entries for name, cell in entry.row.items()}
+        blanks = _blanks({n: c for n, c in columns.items() if n not in version.table.column_names})
+        dropped = set(version.table_fields).difference(columns, ["label"]) if columns else set()
+        for one in self._unread_that_stay(roster, refused):
+            row = blanks | one.old | corrections.get(str(one.old.get("key")), {})
+            row["split"] = one.stand_in.split if one.stand_in else one.old.get("split")
+            row = {name: cell for name, cell in row.items() if name not in dropped}
+            label = shown(row.get("label"), self.classes)
+            self.entries.append(
+                Entry(row, one.clues, label, old=one.old, to_write=False, in_source=False)
+            )
+
+    def _unread_that_stay(self, roster: Roster, refused: Collection[str]) -> list[Absentee]:
+        """Of the stored samples that have no usable case. Notes which are gone or removed."""
+        usable = {entry.key for entry in self.entries}
+        unusable = [
+            Absentee(one.old, clues_of(one.old), is_withdrawn=one.is_withdrawn)
+            for one in roster.candidates
+            if one.old and one.case.key not in usable
+        ]
+        staying = []
+        for place, one in enumerate([*unusable, *roster.absentees]):
+            key = str(one.old.get("key"))
+            is_gone = not (
+                place < len(unusable) or key in refused or one.old.get(SOURCE) in refused
+            )
+            if one.is_withdrawn or (is_gone and self.earlier.prune):
+                self.removed.append(key)
+                continue
+            staying.append(one)
+            if is_gone:
+                self.gone.append(key)
+        return staying
 
     def _spare_unchanged(self, version: StoredVersion) -> None:
         shards, broken = version.manifest.shards, set(version.broken_files())
@@ -106,16 +122,22 @@ class TreeCohort:
         entries, dealer, warnings = self.entries, Dealer(settings, self.earlier), []
         columns = [[entry.row.get(name) for entry in entries] for name in settings.stratify_columns]
         layers = strata([entry.label for entry in entries], columns)
-        members = [
-            dealer.member(entry.key, entry.clues, stratum, entry.row.get("split"), entry.old)
-            if entry.in_source
-            else dealer.absent_member(entry.key, stratum, entry.old or {}, counted=True)
-            for entry, stratum in zip(entries, layers, strict=True)
-        ]
+        members = []
+        for entry, stratum in zip(entries, layers, strict=True):
+            described = (entry.key, entry.clues, stratum, entry.row.get("split"))
+            if entry.old and not entry.in_source:
+                members.append(dealer.stored_member(*described, entry.old))
+            else:
+                members.append(dealer.member(*described, entry.old))
+        leaving = self._leaving(roster)
         if self.in_source:
-            dropped = roster.absent if self.earlier.prune or not self.earlier.keep else ()
-            ghosts = [dealer.absent_member("", "", old, counted=False) for old in dropped]
-            warnings = dealer.deal(members + ghosts)
+            warnings = dealer.deal([*members, *map(dealer.former_member, leaving)])
+        if leaving and not self.earlier.keep:
+            keys = some((str(old.get("key")) for old in leaving), 5)
+            warnings.append(
+                f"--overwrite drops {len(leaving):,} stored samples whose source is gone or "
+                f"unusable: {keys}. --update would keep them."
+            )
         subjects = name_subjects([one.clues for one in entries], [one.key for one in entries])
         for entry, member, subject in zip(entries, members, subjects, strict=True):
             entry.row |= {"subject": subject, "split": member.split, CLUES: "\n".join(entry.clues)}
@@ -124,6 +146,12 @@ class TreeCohort:
             entry.row = {name: cell for name, cell in entry.row.items() if cell is not None}
         entries.sort(key=lambda entry: (split_order(entry.row.get("split")), entry.key))
         return warnings
+
+    def _leaving(self, roster: Roster) -> list[Row]:
+        """The stored rows that the next version will lack."""
+        staying = {entry.old[STORED_ROW] for entry in self.entries if entry.old}
+        everyone: list[Candidate | Absentee] = [*roster.candidates, *roster.absentees]
+        return [one.old for one in everyone if one.old and one.old[STORED_ROW] not in staying]
 
     def finish(self, written: pa.Table) -> tuple[pa.Table, Changes]:
         new = {}
@@ -177,13 +205,10 @@ def _read_cells(entry: Entry) -> Row:
     }
 
 
-def _kept_entry(old: Row, corrections: Row, example: Row, classes: Sequence[str]) -> Entry:
-    """A sample that cannot be read keeps its cells, and gets blanks in the columns that are new."""
-    blanks = {
+def _blanks(examples: Row) -> Row:
+    """What a sample that cannot be read gets in new columns, unless the table of labels has it."""
+    return {
         name: "" if isinstance(cell, str) else np.float64(math.nan)
-        for name, cell in example.items()
+        for name, cell in examples.items()
         if not is_internal(name) and name not in (*COHORT_COLUMNS, "label")
     }
-    row = blanks | old | {n: cell for n, cell in corrections.items() if n != "split"}
-    label = shown(row.get("label"), classes)
-    return Entry(row, clues_of(old), label, old=old, to_write=False, in_source=False)

@@ -17,6 +17,7 @@ from shardloader.conversion.messages import warn
 from shardloader.conversion.plan.dealing import Dealer
 from shardloader.conversion.plan.plan import Earlier
 from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.stored import clues_of
 from shardloader.errors import SourceError
 from shardloader.schema import INTERNAL_PREFIX
 from shardloader.shards.table import STORED_ROW
@@ -99,21 +100,21 @@ class DatasetCohort:
         """With splits and folds, and in an update with the stored samples that stay."""
         version, keep = self.earlier.version, self.earlier.keep
         names, by_key = self._names(table), _has_keys(table)
-        stored = cells.rows_of(version.table) if version else []
-        old_rows = {str(row.get("key" if by_key else SOURCE)): row for row in stored}
         if keep and not (by_key and version and _has_keys(version.table)):
             raise SourceError("An update needs a field 'key' that tells all samples apart.")
-        if not by_key:
+        stored = cells.rows_of(version.table) if version else []
+        dealer = Dealer(self.settings, self.earlier)
+        if by_key:
+            old_rows = {str(row["key"]): row for row in stored if "key" in row}
+        else:
             table = cells.with_column(table, SOURCE, cells.column_of(SOURCE, names))
-            if len(old_rows) > table.num_rows:  # Samples have left, so the others have moved up.
-                old_rows = {}
+            old_rows = _rows_by_place(stored, table)
         olds = [old_rows.pop(name, None) for name in names]
         kept = list(old_rows.values()) if keep and not self.earlier.prune else []
-        members = self._members(table, olds, kept)
-        dealer = Dealer(self.settings, self.earlier)
-        dropped = () if kept else old_rows.values()
-        ghosts = [dealer.absent_member("", "", old, counted=False) for old in dropped]
-        warn(dealer.deal([*members, *self._skipped(table), *ghosts]))
+        members = self._members(table, olds, kept, dealer)
+        staying = {row[STORED_ROW] for row in [*olds, *kept] if row}
+        former = [dealer.former_member(row) for row in stored if row[STORED_ROW] not in staying]
+        warn(dealer.deal([*members, *self._skipped(table), *former]))
 
         table = cells.joined([table, cells.table_of(kept)])
         table = cells.with_column(table, "split", cells.column_of("", [m.split for m in members]))
@@ -138,7 +139,7 @@ class DatasetCohort:
         return list(map(str, table["key"].to_pylist())) if _has_keys(table) else _places(table)
 
     def _members(
-        self, table: pa.Table, olds: Sequence[Row | None], kept: Sequence[Row]
+        self, table: pa.Table, olds: Sequence[Row | None], kept: Sequence[Row], dealer: Dealer
     ) -> list[Member]:
         def column(name: str) -> list[Any]:
             return cells.cells_of(table, name) + [row.get(name) for row in kept]
@@ -154,10 +155,11 @@ class DatasetCohort:
         by_label = has_subjects or self.settings.stratify or self.settings.folds
         labels = [shown(label, self.classes) if by_label else None for label in column("label")]
         layers = strata(labels, [column(name) for name in self.settings.stratify_columns])
-        dealer = Dealer(self.settings, self.earlier)
         described = zip(_places(table), clues, layers, column("split"), olds, strict=False)
         return [dealer.member(*description) for description in described] + [
-            dealer.absent_member(f"stored {row['key']}", stratum, row, counted=True)
+            dealer.stored_member(
+                f"stored {row['key']}", clues_of(row), stratum, row.get("split"), row
+            )
             for row, stratum in zip(kept, layers[table.num_rows :], strict=True)
         ]
 
@@ -172,6 +174,23 @@ class DatasetCohort:
 def _has_keys(table: pa.Table) -> bool:
     keys = table["key"] if "key" in table.column_names else None
     return keys is not None and len(keys.drop_null().unique()) == table.num_rows
+
+
+def _rows_by_place(stored: Sequence[Row], table: pa.Table) -> dict[str, Row]:
+    """Samples without keys are known by their place in the source, unless they have subjects."""
+    if all(_clues(table)) and all(map(clues_of, stored)):
+        return {}
+    if stored and len(stored) != table.num_rows:
+        warn(
+            [
+                f"The source has {table.num_rows:,} samples and had {len(stored):,}. Unless new "
+                "ones were only added at the end, some have changed their split or fold. To keep "
+                "those, give each sample a field 'key' or 'subject'."
+            ]
+        )
+    if len(stored) > table.num_rows:  # Samples have left, so the others have moved up.
+        return {}
+    return {row[SOURCE]: row for row in stored if SOURCE in row}
 
 
 def _places(table: pa.Table) -> list[str]:

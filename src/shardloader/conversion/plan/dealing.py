@@ -33,12 +33,19 @@ class Dealer:
             member.dealt_fold = str(old["fold"])
         return member
 
-    def absent_member(self, name: str, stratum: str, old: Row, *, counted: bool) -> Member:
-        """A sample that the folder has and the source has not."""
-        member = self.member(name, clues_of(old), stratum, old.get("split"), old)
-        member.counted = counted
-        if member.dealt_split in (self._rules.shares or ()):
+    def stored_member(
+        self, name: str, clues: Sequence[str], stratum: str, split: str | None, old: Row
+    ) -> Member:
+        """A sample that stays although it cannot be read. `split` may be one that it was dealt."""
+        member = self.member(name, clues, stratum, split, old)
+        if split == member.dealt_split and split in (self._rules.shares or ()):
             member.split = None
+        return member
+
+    def former_member(self, old: Row) -> Member:
+        """A sample that is leaving the folder, but still shows where its subject belongs."""
+        member = self.stored_member("", clues_of(old), "", old.get("split"), old)
+        member.counted = False
         return member
 
     def deal(self, members: Sequence[Member]) -> list[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from shardloader.conversion import cells
@@ -12,10 +13,11 @@ from shardloader.conversion.cells import FILE_NAME, FILES, SOURCE, Row
 from shardloader.conversion.plan.fingerprints import digest
 from shardloader.conversion.plan.headers import Probe
 from shardloader.conversion.plan.plan import Earlier
+from shardloader.conversion.stored import clues_of
 from shardloader.conversion.withdrawals import Scope, Withdrawals
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case
-from shardloader.sources.subjects import clues_of_cases, connect
+from shardloader.sources.subjects import clues_of_cases, connect, renewed_clues
 
 
 @dataclass(slots=True)
@@ -29,17 +31,25 @@ class Candidate:
     is_withdrawn: bool = False
 
 
-@dataclass
-class Roster:
-    """`absent` are the stored rows without a case.
+@dataclass(slots=True)
+class Absentee:
+    """A stored sample that has no case in the source.
 
-    Those that stay have `stand_ins`: cases without files, through which they are still joined to
-    the table of labels.
+    If it stays, its `stand_in` is a case without files, which the table of labels is joined to.
     """
 
+    old: Row
+    clues: Sequence[str]
+    stand_in: Case | None = None
+    is_withdrawn: bool = False
+
+
+@dataclass
+class Roster:
+    """Everyone who is in the source, in the output folder, or in both."""
+
     candidates: list[Candidate]
-    absent: list[Row]
-    stand_ins: dict[str, Case] = field(default_factory=dict)
+    absentees: list[Absentee]
 
     @classmethod
     def of(
@@ -47,28 +57,45 @@ class Roster:
     ) -> Roster:
         candidates = [Candidate(case, _marks(case, probes)) for case in cases]
         old_rows = cells.rows_of(earlier.version.table) if earlier.version else []
-        roster = cls(candidates, _match(candidates, old_rows))
+        absentees = [Absentee(row, clues_of(row)) for row in _match(candidates, old_rows)]
         if earlier.keep and not earlier.prune:
             taken = {case.key for case in cases}
-            rows = [row for row in roster.absent if "key" in row and row["key"] not in taken]
-            roster.stand_ins = {str(row["key"]): _stand_in(root, row) for row in rows}
-        return roster
+            for one in absentees:
+                if "key" in one.old and one.old["key"] not in taken:
+                    one.stand_in = _stand_in(root, one.old)
+        return cls(candidates, absentees)
+
+    @cached_property
+    def stand_ins(self) -> dict[str, Case]:
+        return {one.stand_in.key: one.stand_in for one in self.absentees if one.stand_in}
 
     def identify(self, withdrawn: Withdrawals, warnings: list[str]) -> None:
-        """Once the table is joined: find each case's subject, and whether it was removed."""
+        """Once the table is joined: find everyone's subject, and whether it was removed."""
         clues = clues_of_cases([candidate.case for candidate in self.candidates], warnings)
         for candidate, own in zip(self.candidates, clues, strict=True):
             candidate.clues = own
-        if not withdrawn:
-            return
+        known = {clue for own in clues for clue in own}
+        for absentee in self.absentees:
+            if absentee.stand_in:
+                (found,) = clues_of_cases([absentee.stand_in], warnings)
+                # Format 1 recorded no clues, but a key still names its subject's folder.
+                found += known.intersection([absentee.stand_in.key.rpartition("/")[0]])
+                absentee.clues = renewed_clues(absentee.clues, found)
+        if withdrawn:
+            self._mark_withdrawn(withdrawn)
+
+    def _mark_withdrawn(self, withdrawn: Withdrawals) -> None:
         uses = Counter(candidate.marks[FILES] for candidate in self.candidates)
 
-        def is_listed(candidate: Candidate, scope: Scope) -> bool:
-            key, source, files = (candidate.marks[name] for name in ("key", SOURCE, FILES))
+        def is_listed(one: Candidate | Absentee, scope: Scope) -> bool:
+            if isinstance(one, Absentee):
+                return False  # The removal would have erased it.
+            key, source, files = (one.marks[name] for name in ("key", SOURCE, FILES))
             return withdrawn.has_sample(scope, key, source, files if uses[files] == 1 else None)
 
-        for group in connect(clues):
-            members = [self.candidates[place] for place in group]
+        everyone: list[Candidate | Absentee] = [*self.candidates, *self.absentees]
+        for group in connect([one.clues for one in everyone]):
+            members = [everyone[place] for place in group]
             whole_subject = any(
                 withdrawn.has("clue", *one.clues) or is_listed(one, "with subject")
                 for one in members

@@ -128,7 +128,7 @@ def _samples(
     roster.identify(earlier.withdrawn, layout.warnings if settings.deals else [])
     _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
     recipes = _write_recipes(layout, probes, max_bytes)
-    known = known_classes(earlier, settings)
+    known = known_classes(earlier, settings, layout.cases)
     classes, corrections = entries.add_labels(layout, recipes, roster, table, known)
     steps = fitting.earlier_figures(settings.preprocess, earlier)
     shapes = predict.sample_fields(layout, recipes, steps)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from shardloader.conversion.cells import FILES
 from shardloader.conversion.plan.cohort import Entry, TreeCohort
 from shardloader.conversion.plan.headers import Survey
 from shardloader.conversion.plan.plan import (
@@ -14,13 +15,26 @@ from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.stored import StoredVersion
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.shards.manifest import Manifest
+from shardloader.sources.layouts.cases import Case
 from shardloader.sources.listing import some
 
 
-def known_classes(earlier: Earlier, settings: ConversionSettings) -> list[str]:
-    """The classes that must keep their numbers."""
-    version = earlier.kept
-    return version.manifest.classes if version and _same_label(version.manifest, settings) else []
+def known_classes(
+    earlier: Earlier, settings: ConversionSettings, cases: Sequence[Case]
+) -> list[str]:
+    """The classes that must keep their numbers.
+
+    A new conversion sorts them. So does --overwrite, unless updates have given them another order.
+    """
+    if not (earlier.version and _same_label(earlier.version.manifest, settings)):
+        return []
+    manifest = earlier.version.manifest
+    if earlier.keep:
+        return manifest.classes
+    is_tree = FILES in earlier.version.table.column_names
+    is_same_task = any(label in manifest.classes for label in {case.label for case in cases})
+    was_extended = manifest.classes != sorted(manifest.classes)
+    return manifest.classes if is_tree and is_same_task and was_extended else []
 
 
 def check_update(
@@ -33,6 +47,7 @@ def check_update(
         raise SourceError(f"{found.unlistable[0][1]} --prune would take its samples for gone.")
     if in_source := cohort.in_source:
         _require_labels(version, in_source)
+        _require_same_kind_of_label(version, plan, settings)
         if len(in_source) < len(cohort.entries):
             _require_alike(version.manifest, plan, settings, cohort.gone)
 
@@ -50,6 +65,22 @@ def _require_labels(version: StoredVersion, planned: Sequence[Entry]) -> None:
         raise ShardLoaderError(
             f"{version.folder} has labels from {version.manifest.source['table']}, but the source "
             "gives none now. Pass --labels and --label-column, or --overwrite to drop them."
+        )
+
+
+def _require_same_kind_of_label(
+    version: StoredVersion, plan: ConversionPlan, settings: ConversionSettings
+) -> None:
+    """One word in a column of numbers makes classes of them all, and grade 1 becomes class 0."""
+    manifest = version.manifest
+    same_column = manifest.settings.get("label_column") == settings.to_json().get("label_column")
+    both_have_labels = "label" in version.table_fields and "label" in plan.table_fields
+    if same_column and both_have_labels and bool(manifest.classes) != bool(plan.classes):
+        classes = f"the classes {some(manifest.classes or plan.classes, 5)}"
+        before, now = (classes, "numbers") if manifest.classes else ("numbers", classes)
+        raise ShardLoaderError(
+            f"The labels of {version.folder} are {before}, but the source now gives {now}, so "
+            "their values would shift. Correct the table, or pass --overwrite to accept that."
         )
 
 

@@ -85,14 +85,31 @@ class Conversion:
             if not self.overwrite:
                 advice = "" if "--overwrite" in str(error) else " To replace it, pass --overwrite."
                 raise FormatError(f"{error}{advice}") from None
-            if self.settings.deals:
-                warn([f"{self.folder} is damaged, so its splits and folds are dealt afresh."])
-            return Earlier(withdrawn=withdrawn)
+            return Earlier(self._salvaged(manifest), withdrawn)
         if not self.overwrite:
             self._require_compatible(version.manifest.settings)
         if not (self.overwrite or self.update or self.root):
             raise self._occupied(freshness.NO_TELLING, can_update=True)
         return Earlier(version, withdrawn, keep=not self.overwrite, prune=self.prune)
+
+    def _salvaged(self, manifest: bytes) -> StoredVersion | None:
+        version = StoredVersion.salvage(self.folder, manifest, self.settings.to_json())
+        if version is None and self.settings.deals:
+            warn(
+                [
+                    f"{self.folder} is damaged, and its splits and folds cannot be read. They are "
+                    "dealt afresh, which moves subjects if the cohort has ever changed. Stop now "
+                    "if you have a copy of the folder. Otherwise train again before you test."
+                ]
+            )
+        if b'"shards"' not in manifest:  # They follow the withdrawals.
+            warn(
+                [
+                    f"The manifest of {self.folder} is cut short. If you have removed subjects "
+                    "from it, they may return: remove them again."
+                ]
+            )
+        return version
 
     def _require_compatible(self, before: dict[str, Any]) -> None:
         now = self.settings.to_json()
@@ -206,6 +223,8 @@ class Conversion:
         problems = plan.problems + [problem for result in results for problem in result.problems]
         if problems and not self.skip:
             raise refusal(problems)
+        if problems and self.prune and not self.root:
+            raise refusal(problems, "Their keys are unknown, so --prune would take them for gone.")
         written, kept = [result.written for result in results if result.written], earlier.kept
         if not written and not (kept and self.root):
             raise _nothing_left(problems)
