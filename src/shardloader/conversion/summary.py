@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardloader.conversion.changes import Changes
-from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.roles import roles_of
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import Field, public

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from shardloader.conversion.cells import Row
 from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.plan.roster import Roster
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import Label, Layout, folders_of, stem_of
 from shardloader.sources.listing import some
+from shardloader.sources.splits import check_split_name
 from shardloader.sources.tables import bids, matching
 from shardloader.sources.tables.columns import Table, read_table
 
@@ -21,7 +25,50 @@ _PARTICIPANTS = "participants.tsv"
 _UNASKED = (_PARTICIPANTS, "labels.csv", "labels.tsv", "labels.xlsx")
 
 
-def apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Path | None:
+def join_table(
+    root: Path, layout: Layout, settings: ConversionSettings
+) -> tuple[Path | None, dict[str, Row]]:
+    """Give the cases their labels, columns and stated splits.
+
+    Returns the table that was used, and each case's cells that only steer the split.
+    """
+    steering = [*settings.stratify_columns, *filter(None, [settings.split_column])]
+    extra = [n for n in dict.fromkeys(steering) if n not in settings.columns + settings.dicom_tags]
+    table = _apply_table(root, layout, replace(settings, columns=settings.columns + extra))
+    if settings.split_column:
+        layout.cases = [c for c in layout.cases if _takes_split(c, settings.split_column, layout)]
+        _require_one_spelling({case.split for case in layout.cases if case.split}, table)
+    steered = {}
+    for case in layout.cases if extra else ():
+        found = {name: case.columns.pop(name) for name in extra if name in case.columns}
+        steered[case.key] = {n: found[n] for n in settings.stratify_columns if n in found}
+    return table, steered
+
+
+def _require_one_spelling(splits: Collection[str], table: Path | None) -> None:
+    spellings: dict[str, str] = {}
+    for split in sorted(splits):
+        if (other := spellings.setdefault(split.lower(), split)) != split:
+            raise SourceError(f"{table} has the splits {other!r} and {split!r}. Spell them alike.")
+
+
+def _takes_split(case: Case, column: str, layout: Layout) -> bool:
+    if column not in case.columns:
+        return True  # The table leaves out its whole split, which it keeps.
+    cell = case.columns[column]
+    if cell == "" or cell != cell:
+        layout.refuse(case.key, f"{case.key} has an empty cell in the split column {column!r}.")
+        return False
+    try:
+        check_split_name(str(cell))
+    except ValueError as error:
+        layout.refuse(case.key, f"{case.key}, in the split column {column!r}: {error}")
+        return False
+    case.split = str(cell)
+    return True
+
+
+def _apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Path | None:
     """Join the table that was given, or one that the tree brings along. Returns the one used."""
     wanted = [*settings.columns, *filter(None, [settings.subject_column])]
     asked = bool(settings.labels or settings.id_column or settings.label_columns or wanted)
@@ -106,7 +153,39 @@ def _own_table(root: Path, layout: Layout) -> Path | None:
         folder, chains = folder.joinpath(*below.pop()), {chain[1:] for chain in chains}
 
 
-def add_labels(layout: Layout, recipes: Mapping[str, Recipe], table: Path | None) -> list[str]:
+def add_labels(
+    layout: Layout,
+    recipes: Mapping[str, Recipe],
+    roster: Roster,
+    table: Path | None,
+    known_classes: Sequence[str],
+) -> tuple[list[str], dict[str, Row]]:
+    """Put labels and columns into the recipes, and take the stand-ins out of the layout.
+
+    Returns the classes, and the cells that the table has for each stand-in.
+    """
+    joined = {c.key: Recipe(c.key, "array") for c in layout.cases if c.key in roster.stand_ins}
+    everyone = {**recipes, **joined}
+    classes = _keep_class_numbers(_fill_recipes(layout, everyone, table), known_classes, everyone)
+    layout.cases = [case for case in layout.cases if case.key not in roster.stand_ins]
+    layout.problems = [p for p in layout.problems if p.key not in roster.stand_ins]
+    return classes, {key: recipe.constants for key, recipe in joined.items()}
+
+
+def _keep_class_numbers(
+    classes: list[str], known: Sequence[str], recipes: Mapping[str, Recipe]
+) -> list[str]:
+    """The `known` classes keep their numbers, and new ones follow them."""
+    if not (classes and known):
+        return classes
+    numbers = {name: number for number, name in enumerate(dict.fromkeys([*known, *classes]))}
+    for recipe in recipes.values():
+        if "label" in recipe.constants:
+            recipe.constants["label"] = np.int64(numbers[classes[recipe.constants["label"]]])
+    return list(numbers)
+
+
+def _fill_recipes(layout: Layout, recipes: Mapping[str, Recipe], table: Path | None) -> list[str]:
     """Put each case's label and columns into its recipe. Returns the classes."""
     found = [case.label for case in layout.cases if case.label is not None]
     if not any(case.label is not None and case.key in recipes for case in layout.cases):

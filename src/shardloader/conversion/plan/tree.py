@@ -20,15 +20,10 @@ import numpy as np
 
 from shardloader.conversion.cells import Row
 from shardloader.conversion.messages import refusal, warn
-from shardloader.conversion.plan import entries, field_sets, fitting, modalities, predict
-from shardloader.conversion.plan.cohort import TreeCohort
+from shardloader.conversion.plan import entries, field_sets, fitting, labels, modalities, predict
 from shardloader.conversion.plan.fingerprints import transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
-from shardloader.conversion.plan.plan import (
-    ConversionPlan,
-    Earlier,
-    FileSamples,
-)
+from shardloader.conversion.plan.plan import ConversionPlan, Earlier, FileSamples
 from shardloader.conversion.plan.recipes import (
     Part,
     Recipe,
@@ -37,6 +32,7 @@ from shardloader.conversion.plan.recipes import (
     write_recipe,
 )
 from shardloader.conversion.plan.roster import Roster
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.plan.tree_shards import cut_shards, file_samples
 from shardloader.conversion.plan.update_checks import check_update, known_classes
 from shardloader.conversion.preprocess.steps import Preprocess
@@ -124,12 +120,12 @@ def _samples(
 ) -> _TreeSamples:
     roster = Roster.of(root, layout.cases, probes, earlier)
     layout.cases += roster.stand_ins.values()
-    table, steering = entries.join_table(root, layout, settings)
+    table, steering = labels.join_table(root, layout, settings)
     roster.identify(earlier.withdrawn, layout.warnings if settings.deals else [])
     _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
     recipes = _write_recipes(layout, probes, max_bytes)
     known = known_classes(earlier, settings, layout.cases)
-    classes, corrections = entries.add_labels(layout, recipes, roster, table, known)
+    classes, corrections = labels.add_labels(layout, recipes, roster, table, known)
     steps = fitting.earlier_figures(settings.preprocess, earlier)
     shapes = predict.sample_fields(layout, recipes, steps)
     layout.cases = [case for case in layout.cases if case.key in shapes]

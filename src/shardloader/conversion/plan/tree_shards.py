@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardloader.conversion.plan import entries, predict
-from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.fingerprints import digest, transform_digest
 from shardloader.conversion.plan.headers import Probe
 from shardloader.conversion.plan.plan import (
@@ -17,9 +16,8 @@ from shardloader.conversion.plan.plan import (
     cut,
     default_shard_size,
 )
-from shardloader.conversion.plan.recipes import (
-    Recipe,
-)
+from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import Field
 from shardloader.sources.formats import Item

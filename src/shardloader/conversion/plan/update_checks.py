@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardloader.conversion.cells import FILES
-from shardloader.conversion.plan.cohort import Entry, TreeCohort
+from shardloader.conversion.plan.entries import Entry
 from shardloader.conversion.plan.headers import Survey
-from shardloader.conversion.plan.plan import (
-    ConversionPlan,
-    Earlier,
-)
+from shardloader.conversion.plan.plan import ConversionPlan, Earlier
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.stored import StoredVersion
 from shardloader.errors import ShardLoaderError, SourceError

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from shardloader.conversion.changes import Changes
-from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.fingerprints import transform_digest
 from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.write import migration

@@ -12,8 +12,8 @@ from shardloader.conversion import cells, summary
 from shardloader.conversion.cells import STAMP
 from shardloader.conversion.changes import Changes
 from shardloader.conversion.messages import log, progress_bar, refusal, warn
-from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.plan import ConversionPlan, Earlier
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings, differences, obstacles_to_update
 from shardloader.conversion.stored import StoredVersion

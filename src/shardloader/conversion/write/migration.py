@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion.plan.cohort import TreeCohort
 from shardloader.conversion.plan.fingerprints import digest
 from shardloader.conversion.plan.plan import ConversionPlan, Earlier
+from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.write.revision import Revision
 from shardloader.shards.table import STORED_ROW
 

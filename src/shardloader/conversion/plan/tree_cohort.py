@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,7 @@ from shardloader.conversion import cells
 from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, FILE_NAME, FILES, SOURCE, STAMP, Row
 from shardloader.conversion.changes import Changes, shown
 from shardloader.conversion.plan.dealing import Dealer
+from shardloader.conversion.plan.entries import Entry
 from shardloader.conversion.plan.plan import CASE, Earlier, split_order
 from shardloader.conversion.plan.roster import Absentee, Candidate, Roster
 from shardloader.conversion.settings import ConversionSettings
@@ -23,28 +23,6 @@ from shardloader.shards.table import STORED_ROW
 from shardloader.sources.listing import some
 from shardloader.sources.splits import strata
 from shardloader.sources.subjects import name_subjects
-
-
-@dataclass(slots=True)
-class Entry:
-    """One sample of the next version.
-
-    `row` is what the plan knows of it, and `old` the row that it has in the folder. `label` is
-    the label as the source gives it, and `read_cells` names the cells that only reading can give:
-    None for all, as under a transform.
-    """
-
-    row: Row
-    clues: Sequence[str]
-    label: Any = None
-    read_cells: Collection[str] | None = ()
-    old: Row | None = None
-    to_write: bool = True
-    in_source: bool = True
-
-    @property
-    def key(self) -> str:
-        return str(self.row["key"])
 
 
 @dataclass
