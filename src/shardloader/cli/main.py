@@ -110,7 +110,7 @@ def verify(shards: Path | str) -> None:
             ending = (
                 f"{len(faults)} of {total} shards are bad. Copy them again, or repeat the "
                 "conversion with --overwrite, which keeps the splits but drops cases whose source "
-                "is gone. To keep those too, delete the bad shards and repeat it with --update."
+                "is gone. To keep those too, move the bad shards away and repeat it with --update."
             )
             say("\n".join([*faults, ending]), err=True)
             sys.exit(BAD_DATA)

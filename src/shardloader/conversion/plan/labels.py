@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from shardloader.conversion.plan.roster import Roster
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Label, Layout, folders_of, stem_of
+from shardloader.sources.layouts.cases import Case, Label, Layout, folders_of, stem_of
 from shardloader.sources.listing import some
 from shardloader.sources.splits import check_split_name
 from shardloader.sources.tables import bids, matching
