@@ -138,6 +138,14 @@ def test_a_call_follows_torchs_generator_and_leaves_its_batch_alone():
     assert results[0]["key"] == ["a", "b"] and results[0]["label"] is batch["label"]
 
 
+def test_a_tensor_that_carries_its_own_affine_comes_back_plain():
+    class Placed(torch.Tensor):
+        """Like MONAI's MetaTensor, it passes its class on through every operation."""
+
+    result = Augment(rotate=20)({"image": torch.ones(2, 1, 4, 4).as_subclass(Placed)})
+    assert type(result["image"]) is torch.Tensor
+
+
 def test_tuples_tensors_and_masks_without_channels_are_batches_too():
     augment, batch = Augment(rotate=20, gamma=0.3), stacked([scan()] * 2)
 

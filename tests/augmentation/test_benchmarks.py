@@ -24,10 +24,12 @@ def test_the_speed_benchmark_reports_ours_and_says_which_peer_is_missing(
     assert "| ShardLoader |" in report and "not run: medrs" in report and "| axis 2 |" in report
 
 
-def test_the_training_benchmark_gives_a_dice_for_each_arm(in_this_process):
+def test_the_training_benchmark_gives_a_dice_for_each_arm(in_this_process, monkeypatch):
+    monkeypatch.setitem(sys.modules, "batchgeneratorsv2", None)  # Slow to import.
     source = augmentation.generate(5, 1, (16, 16, 16)) / "nifti"
     sizes = {"classes": 4, "size": 16, "per_volume": 1, "epochs": 2, "seeds": 1}
     results = augmented_training.run(SimpleNamespace(source=source, **sizes))
     (plain,), (augmented,) = results["none"], results["Augment.nnunet()"]
     assert plain["steps"] == augmented["steps"] == 4 and plain["dice"] != augmented["dice"]
-    assert "mean held-out Dice" in augmented_training.report(results)
+    report = augmented_training.report(results)
+    assert "mean held-out Dice" in report and "not run: batchgeneratorsv2" in report

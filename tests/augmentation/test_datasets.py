@@ -148,16 +148,17 @@ def test_a_sample_is_the_same_whichever_fields_are_asked_for(scans):
     assert_same([b["mask"] for b in masks], [b["mask"] for b in epoch(scans, augment=RICH)])
 
 
-def test_compression_changes_no_value(tmp_path):
+def test_compression_and_the_container_change_no_value(tmp_path):
     samples = [scan((40, 36, 34), dtype="int16", seed=n) for n in range(2)]
     epochs = []
-    for compress in (False, True):
-        folder = shardloader.convert(samples, tmp_path / str(compress), compress=compress).path
+    for number, options in enumerate([{}, {"compress": True}, {"to": "hdf5"}]):
+        folder = shardloader.convert(samples, tmp_path / str(number), **options).path
         volumes = ShardDataset(folder)
         epochs.append(
             epoch(RandomPatches(volumes, 12, 3, augment=RICH)) + epoch(Slices(volumes), 16)
         )
-    assert_same(*epochs)
+    for other in epochs[1:]:
+        assert_same(other, epochs[0])
 
 
 def test_the_stock_loader_follows_torchs_generator(scans):
@@ -245,6 +246,7 @@ def test_resized_crops_of_pictures_of_any_size_stack_without_padding(tmp_path):
         (lambda path: Slices(ShardDataset(path), augment=Augment(rotate=(0, 0, 9))), "rotate=9"),
         (lambda path: ShardDataset(path, augment=Augment(resized_crop=(4, 4))), "3 spatial axes"),
         (lambda path: GridPatches(ShardDataset(path, augment=TURN), 8), "would bypass"),
+        (lambda path: GridPatches(ShardDataset(path), 8, overlap="0.5"), "Give a share"),
     ],
 )
 def test_an_augment_that_does_not_suit_the_dataset_is_refused_at_once(scans, make, advice):

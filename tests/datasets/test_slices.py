@@ -53,6 +53,20 @@ def test_the_affine_places_a_slice_in_the_world(volumes, axis):
     np.testing.assert_allclose(world(sample["affine"], sample["mask"].shape[1:]), positions)
 
 
+def test_ranks_share_the_slices_out(volumes):
+    options = {"seed": 0, "world_size": 2, "num_workers": 0}
+    loaders = [ShardLoader(Slices(volumes), 6, True, rank=rank, **options) for rank in range(2)]
+    batches = [batch for loader in loaders for batch in loader]
+    seen = [place for b in batches for place in zip(b["key"], b["slice"].tolist(), strict=True)]
+    assert len(seen) == len(set(seen)) == 70
+
+
+def test_weights_choose_among_a_subset_of_the_slices(volumes):
+    some = Subset(Slices(volumes), [0, 43, 69])
+    (batch,) = ShardLoader(some, 3, True, weights=[0, 1, 0], seed=0, num_workers=0)
+    assert batch["key"] == ["c1"] * 3 and batch["slice"].tolist() == [2] * 3
+
+
 def test_axial_slices_share_their_reads_unless_asked_not_to(volumes, monkeypatch):
     reads, read_box = [], Selection.read_box
 

@@ -57,7 +57,8 @@ def augment_fields(
         if not (is_tensor and len(value) == count and list(value.shape[-rank:]) == grid):
             continue
         fill = pad.get(name, 0) if isinstance(pad, Mapping) else pad
-        result[name] = variation.apply(name, value, fill)
+        # MONAI's MetaTensor would keep a wrong affine, and setting one makes the host wait.
+        result[name] = variation.apply(name, value.as_subclass(Tensor), fill)
         if steps.has("resized_crop") and shape_key(name) in batch:
             shapes = result[shape_key(name)] = batch[shape_key(name)].clone()
             shapes[:, -rank:] = upload(variation.size, shapes.device, shapes.dtype)

@@ -133,9 +133,10 @@ class GridPatches(VolumeView):
         volumes = self._volumes()
         size = _patch_size(self.size, volumes.shards)
         shares = _per_axis(self.overlap, len(size))
-        if len(shares) != len(size) or not all(s is not None and 0 <= s < 1 for s in shares):
+        are_shares = (hasattr(share, "__float__") and 0 <= share < 1 for share in shares)
+        if len(shares) != len(size) or not all(are_shares):
             raise ValueError(
-                f"overlap is {self.overlap}. Give a share from 0 up to, but not, 1; or one such "
+                f"overlap is {self.overlap!r}. Give a share from 0 up to, but not, 1; or one such "
                 f"share for each of the {len(size)} axes."
             )
         return GridPatchSource(volumes, size, self.transform, [float(share) for share in shares])
