@@ -8,6 +8,7 @@ import pickle
 import shutil
 import signal
 import stat
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,8 +17,10 @@ from numpy.testing import assert_array_equal
 
 from shardloader.errors import FormatError, StorageError
 from shardloader.shards import cached
+from shardloader.storage import mirror
 from shardloader.storage.fetcher import traffic
 from shardloader.storage.pages import PAGE_BYTES
+from shardloader.storage.stores import FolderStore
 from tests.builders import write_shards
 from tests.scenarios.running import linux_only, posix_only
 from tests.storage.reading import (
@@ -210,6 +213,54 @@ def test_a_full_disk_is_one_clear_error_and_spoils_nothing(folder, cache, size, 
         with pytest.raises(StorageError, match=r"disk of the cache .* is full.*Lower cache_size"):
             check(reader)
     check(reader)
+
+
+@pytest.mark.parametrize("size", [FITS, TOO_SMALL])
+def test_a_read_after_a_failed_fetch_fetches_again(folder, cache, size):
+    """Small batches are located together, so they go on with one selection after an error."""
+    samples = open_reader(folder, cache=cache, cache_size=size).select(np.array([2, 5]))
+    folder.rename(away := folder.with_name("away"))
+    with pytest.raises(FormatError, match="is missing"):
+        samples.gather("image", slice(0, 1))
+    away.rename(folder)
+    assert_array_equal(samples.gather("image", slice(1, 2)), [noise(5)])
+
+
+def test_a_changed_local_shard_is_refused_each_time_it_is_read(folder):
+    reader, changed = open_reader(folder), min(folder.glob("*.arrow"))
+    flip_byte(changed, 750_000)
+    os.utime(changed, (1e9, 1e9))
+    samples = reader.select(np.array([7]))
+    for _ in range(2):
+        with pytest.raises(FormatError, match="was changed"):
+            samples.gather("image")
+
+
+def test_a_replaced_file_is_noticed_in_a_store_that_tells_no_versions(folder, cache, monkeypatch):
+    real = FolderStore.status
+    monkeypatch.setattr(FolderStore, "status", lambda *given: real(*given)._replace(version=""))
+    reader = open_reader(without_page_checksums(folder), cache=cache)
+    check(reader, [0])
+    flip_byte(min(folder.glob("*.arrow")), 750_000)
+    with pytest.raises(FormatError, match="is not the file that the manifest describes"):
+        reader.value("image", 7)
+
+
+def test_mirrors_are_unmapped_when_the_address_space_runs_out(folder, cache, monkeypatch):
+    real, maps = mirror.map_descriptor, []
+
+    def map_only_one(*arguments, **keywords):
+        if any(memory() is not None for memory in maps):
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        memory = real(*arguments, **keywords)
+        maps.append(weakref.ref(memory))
+        return memory
+
+    monkeypatch.setattr(mirror, "map_descriptor", map_only_one)
+    reader = open_reader(folder, cache=cache, cache_size=FITS)
+    for index in (0, 8, 16, 1):
+        check(reader, [index])
+    assert len(maps) == 4
 
 
 def test_the_cache_is_private(folder, cache, tmp_path):

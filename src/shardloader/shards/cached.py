@@ -94,7 +94,7 @@ class _OpenCache:
         with self._lock:
             if time.monotonic() > self._look_again_at:
                 self._look_again()
-            window = self._mapped.window(shards, nbytes_each, self._open_mirror)
+            window = self._mapped.window(shards, nbytes_each, self._open_mirror, self._forget_all)
             if len(self._mirrors) > len(window.maps):
                 self._forget([shard for shard in self._mirrors if shard not in window.maps])
             if self._complete[shards].all():
@@ -196,3 +196,6 @@ class _OpenCache:
         self._complete[shards] = False
         for shard in shards:
             del self._mirrors[shard]
+
+    def _forget_all(self) -> None:
+        self._forget(list(self._mirrors))

@@ -288,8 +288,9 @@ class Selection:
         """Where each sample of a fixed-shape field starts. All of them are about to be read."""
         if name not in self._fixed_starts:
             width = self._fields[name].max_nbytes
-            self._fixed_starts[name] = self._rows.starts(name, "values", width)
-            self._rows.announce(ALL, self._fixed_starts[name], width)
+            starts = self._rows.starts(name, "values", width)
+            self._rows.announce(ALL, starts, width)
+            self._fixed_starts[name] = starts  # Only now, since announcing may fail.
         return self._fixed_starts[name]
 
     def _shapes(self, name: str, field: Field, sizes: Array) -> list[Shape]:

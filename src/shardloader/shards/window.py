@@ -99,11 +99,16 @@ class MappedShards:
         self._lock = threading.RLock()
 
     def window(
-        self, shards: Array, nbytes_each: int, map_shard: Callable[[int], Array | None]
+        self,
+        shards: Array,
+        nbytes_each: int,
+        map_shard: Callable[[int], Array | None],
+        let_go: Callable[[], None] = lambda: None,
     ) -> Window:
         """A window on `shards`, for reading about `nbytes_each` per entry.
 
-        A shard for which `map_shard` gives None is left out.
+        A shard for which `map_shard` gives None is left out. When the address space runs out,
+        every shard is dropped, and `let_go` must release the maps that the caller still holds.
         """
         window = self._window
         if not self._has_limit and not window.missing(shards):
@@ -117,6 +122,7 @@ class MappedShards:
                 np.minimum(self._touched, self._sizes, out=self._touched)
             if not self._extend(shards, map_shard):
                 self.drop(list(self._window.maps))
+                let_go()
                 if not self._extend(shards, map_shard):
                     raise MemoryError(
                         f"There is no address space left to map the "

@@ -28,7 +28,8 @@ class RemoteFile:
     """With page checksums, each page is compared with the manifest.
 
     Format 1 has none. Its files are asked for their version on opening and after each fetch. When
-    that changes, the whole file is read once, and must still have the manifest's checksum.
+    that changes, or if the store tells none, the whole file is read once, and must have the
+    manifest's checksum.
     """
 
     def __init__(
@@ -70,7 +71,8 @@ class RemoteFile:
 
     def _is_right(self, pages: range, found: Array) -> bool:
         if self._page_checksums is None:
-            if checked_status(self._store, self._name, self.nbytes).version == self._version:
+            version = checked_status(self._store, self._name, self.nbytes).version
+            if version and version == self._version:
                 return True
             self._learn_page_checksums()
         expected = parse_page_checksums(self._page_checksums or "")

@@ -21,7 +21,7 @@ class CacheOptions:
 
 class FileStatus(NamedTuple):
     nbytes: int
-    version: str  # Differs once the file has been written again.
+    version: str  # Differs once the file has been written again. Empty if the store cannot tell.
 
 
 class Store(ABC):
