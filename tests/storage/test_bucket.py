@@ -61,6 +61,15 @@ def test_a_lasting_fault_is_one_clear_error_without_credentials(
     check(reader)
 
 
+def test_credentials_from_fsspecs_own_configuration_are_cut_too(proxy, monkeypatch):
+    monkeypatch.setattr(urls, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    proxy.lasting_fault = 500
+    with pytest.raises(StorageError, match="though it was tried for") as caught:
+        open_store(f"s3://{servers.BUCKET}/shards").read("00000.arrow", 0, 10)
+    assert servers.TOKEN not in str(caught.value)
+
+
 def test_what_is_missing_is_named(folder, upload, through_cache):
     (folder / "00001.arrow").unlink()
     url = upload(folder)
@@ -85,11 +94,32 @@ def test_an_object_replaced_mid_run_is_never_mixed_in(
         reader.value("image", 3)
 
 
-@pytest.mark.parametrize("url", ["s3://me:hunter2@bucket/a", "https://127.0.0.1/a?sig=hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://me:hunter2@bucket/a",
+        "https://127.0.0.1/a?sig=hunter2",
+        "zip::s3://me:hunter2@bucket/a",
+    ],
+)
 def test_a_url_with_credentials_is_refused_without_showing_them(url):
     with pytest.raises(ValueError, match="storage_options") as caught:
         open_store(url)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_chained_url_is_refused_and_never_taken_for_a_path():
+    with pytest.raises(ValueError, match="Give the last URL alone"):
+        open_store("simplecache::s3://bucket/a")
+
+
+def test_an_object_that_is_gone_already_counts_as_removed(tmp_path):
+    store = open_store(f"memory://{tmp_path.name}")
+    (tmp_path / "old").write_text("bytes")
+    store.upload(tmp_path / "old", "old")
+    store.remove("old")
+    store.remove("old")
+    assert store.names() == []
 
 
 def test_secrets_are_cut_from_a_clients_words(monkeypatch):

@@ -16,7 +16,8 @@ from shardloader.storage.urls import EXTRAS, UrlStore
 Location: TypeAlias = str | os.PathLike[str]
 
 MIN_CACHE_BYTES = 1_000_000
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)  # One letter would be a Windows drive.
+# One letter would be a Windows drive. fsspec chains file systems as in simplecache::s3://bucket.
+_URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 # Path("s3://bucket") drops one of the slashes.
 _URL_AS_PATH = re.compile(rf"({'|'.join(EXTRAS)}):[/\\](?![/\\])")
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import logging
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +28,7 @@ EXTRAS = {
 REQUESTS_AT_ONCE = 32  # In each process.
 PATIENCE_SECONDS = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
+_CHAINED = re.compile(r"::\w+://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "Last-Modified", "created")
 
 _log = logging.getLogger("shardloader")
@@ -45,6 +48,11 @@ class UrlStore(Store):
             raise ValueError(
                 f"The URL of {without_credentials(url)} holds a user, a password or a query, which "
                 "would show in logs. Give credentials in storage_options or in the environment."
+            )
+        if _CHAINED.search(url):
+            raise ValueError(
+                f"{url} is a chain of file systems. Give the last URL alone, and cache= for a "
+                "local cache."
             )
         if not isinstance(options, Mapping):
             raise TypeError(f"storage_options is a {type(options).__name__}. Give a dict.")
@@ -97,7 +105,8 @@ class UrlStore(Store):
             ) from None
 
     def remove(self, name: str) -> None:
-        self._attempt("deleted", name, lambda fs, path: fs.rm_file(path))
+        with suppress(FileNotFoundError):  # An attempt whose answer was lost may have deleted it.
+            self._attempt("deleted", name, lambda fs, path: fs.rm_file(path))
 
     def _attempt(self, done: str, name: str, call: Callable[[Any, str], _T]) -> _T:
         """Call with the file system and the file's path in it, again and again if that may help."""
@@ -154,7 +163,11 @@ class UrlStore(Store):
         raise StorageError(f"{self.path} cannot be opened {advice}")
 
     def _reason(self, error: Exception) -> str:
-        text = redacted(str(error), self._options).partition("\n")[0][:300]
+        import fsspec.config
+
+        # fsspec also takes options from its own files and FSSPEC_ variables.
+        options = {"given": self._options, "configured": fsspec.config.conf}
+        text = redacted(str(error), options).partition("\n")[0][:300]
         return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -16,9 +16,8 @@ from shardloader.loading.stats import Stats
 from shardloader.storage.pages import PAGE_BYTES
 
 _MOST_BATCHES, _MOST_BYTES = 16, 1 << 30
-_CACHE_SHARE = (
-    16  # All ranks of a node fetch ahead into one cache, and nothing may leave it unread.
-)
+# All ranks of a node fetch ahead into one cache, and no page should leave it before it is read.
+_CACHE_SHARE = 16
 _BLOCKS_AT_ONCE = 4
 _QUIET_STEPS = 24
 
