@@ -96,6 +96,12 @@ def test_an_arena_larger_than_the_machine_is_refused_with_the_numbers(reserve):
         reserve(nbytes=1 << 44)
 
 
+def test_a_later_batch_too_large_for_a_whole_ring_leaves_the_ring_as_it_is(reserve):
+    arena = reserve()
+    arena.fit(1 << 44)
+    assert (arena.slot_bytes, arena.nbytes) == (MIB, 6 * MIB)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="memfd is Linux's")
 @pytest.mark.parametrize("libc_has_it", [True, False])
 def test_a_python_without_memfd_create_still_gets_a_memfd(monkeypatch, libc_has_it):

@@ -69,7 +69,7 @@ class Arena:
     def fit(self, batch_bytes: int, headroom: float = HEADROOM) -> None:
         """Make the slots large enough for such batches. Depth yields first, then headroom.
 
-        If the limit cannot hold two of them, that is an error for the first batch only.
+        If the limit or the machine cannot hold them, that is an error for the first batch only.
         """
         if batch_bytes > self.slot_bytes:
             self._grow(batch_bytes, headroom)
@@ -165,6 +165,8 @@ class Arena:
         # Past a cgroup's limit, allocating would be fatal rather than fail. All ranks do the same.
         if (total := self.capacity * self.slot_bytes) * self._local_ranks > available:
             self._limit, self.slot_bytes = before
+            if self._has_fitted:
+                return
             ranks = f" to {self._local_ranks} ranks" if self._local_ranks > 1 else ""
             raise _out_of_memory(total, f"only {_exactly(available)} are available{ranks}")
         while self._free:
