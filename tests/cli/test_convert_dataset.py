@@ -41,7 +41,8 @@ def test_the_summary_says_what_was_made_and_its_last_line_loads_it(run, tmp_path
 
 
 def test_python_keywords_mirror_the_flags():
-    keywords = set(inspect.signature(convert).parameters) - {"transform", "executor"}
+    only_in_python = {"transform", "executor", "storage_options"}
+    keywords = set(inspect.signature(convert).parameters) - only_in_python
     assert {option.name for option in main.params if option.expose_value} == keywords
 
 
