@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.errors import FormatError
-from shardloader.schema import INTERNAL_PREFIX, Array, Field
+from shardloader.schema import INTERNAL_PREFIX, Array, Field, numpy_type
 from shardloader.shards.cached import CachedShards
 from shardloader.shards.files import checksum, file_checksums, map_file, publish
 from shardloader.shards.manifest import TABLE_SUFFIX, Manifest, TableEntry
@@ -72,7 +72,7 @@ def field_of(name: str, kind: pa.DataType) -> Field:
         kind, shape = kind.value_type, (kind.list_size,)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()):
         raise ValueError(f"the column {name!r} has the type {kind}, which no field can have")
-    return Field.of_array(kind.to_pandas_dtype(), shape)
+    return Field.of_array(numpy_type(kind), shape)
 
 
 def count_splits(batch: pa.RecordBatch) -> dict[str | None, int]:
