@@ -3,7 +3,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from shardloader import ShardLoaderError, SourceError, convert
+from shardloader import ShardDataset, ShardLoaderError, SourceError, convert
 from shardloader.schema import FOREGROUND
 from tests.conversion.trees import contents, file_names, stored
 
@@ -161,3 +161,13 @@ def test_labels_come_back_as_they_were_given_whatever_the_classes(tmp_path, labe
     made = convert(Labelled({"x": 0, "label": label} for label in labels), tmp_path / "out")
     for sample, label in zip(stored(made), labels, strict=True):
         assert_array_equal(sample["label"], label, strict=True)
+
+
+@pytest.mark.parametrize("shard_size", [100, "1MB"])
+@pytest.mark.parametrize("labels", [[1, 2, [3, 4], 5, 6], [[3, 4], 5, [6, 7, 8]]])
+def test_a_label_may_be_a_number_in_some_samples_and_an_array_in_others(
+    tmp_path, labels, shard_size
+):
+    samples = [{"image": np.ones(20, "f4"), "label": label} for label in labels]
+    dataset = ShardDataset(convert(samples, tmp_path / "s", shard_size=shard_size))
+    assert [sample["label"].tolist() for sample in dataset] == labels

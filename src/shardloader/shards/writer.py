@@ -113,6 +113,14 @@ class ShardWriter:
         self._fields, self._last_found = fields, found
         self._append(values)
 
+    def add_field(self, name: str, values: Sequence[Value]) -> None:
+        """Give the samples so far one more field, by writing them again."""
+        self._flush()
+        earlier = self._seal(self._partial.name)
+        pairs = zip(earlier.samples(self._path.parent), values, strict=True)
+        fields = merged_fields([self._fields, *({name: Field.of(value)} for value in values)])
+        self._refill(({**sample, name: value} for sample, value in pairs), fields)
+
     def finish(self) -> Written:
         if not self.samples:
             raise ValueError(f"{self._path} would hold no samples")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,26 @@ class Revision:
     source: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _Part:
+    """A shard, which of its samples are `kept`, and any `labels` that they are to be given."""
+
+    written: Written
+    kept: Array
+    labels: Array | None = None
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        if self.labels is None:
+            return self.written.fields
+        return {**self.written.fields, "label": Field(self.labels.dtype.name, role="other")}
+
+    @property
+    def holds_array_labels(self) -> bool:
+        label = self.written.fields.get("label")
+        return bool(label and label.shape and self.kept.any())
+
+
 def commit(
     revision: Revision, output: OutputFolder, workspace: Workspace, runner: TaskRunner
 ) -> Manifest:
@@ -59,11 +80,18 @@ def commit(
     in_use = np.zeros(sum(written.shard.samples for written in revision.shards), bool)
     in_use[stored] = True
     ends = np.cumsum([written.shard.samples for written in revision.shards])
-    pairs = zip(revision.shards, np.split(in_use, ends[:-1]), strict=True)
-    used = [(written, kept) for written, kept in pairs if kept.any()]
+    parts = list(map(_Part, revision.shards, np.split(in_use, ends[:-1])))
     table_fields = [name for name in revision.table_fields if name in table.column_names]
-    _require_same_fields(table, table_fields, revision.shards, ends.searchsorted(stored, "right"))
-    fields = merged_fields([written.fields for written, _ in used])
+    if "label" in table_fields and any(part.holds_array_labels for part in parts):
+        # No column holds both numbers and arrays, so the numbers go back into their shards.
+        parts = _with_labels(parts, table)
+        table, table_fields = (
+            cells.without(table, "label"),
+            [n for n in table_fields if n != "label"],
+        )
+    _require_same_fields(table, table_fields, parts, ends.searchsorted(stored, "right"))
+    used = [part for part in parts if part.kept.any()]
+    fields = merged_fields([part.fields for part in used])
     fields = {name: under_codec(field, revision.codec) for name, field in fields.items()}
     shards = _conforming(used, fields, revision, workspace, runner)
 
@@ -87,12 +115,24 @@ def commit(
     return manifest
 
 
+def _with_labels(parts: Sequence[_Part], table: pa.Table) -> list[_Part]:
+    """Each shard without labels gets those of the table, if that has one for all its samples."""
+    by_row = dict(zip(table[STORED_ROW].to_pylist(), cells.cells_of(table, "label"), strict=True))
+    labelled, first = [], 0
+    for part in parts:
+        labels = [by_row[first + row] for row in np.flatnonzero(part.kept).tolist()]
+        takes_them = "label" not in part.fields and all(label is not None for label in labels)
+        labelled.append(replace(part, labels=np.array(labels)) if takes_them else part)
+        first += len(part.kept)
+    return labelled
+
+
 def _require_same_fields(
-    table: pa.Table, table_fields: Sequence[str], shards: Sequence[Written], homes: Array
+    table: pa.Table, table_fields: Sequence[str], shards: Sequence[_Part], homes: Array
 ) -> None:
     """A split offers only the fields that all its samples have, so none may be lost in silence."""
-    kinds = list(dict.fromkeys(frozenset(written.fields) for written in shards))
-    marks = [np.array([kinds.index(frozenset(written.fields)) for written in shards])[homes]]
+    kinds = list(dict.fromkeys(frozenset(part.fields) for part in shards))
+    marks = [np.array([kinds.index(frozenset(part.fields)) for part in shards])[homes]]
     marks += [table[name].is_valid().to_numpy() for name in table_fields]
     splits = np.zeros(table.num_rows, np.int32)
     if "split" in table.column_names:
@@ -112,26 +152,27 @@ def _require_same_fields(
         if (odd := np.flatnonzero(mark != mark[leaders])).size:
             raise SourceError(
                 f"In one split, {described(int(odd[0]))}, but {described(int(leaders[odd[0]]))}. "
-                "Give them the same fields, with the same number of axes."
+                "Give them the same fields."
             )
 
 
 def _conforming(
-    used: Sequence[tuple[Written, Array]],
+    used: Sequence[_Part],
     fields: Mapping[str, Field],
     revision: Revision,
     workspace: Workspace,
     runner: TaskRunner,
 ) -> list[Written]:
     """The shards in the folder, holding only samples in use, in the types of `fields`."""
-    shards, tasks = [written for written, _ in used], {}
+    shards, tasks = [part.written for part in used], {}
     committed = manifest_bytes(workspace.home)
-    for place, (written, kept) in enumerate(used):
-        shard, wanted = written.shard, {name: fields[name] for name in written.fields}
+    for place, part in enumerate(used):
+        written = part.written
+        shard, wanted = written.shard, {name: fields[name] for name in part.fields}
         is_home = revision.origin == workspace.home
         fits = (
             is_home
-            and kept.all()
+            and part.kept.all()
             and shard.file.endswith(SUFFIXES[revision.container])
             and shard.extents.keys() == wanted.keys()
             and all(field.stored_like(wanted[name]) for name, field in written.fields.items())
@@ -141,7 +182,14 @@ def _conforming(
             continue
         is_new = is_home and shard.file.encode() not in committed
         task = _CopyTask(
-            revision.origin, written, kept, wanted, revision.container, workspace, is_new
+            revision.origin,
+            written,
+            part.kept,
+            part.labels,
+            wanted,
+            revision.container,
+            workspace,
+            is_new,
         )
         if (done := workspace.finished(task.number, task.fingerprint)) and done.written:
             shards[place] = done.written
@@ -174,6 +222,7 @@ class _CopyTask:
     origin: Path
     written: Written
     kept: Array
+    labels: Array | None
     fields: dict[str, Field]
     container: str
     workspace: Workspace
@@ -188,7 +237,8 @@ class _CopyTask:
     def fingerprint(self) -> str:
         fields = {name: field.to_json() for name, field in self.fields.items()}
         rows = np.packbits(self.kept).tobytes().hex()
-        return digest([self.written.shard.checksum, rows, fields, self.container])
+        labels = [] if self.labels is None else [self.labels.tobytes().hex()]
+        return digest([self.written.shard.checksum, rows, fields, self.container, *labels])
 
     @property
     def added_bytes(self) -> int:
@@ -196,7 +246,9 @@ class _CopyTask:
         if self.is_new:
             return 0
         old = self.written.fields
-        shrinks = any(new.is_encoded and not old[n].is_encoded for n, new in self.fields.items())
+        shrinks = any(
+            self.fields[n].is_encoded and not field.is_encoded for n, field in old.items()
+        )
         nbytes = int(self.written.shard.nbytes * self.kept.mean())
         return nbytes // _HOPED_FOR_COMPRESSION if shrinks else nbytes
 
@@ -218,9 +270,11 @@ class _CopyTask:
     def _copy(self) -> Written:
         """A function of its own, so that the old shard is unmapped before it is deleted."""
         with ShardWriter(self.workspace.draft(self.number, self.container), self.fields) as writer:
-            for sample, is_kept in zip(self.written.samples(self.origin), self.kept, strict=True):
-                if is_kept:
-                    writer.add(sample)
+            kept = compress(self.written.samples(self.origin), self.kept)
+            for place, sample in enumerate(kept):
+                writer.add(
+                    sample if self.labels is None else {**sample, "label": self.labels[place]}
+                )
             return writer.finish()
 
 

@@ -72,10 +72,13 @@ class ShardBuilder:
         # Text stays in the shard: in the table, it would be taken for the name of a class.
         moves_label = isinstance(row.get("label"), np.generic) and len(stored) > 1
         if self.writer.samples and moves_label != self._moves_label:
-            raise SourceError(
-                "Its label is one number where the others' are arrays, or the other way round. "
-                "Give all labels the same number of axes."
-            )
+            # Numbers beside arrays: no column holds both, so they all stay in the shard.
+            if self._moves_label:
+                earlier = cells.joined([*self._packed, cells.table_of(self._rows)])
+                self.writer.add_field(
+                    "label", list(map(np.asarray, cells.cells_of(earlier, "label")))
+                )
+            moves_label = False
         self._moves_label = moves_label
         if moves_label:
             del stored["label"]
