@@ -1,7 +1,9 @@
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+if sys.platform == "linux":
+    # Python 3.14 starts workers afresh, at seconds each. The tests of that way ask for it by name.
+    multiprocessing.set_start_method("fork", force=True)
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

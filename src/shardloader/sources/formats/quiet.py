@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 _DECODERS = r"(PIL|pydicom|pylibjpeg|openjpeg|nibabel|nrrd|tifffile|h5py|openpyxl|numpy)\b"
 # Where a warning with a stack level lands.
-_CALLERS = r"shardloader\.(sources\.formats|conversion\.resample)\b"
+_CALLERS = r"shardloader\.(sources\.formats|conversion\.preprocess\.resample)\b"
 
 _lock = threading.Lock()
 _filters = ExitStack()
