@@ -83,6 +83,8 @@ def _members(owner: ModuleType | type) -> list[Any]:
     """Its code and its plain values. A private container is more likely a cache than a setting."""
     members: list[Any] = []
     for name, member in vars(owner).items():
+        if name.startswith("__annotate"):  # Python 3.14's. It holds what cannot be pickled.
+            continue
         if isinstance(member, staticmethod | classmethod):
             members.append(member.__func__)
         elif isinstance(member, property):
