@@ -12,7 +12,7 @@ import site
 import sys
 import sysconfig
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -59,6 +59,8 @@ class _CodePickler(pickle.Pickler):
             return (*code, sources) if (sources := _imported_sources(value)) else code
         if isinstance(value, set | frozenset):  # Their order differs between runs.
             return sorted(map(repr, value))
+        if isinstance(value, PurePath) and sys.version_info >= (3, 13):
+            return str(value)  # From here on, pickle shows how a path was put together.
         if isinstance(value, ModuleType):
             name, is_library = value.__name__, _is_installed(value.__name__)
         elif isinstance(value, FunctionType | type):
