@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import cohort, conversion
+from benchmarks import conversion, updates
 from tests.conversion.trees import without_spawning  # noqa: F401
 
 
@@ -15,7 +15,7 @@ def test_the_benchmark_times_every_contender(capsys):
 
 def test_the_cohort_benchmark_measures_growth_and_an_update(capsys):
     pytest.importorskip("resource")
-    cohort.main(
+    updates.main(
         ["--files", "3", "--scans", "8", "--shape", "4", "4", "4", "--repeats", "1", "--json"]
     )
     results = json.loads(capsys.readouterr().out)

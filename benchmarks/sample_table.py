@@ -1,6 +1,6 @@
 """The table at scale: opening, tiny rows against format 1, workers' memory, and a large report.
 
-Run it as `python -m benchmarks.cohorts`. The memory figures need Linux.
+Run it as `python -m benchmarks.sample_table`. The memory figures need Linux.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How conversion grows with the number of files, and what it costs to correct one label.
 
-    python -m benchmarks.cohort [--files 25000 200000] [--scans 7000] [--repeats 3] [--json]
+    python -m benchmarks.updates [--files 25000 200000] [--scans 7000] [--repeats 3] [--json]
 
 Every run is a fresh convert-dataset. CPU time counts its workers too, and memory is the peak of
 its largest process. It needs a POSIX system.
