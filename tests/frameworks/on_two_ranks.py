@@ -193,7 +193,9 @@ def hugging_face(data, out):
             "predicted": trainer.predict(data).label_ids.tolist(),
         }
 
-    return run(Stock, "stock"), run(ours, "ours"), run(ours, "again", "ours/checkpoint-4")
+    whole = run(Stock, "stock"), run(ours, "ours")
+    can_resume = hasattr(transformers.Trainer, "get_resumed_dataloader")
+    return *whole, run(ours, "again", "ours/checkpoint-4") if can_resume else None
 
 
 def main(rank, shards, out):

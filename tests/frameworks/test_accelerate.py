@@ -84,5 +84,7 @@ def test_the_hugging_face_recipe_trains_and_evaluates_as_the_stock_trainer(ranks
 def test_the_hugging_face_recipe_resumes_in_mid_epoch(ranks):
     for rank in ranks:
         _, whole, resumed = rank["hugging face"]
+        if resumed is None:
+            pytest.skip("this Trainer has no get_resumed_dataloader")
         assert resumed["seen"] == whole["seen"][8:]
         assert (resumed["rates"], resumed["scores"]) == (whole["rates"], whole["scores"])

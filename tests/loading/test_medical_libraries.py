@@ -66,7 +66,8 @@ def test_random_transforms_repeat_by_seed_and_never_between_batches(files, libra
             return torchio_dataset(files[:1] * 6, tio.RandomNoise())
         noise = transforms.Compose([transforms.RandGaussianNoised("image", prob=1)])
         noise.set_random_state(np.random.default_rng().integers(2**31))
-        return monai_dataset(files[:1] * 6, noise if library == "monai" else lambda s: noise(s))
+        blank = [{"image": torch.zeros(1, 30, 31, 32)}] * 6  # LoadImaged takes a second each time.
+        return monai.data.Dataset(blank, noise if library == "monai" else lambda s: noise(s))
 
     def corners(workers):
         loader = ShardLoader(make(), num_workers=workers, seed=0)

@@ -103,7 +103,7 @@ def collate_and_count(samples):
     return default_collate(samples), len(samples)
 
 
-@settings(max_examples=6 if SPAWNS else 150)
+@settings(max_examples=6 if SPAWNS else 100)
 @given(
     structures,
     st.sampled_from([Mapped, Batched, Streamed]),

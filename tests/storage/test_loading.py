@@ -162,7 +162,14 @@ def labels(batches):
     return [label for batch in batches for label in batch["label"].tolist()]
 
 
-def test_blocks_read_each_byte_about_once_through_a_small_cache(small, tmp_path):
+def test_blocks_read_each_byte_about_once_through_a_small_cache(small, tmp_path, monkeypatch):
+    def fetch_at_once(ahead, call):  # So that what is fetched does not depend on thread timing.
+        ahead._calls.append(call)
+        ahead._threads += 1
+        (thread := threading.Thread(target=ahead._serve)).start()
+        thread.join()
+
+    monkeypatch.setattr("shardloader.storage.ahead.FetchAhead.submit", fetch_at_once)
     fetched, cached = {}, {"cache": tmp_path, "cache_size": "5MB", "fields": ["image"]}
     for shuffle in (True, "blocks"):
         loader = ShardLoader(small, 50, shuffle, seed=1, num_workers=0, **cached)

@@ -77,6 +77,8 @@ class BatchIterator(Iterator[Any]):
             data = delivery.batch.data
             if pipeline.finish:
                 data = pipeline.finish(data, delivery.step.request)
+            if delivery.batch.fetched_bytes:
+                pipeline.cache.note_fetch()
             self._count(delivery, called_at)
             self._progress.advance(delivery.step.after)
             return data

@@ -20,7 +20,7 @@ from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.device.ahead import TransferAhead
 from shardloader.loading.device.finish import Finish
-from shardloader.loading.order.coming import with_coming_batches, with_coming_blocks
+from shardloader.loading.order.coming import ColdWatch, with_coming_batches, with_coming_blocks
 from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule, Step
 from shardloader.loading.prefetch import InProcess, Prefetcher, TinyBatches, Workers
 from shardloader.loading.resources import Resources, WorkerOptions
@@ -90,7 +90,7 @@ class Pipeline:
         self.workers = choose_workers(dataset, source, options)
         depth = self.workers * (options.prefetch_factor or 2)
         own_order = isinstance(schedule, ComputedSchedule)
-        self._stats, self._in_flight = stats, max(depth, 1)
+        self.cache, self._in_flight = ColdWatch(), max(depth, 1)
         self._can_fetch_ahead = isinstance(builder, SourceBuilder)
 
         # The user may change their code's state between passes, and expects the next to see it.
@@ -168,8 +168,8 @@ class Pipeline:
         if not self._can_fetch_ahead:
             return steps
         if blocks := schedule.blocks(spec):
-            return with_coming_blocks(steps, shards, blocks, self._stats)
-        return with_coming_batches(steps, shards, schedule.batch_size, self._in_flight, self._stats)
+            return with_coming_blocks(steps, shards, blocks, self.cache)
+        return with_coming_batches(steps, shards, schedule.batch_size, self._in_flight, self.cache)
 
 
 def _exact_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
