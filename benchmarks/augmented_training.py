@@ -1,9 +1,9 @@
 """Does it train as well? The U-Net example with no augmentation, nnU-Net's transforms and ours.
 
-python -m benchmarks.augmented_training Task04_Hippocampus [--json results.json]
+python -m benchmarks.augmented_training Task04_Hippocampus [--device cuda] [--json results.json]
 
 For a seed, all three start from the same weights and take the same steps on patches from the same
-places. Nothing runs in workers, so the wall time holds all of the augmentation's cost.
+places. Without --workers, the wall time holds all of the augmentation's cost.
 """
 
 import argparse
@@ -51,16 +51,18 @@ def trial(folder, arm, seed, options):
     training, held_out = (ShardDataset(folder / "shards", split=s) for s in ("train", "val"))
     changes = ARMS[arm](training, options.size)
     patches = RandomPatches(training, options.size, options.per_volume, 0.33, **changes)
-    loader = ShardLoader(patches, 2, shuffle=True, seed=seed, num_workers=0)
+    loader = ShardLoader(
+        patches, 2, shuffle=True, seed=seed, num_workers=options.workers, device=options.device
+    )
     torch.manual_seed(seed)
-    model = train_unet.UNet(len(training[0]["image"]), options.classes)
+    model = train_unet.UNet(len(training[0]["image"]), options.classes).to(options.device)
     where = SimpleNamespace(**vars(options), predictions=folder / "predictions")
     torch.optim.AdamW(model.parameters())  # The first one in a process imports for seconds.
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         train_unet.train(model, loader, options.epochs)
         seconds = time.perf_counter() - start
-        scores = train_unet.validate(model.eval(), held_out, where, torch.device("cpu"))
+        scores = train_unet.validate(model.eval(), held_out, where, options.device)
     dice = torch.stack(scores).mean().item()
     steps = options.epochs * len(loader)
     return {"dice": dice, "seconds": seconds, "steps": steps, "held_out": len(held_out)}
@@ -105,6 +107,8 @@ if __name__ == "__main__":
     parser.add_argument("--per-volume", type=int, default=4, help="patches in an epoch")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     figures = run(arguments)

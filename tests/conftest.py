@@ -8,6 +8,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shardloader.loading.device.backend import pinning_device
 from tests.builders import Numbered, numbered_shards
 
 settings.register_profile(
@@ -24,6 +25,12 @@ if sys.platform == "linux":
     multiprocessing.set_start_method("fork", force=True)
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and pinning_device() is None:
+        asked_for = item.config.getoption("markexpr") == "gpu"
+        (pytest.fail if asked_for else pytest.skip)("torch finds no accelerator")
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,6 @@ def stacked(samples, device="cpu"):
     return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
-def on_device(augment, sample, draw, pad=0):
-    batch = augment_fields(augment.steps, stacked([sample]), [draw], pad)
-    return {name: value[0].numpy() for name, value in batch.items()}
+def on_device(augment, sample, draw, pad=0, device="cpu"):
+    batch = augment_fields(augment.steps, stacked([sample], device), [draw], pad)
+    return {name: value[0].cpu().numpy() for name, value in batch.items()}

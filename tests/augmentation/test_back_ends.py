@@ -1,5 +1,7 @@
 """One suite for the compiled back end, the one without Numba, and the one for devices."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from shardloader import Augment
 from shardloader.augmentation import reading, uncompiled
 from shardloader.augmentation.batches import augment_fields
 from shardloader.augmentation.draws import draw_adjustments, draw_movement
+from shardloader.loading.device.backend import pinning_device
 from tests.augmentation.scans import (
     oblique,
     on_device,
@@ -23,13 +26,16 @@ from tests.augmentation.scans import (
 SHAPES = pytest.mark.parametrize("shape", [(14, 12, 10), (23, 17)], ids=["3D", "2D"])
 SPATIAL = Augment(rotate=40, scale=(0.7, 1.4), flip=True)
 EVERYTHING = Augment.nnunet(elastic=2, bias_field=0.3, noise=5, p=0.6)
+ON_A_GPU = pytest.param(pinning_device(), id="gpu", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["compiled", "without Numba", "device"])
+@pytest.fixture(params=["compiled", "without Numba", "cpu", ON_A_GPU])
 def apply(request, monkeypatch):
     if request.param == "without Numba":
         monkeypatch.setattr(reading, "back_end", lambda: uncompiled)
-    return on_device if request.param == "device" else read
+    if request.param in ("compiled", "without Numba"):
+        return read
+    return partial(on_device, device=request.param)
 
 
 def drawn(augment, draw, sample):
@@ -234,10 +240,8 @@ def test_a_resized_crop_of_a_picture_is_pillows(apply):
     ("shape", "dtype", "tolerance"),
     [((14, 12, 10), "int16", 0.02), ((23, 17), "float32", 0.02), ((23, 17), "uint8", 1)],
 )
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", ON_A_GPU])
 def test_a_batch_gets_what_its_samples_get_when_read(shape, dtype, tolerance, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     spacings = [(1, 1, 1), (1, 1.5, 2), (5, 1, 1), (1, 1, 4)] * 4
     samples = [scan(shape, one, dtype=dtype, seed=n) for n, one in enumerate(spacings)]
     batch = augment_fields(EVERYTHING.steps, stacked(samples, device), range(len(samples)))

@@ -4,8 +4,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from benchmarks import augmentation, augmented_training
+from benchmarks import augmentation, augmented_training, gpu_training
 from tests.scenarios.running import linux_only
 
 
@@ -28,8 +29,17 @@ def test_the_training_benchmark_gives_a_dice_for_each_arm(in_this_process, monke
     monkeypatch.setitem(sys.modules, "batchgeneratorsv2", None)  # Slow to import.
     source = augmentation.generate(5, 1, (16, 16, 16)) / "nifti"
     sizes = {"classes": 4, "size": 16, "per_volume": 1, "epochs": 2, "seeds": 1}
-    results = augmented_training.run(SimpleNamespace(source=source, **sizes))
+    results = augmented_training.run(
+        SimpleNamespace(source=source, device="cpu", workers=0, **sizes)
+    )
     (plain,), (augmented,) = results["none"], results["Augment.nnunet()"]
     assert plain["steps"] == augmented["steps"] == 4 and plain["dice"] != augmented["dice"]
     report = augmented_training.report(results)
     assert "mean held-out Dice" in report and "not run: batchgeneratorsv2" in report
+
+
+@linux_only
+def test_the_gpu_benchmark_trains_from_each_loader(in_this_process, monkeypatch):
+    monkeypatch.setitem(sys.modules, "batchgeneratorsv2", None)
+    report = gpu_training.run(torch.device("cpu"), [1], 0.01, count=2, scale=0.07, widths=(4, 8))
+    assert report.count("% |") == 3 and "not run: batchgeneratorsv2" in report

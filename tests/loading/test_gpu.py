@@ -1,22 +1,19 @@
 """On a real accelerator: pytest -m gpu, which fails if there is none."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from shardloader import ShardLoader
+from shardloader import Augment, RandomPatches, ShardDataset, ShardLoader
 from shardloader.bench.selftest import Selftest
 from shardloader.loading.device import backend as devices
-from tests.builders import checked_labels, numbered_shards
+from tests.augmentation.scans import scan
+from tests.builders import checked_labels, numbered_shards, write_shards
 
 DEVICE = devices.pinning_device()
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _needs_a_device(request):
-    if DEVICE is None:
-        asked_for = request.config.getoption("markexpr") == "gpu"
-        (pytest.fail if asked_for else pytest.skip)(f"torch {torch.__version__} finds no device")
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +76,64 @@ def test_loaders_can_come_and_go(shards):
         with ShardLoader(shards, 4, num_workers=1, device=DEVICE) as loader:
             batch = next(iter(loader))
         assert checked_labels([batch]) == [0, 1, 2, 3]
+
+
+class Growing:
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return torch.full((int(20_000 * 1.3**index),), index)
+
+
+def test_slots_that_grow_are_pinned_again_while_copies_lag():
+    with devices.delayed_copies(keep_busy):
+        loader = ShardLoader(Growing(), num_workers=2, device=DEVICE)
+        batches = list(loader)
+    assert [batch.unique().tolist() for batch in batches] == [[index] for index in range(24)]
+    assert DEVICE.type != "cuda" or loader.stats().pinned
+
+
+def test_a_loop_that_never_waits_takes_a_bounded_amount_of_device_memory(large):
+    module = torch.get_device_module(DEVICE)
+    keep_busy()
+    module.empty_cache()
+    keep_busy()
+    before = module.memory_reserved()
+    for batch in ShardLoader(large, 2, num_workers=2, device=DEVICE):
+        keep_busy()
+        batch_bytes = batch["image"].nbytes
+    assert module.memory_reserved() - before <= 8 * batch_bytes  # Of 32 batches.
+
+
+def test_augmenting_on_the_device_never_makes_the_host_wait(tmp_path):
+    if DEVICE.type != "cuda":
+        pytest.skip("only CUDA reports when it makes the host wait")
+    samples = [{"key": str(n), **scan((40, 40, 40), seed=n)} for n in range(8)]
+    patches = RandomPatches(ShardDataset(write_shards(tmp_path / "s", samples)), 32, per_volume=4)
+    everything = Augment.nnunet(elastic=2, bias_field=0.3, p=0.7)
+
+    def watched(batch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return everything(batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    batches = list(ShardLoader(patches, 4, device=DEVICE, device_transform=watched))
+    assert torch.cat([batch["mask"] for batch in batches]).unique().tolist() == [0, 3, 7]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_python_exits_quietly_with_copies_underway(large, method):
+    options = f"num_workers=2, device='{DEVICE}', multiprocessing_context='{method}'"
+    program = (
+        "from shardloader import ShardLoader\n"
+        f"batches = iter(ShardLoader({str(large)!r}, 4, {options}))\n"
+        "print(next(batches)['label'].tolist())"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[0, 1, 2, 3]\n", "")
 
 
 def test_the_selftest_passes():
