@@ -38,7 +38,9 @@ nav:
       - reference/dicom.md
       - reference/layouts.md
       - reference/tables.md
+      - reference/splits.md
       - reference/preprocessing.md
+      - reference/updates.md
       - reference/converters.md
       - reference/cohorts.md
       - reference/loader.md
