@@ -1,3 +1,6 @@
+import errno
+from pathlib import Path
+
 import pytest
 
 from shardloader import SourceError
@@ -88,6 +91,18 @@ def test_bidsignore_leaves_out_scans_but_not_masks(run, root):
     (root / ".bidsignore").write_text("# Not valid BIDS\n*_acq-bad_*\n**/*_roi.nii.gz\n")
     (sample,) = by_key(run()).values()
     assert_made_of(sample, ANAT + "T1w", mask=ANAT + "roi")
+
+
+def test_a_bidsignore_that_may_not_be_read_is_named(run, root, monkeypatch):
+    def read_text(path, *args, real=Path.read_text, **kwargs):  # No file mode stops root.
+        if path.name == ".bidsignore":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, *args, **kwargs)
+
+    (tree(root, [ANAT + "T1w"]) / ".bidsignore").touch()
+    monkeypatch.setattr(Path, "read_text", read_text)
+    with pytest.raises(SourceError, match=r"\.bidsignore cannot be opened"):
+        run()
 
 
 def test_a_derivative_is_known_by_its_description(run, root, caplog):

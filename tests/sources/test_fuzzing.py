@@ -124,4 +124,4 @@ def test_wildcards_mean_what_they_do_in_a_shell(pattern, name):
 def test_a_pattern_made_from_a_name_matches_that_name(ending):
     name = f"7/{ending}"
     assert compile_pattern(generalise(name, {"7": "{id}"})).fullmatch(name)
-    assert words.role_of_file(ending)[0] in ending
+    assert words.role_of_file(ending).case_id in ending

@@ -144,7 +144,9 @@ def _assign_folds(
     subjects: Sequence[Sequence[Member]], folds: int, rules: SplitRules, warnings: list[str]
 ) -> None:
     present = {member.split for subject in subjects for member in subject if member.counted}
-    training = set(filter(is_training_split, present)) or set(list(rules.shares or ())[:1])
+    training = set(filter(is_training_split, present))
+    if not training and rules.shares:  # None is called train, so the first one stands for it.
+        training = {next(iter(rules.shares))}
     if not training:
         raise SourceError(
             "--folds divides the training cases, but the splits are "
@@ -166,7 +168,8 @@ def _place(
     """Each group is a subject's samples, with the split or fold that each had before."""
     by_name: dict[str, Sequence[tuple[Member, str | None]]] = {}
     described: dict[str, tuple[Hashable, int]] = {}
-    settled, torn = {}, {}
+    settled: dict[str, str] = {}  # The subjects that keep their place.
+    torn: dict[str, list[str]] = {}  # Those whose samples lie in several places.
     for group in groups:
         if not (counted := [member for member, _ in group if member.counted]):
             continue
@@ -178,17 +181,7 @@ def _place(
         if before and not (rules.mend and name in torn):
             settled[name] = before.most_common(1)[0][0]
     if torn:
-        name, places = next(iter(torn.items()))
-        others = f", and so do {len(torn) - 1:,} more" * (len(torn) > 1)
-        outcome = (
-            "They were dealt again, so train again before you test."
-            if rules.mend
-            else "Stored samples stay where they are. Pass --overwrite to deal them again."
-        )
-        warnings.append(
-            f"The subject of {name} lies in several parts of {option} ({some(places)}){others}. "
-            + outcome
-        )
+        warnings.append(_describe_torn(torn, option, rules.mend))
     if not settled and len(described) < len(shares):
         raise SourceError(
             f"{option} asks for {len(shares)} parts, but there are only {len(described)} subjects "
@@ -198,11 +191,27 @@ def _place(
         dealt = fill_up(described, settled, shares, rules.seed)
     else:
         dealt = deal(described, shares, rules.seed)
-    return [
-        (member, before if before in shares and before and not rules.mend else dealt[name])
-        for name, group in by_name.items()
-        for member, before in group
-    ]
+    placed = []
+    for name, group in by_name.items():
+        for member, place in group:
+            if rules.mend or place is None or place not in shares:
+                place = dealt[name]
+            placed.append((member, place))
+    return placed
+
+
+def _describe_torn(torn: Mapping[str, Sequence[str]], option: str, mend: bool) -> str:
+    name, places = next(iter(torn.items()))
+    others = f", and so do {len(torn) - 1:,} more" if len(torn) > 1 else ""
+    outcome = (
+        "They were dealt again, so train again before you test."
+        if mend
+        else "Stored samples stay where they are. Pass --overwrite to deal them again."
+    )
+    return (
+        f"The subject of {name} lies in several parts of {option} ({some(places)}){others}. "
+        + outcome
+    )
 
 
 def deal(
@@ -216,7 +225,7 @@ def deal(
     """
     members: dict[str, list[str]] = {split: [] for split in shares}
     counts, dealt = dict.fromkeys(shares, 0), 0
-    for name in sorted(groups, key=lambda name: (str(groups[name][0]), _lot(name, seed))):
+    for name in sorted(groups, key=lambda name: (str(groups[name][0]), _shuffle_key(name, seed))):
         dealt += groups[name][1]
         _, split = max((shares[split] * dealt - counts[split], split) for split in shares)
         members[split].append(name)
@@ -240,7 +249,7 @@ def fill_up(
     overall: Counter[str] = Counter()
     by_class: dict[Hashable, Counter[str]] = defaultdict(Counter)
     places = dict(settled)
-    for name in sorted(groups, key=lambda name: (name not in settled, _lot(name, seed))):
+    for name in sorted(groups, key=lambda name: (name not in settled, _shuffle_key(name, seed))):
         stratum, size = groups[name]
         tallies = (overall, by_class[stratum])
         if name not in settled:
@@ -254,7 +263,7 @@ def fill_up(
     return places
 
 
-def _lot(name: str, seed: int) -> bytes:
+def _shuffle_key(name: str, seed: int) -> bytes:
     return hashlib.blake2b(f"{seed}/{name}".encode()).digest()
 
 
@@ -265,6 +274,7 @@ def strata(labels: Sequence[object], columns: Sequence[Sequence[Any]]) -> list[s
 
 
 def _levels(column: Sequence[Any]) -> Sequence[object]:
+    """Many different numbers as the equal groups that they fall into. NaN is no number."""
     numbers = sorted(v for v in column if v is not None and not isinstance(v, str) and v == v)
     if len(set(numbers)) <= _MOST_LEVELS:
         return column

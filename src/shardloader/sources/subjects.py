@@ -11,11 +11,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case
+from shardloader.sources.layouts.cases import STATED_SUBJECT, TABLE_ROW, Case
 from shardloader.sources.listing import some
 
-# A table's clues carry a prefix, since its row 7 need not be its subject 7.
-_STATED, _ROW = "subject ", "row "
 _FEWEST_GROUPS = 3
 
 
@@ -30,7 +28,7 @@ def clues_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]
         )
     clues = []
     for case in cases:
-        rows = [clue for clue in case.subjects if clue.startswith(_ROW)]
+        rows = [clue for clue in case.subjects if clue.startswith(TABLE_ROW)]
         others = [clue for clue in case.subjects if clue not in rows]
         stated = clues_of_sample(None, case.columns.get("subject"))
         patient = None if one_patient else case.first.subject
@@ -42,14 +40,15 @@ def clues_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]
 def clues_of_sample(key: object, subject: object) -> list[str]:
     """A sample's own field `subject` if it has one, or else what its key says."""
     if subject is not None and str(subject) not in ("", "nan"):
-        return [f"{_STATED}{subject}"]
+        return [f"{STATED_SUBJECT}{subject}"]
     in_key = isinstance(key, str) and words.subject_in(key)
     return [in_key] if in_key else []
 
 
 def renewed_clues(recorded: Sequence[str], found: Sequence[str]) -> list[str]:
     """For a sample whose files are gone. What the table says now replaces what it said before."""
-    replaced = tuple(kind for kind in (_STATED, _ROW) if any(c.startswith(kind) for c in found))
+    kinds = (STATED_SUBJECT, TABLE_ROW)
+    replaced = tuple(kind for kind in kinds if any(c.startswith(kind) for c in found))
     still_true = [clue for clue in recorded if clue in found or not clue.startswith(replaced)]
     return list(dict.fromkeys([*still_true, *found]))
 
@@ -78,7 +77,10 @@ def connect(clues: Sequence[Sequence[str]]) -> list[list[int]]:
 def name_subjects(clues: Sequence[Sequence[str]], keys: Sequence[str]) -> list[str]:
     """Each sample's subject, by a name that no other subject has."""
     groups = connect(clues)
-    choices = [_names([c for i in group for c in clues[i]], keys[group[0]]) for group in groups]
+    choices = [
+        _possible_names([clue for index in group for clue in clues[index]], keys[group[0]])
+        for group in groups
+    ]
     uses = Counter(name for names in choices for name in set(names))
     subjects = list(keys)
     for group, names in zip(groups, choices, strict=True):
@@ -88,13 +90,13 @@ def name_subjects(clues: Sequence[Sequence[str]], keys: Sequence[str]) -> list[s
     return subjects
 
 
-def _names(clues: Sequence[str], first_key: str) -> list[str]:
+def _possible_names(clues: Sequence[str], first_key: str) -> list[str]:
     """From the plainest to the most surely unique."""
     if not clues:
         return [first_key]
-    stated = [clue for clue in clues if clue.startswith(_STATED)]
+    stated = [clue for clue in clues if clue.startswith(STATED_SUBJECT)]
     clue = Counter(stated or clues).most_common(1)[0][0]
-    if clue.startswith((_STATED, _ROW)):
+    if clue.startswith((STATED_SUBJECT, TABLE_ROW)):
         return [clue.partition(" ")[2], clue, first_key]
     folder = clue.rpartition("/")[2]
     return [words.subject_in(folder) or folder, clue, first_key]
@@ -107,9 +109,7 @@ def grouped_by_name(keys: Sequence[str], classes: int) -> tuple[str, str] | None
     for mark in "/_-. ":
         groups = defaultdict(list)
         for key in keys:
-            parts = key.split("/")
-            start = parts[-2:-1] if mark == "/" else parts[-1].split(mark)[:-1][:1]
-            groups["".join(start)].append(key)
+            groups[_part_before(mark, key)].append(key)
         groups.pop("", None)
         shared = [members for members in groups.values() if len(members) > 1]
         # A few large groups are classes or sites.
@@ -123,22 +123,33 @@ def grouped_by_name(keys: Sequence[str], classes: int) -> tuple[str, str] | None
     return None
 
 
+def _part_before(mark: str, key: str) -> str:
+    """The folder's name if `mark` is "/", and else the file name's first word. "" if none."""
+    folders, _, name = key.rpartition("/")
+    if mark == "/":
+        return folders.rpartition("/")[2]
+    return name.partition(mark)[0] if mark in name else ""
+
+
 def way_to_group(cases: Sequence[Case], mark: str) -> str:
     """What to type so that the part of each name before `mark` is the subject."""
     table = "pass --labels TABLE --subject-column NAME"
-    if any(len(case.all_items) > 1 or case.split for case in cases):
+    patterns = {_pattern_with_subject(case, mark) for case in cases}
+    pattern = patterns.pop() if len(patterns) == 1 else None
+    if pattern is None or cases[0].first.path.is_dir():
         return f"To keep them together, {table}."
-    ending = "{subject}/{id}" if mark == "/" else "{subject}" + mark + "{id}"
-    patterns = set()
-    for case in cases:
-        *folders, stem = case.first.name.split("/")
-        # With a second mark, {subject} would take in all up to the last one.
-        if not (folders if mark == "/" else stem.count(mark) == 1):
-            return f"To keep them together, {table}."
-        above = folders[:-1] if mark == "/" else folders
-        levels = ["{label}" if folder == case.label else "*" for folder in above]
-        extension = re.sub(r"[*?{}]", "?", case.first.path.name.removeprefix(stem))
-        patterns.add("/".join([*levels, ending + extension]))
-    if len(patterns) > 1 or any(case.first.path.is_dir() for case in cases[:1]):
-        return f"To keep them together, {table}."
-    return f"To keep them together, pass --field image={shlex.quote(patterns.pop())}, or {table}."
+    return f"To keep them together, pass --field image={shlex.quote(pattern)}, or {table}."
+
+
+def _pattern_with_subject(case: Case, mark: str) -> str | None:
+    """None where one pattern for the image cannot describe the case."""
+    if len(case.all_items) > 1 or case.split:
+        return None
+    *folders, stem = case.first.name.split("/")
+    # With a second mark, {subject} would take in all up to the last one.
+    if not (folders if mark == "/" else stem.count(mark) == 1):
+        return None
+    above = folders[:-1] if mark == "/" else folders
+    levels = ["{label}" if folder == case.label else "*" for folder in above]
+    extension = re.sub(r"[*?{}]", "?", case.first.path.name.removeprefix(stem))
+    return "/".join([*levels, "{subject}" + mark + "{id}" + extension])

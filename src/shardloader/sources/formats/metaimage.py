@@ -68,7 +68,7 @@ def _parse(item: Item) -> _Storage:
     if not 1 <= rank <= _MOST_AXES:
         raise _bad_entry(fields, "NDims", f"1 to {_MOST_AXES}")
     sizes = _integers(fields, "DimSize", rank)
-    volumes.volume_shape(sizes)
+    volumes.check_has_voxels(sizes)
     big = _flag(fields, "BinaryDataByteOrderMSB", _flag(fields, "ElementByteOrderMSB"))
     code = _TYPES.get(fields.get("ElementType", "").removeprefix("MET_").removesuffix("_ARRAY"))
     if code is None:
@@ -88,9 +88,8 @@ def _parse(item: Item) -> _Storage:
     for path in paths or [item.path]:
         size, where = path.stat().st_size, path.name if paths else "it"
         # A header size of -1 means that the voxels are the file's last bytes.
-        offset = max(
-            size - nbytes if skip < 0 and not compressed else skip, 0 if paths else header_end
-        )
+        stated = size - nbytes if skip < 0 and not compressed else skip
+        offset = max(stated, 0 if paths else header_end)
         if compressed:
             (packed_nbytes,) = _integers(fields, "CompressedDataSize", 1, default="0")
             contents.check_holds(packed_nbytes, size - offset, where)
@@ -100,7 +99,7 @@ def _parse(item: Item) -> _Storage:
             raise Refusal(f"describes {nbytes:,} bytes of voxels, but {where} holds {size:,}")
         parts.append((path, offset))
     return _Storage(
-        fields, rank, (*sizes, 1, 1)[: max(rank, 3)], channels, dtype, compressed, parts, nbytes
+        fields, rank, volumes.at_least_3d(sizes), channels, dtype, compressed, parts, nbytes
     )
 
 
@@ -138,6 +137,7 @@ def _affine(fields: dict[str, str], rank: int) -> tuple[Array, list[str]]:
     if spacing is not None:
         axes = axes * spacing[:, None]
     affine = volumes.affine_from_axes(axes, np.zeros(rank) if origin is None else origin)
-    unplaced = matrix is None and origin is None
-    warnings = ["has no position or orientation, so ITK's default (LPS) is assumed"] * unplaced
+    warnings = []
+    if matrix is None and origin is None:
+        warnings.append("has no position or orientation, so ITK's default (LPS) is assumed")
     return volumes.LPS_TO_RAS @ affine, warnings

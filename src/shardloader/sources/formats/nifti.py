@@ -30,7 +30,7 @@ class _Voxels:
     path: Path
     gzipped: bool
     offset: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # With at least three axes.
     dtype: np.dtype[Any]
     colours: int
     scaling: tuple[float, float] | None
@@ -42,7 +42,7 @@ class _Voxels:
 
 def read_header(item: Item) -> Header:
     header, voxels = _parse(item)
-    shape = (*(*voxels.shape, 1, 1)[: max(3, len(voxels.shape))], voxels.colours)
+    shape = (*voxels.shape, voxels.colours)
     dtype = volumes.scaled_dtype(voxels.dtype) if voxels.scaling else voxels.dtype
     if isinstance(header, nibabel.Nifti1Header):
         described = volumes.volume_header(shape, dtype, *_nifti_affine(header))
@@ -57,8 +57,7 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     data = contents.read_bytes(voxels.path, voxels.offset, voxels.nbytes, voxels.gzipped)
     flat = data.view(voxels.dtype)
     flat = volumes.scale(flat, *voxels.scaling) if voxels.scaling else volumes.native(flat)
-    shape = (*voxels.shape, 1, 1)[: max(3, len(voxels.shape))]
-    array = flat.reshape((voxels.colours, *shape), order="F")
+    array = flat.reshape((voxels.colours, *voxels.shape), order="F")
     return {"image": volumes.channels_first(np.moveaxis(array, 0, -1))}
 
 
@@ -69,19 +68,20 @@ def _parse(item: Item) -> tuple[Any, _Voxels]:
     if isinstance(header, nibabel.Nifti1Header) and int(header["intent_code"]) in _CIFTI_INTENTS:
         raise Refusal("is a CIFTI file, which is not a volume", "Export its data as .npy")
     offset = int(header.get_data_offset())
+    path = item.files[1] if paired else item.files[0]
     if paired:
-        gzipped = contents.first_bytes(item.files[1])[1]
+        _, gzipped = contents.first_bytes(path)
     elif offset == 0:  # Some writers leave it unset.
         offset = int(header.single_vox_offset)
     if offset < 0:
         raise Refusal(f"has a damaged header, which puts the voxels at byte {offset}")
     shape = tuple(map(int, header.get_data_shape()))
-    volumes.volume_shape(shape)
-    dtype = header.get_data_dtype()
+    volumes.check_has_voxels(shape)
+    shape, dtype = volumes.at_least_3d(shape), header.get_data_dtype()
     if dtype.names:  # RGB or RGBA, which the standard exempts from scaling.
-        stored = (np.dtype(np.uint8), len(dtype.names), None)
-        return header, _Voxels(item.files[paired], gzipped, offset, shape, *stored)
-    return header, _Voxels(item.files[paired], gzipped, offset, shape, dtype, 1, _scaling(header))
+        colours = len(dtype.names)
+        return header, _Voxels(path, gzipped, offset, shape, np.dtype(np.uint8), colours, None)
+    return header, _Voxels(path, gzipped, offset, shape, dtype, 1, _scaling(header))
 
 
 def _header_from(start: bytes, paired: bool) -> Any:
@@ -124,8 +124,9 @@ def _nifti_affine(header: Any) -> tuple[Array, list[str]]:
                 "while ITK may use the qform"
             )
     if unit := _UNITS.get(int(header["xyzt_units"]) & 7):
-        affine[:3] *= unit[1]
-        warnings.append(f"is measured in {unit[0]}; its affine is converted to millimetres")
+        name, millimetres = unit
+        affine[:3] *= millimetres
+        warnings.append(f"is measured in {name}; its affine is converted to millimetres")
     return affine, warnings
 
 
@@ -135,7 +136,7 @@ def _distance_between_forms(header: Any) -> float:
         difference = header.get_sform() - header.get_qform()
     except ValueError:  # The qform is no rotation, so nobody can use it.
         return 0.0
-    sides = (*header.get_data_shape(), 1, 1)[:3]
+    sides = volumes.at_least_3d(header.get_data_shape())[:3]
     corners = np.array(list(itertools.product(*((0, side - 1) for side in sides), [1])))
     return float(np.linalg.norm(corners @ difference.T, axis=1).max())
 

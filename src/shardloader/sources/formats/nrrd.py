@@ -36,7 +36,7 @@ def read_header(item: Item) -> Header:
         _check_data(item, header, file.tell())
     order, rank = _axis_order(header)
     sizes = [int(header["sizes"][axis]) for axis in order]
-    shape = (*sizes[:rank], *[1] * (3 - rank), *sizes[rank:])
+    shape = (*volumes.at_least_3d(sizes[:rank]), *sizes[rank:])
     return volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank]))
 
 

@@ -38,7 +38,7 @@ _READERS = {
     "webp": ("WebP", "pictures"),
     "ppm": ("Netpbm", "pictures"),
 }
-_EXTRAS = {"dicom": "pydicom", "nrrd": "nrrd"}
+_OPTIONAL_MODULES = {"dicom": "pydicom", "nrrd": "nrrd"}  # Each extra is named as its format.
 
 
 class _Reader(Protocol):
@@ -86,8 +86,8 @@ def _reading(item: Item) -> Iterator[_Reader]:
     label, module = _READERS[item.format]
     try:
         with quiet_decoders():
-            if item.format in _EXTRAS:
-                require(_EXTRAS[item.format], item.format)
+            if item.format in _OPTIONAL_MODULES:
+                require(_OPTIONAL_MODULES[item.format], item.format)
             yield cast(_Reader, import_module(f"{__package__}.{module}"))
     except SourceError as error:
         raise SourceError(f"{_title(item)} is {label}, for which {error}") from None
@@ -116,8 +116,8 @@ def explain(error: Exception, label: str) -> str:
 
 def _placeholder_among(item: Item) -> str | None:
     for path in item.files:
-        with suppress(OSError), path.open("rb") as file:
-            if cause := placeholder(file.read(256)):
+        with suppress(OSError):
+            if cause := placeholder(path):
                 part = "" if path == item.path else f"needs {path.name}, which "
                 return f"{part}{cause}. {GET_IT_AGAIN}"
     return None

@@ -83,8 +83,10 @@ def format_of(start: bytes) -> str | None:
     return None
 
 
-def placeholder(start: bytes) -> str | None:
-    """What a failed download left in place of an image, if that is what `start` begins."""
+def placeholder(path: Path) -> str | None:
+    """What a failed download left in place of an image, if that is what the file holds."""
+    with path.open("rb") as file:
+        start = file.read(256)
     if not start:
         return "is empty (0 bytes)"
     if start.startswith(b"version https://git-lfs"):

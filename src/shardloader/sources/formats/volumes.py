@@ -16,12 +16,20 @@ LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 NO_GEOMETRY = "has no position or orientation, so its affine holds only the voxel size"
 
 
-def volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """(X, Y, Z, anything...) as (C, X, Y, Z)."""
+def check_has_voxels(shape: Sequence[int]) -> None:
     if not shape or min(shape) < 1:
         raise Refusal(f"has no voxels: its header gives the shape {tuple(map(int, shape))}")
-    spatial = (*map(int, shape[:3]), 1, 1)[:3]
-    return (math.prod(map(int, shape[3:])), *spatial)
+
+
+def at_least_3d(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*map(int, shape), *[1] * (3 - len(shape)))
+
+
+def volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """(X, Y, Z, anything...) as (C, X, Y, Z)."""
+    check_has_voxels(shape)
+    x, y, z, *others = at_least_3d(shape)
+    return math.prod(others), x, y, z
 
 
 def channels_first(array: Array) -> Array:

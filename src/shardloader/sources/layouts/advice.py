@@ -47,7 +47,7 @@ def flags_to_pair(
     """Flags that pair `images` as `image` pairs with `mask`. Failing that, for images alone."""
     chain = folders_of(image)
     shared = chain[: shared_start([chain, folders_of(mask)])]
-    ids = [*reversed(shared), words.role_of_file(stem_of(image))[0], stem_of(image)]
+    ids = [*reversed(shared), words.role_of_file(stem_of(image)).case_id, stem_of(image)]
     ids = [case_id for case_id in dict.fromkeys(ids) if case_id][:4]
     outer = {name: "{split}" if words.is_split_word(name) else "*" for name in shared}
     paired = [

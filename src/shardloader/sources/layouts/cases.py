@@ -15,12 +15,15 @@ from shardloader.sources.listing import some
 OnOneGrid: TypeAlias = Callable[[Sequence[Item]], bool]
 Label: TypeAlias = str | int | float | tuple[int | float, ...]
 
+# What a table adds to a case's `subjects` has a prefix, since its row 7 need not be its subject 7.
+STATED_SUBJECT, TABLE_ROW = "subject ", "row "
+
 ZEROS_HINT = "To keep a case that lacks a modality, pass --missing-modality zeros."
 
 
 @dataclass(frozen=True)
 class SourceTree:
-    """All that a layout may go by: the files, what their headers say, and one wish of the user."""
+    """All that a layout may go by: the files, their headers, and --missing-modality."""
 
     root: Path
     items: Sequence[Item]

@@ -25,9 +25,10 @@ from shardloader.sources.layouts.cases import (
 )
 from shardloader.sources.listing import some
 
-_FOLDER = re.compile(r"(images|labels)(tr|ts|val?)", re.IGNORECASE)
+_FOLDER = re.compile(r"(?P<kind>images|labels)(?P<part>tr|ts|val?)", re.IGNORECASE)
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 _SPLITS = {"tr": "train", "ts": "test", "va": "val", "val": "val"}
+_UNNUMBERED = [""]  # The channel numbers of a case that is one file.
 
 
 def _place(item: Item) -> re.Match[str] | None:
@@ -54,15 +55,13 @@ def arrange(tree: SourceTree) -> Layout:
         elif stem_of(item).startswith("_"):
             layout.ignored.append((item.path, "hidden"))
         else:
-            (images if place[1].lower() == "images" else masks)[place[2].lower()].append(item)
+            by_part = images if place["kind"].lower() == "images" else masks
+            by_part[place["part"].lower()].append(item)
     partners, promised = _read_description(homes[0] / "dataset.json", layout)
     numbered = _has_channel_numbers(images, masks)
-    channels = [""]
+    channels = _UNNUMBERED
     if numbered:
-        last = max(int(item.name[-4:]) for item in _numbered(images))
-        named = len(layout.channels)
-        count = last + 1 if not named or _fills_channels(tree, images, last + 1, named) else named
-        channels = [f"{n:04d}" for n in range(count)]
+        channels = _channel_numbers(tree, images, named=len(layout.channels))
         layout.channels = layout.channels or channels
     for part in sorted({*images, *masks}):
         _pair(tree, layout, _SPLITS[part], images[part], masks[part], channels, partners)
@@ -120,6 +119,14 @@ def _has_channel_numbers(images: dict[str, list[Item]], masks: dict[str, list[It
     return len({stem for stem in stems if stem.endswith("_0000")}) > 1
 
 
+def _channel_numbers(tree: SourceTree, images: dict[str, list[Item]], named: int) -> list[str]:
+    """The numbers of the files that each case needs. dataset.json has `named` channels, or 0."""
+    files = 1 + max(int(item.name[-4:]) for item in _numbered(images))
+    if named and not _fills_channels(tree, images, files, named):
+        files = named
+    return [f"{number:04d}" for number in range(files)]
+
+
 def _fills_channels(
     tree: SourceTree, images: dict[str, list[Item]], files: int, channels: int
 ) -> bool:
@@ -148,13 +155,13 @@ def _pair(
 ) -> None:
     cases: dict[str, list[tuple[str, Item]]] = defaultdict(list)
     for item in images:
-        case_id, channel = _parse(item, channels != [""])
+        case_id, channel = _parse(item, channels != _UNNUMBERED)
         cases[case_id].append((channel, item))
-    bare_ids = {words.role_of_file(case_id)[0]: case_id for case_id in cases}
+    bare_ids = {words.role_of_file(case_id).case_id: case_id for case_id in cases}
     masks_of = defaultdict(list)
     for item in masks:
         stem = stem_of(item)
-        guesses = (partners.get(stem), stem, bare_ids.get(words.role_of_file(stem)[0]))
+        guesses = (partners.get(stem), stem, bare_ids.get(words.role_of_file(stem).case_id))
         if owner := next((guess for guess in guesses if guess in cases), None):
             masks_of[owner].append(item)
         else:

@@ -119,7 +119,7 @@ def _label(groups: dict[str, list[Case]], depth: int) -> None:
     for name, members in groups.items():
         for case in members:
             case.label = name
-            below = words.role_of_folders(case.folders[depth + 1 :])[0]
+            below = words.role_of_folders(case.folders[depth + 1 :]).rest
             case.subjects += [f"{name}/{folder}" for folder in below[:1]]
 
 
@@ -173,11 +173,12 @@ def _one_each(groups: dict[str, list[Case]], id_of: Callable[[Item], str | None]
 def _are_subjects(groups: dict[str, list[Case]]) -> bool:
     if all(words.subject_in(name) or _NUMBERED_SUBJECT.fullmatch(name) for name in groups):
         return True
-    if not all(re.search(r"\d", words.role_of_file(name)[0]) for name in groups):
+    # Other subjects have numbers, but so do the classes 0 and 1, or grade2 and grade3.
+    if not all(re.search(r"\d", words.role_of_file(name).case_id) for name in groups):
         return False
     if all(_NUMBERED_CLASS.fullmatch(name) for name in groups):
         return False
-    if sum(map(len, groups.values())) < 2 * len(groups):
+    if sum(map(len, groups.values())) < 2 * len(groups):  # About one scan in each.
         return True
     long_numbers = 2 * sum(bool(re.search(r"\d{3}", name)) for name in groups) > len(groups)
     if patients := _one_each(groups, lambda item: item.subject):
@@ -186,6 +187,7 @@ def _are_subjects(groups: dict[str, list[Case]]) -> bool:
         return False
     if all(name in stem_of(case.first) for name, cases in groups.items() for case in cases):
         return True
+    # The same few names in every folder, such as head and neck. A class would number its files.
     stems = {frozenset(stem_of(case.first) for case in cases) for cases in groups.values()}
     return len(stems) == 1 and not any(re.search(r"\d\d|^\d", stem) for stem in stems.pop())
 

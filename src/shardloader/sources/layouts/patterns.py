@@ -43,45 +43,51 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 def _without_idle_stars(pattern: str) -> str:
     """A second star in a run matches nothing more, but multiplies the time of a mismatch."""
     pattern = re.sub(r"(?:\*\*/)+", "**/", pattern.removeprefix("./"))
-    wildcards = r"(?:(?!\*\*/)[*?])+"
-    return re.sub(wildcards, lambda run: "*" * ("*" in run[0]) + run[0].replace("*", ""), pattern)
+    return re.sub(r"(?:(?!\*\*/)[*?])+", _with_one_star, pattern)
+
+
+def _with_one_star(wildcards: re.Match[str]) -> str:
+    run = wildcards[0]
+    return "*" + run.replace("*", "") if "*" in run else run
 
 
 def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
     layout = Layout("patterns")
-    slots = [(name, text) for name, texts in fields.items() for text in texts]
-    compiled = [compile_pattern(text) for _, text in slots]
+    wanted = [(name, text) for name, texts in fields.items() for text in texts]
+    compiled = [compile_pattern(text) for _, text in wanted]
     identity = [name for name in _PLACEHOLDERS if all(name in p.groupindex for p in compiled)]
+    # For each case, the files that each pattern matches, under the pattern's place in `wanted`.
     found: dict[str, dict[int, list[Item]]] = defaultdict(dict)
     values: dict[str, dict[str, str]] = defaultdict(dict)
     for item in tree.items:
-        names = (tree.path_of(item), item.name)
+        path = tree.path_of(item)
         hits = {
-            slot: match
-            for slot, pattern in enumerate(compiled)
-            if (match := pattern.fullmatch(names[0]) or pattern.fullmatch(names[1]))
+            at: match
+            for at, pattern in enumerate(compiled)
+            if (match := pattern.fullmatch(path) or pattern.fullmatch(item.name))
         }
         if not hits:
             layout.ignored.append((item.path, "matches no --field"))
         # a_seg.nii fits both {id}.nii and {id}_seg.nii. It belongs to the one that says more.
         shortest = min((len(match["id"]) for match in hits.values()), default=0)
-        for slot, match in hits.items():
+        for at, match in hits.items():
             if len(match["id"]) == shortest:
                 key = "/".join(match[name] for name in identity)
-                found[key].setdefault(slot, []).append(item)
+                found[key].setdefault(at, []).append(item)
                 values[key] |= match.groupdict()
-    matched = {slot for case in found.values() for slot in case}
-    for slot, (name, text) in enumerate(slots):
-        if slot not in matched:
+    matched = {at for case in found.values() for at in case}
+    for at, (name, text) in enumerate(wanted):
+        if at not in matched:
             examples = some(map(tree.path_of, tree.items), 3)
             raise SourceError(
                 f"--field {name}={text!r} matches nothing in {tree.root}. Patterns cover the "
                 f"whole path under it, such as {examples}."
             )
     for key, files in found.items():
-        if case := _case(layout, key, slots, files, tree.allow_missing_modality):
+        if case := _case(layout, key, wanted, files, tree.allow_missing_modality):
             case.split, case.label = values[key].get("split"), values[key].get("label")
-            case.subjects += [values[key][name] for name in ("subject",) if name in values[key]]
+            if "subject" in values[key]:
+                case.subjects.append(values[key]["subject"])
             layout.cases.append(case)
     if len(fields.get("image", ())) > 1:
         layout.channels = list(fields["image"])
@@ -92,16 +98,16 @@ def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
 def _case(
     layout: Layout,
     key: str,
-    slots: Sequence[tuple[str, str]],
+    wanted: Sequence[tuple[str, str]],
     files: Mapping[int, list[Item]],
     allow_missing_modality: bool,
 ) -> Case | None:
     case = Case(key, {})
-    present = tuple(slot in files for slot, (name, _) in enumerate(slots) if name == "image")
+    present = tuple(at in files for at, (name, _) in enumerate(wanted) if name == "image")
     is_stack = len(present) > 1 and any(present)
     case.present = present if is_stack and allow_missing_modality else ()
-    for slot, (name, text) in enumerate(slots):
-        items = files.get(slot, [])
+    for at, (name, text) in enumerate(wanted):
+        items = files.get(at, [])
         if len(items) > 1:
             layout.refuse(key, f"{paths(items)} all match {text!r} for case {key}. Narrow it.")
             return None

@@ -48,17 +48,19 @@ def _in_subfolders_of_cases(tree: SourceTree) -> dict[Item, list[Item]]:
     wrapper = wrapper_depth(tree.items)
     inside = defaultdict(list)
     for item in tree.items:
-        if words.role_of_file(stem_of(item))[1] != MASK:
+        if words.role_of_file(stem_of(item)).role != MASK:
             inside[folders_of(item)].append(item)
     owners = {
         folder: images[0]
         for folder, images in inside.items()
         if len(folder) > wrapper
         and not (words.is_split_word(folder[-1]) or is_mask(folder[-1]))
-        and len({words.role_of_file(stem_of(image))[0] for image in images}) == 1
+        and len({words.role_of_file(stem_of(image)).case_id for image in images}) == 1
     }
+    if not owners:
+        return {}
     nested = defaultdict(list)
-    for item in tree.items if owners else ():
+    for item in tree.items:
         chain = folders_of(item)
         above = (owners.get(chain[:depth]) for depth in range(wrapper + 1, len(chain)))
         if (owner := next(filter(None, above), None)) and _may_annotate(tree, item, owner):
@@ -86,9 +88,12 @@ def _may_annotate(tree: SourceTree, item: Item, image: Item) -> bool:
     folder = folders_of(image)
     below = item.name.split("/")[len(folder) :]
     says_mask = any(map(is_mask, below))
-    if not says_mask and any(words.role_of_file(name)[1] for name in below):
+    if not says_mask and any(words.role_of_file(name).role for name in below):
         return False
-    own_folder = words.role_of_file(stem_of(image))[0] in ("", words.role_of_file(folder[-1])[0])
+    own_folder = words.role_of_file(stem_of(image)).case_id in (
+        "",
+        words.role_of_file(folder[-1]).case_id,
+    )
     if says_mask and own_folder:
         return True
     return (says_mask or own_folder) and tree.on_one_grid([image, item])
@@ -154,7 +159,7 @@ def _advise_on_refused_masks(tree: SourceTree, layout: Layout) -> None:
         item: None
         for item in tree.items
         if _is_named_like_a_mask(item, wrapper)
-        or words.role_of_folders(folders_of(item)[wrapper:])[1] == MASK
+        or words.role_of_folders(folders_of(item)[wrapper:]).role == MASK
     }
     images = [item for item in tree.items if item not in masks]
     mask = next((item for item in masks if item not in used), None)

@@ -96,7 +96,7 @@ def _folder_roles(items: Sequence[Item]) -> dict[Folders, tuple[Folders, str]]:
     for chain, (rest, _) in roles.items():  # T1/a and T2/a, beside masks/a.
         beside_masks = rest not in masked and rest[:-1] in masked
         if beside_masks and (modality := words.modality_of(rest[-1])):
-            roles[chain] = rest[:-1], modality
+            roles[chain] = words.FolderRole(rest[:-1], modality)
     return {chain: ((*chain[:wrapper], *rest), role) for chain, (rest, role) in roles.items()}
 
 
@@ -111,13 +111,14 @@ def _places(items: Sequence[Item]) -> dict[Item, Place]:
     places, homes = {}, defaultdict(set)
     for item in items:
         folder, role = roles[folders_of(item)]
-        places[item] = place = Place(folder, words.role_of_file(stem_of(item))[0], role)
+        places[item] = place = Place(folder, words.role_of_file(stem_of(item)).case_id, role)
         if role == IMAGE:
             homes[place.case_id].add(folder)
     for item, place in places.items():
         if place.role == MASK and place.folder not in with_images:
             near = [h for h in homes[place.case_id] if h[: len(place.folder)] == place.folder]
-            places[item] = place._replace(folder=near[0]) if len(near) == 1 else place
+            if len(near) == 1:
+                places[item] = place._replace(folder=near[0])
     return places
 
 
@@ -126,8 +127,8 @@ def _parallel(items: Sequence[Item]) -> dict[Item, Place]:
     if all(role != MASK for _, role in _folder_roles(items).values()):
         return {}
     places = _places(items)
-    masks = {place[:2] for place in places.values() if place.role == MASK}
-    others = {place[:2] for place in places.values() if place.role != MASK}
+    masks = {(folder, case_id) for folder, case_id, role in places.values() if role == MASK}
+    others = {(folder, case_id) for folder, case_id, role in places.values() if role != MASK}
     image_folders = {place.folder for place in places.values() if place.role == IMAGE}
     beside_images = any(folder in image_folders for folder, _ in masks)
     return places if beside_images or 2 * len(masks & others) >= len(masks) else {}
@@ -145,7 +146,7 @@ def _group(items: Sequence[Item], parallel: Mapping[Item, Place]) -> Groups:
     uses = Counter(case_id for cases in by_folder.values() for case_id in cases)
     groups: Groups = {}
     for folder, cases in by_folder.items():
-        own_id = words.role_of_file(folder[-1])[0] if folder else ""
+        own_id = words.role_of_file(folder[-1]).case_id if folder else ""
         if not parallel and _is_one_case(own_id, cases, uses):
             groups[folder, ""] = _as_one_case([i for roles in cases.values() for i in _flat(roles)])
         else:
@@ -175,7 +176,7 @@ def _is_one_case(own_id: str, cases: dict[str, Roles], uses: Counter[str]) -> bo
 
 def _as_one_case(items: Sequence[Item]) -> Roles:
     """Name each image by its modality, or else by what tells its name from the others'."""
-    found = {item: words.role_of_file(stem_of(item))[1] for item in items}
+    found = {item: words.role_of_file(stem_of(item)).role for item in items}
     names = {i: re.split(r"[-_. ]", stem_of(i).lower()) for i in items if found[i] != MASK}
     start = shared_start([name[:-1] for name in names.values()])
     counts = Counter(found.values())
@@ -238,7 +239,7 @@ def _case(tree: SourceTree, layout: Layout, key: str, roles: Roles) -> Case | No
         case.present = tuple(role in roles for role in wanted) if gaps_allowed else ()
         if MASK in roles:
             case.items[MASK] = roles[MASK]
-            mask_id = words.role_of_file(stem_of(roles[MASK][0]))[0]
+            mask_id = words.role_of_file(stem_of(roles[MASK][0])).case_id
             if re.search(r"\d", mask_id) and mask_id not in case.first.name:
                 layout.warnings.append(
                     f"{paths(roles[MASK])} has another id than case {key}, and was taken for its "

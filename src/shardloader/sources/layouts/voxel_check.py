@@ -74,8 +74,10 @@ def unnamed_masks(tree: SourceTree, items: Sequence[Item]) -> dict[Item, Item]:
     for alike in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_TRIED]:
         if len(alike) > 1 and _content_of(tree, alike) is _Content.CLASSES:
             masks.update(alike)
+    if not masks:
+        return {}
     image_of = {}
-    for neighbours in neighbourhoods if masks else ():
+    for neighbours in neighbourhoods:
         image = next((item for item in neighbours if item not in masks), None)
         for item in neighbours:
             if image and item in masks and tree.on_one_grid([image, item]):

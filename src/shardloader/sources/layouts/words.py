@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from shardloader.mask_names import MASK, MASK_WORDS
 
@@ -32,24 +33,34 @@ _BEFORE_VISIT = re.compile(
 )
 
 
-def role_of_file(stem: str) -> tuple[str, str]:
-    """Split a name into a case id and MASK, IMAGE, a modality, or "" where it says nothing."""
+class FileRole(NamedTuple):
+    case_id: str
+    role: str  # MASK, IMAGE, a modality, or "" where the name says nothing.
+
+
+class FolderRole(NamedTuple):
+    rest: tuple[str, ...]  # The folders without the word that gave the role.
+    role: str
+
+
+def role_of_file(stem: str) -> FileRole:
+    """Split a name such as b1_t2 into the case's id and the file's role."""
     if match := _NUMBERED_MASK.search(stem):
-        return role_of_file(stem[: match.start()])[0], MASK
+        return FileRole(role_of_file(stem[: match.start()]).case_id, MASK)
     if match := _SUFFIX.search(stem):
         rest = stem[: match.start()]
         role = match["modality"].lower() if match["modality"] else str(match.lastgroup)
     elif match := _PREFIX.match(stem):
         rest, role = stem[match.end() :], str(match.lastgroup)
     else:
-        return stem, ""
-    case_id, inner = role_of_file(rest)  # scan_01_mask belongs to scan_01.
-    return case_id, MASK if inner == MASK else role
+        return FileRole(stem, "")
+    inner = role_of_file(rest)  # scan_01_mask belongs to scan_01.
+    return FileRole(inner.case_id, MASK if inner.role == MASK else role)
 
 
 def modality_of(name: str) -> str | None:
     """The modality that a name such as IXI-T1 ends in."""
-    role = role_of_file(name)[1]
+    role = role_of_file(name).role
     return None if role in ("", IMAGE, MASK) else role
 
 
@@ -60,7 +71,7 @@ def without_suffixes(stem: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def role_of_folders(folders: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+def role_of_folders(folders: tuple[str, ...]) -> FolderRole:
     """Remove the deepest word for images or masks: train_masks/a becomes train/a, and MASK."""
     for depth in reversed(range(len(folders))):
         name = folders[depth]
@@ -68,8 +79,8 @@ def role_of_folders(folders: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
             match = next((match for match in matches if match["mask"]), matches[-1])
             rest = (name[: match.start()] + name[match.end() :]).strip("-_. ")
             kept = (*folders[:depth], *([rest] if rest else []), *folders[depth + 1 :])
-            return kept, str(match.lastgroup)
-    return folders, ""
+            return FolderRole(kept, str(match.lastgroup))
+    return FolderRole(folders, "")
 
 
 def suggests_masks(folder: str) -> bool:

@@ -74,7 +74,7 @@ def read_table(
     body = [row for row in body if row[1][id_at]]
     if not body:
         raise SourceError(
-            f"{path} has a header ({_names(header)}) but no rows. Add one per sample."
+            f"{path} has a header ({_quoted(header)}) but no rows. Add one per sample."
         )
     values = {
         name: _column(path, name, body, at, sheet.delimiter, na_values, warnings)
@@ -135,7 +135,7 @@ def _body(path: Path, sheet: Sheet, start: int) -> list[Row]:
         if len(cells) > len(header) and sheet.delimiter:
             raise SourceError(
                 f"{path}, line {line}: there are {len(cells)} cells, but the header "
-                f"({_names(header)}) has {len(header)}. Name every column, and put quotes "
+                f"({_quoted(header)}) has {len(header)}. Name every column, and put quotes "
                 f"around cells that hold a {sheet.delimiter!r}."
             )
         if cells != header:
@@ -151,7 +151,7 @@ def _locate(path: Path, header: list[str], name: str) -> int:
     if len(matches) > 1:
         raise SourceError(f"{path} has {len(matches)} columns named {name!r}. Rename all but one.")
     if not matches:
-        raise SourceError(f"{path} has no column {name!r}. Choose among {_names(header)}.")
+        raise SourceError(f"{path} has no column {name!r}. Choose among {_quoted(header)}.")
     return matches[0]
 
 
@@ -163,7 +163,7 @@ def _guess_id(path: Path, header: list[str], labels_at: set[int]) -> int:
         fits = [at for at in others if not _LABEL_NAMES.fullmatch(fold_name(header[at]))]
     if len(fits) != 1:
         raise SourceError(
-            f"{path} does not make clear which column names the samples: it has {_names(header)}. "
+            f"{path} does not make clear which column names the samples: it has {_quoted(header)}. "
             "Pass --id-column (and add a header row if it has none)."
         )
     return fits[0]
@@ -183,11 +183,11 @@ def _guess_label(
         return None
     if not others:
         raise SourceError(
-            f"{path} has only the column {_names(header)}. Add one for the label, "
+            f"{path} has only the column {_quoted(header)}. Add one for the label, "
             "separated by a comma, semicolon or tab."
         )
     raise SourceError(
-        f"{path} does not make clear which column is the label: it has {_names(header)}. "
+        f"{path} does not make clear which column is the label: it has {_quoted(header)}. "
         "Pass --label-column."
     )
 
@@ -207,8 +207,9 @@ def _column(
     distinct = [cell for cell in dict.fromkeys(cells) if cell]
     words = [cell for cell in distinct if not numerals.is_number(cell)]
     if "n/a" in words and path.suffix == ".tsv":  # BIDS for "missing".
-        if words == ["n/a"] != distinct:
-            distinct.remove(words.pop())
+        if words == ["n/a"] and len(distinct) > 1:  # All other cells are numbers.
+            words = []
+            distinct.remove("n/a")
         else:
             warnings.append(
                 f"{path}: 'n/a' in column {name!r} is kept as a value of its own. If it means "
@@ -265,12 +266,12 @@ def _doubts_about_text(path: Path, name: str, distinct: list[str], words: list[s
     doubts = []
     if len(words) < len(distinct) and not all(map(str.isdigit, words)):
         doubts.append(
-            f"{path}: column {name!r} is text, not numbers, because of {_names(words)}. "
+            f"{path}: column {name!r} is text, not numbers, because of {_quoted(words)}. "
             "Name missing values with --na-values."
         )
     spellings = Counter(map(_fold_value, words))
     if alike := [word for word in words if spellings[_fold_value(word)] > 1]:
-        doubts.append(f"{path}: column {name!r} has {_names(alike)}, which are kept apart.")
+        doubts.append(f"{path}: column {name!r} has {_quoted(alike)}, which are kept apart.")
     return doubts
 
 
@@ -312,9 +313,9 @@ def _by_id(
             "Keep one row for each, or pass another --id-column."
         )
     if repeats:
-        warnings.append(f"{path} repeats {_names(dict.fromkeys(repeats))} with the same values.")
+        warnings.append(f"{path} repeats {_quoted(dict.fromkeys(repeats))} with the same values.")
     return rows
 
 
-def _names(names: Iterable[str]) -> str:
+def _quoted(names: Iterable[str]) -> str:
     return some([repr(name[:60]) for name in names if name])

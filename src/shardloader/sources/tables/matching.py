@@ -11,12 +11,19 @@ from typing import Any
 
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Layout, folders_of, stem_of
+from shardloader.sources.layouts.cases import (
+    STATED_SUBJECT,
+    TABLE_ROW,
+    Case,
+    Layout,
+    folders_of,
+    stem_of,
+)
 from shardloader.sources.listing import some
 from shardloader.sources.tables.columns import Table
 
 
-def _names(case: Case) -> Iterator[tuple[str, str]]:
+def _possible_ids(case: Case) -> Iterator[tuple[str, str]]:
     """What a table might call this case, most specific first, each under the rule that gives it."""
     item, folders = case.first, folders_of(case.first)
     stem = stem_of(item)
@@ -55,7 +62,9 @@ def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str 
     through a looser rule.
     """
     ids = {row_id.replace("\\", "/").removeprefix("./"): row_id for row_id in table.rows}
-    hits = [{rule: ids[name] for rule, name in _names(case) if name in ids} for case in cases]
+    hits = [
+        {rule: ids[name] for rule, name in _possible_ids(case) if name in ids} for case in cases
+    ]
     scores = Counter(rule for hit in hits for rule in hit)
     best = [rule for rule, score in scores.items() if score == max(scores.values())]
     return [(rule, [hit.get(rule) for hit in hits]) for rule in best]
@@ -97,7 +106,8 @@ def join(
         layout.warnings.append(
             f"{path} has rows that match no sample: {some(unused, 100)}. {advice}".strip()
         )
-    layout.cases = _without_rows(layout, path, unmatched, {c[0].split for c in sharing.values()})
+    splits_with_rows = {cases[0].split for cases in sharing.values()}
+    layout.cases = _without_rows(layout, path, unmatched, splits_with_rows)
     blanks = {column: _blank(table, column) for column in (*columns, *table.label_columns)}
     with_nan = []
     for row_id, cases in sharing.items():
@@ -105,6 +115,7 @@ def join(
         row = table.rows[row_id]
         gaps = [column for column in table.label_columns if row[column] is None]
         filled = {name: blanks[name] if (cell := row[name]) is None else cell for name in blanks}
+        lacks_a_class = bool(gaps) and blanks[gaps[0]] == ""
         for case in cases:
             if len(cases) > 1 and rule in _BY_OWN_NAME:
                 layout.refuse(
@@ -112,8 +123,8 @@ def join(
                     f"Row {row_id!r} of {path} fits {some((c.key for c in cases), 5)} alike. "
                     "Write whole keys in the table.",
                 )
-            elif gaps and ((is_text := blanks[gaps[0]] == "") or not nan_labels):
-                way_out = "" if is_text else " To keep it as NaN, pass --missing-label nan."
+            elif lacks_a_class or (gaps and not nan_labels):
+                way_out = "" if lacks_a_class else " To keep it as NaN, pass --missing-label nan."
                 layout.refuse(
                     case.key, f"{case.key} has an empty {gaps[0]!r} cell in {path}.{way_out}"
                 )
@@ -121,10 +132,11 @@ def join(
                 label: list[Any] = [filled[column] for column in table.label_columns]
                 if label:
                     case.label = label[0] if len(label) == 1 else tuple(label)
-                with_nan += [case.key] if gaps else []
-                case.subjects.append(f"row {row_id}")
+                if gaps:
+                    with_nan.append(case.key)
+                case.subjects.append(f"{TABLE_ROW}{row_id}")
                 if subject_column and row[subject_column] is not None:
-                    case.subjects.append(f"subject {row[subject_column]}")
+                    case.subjects.append(f"{STATED_SUBJECT}{row[subject_column]}")
                 case.columns |= {column: filled[column] for column in columns}
                 layout.cases.append(case)
     layout.cases.sort(key=lambda case: case.key)
@@ -156,7 +168,8 @@ def _advice(cases: Sequence[Case], rows: Container[str]) -> str:
                 continue
             prefix, digits, number = match.groups()
             if row := next((text for text in (digits, number) if text in rows), None):
-                formula = f'"{prefix}"&' * bool(prefix) + f'TEXT(A2,"{"0" * len(digits)}")'
+                padded = f'TEXT(A2,"{"0" * len(digits)}")'
+                formula = f'"{prefix}"&{padded}' if prefix else padded
                 return (
                     f"If row {row!r} means {word!r}, write the ids that way in the table "
                     f"(in a spreadsheet, ={formula})."
@@ -184,4 +197,5 @@ def _without_rows(
 
 
 def _blank(table: Table, column: str) -> str | float:
+    """What stands in for a missing cell of this column."""
     return "" if any(isinstance(row[column], str) for row in table.rows.values()) else math.nan

@@ -34,6 +34,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_END = "\ue000"  # A private character, added as a last line. An unclosed quote swallows it.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
 
 Row = tuple[int, list[str]]  # Its line number, and its cells up to the last filled one.
@@ -71,7 +72,7 @@ def _delimited(path: Path, data: bytes) -> Sheet:
         delimiter, text = hint[1], text[hint.end() :]
     else:
         delimiter = max(_DELIMITERS, key=lambda candidate: _rows_in_step(text, candidate))
-    reader = _reader(text + "\n\ue000", delimiter)  # An unclosed quote swallows this last line.
+    reader = _reader(f"{text}\n{_END}", delimiter)
     rows, line = [], 1
     try:
         for cells in reader:
@@ -79,7 +80,7 @@ def _delimited(path: Path, data: bytes) -> Sheet:
             line = reader.line_num + 1
     except csv.Error:
         rows.append((line, []))
-    if rows[-1][1] != ["\ue000"]:
+    if rows[-1][1] != [_END]:
         raise SourceError(
             f"{path}, line {rows[-1][0]}: a quote is never closed. Close or remove it."
         )

@@ -123,10 +123,9 @@ def _placement(tags: FrameTags) -> tuple[Array | None, Array | None]:
 
 def _slice_step(tags: FrameTags) -> float:
     """Negative if the slices run against their normal, and 0 if the file does not say."""
-    steps = tags.hints(_MEASURES + "SpacingBetweenSlices") + tags.hints(
-        _MEASURES + "SliceThickness"
-    )
-    return next(filter(None, steps), 0.0)
+    spacing = tags.hints(_MEASURES + "SpacingBetweenSlices")
+    thickness = tags.hints(_MEASURES + "SliceThickness")
+    return next(filter(None, spacing + thickness), 0.0)
 
 
 def _ultrasound_spacing(dataset: Any) -> list[float]:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydicom.uid import UID
 
@@ -36,10 +36,19 @@ _SLICED_MODALITIES = ("CT", "MR", "PT")
 _NOT_SCANS = {"SEG": "a DICOM segmentation; export it as NIfTI", "RTDOSE": "a DICOM dose grid"}
 
 
+class _SeriesId(NamedTuple):
+    """The values of _SERIES_TAGS."""
+
+    patient: str
+    study: str
+    uid: str
+    number: str
+
+
 @dataclass(frozen=True)
 class _File:
     path: Path
-    series: tuple[str, ...]  # The values of _SERIES_TAGS.
+    series: _SeriesId
     stacks: bool  # False for radiographs, clips and screenshots, which each stand alone.
     localizer: bool
     named_overview: bool
@@ -49,7 +58,7 @@ class _File:
 
 def group_series(root: Path, paths: Sequence[Path]) -> Found:
     found = Found()
-    series: dict[tuple[str, ...], list[_File]] = defaultdict(list)
+    series: dict[_SeriesId, list[_File]] = defaultdict(list)
     for path in paths:
         try:
             file = _identify(path)
@@ -68,12 +77,13 @@ def group_series(root: Path, paths: Sequence[Path]) -> Found:
         if _is_overview(scan):
             scan = []
         aside = [file for file in stack if file.localizer or not scan]
-        found.localizers += [_item(root, [file], False, Counter()) for file in aside]
+        found.localizers += [_item(root, [file], Counter(), alone=False) for file in aside]
         groups += [[file] for file in files if not file.stacks] + ([scan] if scan else [])
 
-    numbers = Counter(group[0].series[-1] for group in groups if len(group) > 1)
+    numbers = Counter(group[0].series.number for group in groups if len(group) > 1)
+    # One sound file among broken ones does not stand for its folder.
     alone = len(groups) == 1 and not (found.problems and len(groups[0]) == 1)
-    found.items = [_item(root, group, alone, numbers) for group in groups]
+    found.items = [_item(root, group, numbers, alone=alone) for group in groups]
     return found
 
 
@@ -110,9 +120,8 @@ def _is_overview(files: Sequence[_File]) -> bool:
 
 def _identify(path: Path) -> _File | str:
     """The file's place in a series, or the reason why it is not an image."""
-    with path.open("rb") as file:
-        if cause := placeholder(file.read(256)):
-            raise Refusal(cause)
+    if cause := placeholder(path):
+        raise Refusal(cause)
     dataset, bytes_left = open_header(path, _TAGS)
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
     modality = str(dataset.get("Modality", ""))
@@ -137,7 +146,7 @@ def _identify(path: Path) -> _File | str:
     description = str(dataset.get("SeriesDescription", ""))
     return _File(
         path,
-        tuple(str(dataset.get(tag) or "").strip() for tag in _SERIES_TAGS),
+        _SeriesId(*(str(dataset.get(tag) or "").strip() for tag in _SERIES_TAGS)),
         stacks=placed or (one_frame and modality in _SLICED_MODALITIES and not screenshot),
         localizer="LOCALIZER" in values(dataset.get("ImageType")),
         named_overview=any(_OVERVIEW.search(str(dataset.get(tag, ""))) for tag in _KIND_TAGS),
@@ -153,13 +162,14 @@ def _needs_pixels(sop_class: UID, dataset: Any) -> bool:
     return "Image Storage" in sop_class.name or "BitsAllocated" in dataset
 
 
-def _item(root: Path, group: list[_File], alone: bool, numbers: Counter[str]) -> Item:
+def _item(root: Path, group: list[_File], numbers: Counter[str], *, alone: bool) -> Item:
+    """A series that is `alone` takes its folder's name. `numbers` counts the folder's series."""
     first, folder = group[0], group[0].path.parent
     path, name = folder, name_under(root, folder)
     if not alone and len(group) == 1:
         path, name = first.path, name_under(root, first.path, extension_of(first.path))
     elif not alone:
-        number = first.series[-1]
+        number = first.series.number
         # Never the UID itself, which can be traced back to the patient.
         suffix = number if number.isdigit() and numbers[number] == 1 else _digest(*first.series)[:8]
         name = name_under(root, folder / f"series-{suffix}")

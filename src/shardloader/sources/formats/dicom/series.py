@@ -67,18 +67,18 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
 
 def _survey(item: Item) -> _Series:
     stored_dtypes: dict[Frame, np.dtype[Any]] = {}
-    colours, series_uids, inverted = set(), set(), False
+    channel_counts, series_uids, inverted = set(), set(), False
     faults = _Faults()
     for path in item.files:
         with faults.of(path):
             dataset, bytes_left = open_header(path)
             decoding.check_decodable(dataset, bytes_left)
             stored_dtypes |= dict.fromkeys(frames_of(path, dataset), decoding.dtype_of(dataset))
-            colours.add(decoding.channels_of(dataset))
+            channel_counts.add(decoding.channels_of(dataset))
             series_uids.add(str(dataset.get("SeriesInstanceUID")))
             inverted |= dataset.get("PhotometricInterpretation") == "MONOCHROME1"
     faults.refuse()
-    if len(colours) > 1:
+    if len(channel_counts) > 1:
         raise Refusal("mixes colour and grey slices", "Move each kind into a folder of its own")
     frames = list(stored_dtypes)
     stacked = _stack_without_copies(frames)
@@ -95,7 +95,7 @@ def _survey(item: Item) -> _Series:
             "has another SeriesInstanceUID at each position; "
             "the slices are stacked because they share a series number"
         )
-    shape = (*frames[0].size, len(stacked.slices), colours.pop() * len(stacked.slices[0]))
+    shape = (*frames[0].size, len(stacked.slices), channel_counts.pop() * len(stacked.slices[0]))
     warnings = stacked.warnings + notes
     header = volumes.volume_header(shape, common_dtype(*dtypes), stacked.affine, warnings)
     return _Series(header, stacked.slices, scales, inverted)

@@ -65,19 +65,23 @@ def is_turned(one: Frame, other: Frame) -> bool:
 def _check_alike(frames: Sequence[Frame]) -> None:
     first = frames[0]
     for frame in frames:
-        difference = "orientations" if is_turned(frame, first) else None
-        if frame.size != first.size:
-            difference = "sizes"
-        elif frame.spacing[:2] != first.spacing[:2] and not np.allclose(
-            frame.spacing[:2], first.spacing[:2], rtol=1e-3, equal_nan=True
-        ):
-            difference = difference or "pixel spacings"
-        if difference:
+        if difference := _difference(first, frame):
             pair = name_pair(first, frame)
             raise Refusal(
                 f"is not one volume: slices have different {difference} ({pair})",
                 _separate(frames),
             )
+
+
+def _difference(first: Frame, frame: Frame) -> str | None:
+    if frame.size != first.size:
+        return "sizes"
+    if is_turned(frame, first):
+        return "orientations"
+    one, other = frame.spacing[:2], first.spacing[:2]
+    if one != other and not np.allclose(one, other, rtol=1e-3, equal_nan=True):
+        return "pixel spacings"
+    return None
 
 
 def _by_number(frames: Sequence[Frame]) -> Stack:

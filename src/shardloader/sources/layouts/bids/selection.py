@@ -84,8 +84,12 @@ def _is_derivative(home: Path, layout: Layout) -> bool:
 
 def _ignore_rules(home: Path) -> GitIgnoreSpec:
     path = home / ".bidsignore"
-    text = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
     try:
+        text = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
         return GitIgnoreSpec.from_lines(text.splitlines())
+    except OSError as error:
+        raise SourceError(
+            f"{path} cannot be opened ({error.strerror}). Make it readable, or remove it."
+        ) from None
     except (ValueError, re.error) as error:
         raise SourceError(f"{path} cannot be read ({error}). Correct that line.") from None
