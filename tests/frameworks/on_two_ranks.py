@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler
 
 from shardloader import ShardDataset, ShardLoader, for_accelerate
 from tests.scenarios.running import ROOT
@@ -69,6 +69,14 @@ class Stream(IterableDataset):
         return ({"label": number} for number in range(13))
 
 
+class TakesLists:
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, indices):
+        return {"label": torch.tensor(indices)}
+
+
 def gather(kind, data, batch_size=4, config=None, **options):
     accelerator = fresh_accelerator(dataloader_config=DataLoaderConfiguration(**config or {}))
     loader = kind(data, batch_size, **options)
@@ -97,6 +105,16 @@ def resume(data, out):
         accelerator.load_state(out / "accelerate")
         rests.append(labels(accelerator.skip_first_batches(loader, 2) if skip else loader))
     return whole, rests
+
+
+def resume_a_random_sampler(data):
+    loader = ShardLoader(data, 2, sampler=SubsetRandomSampler(range(13)))
+    loader = for_accelerate(fresh_accelerator(), loader)
+    next(iter(loader))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loader.load_state_dict(loader.state_dict())
+    return [str(warning.message) for warning in caught]
 
 
 def without_the_helper(data, out):
@@ -214,10 +232,14 @@ def main(rank, shards, out):
         "drop_last": lambda kind: gather(kind, data, drop_last=True),
         "split_batches": lambda kind: gather(kind, data, config={"split_batches": True}),
         "a sampler": lambda kind: gather(kind, listed, sampler=SubsetRandomSampler(range(13))),
+        "a sampler of whole batches": lambda kind: gather(
+            kind, TakesLists(), None, sampler=BatchSampler(range(14), 4, False)
+        ),
         "an IterableDataset": lambda kind: gather(kind, Stream()),
     }
     results = {name: [case(DataLoader), case(ShardLoader)] for name, case in cases.items()}
     results["resume"] = resume(data, out)
+    results["resume a random sampler"] = resume_a_random_sampler(data)
     results["without the helper"] = without_the_helper(data, out)
     results["hugging face"] = hugging_face(data, out)
     (out / f"{rank}.json").write_text(json.dumps(results))

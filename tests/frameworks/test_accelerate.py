@@ -52,6 +52,7 @@ def test_samples_learning_rates_and_weights_are_the_stock_loaders(ranks, sizing)
         ("drop_last", 16),
         ("split_batches", 21),
         ("a sampler", 13),
+        ("a sampler of whole batches", 14),
         ("an IterableDataset", 13),
     ],
 )
@@ -66,6 +67,12 @@ def test_a_saved_state_resumes_at_the_next_batch_with_or_without_skipping(ranks)
     for rank in ranks:
         whole, rests = rank["resume"]
         assert len(whole) == 6 and rests == [whole[2:]] * 2
+
+
+def test_resuming_a_sampler_that_draws_anew_warns_though_accelerate_wraps_it(ranks):
+    for rank in ranks:
+        (warning,) = rank["resume a random sampler"]
+        assert "draws a new order" in warning
 
 
 def test_without_the_helper_the_loader_still_splits_and_warns_once(ranks):

@@ -37,10 +37,7 @@ class AcceleratedLoader:
             )
         self._accelerator = accelerator
         self._split = AccelerateSplit(accelerator, loader)
-        changes = self._split.changes
-        if accelerator.device_placement:
-            changes = {**changes, "device": accelerator.device}
-        self.loader, self.dataset = loader.__replace__(**changes), loader.dataset
+        self.loader, self.dataset = loader.__replace__(**self._split.changes), loader.dataset
         trainers.prepared_for_accelerate.add(self.loader)
         if self._split.must_share_seed:
             self.loader.load_state_dict(broadcast_object_list([self.loader.state_dict()])[0])
@@ -178,6 +175,8 @@ class AcceleratedLoader:
 
 
 class RestOfEpoch:
+    """What `skip_first_batches` returns."""
+
     def __init__(self, whole: AcceleratedLoader, skipped: int) -> None:
         if skipped < 0:
             raise ValueError(f"{skipped} batches cannot be skipped. Give 0 or more.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import synchronize_rng_states
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from shardloader.loading.loader import ShardLoader
 
@@ -13,22 +13,32 @@ _UNKNOWN = -1  # Accelerate's word for "do not trim the last batch".
 
 
 class AccelerateSplit:
-    """Accelerate is asked, by preparing stock DataLoaders that are never run."""
+    """Accelerate is asked, by preparing stock DataLoaders that are never run.
+
+    `changes` holds the arguments in which one process's loader differs from `loader`.
+    """
 
     def __init__(self, accelerator: Any, loader: ShardLoader) -> None:
         self._accelerator, self._loader = accelerator, loader
         # Where the user gave no sampler, the loader shows a stand-in that cannot be iterated.
         self._sampler = loader.sampler if isinstance(loader.sampler, Iterable) else None
+        self._batch_sampler = loader.batch_sampler
+        if loader.batch_size is None and isinstance(self._sampler, BatchSampler):
+            self._batch_sampler = self._sampler  # The dataset takes a batch's indices at once.
         rank, world_size = self._place()
-        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
         self._stock = stock = self._prepared(loader.dataset, **self._stock_order())
+
+        batch_size = loader.batch_size or getattr(self._batch_sampler, "batch_size", None) or 1
         if accelerator.split_batches:
             batch_size //= world_size
+        own_batch_size = None if loader.batch_size is None else batch_size
         self.total_batch_size = batch_size * world_size
+
         self.delivered_per_step = 1  # What a step adds to `delivered` in the loader's state.
         self.must_share_seed = False
         self.changes: dict[str, Any] = {"rank": rank, "world_size": world_size}
-        own_batch_size = None if loader.batch_size is None else batch_size
+        if accelerator.device_placement:
+            self.changes.update(device=accelerator.device)
         if isinstance(loader.dataset, IterableDataset):
             self.changes.update(source=stock.dataset, batch_size=own_batch_size, distributed=False)
         elif self._sampler is None and loader.batch_sampler is None:
@@ -36,7 +46,7 @@ class AccelerateSplit:
             self.changes.update(batch_size=own_batch_size, distributed=True, even_batches=even)
             self.delivered_per_step = self.total_batch_size
             # Processes that form a single rank would each draw a default seed of their own.
-            self.must_share_seed = world_size == 1 < accelerator.num_processes
+            self.must_share_seed = world_size == 1 and accelerator.num_processes > 1
         elif stock.batch_sampler is None:  # Each item of the sampler is a whole batch.
             self.changes.update(sampler=stock.sampler)
         else:
@@ -52,7 +62,7 @@ class AccelerateSplit:
     @property
     def remainder(self) -> int:
         """How many samples of the last step, over all processes, are not padding. 0 means all."""
-        loader, batches = self._loader, self._loader.batch_sampler
+        loader, batches = self._loader, self._batch_sampler
         samples, drop_last = loader.dataset, loader.drop_last
         if batches is not None:
             samples = getattr(batches, "sampler", None)
@@ -73,12 +83,10 @@ class AccelerateSplit:
         loader = self._loader
         if loader.batch_sampler is not None:
             return {"batch_sampler": loader.batch_sampler}
-        keeps_none = self._sampler is not None
-        return {
-            "batch_size": loader.batch_size if keeps_none else loader.batch_size or 1,
-            "sampler": self._sampler,
-            "drop_last": loader.drop_last,
-        }
+        batch_size = loader.batch_size
+        if batch_size is None and self._sampler is None:
+            batch_size = 1  # Accelerate deals out only batches.
+        return {"batch_size": batch_size, "sampler": self._sampler, "drop_last": loader.drop_last}
 
     def _prepared(self, dataset: Any, **order: Any) -> Any:
         accelerator = self._accelerator

@@ -249,8 +249,8 @@ class ShardLoader:
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
             position = Position(position.epoch)
         elif position.delivered and not position.finished:
-            sampler = getattr(self.batch_sampler, "sampler", self._sampler)
-            if reason := why_inexact(state, sampler, self._source()):
+            order = self._sampler if self.batch_sampler is None else self.batch_sampler
+            if reason := why_inexact(state, order, self._source()):
                 warnings.warn(reason, stacklevel=2)
         self._guard.run(self._progress.load, position, seed)
 

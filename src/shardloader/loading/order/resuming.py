@@ -20,9 +20,12 @@ def describe_dataset(dataset: Any, source: Source | None) -> str:
     return f"{type(whole).__name__}{part}, {length}"
 
 
-def why_inexact(state: Mapping[str, Any], sampler: Any, source: Source | None) -> str | None:
-    """Why the rest of the state's epoch will not be just what it would have been, if so."""
-    if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+def why_inexact(state: Mapping[str, Any], order: Any, source: Source | None) -> str | None:
+    """Why the rest of the state's epoch will not be just what it would have been, if so.
+
+    `order` is the user's sampler or batch sampler, or None.
+    """
+    if _draws_anew(order):
         return (
             "This sampler draws a new order in every pass, so the resumed epoch may repeat "
             "and miss samples. Use shuffle=True or weights= instead."
@@ -38,3 +41,9 @@ def why_inexact(state: Mapping[str, Any], sampler: Any, source: Source | None) -
             f"{source.options}, so the rest of the epoch holds other samples."
         )
     return None
+
+
+def _draws_anew(order: Any) -> bool:
+    batches = getattr(order, "batch_sampler", order)  # Accelerate wraps it, to take a rank's share.
+    sampler = getattr(batches, "sampler", batches)
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
