@@ -19,7 +19,7 @@ from shardloader import (
     Slices,
     convert,
 )
-from shardloader.errors import FormatError
+from shardloader.errors import FormatError, StorageError
 from tests.builders import Numbered, assert_same, write_shards
 from tests.scenarios.running import posix_only
 from tests.shards.cohorts import cohort
@@ -136,6 +136,23 @@ def test_a_missing_object_is_never_skipped(tmp_path, upload, through_cache):
     (noise_shards(tmp_path / "s") / "00001.arrow").unlink()
     with pytest.raises(FormatError, match=r"00001\.arrow is missing"):
         epoch(upload(tmp_path / "s"), on_error="skip", **through_cache)
+
+
+@pytest.mark.parametrize("width", [2, 20_000])
+def test_an_outage_is_waited_out_only_once(tmp_path, monkeypatch, width):
+    tries = []
+
+    def unreachable(*_):
+        tries.append(threading.current_thread())
+        raise StorageError("The server is away.")
+
+    folder = write_shards(tmp_path / "s", list(Numbered(width=width)))
+    loader = ShardLoader(folder, 4, num_workers=0, on_error="skip", cache=tmp_path / "cache")
+    monkeypatch.setattr("shardloader.shards.cached.fill", unreachable)
+    with pytest.raises(StorageError, match="is away"):
+        next(iter(loader))
+    wait_for_fetching_ahead()
+    assert tries.count(threading.current_thread()) == 1
 
 
 def test_batches_are_fetched_before_they_are_asked_for(tmp_path):

@@ -108,7 +108,10 @@ class TinyBatches:
             return None
         step, located = found
         try:
-            batch = self._builder.build(step.request, HEAP, located)
+            if located is None:
+                batch = self._builder.build(step.request, HEAP)
+            else:
+                batch = self._builder.build_located(step.request, located)
         except Exception as error:
             return Delivery(step, Batch(), error=error)
         return Delivery(step, batch, time.perf_counter() - start)

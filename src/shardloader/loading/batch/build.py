@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch.utils.data
 
-from shardloader.errors import DamagedSample, ShardLoaderError
+from shardloader.errors import DamagedSample, ShardLoaderError, StorageError
 from shardloader.loading.batch.exceptions import with_note
 from shardloader.loading.order.schedule import BatchRequest
 from shardloader.ring.allocator import Allocator
@@ -133,6 +133,8 @@ class IndexedBuilder(Builder):
     def _fail(
         self, error: Exception, request: BatchRequest, places: Places, skipped: list[str]
     ) -> None:
+        if isinstance(error, StorageError):  # Looking up the samples' keys would wait for it again.
+            raise error
         indices = _picked(request, places)
         if not self._skip or _is_never_skipped(error):
             raise noted(error, f"while loading {self._name(indices)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,11 +15,11 @@ from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Casts, Sample
 from shardloader.datasets.source import Source
 from shardloader.datasets.view import in_range
-from shardloader.errors import ShardLoaderError
+from shardloader.errors import ShardLoaderError, StorageError
 from shardloader.loading.batch.build import MAX_LISTED, Batch, Collate, IndexedBuilder, Places
 from shardloader.loading.order.schedule import BatchRequest
 from shardloader.per_process import PerProcess
-from shardloader.ring.allocator import Allocator
+from shardloader.ring.allocator import HEAP, Allocator
 from shardloader.sampling.order import hashed
 from shardloader.schema import Array
 from shardloader.shards.samples import ALL
@@ -47,38 +47,32 @@ class SourceBuilder(IndexedBuilder):
         self._ahead: PerProcess[FetchAhead] = PerProcess()
         self._has_waited = False
 
-    def build(
-        self, request: BatchRequest, allocator: Allocator, located: Located | None = None
-    ) -> Batch:
-        """`located` is from `ShardBatchBuilder.locate`."""
+    def build(self, request: BatchRequest, allocator: Allocator) -> Batch:
         if not self.source.shards.cache_bytes:
-            return self._build_located(request, allocator, located)
+            return super().build(request, allocator)
+        return self._through_cache(request, partial(super().build, request, allocator))
+
+    def _through_cache(self, request: BatchRequest, build: Callable[[], Batch]) -> Batch:
+        """Start fetching what comes later, and count what `build` has to wait for."""
         # After a wait, expect another: ask for all of this batch at once, and not row by row.
         own = [tuple(request)] if self._has_waited else []
         for coming in (*own, *request.coming):
             self._ahead.get(FetchAhead).submit(partial(self._fetch, coming))
         before = seconds_waited()
-        batch = self._build_located(request, allocator, located)
+        batch = build()
         waited, nbytes = seconds_waited() - before, traffic().take_unreported()
         self._has_waited = waited > 0
-        return (
-            batch._replace(fetch_seconds=waited, fetched_bytes=nbytes)
-            if waited or nbytes
-            else batch
-        )
-
-    def _build_located(
-        self, request: BatchRequest, allocator: Allocator, located: Located | None
-    ) -> Batch:
-        return super().build(request, allocator)
+        if not (waited or nbytes):
+            return batch
+        return batch._replace(fetch_seconds=waited, fetched_bytes=nbytes)
 
     def _fetch(self, coming: Array | tuple[Any, ...]) -> None:
         if isinstance(coming, tuple):
-            self.source.expect(*self.indices_and_draws(BatchRequest(*coming)))
+            self.source.expect(*self._indices_and_draws(BatchRequest(*coming)))
         else:
             self.source.expect_whole(coming)
 
-    def indices_and_draws(
+    def _indices_and_draws(
         self, request: BatchRequest, places: Places | None = None
     ) -> tuple[Array, Array | None]:
         """A draw depends on neither rank nor batch size, so patches resume like any sample."""
@@ -110,17 +104,20 @@ class ShardBatchBuilder(SourceBuilder):
         ends = accumulate(map(len, indices), initial=0)
         return [(cut, slice(first, end)) for first, end in pairwise(ends)]
 
-    def _build_located(
-        self, request: BatchRequest, allocator: Allocator, located: Located | None
-    ) -> Batch:
-        if located is not None:
-            cut, span = located
-            try:
-                data = self.source.read_batch(cut, allocator, self.casts, span)
-                return Batch(data, span.stop - span.start)
-            except ShardLoaderError:
-                pass  # The same read fails again below, where the sample is named or left out.
-        return super()._build_located(request, allocator, None)
+    def build_located(self, request: BatchRequest, located: Located) -> Batch:
+        """Like `build` on the heap, for a request that `locate` has found."""
+        try:
+            if not self.source.shards.cache_bytes:
+                return self._read_located(*located)
+            return self._through_cache(request, partial(self._read_located, *located))
+        except StorageError:  # A second try would wait out the same outage.
+            raise
+        except ShardLoaderError:
+            pass  # The fault may lie in another batch of the cut, or in a sample to leave out.
+        return self.build(request, HEAP)
+
+    def _read_located(self, cut: Cut, span: slice) -> Batch:
+        return Batch(self.source.read_batch(cut, HEAP, self.casts, span), span.stop - span.start)
 
     def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
         try:
@@ -133,7 +130,7 @@ class ShardBatchBuilder(SourceBuilder):
 
     def _read(self, request: BatchRequest, allocator: Allocator, places: Places | None) -> Any:
         allocator.clear()
-        cut = self.source.cut(*self.indices_and_draws(request, places))
+        cut = self.source.cut(*self._indices_and_draws(request, places))
         return self.source.read_batch(cut, allocator, self.casts, ALL)
 
 
@@ -163,7 +160,7 @@ class ShardSampleBuilder(SourceBuilder):
         return Batch(data, len(finished), skipped, False, seconds)
 
     def _read(self, request: BatchRequest, places: Places) -> list[Sample]:
-        return self.source.read_samples(*self.indices_and_draws(request, places))
+        return self.source.read_samples(*self._indices_and_draws(request, places))
 
 
 def keys_note(source: Source, indices: list[Any]) -> str:
