@@ -13,7 +13,7 @@ from shardloader.augmentation.draws import fresh_draws
 from shardloader.augmentation.reading import StoredArray, Treatment, Variation, back_end
 from shardloader.datasets import spatial
 from shardloader.datasets.cuts import Cut
-from shardloader.datasets.source import Presentation, Shards, Source, Transform
+from shardloader.datasets.source import Presentation, Shards, Source, Transform, WholeSamples
 from shardloader.schema import Array, Field
 from shardloader.shards.samples import Box, Samples, Shape
 
@@ -137,7 +137,7 @@ class Augmenter:
         return replace(field, shape=shape + size, max_shape=most + size)
 
 
-class AugmentedSamples(Source):
+class AugmentedSamples(WholeSamples):
     """Each stored sample, whole and augmented."""
 
     is_random = is_augmented = does_real_work = pads_samples = True
@@ -155,17 +155,10 @@ class AugmentedSamples(Source):
         fields = self._augmenter.fields
         super().__init__(shards, presentation.of(fields), fields, transform)
 
-    def __len__(self) -> int:
-        return len(self.shards.reader)
-
-    def rows(self, indices: Array) -> Array:
-        return indices
-
     def cut(self, indices: Array, draws: Array | None) -> Cut:
-        samples, augmenter = self.shards.reader.select(indices), self._augmenter
-        spatial.extents_of(samples, augmenter.on_grid, augmenter.rank)  # Refuses differing grids.
-        affines = affines_of(samples, self.shards.reader.fields)
-        return augmenter.cut(Cut(samples, self.presentation.padding), draws, affines)
+        plain, augmenter = super().cut(indices, draws), self._augmenter
+        spatial.extents_of(plain.samples, augmenter.on_grid, augmenter.rank)  # Refuses mixed grids.
+        return augmenter.cut(plain, draws, affines_of(plain.samples, self.shards.reader.fields))
 
 
 class _AugmentedCut(Cut):

@@ -44,9 +44,11 @@ def _readers(folders: Sequence[ShardFolder], split: Split) -> list[FolderReader]
             readers.append(folder.reader(names))
         else:
             listed = ", ".join(f"{name!r} ({n} samples)" for name, n in splits.items() if name)
-            have = f"has the splits {listed}. Pass one of them"
-            have = have if listed else "is not split. Pass None"
-            raise ValueError(f"split is {split!r}, but {folder.path} {have}, or 'all'.")
+            problem = f"has the splits {listed}" if listed else "is not split"
+            choice = "one of them" if listed else "None"
+            raise ValueError(
+                f"split is {split!r}, but {folder.path} {problem}. Pass {choice}, or 'all'."
+            )
     return readers
 
 

@@ -15,12 +15,11 @@ import torch
 from shardloader.augmentation.augment import Augment
 from shardloader.datasets import filters, spatial
 from shardloader.datasets.augmented import AugmentedSamples, augment_of, require_augment
-from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.meta_tensors import MetaTensors
 from shardloader.datasets.opening import Split, open_shards
 from shardloader.datasets.padding import Padding
-from shardloader.datasets.source import Presentation, Source, Transform
+from shardloader.datasets.source import Presentation, Source, Transform, WholeSamples
 from shardloader.datasets.view import ShardView
 from shardloader.schema import Array, Field, is_internal, public
 from shardloader.shards.mixture import MixedReader
@@ -79,9 +78,9 @@ class ShardDataset(ShardView):
         paths = self._shards.paths
         self.path = paths[0] if len(paths) == 1 else list(paths)
         self.classes = list(self._shards.reader.classes)
-        self._explain_lost_fields([fields] if isinstance(fields, str) else fields)
-        stored = public(self._shards.reader.fields)
-        self.fields = tuple([fields] if isinstance(fields, str) else fields or stored)
+        asked = [fields] if isinstance(fields, str) else fields
+        self._explain_lost_fields(asked)
+        self.fields = tuple(asked or public(self._shards.reader.fields))
         self.transform, self.split, self.as_tuple = transform, split, as_tuple
         self.as_monai = as_monai
         if augment is not None:
@@ -199,19 +198,6 @@ class ShardDataset(ShardView):
                 if self.split:
                     where = f"split {self.split!r} of {where}"
                 raise ValueError(f"{option} names {name!r}, but {where} offers only {list(known)}.")
-
-
-class WholeSamples(Source):
-    """Each stored sample, uncut."""
-
-    def __len__(self) -> int:
-        return len(self.shards.reader)
-
-    def rows(self, indices: Array) -> Array:
-        return indices
-
-    def cut(self, indices: Array, draws: Array | None) -> Cut:
-        return Cut(self.shards.reader.select(indices), self.presentation.padding)
 
 
 def _by_field(option: str, values: object) -> Mapping[str, Any]:

@@ -261,3 +261,16 @@ class Source(ABC):
 
     def _fingerprint(self) -> bytes:
         return self.shards.fingerprint
+
+
+class WholeSamples(Source):
+    """Each stored sample, uncut."""
+
+    def __len__(self) -> int:
+        return len(self.shards.reader)
+
+    def rows(self, indices: Array) -> Array:
+        return indices
+
+    def cut(self, indices: Array, draws: Array | None) -> Cut:
+        return Cut(self.shards.reader.select(indices), self.presentation.padding)

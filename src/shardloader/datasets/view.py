@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,12 +94,15 @@ def snapshot(dataset: Any, previous: Source | None = None) -> Source | None:
 
 def unwrap(dataset: Any) -> tuple[Any, Array | None]:
     """The dataset under any Subsets, and its index for each of theirs (None without a Subset)."""
-    indices = None
-    while type(dataset) is Subset and _are_integers(dataset.indices):
-        inner = np.asarray(dataset.indices).astype(np.int64)
-        indices = inner if indices is None else inner[indices]
-        dataset = dataset.dataset
-    return dataset, indices
+    inner, index_lists = _peel(dataset, _are_integers)
+    return inner, _composed(index_lists)
+
+
+def is_customised(dataset: Any) -> bool:
+    """For a dataset that has a Source: whether it is a subclass that gives more than that does."""
+    view, _ = _peel(dataset)
+    is_longer = len(view) > len(view.snapshot())
+    return is_longer or type(view).__getitem__ is not ShardView.__getitem__
 
 
 def in_range(indices: Any, length: int) -> Array:
@@ -129,10 +132,7 @@ class SubsetSource(Source):
             indices.copy() if type(indices) is list else np.asarray(indices).copy()
             for indices in index_lists
         ]
-        chosen = None
-        for indices in self._index_lists:
-            inner = np.array(indices, np.int64)
-            chosen = inner if chosen is None else inner[chosen]
+        chosen = _composed(self._index_lists)
         self._as_given = b"" if chosen is None else chosen.tobytes()
         self._indices = np.arange(length) if chosen is None else in_range(chosen, length)
 
@@ -190,12 +190,22 @@ def _class_lists(dataset: Any) -> Iterator[tuple[str, ...]]:
         yield tuple(map(str, classes))
 
 
-def _peel(dataset: Any) -> tuple[Any, list[Any]]:
+def _peel(dataset: Any, accepts: Callable[[Any], bool] = lambda _: True) -> tuple[Any, list[Any]]:
+    """The dataset under the Subsets whose indices it `accepts`, and those, outermost first."""
     index_lists = []
-    while type(dataset) is Subset:
+    while type(dataset) is Subset and accepts(dataset.indices):
         index_lists.append(dataset.indices)
         dataset = dataset.dataset
     return dataset, index_lists
+
+
+def _composed(index_lists: Sequence[Any]) -> Array | None:
+    """The one list of indices that nested Subsets amount to."""
+    chosen = None
+    for indices in index_lists:
+        inner = np.asarray(indices).astype(np.int64)
+        chosen = inner if chosen is None else inner[chosen]
+    return chosen
 
 
 def _are_integers(indices: Any) -> bool:

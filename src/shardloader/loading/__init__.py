@@ -1,1 +1,1 @@
-"""What training sees: datasets, the loader, and the way to the device."""
+"""From a dataset to batches: their order, how they are built, and the way to the device."""

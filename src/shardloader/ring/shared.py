@@ -70,7 +70,8 @@ else:
             fd = _memfd("shardloader")
             os.fchmod(fd, 0o600)
             return fd
-        import _posixshmem  # SharedMemory cannot start empty, and would involve a tracker process.
+        # multiprocessing.shared_memory cannot start empty, and would involve a tracker process.
+        import _posixshmem
 
         name = f"/sl-{secrets.token_hex(8)}"
         fd = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)

@@ -82,12 +82,12 @@ class StackLog:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGURG)
             deadline = time.monotonic() + _ANSWER_SECONDS
-            sizes = [0]
-            while time.monotonic() < deadline and not (
-                len(sizes) > 1 and sizes[-2] == sizes[-1] > 0
-            ):
+            written = 0
+            while time.monotonic() < deadline:
                 time.sleep(0.02)
-                sizes.append(os.fstat(self._fd).st_size)
+                before, written = written, os.fstat(self._fd).st_size
+                if written and written == before:  # The worker has finished writing.
+                    break
             stack = self.read()
             self._file.seek(0)  # The worker may live on, and its next stack must stand alone.
             self._file.truncate()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.utils.data
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
 from shardloader.datasets.fields import Casts
 from shardloader.datasets.source import Source
-from shardloader.datasets.view import ShardView
+from shardloader.datasets.view import ShardView, is_customised
 from shardloader.loading.batch.build import Builder, Collate
 from shardloader.loading.batch.from_dataset import IterableDatasetBuilder, MapDatasetBuilder
 from shardloader.loading.batch.from_shards import ShardBatchBuilder, ShardSampleBuilder
@@ -34,7 +34,7 @@ def choose_builder(
     collate_fn = _users_collate(batching.collate_fn, source) if batched else batching.collate_fn
     if isinstance(dataset, IterableDataset):
         return IterableDatasetBuilder(dataset, collate_fn, batching.batch_size, batching.drop_last)
-    if source is None or _is_customised(dataset):
+    if source is None or is_customised(dataset):
         return MapDatasetBuilder(dataset, source, collate_fn, batched, batching.skip)
     casts = source.presentation.casts
     casts = {name: cast for name, cast in casts.items() if name not in late_casts}
@@ -45,7 +45,7 @@ def choose_builder(
 
 def casts_that_can_wait(dataset: Any, source: Source | None, batching: Batching) -> Casts:
     """Those that give the same result on the device, so that fewer bytes need to cross the bus."""
-    if source is None or _is_customised(dataset) or _users_collate(batching.collate_fn, source):
+    if source is None or is_customised(dataset) or _users_collate(batching.collate_fn, source):
         return {}
     early = set(source.casts_before_padding)
     if source.runs_user_code:  # There is no telling which types it makes.
@@ -62,11 +62,3 @@ def _users_collate(collate_fn: Collate | None, source: Source | None) -> Collate
         if owner.snapshot().presentation == source.presentation:
             return None
     return collate_fn
-
-
-def _is_customised(dataset: Any) -> bool:
-    """Whether it is a subclass that the shards alone cannot answer for."""
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    is_longer = len(dataset) > len(dataset.snapshot())
-    return is_longer or type(dataset).__getitem__ is not ShardView.__getitem__

@@ -80,17 +80,19 @@ class BatchFiller:
         torch_private.set_worker_info(worker, workers, seed, dataset)
         if torch_private.is_datapipe(dataset):
             torch_private.shard_datapipe(dataset, worker, workers)
-        if self.builder.runs_user_code or self.worker_init_fn:
-            Seeder(*user_code).seed(mix(seed))
-            torch.default_generator.manual_seed(seed)  # torch.initial_seed() is the stock recipe.
+        if not (self.builder.runs_user_code or self.worker_init_fn):
+            return
+        seeder = Seeder(*user_code)
+        seeder.seed(mix(seed))
+        torch.default_generator.manual_seed(seed)  # torch.initial_seed() is the stock recipe.
         if self.worker_init_fn:
             self.worker_init_fn(worker)  # It may give the dataset another transform.
             source = snapshot(dataset)
             self.builder = choose_builder(dataset, source, self.batching, self.late_casts)
+            seeder = Seeder(*user_code)
         # Seeding each batch would disturb an IterableDataset that seeds itself in __iter__.
         if self.builder.runs_user_code and self.builder.is_map_style:
-            self._seeder = Seeder(*user_code)
-            self._owned = OwnedGenerators(user_code, self._seeder.generators)
+            self._seeder, self._owned = seeder, OwnedGenerators(user_code, seeder.generators)
 
 
 class _ByValuePickler(ForkingPickler):

@@ -213,7 +213,7 @@ class SamplerSchedule(Schedule):
 
     def length(self, spec: PassSpec) -> int:
         sampler = self.sampler if spec.sampler_share is None else spec.sampler_share
-        return batch_count(len(sampler), self.batch_size, self.drop_last)
+        return _batch_count(len(sampler), self.batch_size, self.drop_last)
 
     def share_under_a_trainer(self, dataset: Any) -> Any:
         yields_batches = self.batch_size is None
@@ -275,7 +275,7 @@ class StreamSchedule(Schedule):
         return "an IterableDataset"
 
     def length(self, spec: PassSpec) -> int:
-        return batch_count(len(self.dataset), self.batch_size, self.drop_last)
+        return _batch_count(len(self.dataset), self.batch_size, self.drop_last)
 
     def steps(self, spec: PassSpec) -> Iterator[Step]:
         self.passes += 1
@@ -308,5 +308,5 @@ def _in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[li
             return
 
 
-def batch_count(length: int, size: int | None, drop_last: bool) -> int:
+def _batch_count(length: int, size: int | None, drop_last: bool) -> int:
     return length // (size or 1) if drop_last else -(-length // (size or 1))
