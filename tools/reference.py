@@ -19,7 +19,7 @@ GROUPS = {
     "Datasets": ["ShardDataset", "RandomPatches", "GridPatches", "Slices", "Augment"],
     "Loading": ["ShardLoader", "for_accelerate"],
     "Predicting": ["Stitcher", "save_nifti"],
-    "Errors": ["ShardLoaderError", "SourceError", "FormatError", "WorkerError"],
+    "Errors": ["ShardLoaderError", "SourceError", "FormatError", "StorageError", "WorkerError"],
 }
 API_INTRODUCTION = """\
 Import every name from `shardloader`. An argument that follows `*` must be given by name. Where the

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardloader.errors import FormatError, ShardLoaderError, SourceError, WorkerError
+from shardloader.errors import FormatError, ShardLoaderError, SourceError, StorageError, WorkerError
 
 if TYPE_CHECKING:
     from shardloader.augmentation.augment import Augment
@@ -28,6 +28,7 @@ __all__ = [
     "Slices",
     "SourceError",
     "Stitcher",
+    "StorageError",
     "WorkerError",
     "convert",
     "for_accelerate",
