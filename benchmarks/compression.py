@@ -24,7 +24,7 @@ from PIL import Image, ImageFilter, ImageOps
 import shardloader
 from benchmarks.contenders import CORES, stock
 from benchmarks.conversion import convert_dataset, head, seconds
-from benchmarks.harness import interleaved, median, table, touch, with_spread
+from benchmarks.harness import interleaved, median, table_of_records, touch, with_spread
 from benchmarks.patches import BATCH_SIZE, EXTENT, PER_VOLUME, SIZE, pairs, with_monai
 from benchmarks.workloads import files_under, warm
 from shardloader import RandomPatches, ShardDataset, ShardLoader
@@ -91,7 +91,7 @@ def sizes(sources, folder):
             ):
                 summary = shardloader.convert(source, folder / "sized", to, codec=codec, **steps)
                 nbytes = sum(path.stat().st_size for path in files_under(summary.path))
-                row[f"{to}, {codec or 'raw'}"] = round(nbytes / summary.source_bytes, 3)
+                row[f"{to}, {codec or 'raw'}"] = nbytes / summary.source_bytes
                 shutil.rmtree(summary.path)
             rows.append(row)
             if "affine" not in summary.fields:  # Pictures are not z-scored on disk.
@@ -205,8 +205,8 @@ def race(contenders, options):
         {
             "loader": name,
             "samples/s": with_spread(figures["rate"]),
-            "CPU ms each": round(median(figures["cpu_ms"]), 2),
-            "over the first": round(median(figures["rate"]) / first, 2),
+            "CPU ms each": median(figures["cpu_ms"]),
+            "over the first": median(figures["rate"]) / first,
         }
         for name, figures in results.items()
     ]
@@ -227,7 +227,7 @@ def patch_tables(scans, options):
 def augmented_table(scans, size, options):
     contenders = {
         name: (our_patches, converted(scans, codec=codec, normalize="zscore"), size, True)
-        for name, codec in (("uncompressed", None), ("--compress", "zstd"))
+        for name, codec in (("uncompressed", None), ("--compress", "zstd"), ("--codec lz4", "lz4"))
     }
     return race(contenders, options)
 
@@ -249,9 +249,9 @@ def conversion_times(sources, folder, repeats):
         rows.append(
             {
                 "conversion": " ".join([source.name, *flags]),
-                "seconds": round(raw, 2),
-                "with --compress": round(compressed, 2),
-                "ratio": round(compressed / raw, 2),
+                "seconds": raw,
+                "with --compress": compressed,
+                "ratio": compressed / raw,
             }
         )
     return rows
@@ -302,7 +302,7 @@ def main(arguments=None):
         print(json.dumps({"cores": CORES, **results}, indent=2))
         return
     for title, rows in results.items():
-        print(f"## {title}\n\n{table(list(rows[0]), [list(row.values()) for row in rows])}")
+        print(f"## {title}\n\n{table_of_records(rows)}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
+from benchmarks.harness import table_of_records
 from shardloader.machine import usable_cores
 
 NIBABEL_TO_NPY = """
@@ -118,12 +119,6 @@ def time_planning(folder, counts, jobs, repeats):
     ]
 
 
-def table(rows):
-    lines = [list(rows[0]), ["---"] * len(rows[0])]
-    lines += [[f"{v:.2f}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--volumes", type=int, default=96)
@@ -148,7 +143,7 @@ def main(arguments=None):
     shape = "x".join(map(str, options.shape))
     print(f"{options.volumes} int16 volumes of {shape}, {jobs} processes, medians")
     for rows in results.values():
-        print(f"\n{table(rows)}")
+        print(f"\n{table_of_records(rows)}")
 
 
 if __name__ == "__main__":

@@ -88,3 +88,9 @@ def with_spread(values):
 def table(titles, rows):
     lines = [titles, ["---"] * len(titles), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
+
+
+def table_of_records(records):
+    """A table of dicts that have the same keys."""
+    rows = [[f"{v:.2f}" if isinstance(v, float) else v for v in one.values()] for one in records]
+    return table(list(records[0]), rows)

@@ -20,7 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.conversion import convert_dataset, table, write_tree
+from benchmarks.conversion import convert_dataset, write_tree
+from benchmarks.harness import table_of_records
 from shardloader.machine import usable_cores
 
 FILES_IN_A_FOLDER = 1000
@@ -111,7 +112,7 @@ def main(arguments=None):
     shape = "x".join(map(str, options.shape))
     print(f"{options.jobs} processes; relabelling: {options.scans} scans of {shape}, medians")
     for rows in results.values():
-        print(f"\n{table(rows)}")
+        print(f"\n{table_of_records(rows)}")
 
 
 if __name__ == "__main__":

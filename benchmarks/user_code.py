@@ -97,6 +97,11 @@ def epoch_seconds(dataset, epochs, options):
 EPOCHS = {
     "batches of 1 kB to 200 MB, first epoch": (Uneven(), 1, {"num_workers": 2}),
     "batches of 1 kB to 200 MB, three epochs": (Uneven(), 3, {"num_workers": 2}),
+    "the same, with persistent_workers=True": (
+        Uneven(),
+        3,
+        {"num_workers": 2, "persistent_workers": True},
+    ),
     "one slow sample in 21, in_order=False": (
         SometimesSlow(),
         1,
