@@ -75,6 +75,32 @@ def test_the_preview_lays_the_mask_over_what_it_marks(tmp_path):
     assert all(tinted[:, left : left + 192].any() for left in (10, 202, 394))
 
 
+@pytest.mark.parametrize("options", [[], ["--augment", "flip=(0,)"]], ids=["stored", "augmented"])
+def test_the_preview_shows_a_mask_of_any_name_or_form(tmp_path, options):
+    image, mask = np.arange(512.0).reshape(1, 8, 8, 8), np.zeros((1, 8, 8, 8), np.uint8)
+    mask[:, 3:6, 3:6, 3:6] = 1
+    samples = [
+        {"image": image, "mask": mask},
+        {"image": image, "label": mask},
+        {"seg": mask, "t1": image},
+        {"image": image, "mask": np.concatenate([mask, 0 * mask])},
+        {"image": image, "mask": np.concatenate([1 - mask, mask])},
+    ]
+    sheets = []
+    for number, sample in enumerate(samples):
+        shards, sheet = convert([sample], tmp_path / str(number)), tmp_path / f"{number}.png"
+        assert run("inspect", shards.path, "--preview", sheet, *options).exit_code == 0
+        sheets.append(sheet.read_bytes())
+    assert sheets == [sheets[0]] * len(samples)
+
+
+@pytest.mark.parametrize("name", ["sheet", "sheet.psd"])
+def test_a_preview_needs_a_format_that_can_be_written(tmp_path, name):
+    shards = convert([{"image": np.eye(3)}], tmp_path / "shards")
+    result = run("inspect", shards.path, "--preview", tmp_path / name)
+    assert (result.exit_code, "Use .png" in result.output) == (2, True)
+
+
 @pytest.mark.parametrize(
     "image",
     [

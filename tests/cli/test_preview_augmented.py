@@ -41,3 +41,9 @@ def test_each_row_shows_the_stored_sample_and_then_augmented_ones(shards, tmp_pa
 def test_wrong_steps_are_a_usage_error(shards, tmp_path, options, advice):
     result = inspect(shards, "--preview", tmp_path / "sheet.png", *options)
     assert result.exit_code == 2 and advice in result.output
+
+
+def test_samples_that_cannot_be_augmented_are_explained(tmp_path):
+    shards = convert([{"image": np.ones((1, 8, 8)), "mask": np.ones((1, 9, 9))}], tmp_path / "s")
+    result = inspect(shards.path, "--preview", tmp_path / "sheet.png", "--augment", "flip=(1,)")
+    assert result.exit_code == 2 and "one grid" in result.output

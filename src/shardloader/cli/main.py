@@ -80,8 +80,9 @@ def inspect(
                 sheet = augmented_sheet(folder, augment, patch)
             try:
                 sheet.save(preview)
-            except ValueError as error:
-                raise click.BadParameter(f"{error}. Use .png.", param_hint="--preview") from None
+            except (KeyError, ValueError):  # Pillow only reads that format, or does not know it.
+                problem = f"No picture can be written as {preview.name}. Use .png."
+                raise click.BadParameter(problem, param_hint="--preview") from None
             say(f"wrote {preview}", err=True)
 
 

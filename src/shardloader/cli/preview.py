@@ -45,20 +45,16 @@ def _cards(folder: ShardFolder) -> Iterator[Image.Image]:
     manifest = folder.manifest
     for split in manifest.splits:
         reader = folder.reader([split])
-        drawable = [name for name, field in public(reader.fields).items() if len(field.shape) > 1]
-        drawable.sort(key=lambda name: (name != "image", name in ("mask", "label")))
-        name = next((name for name in drawable if name != "affine"), None)
         count = min(len(reader), max(_MOST_SAMPLES // len(manifest.splits), 1))
-        for index in np.linspace(0, len(reader) - 1, count).astype(int).tolist() if name else ():
+        for index in np.linspace(0, len(reader) - 1, count).astype(int).tolist():
             sample = {field: reader.value(field, index) for field in public(reader.fields)}
             arrays = {k: v for k, v in sample.items() if isinstance(v, np.ndarray) and v.size}
-            if name in arrays and arrays[name].ndim > 1:
+            if name := drawing.field_to_draw(arrays):
                 label = _label(arrays.get("label"), manifest.classes)
-                details = [split, label, "x".join(map(str, arrays[name].shape))]
-                views = drawing.views(arrays[name], arrays.get("mask"), arrays.get("affine"), TILE)
-                yield captioned(
-                    views, str(sample.get("key", index)), "  ".join(filter(None, details))
-                )
+                shape = "x".join(map(str, arrays[name].shape))
+                details = "  ".join(filter(None, [split, label, shape]))
+                key = str(sample.get("key", index))
+                yield captioned(drawing.strip(arrays, name, TILE), key, details)
 
 
 def _label(label: Array | None, classes: Sequence[str]) -> str | None:
@@ -68,10 +64,9 @@ def _label(label: Array | None, classes: Sequence[str]) -> str | None:
     return classes[int(label)] if named else f"label {label}"
 
 
-def captioned(views: Sequence[Image.Image], key: str, details: str) -> Image.Image:
-    card = Image.new("RGB", (TILE * len(views), TILE + _CAPTION))
-    for number, view in enumerate(views):
-        card.paste(view, (number * TILE + (TILE - view.width) // 2, (TILE - view.height) // 2))
+def captioned(strip: Image.Image, key: str, details: str) -> Image.Image:
+    card = Image.new("RGB", (strip.width, TILE + _CAPTION))
+    card.paste(strip)
     draw = ImageDraw.Draw(card)
     for line, (text, shade) in enumerate([(key, "white"), (details, "darkgray")]):
         text = ascii(text)[1:-1][-200:]  # The built-in font has little beyond ASCII.

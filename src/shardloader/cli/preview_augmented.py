@@ -1,8 +1,7 @@
 """A contact sheet of what the model sees: in each row a stored sample, and then augmented ones."""
 
 import ast
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import click
 import numpy as np
@@ -17,6 +16,7 @@ from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.source import Source
 from shardloader.report import drawing
 from shardloader.sampling.order import hashed
+from shardloader.schema import Array
 from shardloader.shards.folder import ShardFolder
 
 _ROWS = 5
@@ -34,9 +34,10 @@ def augmented_sheet(folder: ShardFolder, steps: str, patch: int | None) -> Image
             augmented = stored.snapshot()
         else:
             augmented = RandomPatches(stored, patch, augment=augment).snapshot()
+        cards = list(_cards(plain, augmented, augment))  # Some faults show only in a sample.
     except (TypeError, ValueError) as error:
         raise click.BadParameter(str(error), param_hint="--augment") from None
-    return laid_out(list(_cards(plain, augmented, augment)))
+    return laid_out(cards)
 
 
 def _parsed(steps: str) -> Augment:
@@ -57,19 +58,19 @@ def _parsed(steps: str) -> Augment:
 
 def _cards(plain: Source, augmented: Source, augment: Augment) -> Iterator[Image.Image]:
     name = spatial.main_field(plain.shards)
-    for index in np.linspace(0, len(plain) - 1, min(len(plain), _ROWS)).astype(np.int64)[:, None]:
-        (stored,) = plain.read_samples(index, None)
-        key = stored.get("key", str(index[0]))
-        first = captioned(_views(stored, stored, name), key, "as stored")
+    for index in np.linspace(0, len(plain) - 1, min(len(plain), _ROWS)).astype(int).tolist():
+        stored = _read(plain, index, None)
+        key = str(stored.get("key", index))
+        first = captioned(drawing.strip(stored, name, TILE), key, "as stored")
         yield first
-        for draw in hashed(np.arange(1, cards_in_a_row(first.width)), int(index[0])):
-            (sample,) = augmented.read_samples(index, np.array([draw]))
+        for draw in hashed(np.arange(1, cards_in_a_row(first.width)), index):
+            sample = _read(augmented, index, np.array([draw]))
+            if "affine" in stored:  # The sample's own would undo its flips.
+                sample["affine"] = stored["affine"]
             steps = ", ".join(steps_taken(augment.steps, int(draw))) or "no step was drawn"
-            yield captioned(_views(sample, stored, name), key, steps)
+            yield captioned(drawing.strip(sample, name, TILE), key, steps)
 
 
-def _views(sample: Mapping[str, Any], stored: Mapping[str, Any], name: str) -> list[Image.Image]:
-    """By the stored affine, since the sample's own would undo its flips."""
-    mask = sample["mask"].numpy() if "mask" in sample else None
-    affine = stored["affine"].numpy() if "affine" in stored else None
-    return drawing.views(sample[name].numpy(), mask, affine, TILE)
+def _read(source: Source, index: int, draws: Array | None) -> dict[str, Array]:
+    (sample,) = source.read_samples(np.array([index], np.int64), draws)
+    return {name: np.asarray(value) for name, value in sample.items()}

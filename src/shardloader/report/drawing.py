@@ -1,31 +1,63 @@
 """Draw a sample small, in true proportions, with its mask in colour."""
 
 import colorsys
+from collections.abc import Mapping
 
 import numpy as np
 from nibabel import orientations
 from PIL import Image
 
+from shardloader.report.measures import channels_first
 from shardloader.schema import Array
+from shardloader.shards.quality import images_and_masks
 
 _MASK_OPACITY = 0.45
 _GOLDEN = 0.618034  # Steps of this much keep any number of hues apart.
 
 
-def views(image: Array, mask: Array | None, affine: Array | None, side: int) -> list[Image.Image]:
-    """A picture, or three slices of a volume, each at most `side` pixels wide and high."""
-    colour = False
-    if image.ndim == 3 and image.shape[0] <= 4:
-        colour = image.shape[0] >= 3
-        image = np.moveaxis(image[:3], 0, -1) if colour else image[0]
-    elif image.ndim == 3 and image.shape[-1] in (3, 4) and image.dtype == np.uint8:
-        colour, image = True, image[..., :3]
-    image = image[(0,) * (image.ndim - 3)]
-    spatial = image.shape[:2] if colour else image.shape
-    if mask is not None:
-        mask = mask.reshape(spatial) if mask.shape in (spatial, (1, *spatial)) else None
-    if len(spatial) == 2:
-        return [_draw(image, mask, (1.0, 1.0), side)]
+def field_to_draw(sample: Mapping[str, Array]) -> str | None:
+    """The main image, else any other array with two or more axes, else the main mask."""
+    images, masks = _images_and_masks(sample)
+    others = [name for name in sample if sample[name].ndim > 1 and name not in (*masks, "affine")]
+    return next(iter(images + others + masks), None)
+
+
+def strip(sample: Mapping[str, Array], name: str, side: int) -> Image.Image:
+    """The field `name` under the main mask: a picture, or three slices of a volume in a row.
+
+    Each gets a square of `side` pixels.
+    """
+    image = channels_first(sample[name])
+    _, masks = _images_and_masks(sample)
+    mask = _class_numbers(sample[masks[0]], image.shape[1:]) if masks else None
+    if image.ndim == 3:
+        picture = np.moveaxis(image[:3], 0, -1) if len(image) >= 3 else image[0]
+        views = [_draw(picture, mask, (1.0, 1.0), side)]
+    else:
+        views = _slices(image[0], mask, sample.get("affine"), side)
+    row = Image.new("RGB", (side * len(views), side))
+    for number, view in enumerate(views):
+        row.paste(view, (number * side + (side - view.width) // 2, (side - view.height) // 2))
+    return row
+
+
+def _images_and_masks(sample: Mapping[str, Array]) -> tuple[list[str], list[str]]:
+    return images_and_masks({name: array.ndim for name, array in sample.items()})
+
+
+def _class_numbers(mask: Array, grid: tuple[int, ...]) -> Array | None:
+    """The mask in the shape `grid`, or None if it lies on another grid."""
+    if mask.shape in (grid, (1, *grid)):
+        return mask.reshape(grid)
+    if mask.shape[1:] != grid:
+        return None
+    # A channel for each class. If they cover everything, the first is the background.
+    channel, labelled = mask.argmax(axis=0), mask.any(axis=0)
+    numbers: Array = channel if labelled.all() else (channel + 1) * labelled
+    return numbers
+
+
+def _slices(image: Array, mask: Array | None, affine: Array | None, side: int) -> list[Image.Image]:
     spacing = np.ones(3)
     if affine is not None and affine.shape == (4, 4) and np.isfinite(affine).all():
         turn = orientations.io_orientation(affine)
@@ -36,7 +68,9 @@ def views(image: Array, mask: Array | None, affine: Array | None, side: int) -> 
     drawn: list[Image.Image] = []
     for axis in (2, 1, 0):  # Axial, coronal and sagittal, with superior or anterior at the top.
         across, up = (other for other in range(3) if other != axis)
-        if min(image.shape[across], image.shape[up]) > 1 or (axis == 0 and not drawn):
+        is_a_line = min(image.shape[across], image.shape[up]) == 1
+        is_last_chance = axis == 0 and not drawn
+        if not is_a_line or is_last_chance:
             at = (slice(None),) * axis + (_middle(image.shape[axis], mask, (across, up)),)
             overlay = None if mask is None else np.rot90(mask[at])
             drawn.append(_draw(np.rot90(image[at]), overlay, (spacing[up], spacing[across]), side))
@@ -45,9 +79,11 @@ def views(image: Array, mask: Array | None, affine: Array | None, side: int) -> 
 
 def _middle(length: int, mask: Array | None, other_axes: tuple[int, int]) -> int:
     """The mid-slice, unless that would miss the mask: then the middle of what is labelled."""
-    labelled = np.flatnonzero(mask.any(axis=other_axes)) if mask is not None else np.array([])
-    missed = len(labelled) and length // 2 not in labelled
-    return int(labelled[len(labelled) // 2]) if missed else length // 2
+    if mask is not None:
+        labelled = np.flatnonzero(mask.any(axis=other_axes))
+        if len(labelled) and length // 2 not in labelled:
+            return int(labelled[len(labelled) // 2])
+    return length // 2
 
 
 def _draw(plane: Array, mask: Array | None, spacing: tuple[float, float], side: int) -> Image.Image:
@@ -56,7 +92,7 @@ def _draw(plane: Array, mask: Array | None, spacing: tuple[float, float], side: 
     scale = side / max(height, width)
     size = (max(round(width * scale), 1), max(round(height * scale), 1))
     pixels = _windowed(plane[::step, ::step])
-    pixels = np.atleast_3d(pixels) * np.ones(3)
+    pixels = np.atleast_3d(pixels) * np.ones(3)  # RGB, as floats.
     if mask is not None:
         classes = np.nan_to_num(mask[::step, ::step].real.astype(np.float64)).round()
         for value in np.unique(classes[classes > 0]):

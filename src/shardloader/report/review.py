@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
+from shardloader.conversion.preprocess.intensity import MODALITY_PRESENT
 from shardloader.errors import DamagedSample
 from shardloader.report import drawing
 from shardloader.report.findings import GRAVEST_FIRST, Case, Finding, find_problems
-from shardloader.report.measures import Measures, channels_first, measure
+from shardloader.report.measures import Measures, measure
 from shardloader.schema import Array, is_internal
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.quality import images_and_masks
@@ -25,7 +25,8 @@ from shardloader.shards.table import STORED_ROW
 MOST_LISTED = 10_000
 THUMBNAIL_SIDE = 96
 _SAMPLES_IN_FLIGHT = 256
-_PRESENT = "modality_present"  # From --missing-modality zeros: which channels hold a scan.
+
+_Examined = tuple[Measures, bytes | None]  # With the thumbnail, if one was drawn.
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,10 @@ class Review:
     @property
     def counts(self) -> dict[str, int]:
         """How many cases have each kind of finding, gravest first."""
-        kinds = [kind for some in self.findings for kind in {finding.kind for finding in some}]
-        return {kind: kinds.count(kind) for kind in GRAVEST_FIRST if kind in kinds}
+        counts: Counter[str] = Counter()
+        for findings in self.findings:
+            counts.update({finding.kind for finding in findings})
+        return {kind: counts[kind] for kind in GRAVEST_FIRST if kind in counts}
 
     @property
     def flagged(self) -> int:
@@ -55,15 +58,14 @@ class Review:
 
 def review(folder: ShardFolder, threads: int, advance: Callable[[int], object]) -> Review:
     """`advance` is told how many samples have been read."""
-    table, samples = folder.table, _Samples(folder)
+    table, examiner = folder.table, _Examiner(folder)
     count = table.num_rows
     columns = {n: table[n].to_pylist() for n in table.column_names if not is_internal(n)}
     keys = columns.pop("key", [None] * count)
     keys = [str(row if key is None else key) for row, key in enumerate(keys)]
     measures, thumbnails = [], {}
     with ThreadPoolExecutor(threads) as pool:
-        # Drawing now saves reading twice. Only a very large folder has rows left for later.
-        for row, (found, thumbnail) in enumerate(_in_order(pool, samples.examine, count)):
+        for row, (found, thumbnail) in enumerate(_examine_all(examiner, count, pool)):
             measures.append(found)
             if thumbnail:
                 thumbnails[row] = thumbnail
@@ -73,46 +75,47 @@ def review(folder: ShardFolder, threads: int, advance: Callable[[int], object]) 
     findings = find_problems(cases, _declared_classes(folder))
     listed = sorted(range(count), key=lambda row: _gravity(findings[row]))[:MOST_LISTED]
     for row in listed:
-        if row >= MOST_LISTED and (thumbnail := samples.examine(row, draw=True)[1]):
+        if row >= MOST_LISTED and (thumbnail := examiner.examine(row, draw=True)[1]):
             thumbnails[row] = thumbnail
     return Review(folder, columns, cases, findings, listed, thumbnails)
 
 
-class _Samples:
-    """Every sample with all the fields that it has, although shards may differ in theirs."""
+class _Examiner:
+    """Reads every sample with all the fields that it has.
+
+    A reader offers only the fields that its samples share, so each set of fields gets its own.
+    """
 
     def __init__(self, folder: ShardFolder) -> None:
         reader, shards = folder.reader(), folder.manifest.shards
-        numbers: dict[frozenset[str], int] = {}
-        kinds = [numbers.setdefault(frozenset(shard.extents), len(numbers)) for shard in shards]
-        stored = folder.table[STORED_ROW].to_numpy()
-        self._kinds = np.repeat(kinds, [shard.samples for shard in shards])[stored]
+        field_sets = list(dict.fromkeys(frozenset(shard.extents) for shard in shards))
+        by_shard = [field_sets.index(frozenset(shard.extents)) for shard in shards]
+        by_stored_row = np.repeat(by_shard, [shard.samples for shard in shards])
+        self._reader_of_row = by_stored_row[folder.table[STORED_ROW].to_numpy()]
+        self._index_in_reader = np.empty(len(reader), np.int64)
         self._readers: list[FolderReader] = []
-        self._indices = np.empty(len(reader), np.int64)
-        for kind in range(len(numbers)):
-            chosen = self._kinds == kind
+        for number in range(len(field_sets)):
+            chosen = self._reader_of_row == number
             self._readers.append(reader.subset(chosen))
-            self._indices[chosen] = np.arange(np.count_nonzero(chosen))
+            self._index_in_reader[chosen] = np.arange(np.count_nonzero(chosen))
 
-    def examine(self, row: int, draw: bool = False) -> tuple[Measures, bytes | None]:
+    def examine(self, row: int, *, draw: bool) -> _Examined:
         try:
             arrays = self._arrays(row)
         except DamagedSample as error:
             return Measures(damage=str(error)), None
         names = images_and_masks({name: array.ndim for name, array in arrays.items()})
         images, masks = ({name: arrays[name] for name in some} for some in names)
-        affine = arrays.get("affine")
-        absent = np.flatnonzero(arrays[_PRESENT] == 0).tolist() if _PRESENT in arrays else []
+        absent = []
+        if MODALITY_PRESENT in arrays:
+            absent = np.flatnonzero(arrays[MODALITY_PRESENT] == 0).tolist()
         with np.errstate(all="ignore"):  # Wild values are what this looks for.
-            measures = measure(images, masks, affine, absent)
-            if not (images or masks) or not (draw or row < MOST_LISTED):
-                return measures, None
-            image, mask = next(iter((images or masks).values())), next(iter(masks.values()), None)
-            return measures, _thumbnail(image, mask, affine)
+            measures = measure(images, masks, arrays.get("affine"), absent)
+            return measures, _thumbnail(arrays) if draw and (images or masks) else None
 
     def _arrays(self, row: int) -> dict[str, Array]:
-        reader = self._readers[self._kinds[row]]
-        samples = reader.select(self._indices[row : row + 1])
+        reader = self._readers[self._reader_of_row[row]]
+        samples = reader.select(self._index_in_reader[row : row + 1])
         arrays = {
             name: samples.read_box(name, 0, whole(samples.shapes(name)[0]))
             for name, field in reader.fields.items()
@@ -121,29 +124,29 @@ class _Samples:
         return {name: array for name, array in arrays.items() if array.size}
 
 
-def _in_order(
-    pool: ThreadPoolExecutor, work: Callable[[int], tuple[Measures, bytes | None]], count: int
-) -> Iterator[tuple[Measures, bytes | None]]:
+def _examine_all(examiner: _Examiner, count: int, pool: ThreadPoolExecutor) -> Iterator[_Examined]:
+    def examine(row: int) -> _Examined:
+        # Drawing now saves reading twice. Only a very large folder has rows left for later.
+        return examiner.examine(row, draw=row < MOST_LISTED)
+
     for first in range(0, count, _SAMPLES_IN_FLIGHT):
-        yield from pool.map(work, range(first, min(first + _SAMPLES_IN_FLIGHT, count)))
+        yield from pool.map(examine, range(first, min(first + _SAMPLES_IN_FLIGHT, count)))
 
 
-def _thumbnail(image: Array, mask: Array | None, affine: Array | None) -> bytes:
-    if mask is not None and mask.shape[1:] == channels_first(image).shape[1:] and len(mask) > 1:
-        mask = (mask.argmax(axis=0) + 1) * mask.any(axis=0)  # A channel for each class.
-    side = min(max(*image.shape, 32), THUMBNAIL_SIDE)  # The browser enlarges for free.
-    views = drawing.views(image, mask, affine, side)
-    strip = Image.new("RGB", (side * len(views), side))
-    for number, view in enumerate(views):
-        strip.paste(view, (number * side + (side - view.width) // 2, (side - view.height) // 2))
-    strip.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True)
+def _thumbnail(sample: Mapping[str, Array]) -> bytes:
+    name = drawing.field_to_draw(sample)
+    assert name is not None
+    side = min(max(*sample[name].shape, 32), THUMBNAIL_SIDE)  # The browser enlarges for free.
+    file = io.BytesIO()
+    drawing.strip(sample, name, side).save(file, "JPEG", quality=70, optimize=True)
     return file.getvalue()
 
 
 def _declared_classes(folder: ShardFolder) -> set[float]:
-    with suppress(ValueError):
+    try:
         return {float(value) for value in folder.manifest.source.get("mask_classes", ())}
-    return set()
+    except ValueError:  # nnU-Net's regions are lists of values. Then rarity decides what is stray.
+        return set()
 
 
 def _gravity(findings: list[Finding]) -> list[int]:
