@@ -27,20 +27,21 @@ _HEADINGS = {
 
 
 def as_text(summary: Summary, overview: Overview | None = None) -> str:
-    return _lines(_HEADINGS[summary.status].format(_near(summary.path)), _rows(summary, overview))
+    return _lines(summary, _rows(summary, overview))
 
 
 def as_removal(summary: Summary) -> str:
     assert summary.changes is not None
     if summary.status == "unchanged":
-        return f"{_near(summary.path)} no longer holds them; there was nothing to remove"
-    heading = _HEADINGS[summary.status].format(_near(summary.path))
-    left = summary.samples - len(summary.changes.removed) * (summary.status == "planned")
-    return _lines(heading, [*_changes(summary.changes), ("samples", [f"{left:,} are left"])])
+        return f"{_short_path(summary.path)} no longer holds them; there was nothing to remove"
+    left = summary.samples
+    if summary.status == "planned":
+        left -= len(summary.changes.removed)
+    return _lines(summary, [*_changes(summary.changes), ("samples", [f"{left:,} are left"])])
 
 
-def _lines(heading: str, rows: Iterable[tuple[str, Sequence[str]]]) -> str:
-    lines = [heading]
+def _lines(summary: Summary, rows: Iterable[tuple[str, Sequence[str]]]) -> str:
+    lines = [_HEADINGS[summary.status].format(_short_path(summary.path))]
     for title, values in rows:
         lines += [f"  {'' if n else title:<10}{value}" for n, value in enumerate(values)]
     return "\n".join(map(printable, lines))
@@ -104,7 +105,7 @@ def _rows(summary: Summary, overview: Overview | None) -> Iterator[tuple[str, Se
         keys = some((key for key, _ in summary.skipped), 5)
         yield "skipped", [f"{len(summary.skipped):,}: {keys} (the reasons are in manifest.json)"]
     split = f", split={_quoted(next(iter(summary.splits)))}" if len(summary.splits) > 1 else ""
-    loader = f"ShardLoader({_quoted(_near(summary.path))}{split}, batch_size=4, shuffle=True)"
+    loader = f"ShardLoader({_quoted(_short_path(summary.path))}{split}, batch_size=4, shuffle=True)"
     yield "load", [f"from shardloader import ShardLoader; loader = {loader}"]
 
 
@@ -125,25 +126,20 @@ def _changes(changes: Changes) -> Iterator[tuple[str, Sequence[str]]]:
     def counted(items: Sequence[str], note: str = "") -> list[str]:
         return [f"{len(items):,}{note}: {some(items, _KEYS_SHOWN)}"] if items else []
 
-    yield "migrated", ["from format 1 to format 2"] * changes.migrated
+    if changes.migrated:
+        yield "migrated", ["from format 1 to format 2"]
     yield "added", counted(changes.added)
-    yield (
-        "redone",
-        counted(changes.redone, ", as format 1 cannot tell what changed" * changes.migrated),
-    )
+    why_redone = ", as format 1 cannot tell what changed" if changes.migrated else ""
+    yield "redone", counted(changes.redone, why_redone)
     for column, edits in changes.edited.items():
         cells = [f"{key} ({before} -> {after})" for key, before, after in edits]
         yield "changed", counted(cells, f" in {column}")
-    yield (
-        "columns",
-        counted(changes.new_columns, " new") + counted(changes.dropped_columns, " dropped"),
-    )
+    new_columns = counted(changes.new_columns, " new")
+    yield "columns", new_columns + counted(changes.dropped_columns, " dropped")
     yield "gone", counted(changes.gone, " kept although the source is gone (--prune erases them)")
     yield "removed", counted(changes.removed)
-    yield (
-        "withdrawn",
-        [f"{changes.withdrawn:,} left out, as removed earlier"] * bool(changes.withdrawn),
-    )
+    if changes.withdrawn:
+        yield "withdrawn", [f"{changes.withdrawn:,} left out, as removed earlier"]
 
 
 def _stored(field: Field) -> str:
@@ -175,7 +171,7 @@ def _ignored(ignored: Sequence[tuple[Path, str]]) -> Iterator[str]:
         yield f"{some(files, 5)} ({reason})"
 
 
-def _near(path: Path | str) -> str:
+def _short_path(path: Path | str) -> str:
     if isinstance(path, str):  # A URL.
         return path
     here = Path.cwd()

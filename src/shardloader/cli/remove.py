@@ -30,8 +30,6 @@ def remove(
     staging: str | None,
 ) -> None:
     """Erase subjects or samples from SHARDS. No later update brings them back."""
-    if not (subjects or keys):
-        raise click.UsageError("Say what to remove, with --subject or --key.")
     with reporting(after_interrupt="Run the same command again to finish."):
         from shardloader import conversion
         from shardloader.cli.describe import as_removal

@@ -13,7 +13,7 @@ _LOGARITHMIC_FROM = 50  # The largest value divided by the smallest.
 def histogram(title: str, values: Sequence[float]) -> str:
     """A figure, or nothing if no value is finite."""
     known = np.array(values, np.float64)
-    known = known[np.abs(known) < 1e150]
+    known = known[np.abs(known) < 1e150]  # Beyond that, the bins' arithmetic would overflow.
     if not known.size:
         return ""
     low, high = known.min(), known.max()

@@ -12,6 +12,7 @@ import numpy as np
 from shardloader.report.measures import Measures
 from shardloader.schema import Array
 from shardloader.shards import quality
+from shardloader.sources.listing import some
 
 DAMAGED = "unreadable"
 SUBJECT_ACROSS_SPLITS = "subject across splits"
@@ -36,9 +37,11 @@ GRAVEST_FIRST = (
 # Among more samples of one shape than this, only exact copies are looked for.
 MOST_CORRELATED = 20_000
 _SAME_SCAN_CORRELATION = 0.999
+_CORRELATED_AT_ONCE = 512
 _LEAST_TO_COMPARE = 5
 _RARE_SHARE = 0.05
 _OUTLIER_SIGMAS = 5
+_SIGMAS_PER_MAD = 1.4826  # In a normal distribution. MAD is the median absolute deviation.
 _LEAST_SPACING_FACTOR = 1.25
 _LEAST_RANGE_FACTOR = 3
 _LEAST_LEVEL_SHIFT = 1  # Of the median, in units of the image's own range.
@@ -65,7 +68,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Case:
+class MeasuredCase:
     """One sample: who it is, and what was measured."""
 
     key: str
@@ -74,10 +77,12 @@ class Case:
     measures: Measures
 
 
-Found = Iterator[tuple[int, Finding]]
+_RowFindings = Iterator[tuple[int, Finding]]
 
 
-def find_problems(cases: Sequence[Case], mask_classes: Collection[float]) -> list[list[Finding]]:
+def find_problems(
+    cases: Sequence[MeasuredCase], mask_classes: Collection[float]
+) -> list[list[Finding]]:
     """Each case's findings. `mask_classes` are the values that the dataset declares, if any."""
     measures = [case.measures for case in cases]
     checks = [_alone(measures), _duplicates(cases), _leaking_subjects(cases)]
@@ -89,28 +94,29 @@ def find_problems(cases: Sequence[Case], mask_classes: Collection[float]) -> lis
     with np.errstate(all="ignore"):  # The figures may be as wild as the images.
         for row, finding in chain(*checks):
             findings[row].append(finding)
-    return [sorted(some, key=lambda finding: finding.rank) for some in findings]
+    return [sorted(own, key=lambda finding: finding.rank) for own in findings]
 
 
-def times(sizes: Sequence[float]) -> str:
+def format_axes(sizes: Sequence[float]) -> str:
+    """A shape or a spacing, as in 1x1x2.5."""
     return "x".join(f"{size:.4g}" if isinstance(size, float) else str(size) for size in sizes)
 
 
-def _alone(measures: Sequence[Measures]) -> Found:
+def _alone(measures: Sequence[Measures]) -> _RowFindings:
     for row, one in enumerate(measures):
         if one.damage:
             yield row, Finding(DAMAGED, one.damage)
         if one.constant:
-            yield row, Finding(quality.CONSTANT, _few(one.constant))
+            yield row, Finding(quality.CONSTANT, some(one.constant, 5))
         if one.not_finite:
             yield row, Finding(quality.NOT_FINITE, f"in {one.not_finite:,} of the image's values")
         if one.masks and not any(mask.voxels for mask in one.masks.values()):
             yield row, Finding(quality.EMPTY_MASK, "every value is 0")
         if not all(0 < size < np.inf for size in one.spacing):
-            yield row, Finding(ODD_SPACING, f"{times(one.spacing)} mm is not possible")
+            yield row, Finding(ODD_SPACING, f"{format_axes(one.spacing)} mm is not possible")
 
 
-def _duplicates(cases: Sequence[Case]) -> Found:
+def _duplicates(cases: Sequence[MeasuredCase]) -> _RowFindings:
     """Equal images, and images that are equal but for their scale or type."""
     firsts: dict[int | None, int] = {}
     originals = {
@@ -138,13 +144,14 @@ def _duplicates(cases: Sequence[Case]) -> Found:
 def _first_match(probes: Array) -> list[int]:
     """For each row, the first that correlates with it, which may be itself."""
     matches: list[int] = []
-    for first in range(0, len(probes), 512):
-        correlations = probes[first : first + 512] @ probes[: first + 512].T
+    for first in range(0, len(probes), _CORRELATED_AT_ONCE):
+        end = first + _CORRELATED_AT_ONCE
+        correlations = probes[first:end] @ probes[:end].T
         matches += (correlations > _SAME_SCAN_CORRELATION).argmax(axis=1).tolist()
     return matches
 
 
-def _describe_copies(cases: Sequence[Case], group: list[int]) -> Found:
+def _describe_copies(cases: Sequence[MeasuredCase], group: list[int]) -> _RowFindings:
     one_of_each_split = {cases[row].split: row for row in reversed(group)}
     leaks = len(one_of_each_split) > 1
     kind = quality.DUPLICATE_ACROSS_SPLITS if leaks else quality.DUPLICATE
@@ -155,12 +162,14 @@ def _describe_copies(cases: Sequence[Case], group: list[int]) -> Found:
             other = group[1] if row == group[0] else group[0]
         exact = cases[row].measures.digest == cases[other].measures.digest
         detail = f"{'the same' if exact else 'nearly the same'} image as {cases[other].key}"
-        detail += f" in {cases[other].split}" if leaks else ""
-        detail += f" and {len(group) - 2:,} more" if len(group) > 2 else ""
+        if leaks:
+            detail += f" in {cases[other].split}"
+        if len(group) > 2:
+            detail += f" and {len(group) - 2:,} more"
         yield row, Finding(kind, detail)
 
 
-def _leaking_subjects(cases: Sequence[Case]) -> Found:
+def _leaking_subjects(cases: Sequence[MeasuredCase]) -> _RowFindings:
     splits = defaultdict(set)
     for case in cases:
         splits[case.subject].add(str(case.split))
@@ -170,19 +179,19 @@ def _leaking_subjects(cases: Sequence[Case]) -> Found:
             yield row, Finding(SUBJECT_ACROSS_SPLITS, f"{case.subject} is in {names}")
 
 
-def _odd_spacing(measures: Sequence[Measures]) -> Found:
+def _odd_spacing(measures: Sequence[Measures]) -> _RowFindings:
     # Sorted, so that a sagittal scan is like an axial one.
     spacings = np.array([sorted(one.spacing) or [np.nan] * 3 for one in measures])
     logs = _logarithm(spacings)
     odd = np.any([_outliers(axis, np.log(_LEAST_SPACING_FACTOR)) for axis in logs.T], axis=0)
     if odd.any():
-        typical = times(np.nanmedian(spacings, axis=0).tolist())
+        typical = format_axes(np.nanmedian(spacings, axis=0).tolist())
         for row in np.flatnonzero(odd).tolist():
-            detail = f"{times(measures[row].spacing)} mm, where {typical} is typical"
+            detail = f"{format_axes(measures[row].spacing)} mm, where {typical} is typical"
             yield row, Finding(ODD_SPACING, detail)
 
 
-def _odd_intensity(measures: Sequence[Measures]) -> Found:
+def _odd_intensity(measures: Sequence[Measures]) -> _RowFindings:
     channels = max(len(one.intensities) for one in measures)
     for channel in range(channels):
         figures = np.full((len(measures), 3), np.nan)
@@ -203,7 +212,9 @@ def _odd_intensity(measures: Sequence[Measures]) -> Found:
             yield row, Finding(ODD_INTENSITY, f"{detail}, where {low:.4g} to {high:.4g} is typical")
 
 
-def _stray_values(measures: Sequence[Measures], name: str, declared: Collection[float]) -> Found:
+def _stray_values(
+    measures: Sequence[Measures], name: str, declared: Collection[float]
+) -> _RowFindings:
     masks = {row: one.masks[name] for row, one in enumerate(measures) if name in one.masks}
     known, reason = set(declared), "not among the dataset's mask classes"
     if not declared:
@@ -214,17 +225,18 @@ def _stray_values(measures: Sequence[Measures], name: str, declared: Collection[
         reason = "rare in the other masks"
     for row, mask in masks.items():
         if stray := [f"{value:g}" for value in mask.values if value not in known]:
-            yield row, Finding(STRAY_VALUES, f"{name} has {_few(stray)} ({reason})")
+            yield row, Finding(STRAY_VALUES, f"{name} has {some(stray, 5)} ({reason})")
 
 
-def _displaced(measures: Sequence[Measures], name: str) -> Found:
+def _displaced(measures: Sequence[Measures], name: str) -> _RowFindings:
     both = {row: one for row, one in enumerate(measures) if name in one.masks and one.shape}
     off_grid = [row for row, one in both.items() if one.masks[name].shape != one.shape]
     if 2 * len(off_grid) < len(both):  # Otherwise this mask is meant to have a grid of its own.
         for row in off_grid:
-            shapes = f"{times(both[row].masks[name].shape)}, but the image {times(both[row].shape)}"
-            yield row, Finding(DISPLACED, f"{name} is {shapes}")
-    fits = {row: fit for row, one in both.items() if (fit := one.masks[name].fit) and one.digest}
+            mask, image = format_axes(both[row].masks[name].shape), format_axes(both[row].shape)
+            yield row, Finding(DISPLACED, f"{name} is {mask}, but the image {image}")
+    not_constant = {row: one for row, one in both.items() if one.digest is not None}
+    fits = {row: fit for row, one in not_constant.items() if (fit := one.masks[name].fit)}
     if len(fits) < _LEAST_TO_COMPARE:
         return
     typical = float(np.median([fit.over_typical for fit in fits.values()]))
@@ -245,7 +257,7 @@ def _outliers(values: Array, least_gap: float) -> Array:
     if len(known) < _LEAST_TO_COMPARE:
         return np.zeros(len(values), bool)
     median = np.median(known)
-    sigma = 1.4826 * np.median(np.abs(known - median))
+    sigma = _SIGMAS_PER_MAD * np.median(np.abs(known - median))
     far = np.abs(values - median) > max(least_gap, _OUTLIER_SIGMAS * sigma)
     reach = least_gap / 2
     company = known.searchsorted(values + reach, "right") - known.searchsorted(values - reach)
@@ -256,7 +268,3 @@ def _outliers(values: Array, least_gap: float) -> Array:
 def _logarithm(values: Array) -> Array:
     logs: Array = np.log(np.where((values > 0) & (values < np.inf), values, np.nan))
     return logs
-
-
-def _few(texts: Sequence[str]) -> str:
-    return ", ".join(texts[:5]) + (f" and {len(texts) - 5:,} more" if len(texts) > 5 else "")

@@ -42,7 +42,8 @@ class Measures:
     """Shape, spacing, intensities and probes are those of the main image.
 
     `probes` are some voxels from fixed places, scaled so that the dot product of two samples'
-    probes is their correlation. `damage` is the error that kept the sample from being read.
+    probes is their correlation. A constant image has neither probes nor a `digest`. `damage` is
+    the error that kept the sample from being read.
     """
 
     shape: tuple[int, ...] = ()
@@ -54,6 +55,14 @@ class Measures:
     probes: Array | None = None
     masks: dict[str, MaskMeasures] = field(default_factory=dict)
     damage: str | None = None
+
+    @property
+    def main_intensity(self) -> Intensity | None:
+        return next(iter(self.intensities), None)
+
+    @property
+    def main_mask(self) -> MaskMeasures | None:
+        return next(iter(self.masks.values()), None)
 
 
 def measure(

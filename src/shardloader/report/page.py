@@ -85,11 +85,10 @@ def _charts(review: Review) -> Iterator[str]:
     for axis in range(3):
         sizes = [one.shape[axis] for one in measures if axis < len(one.shape)]
         yield histogram(f"Shape on axis {axis}", sizes)
-    intensities = [one.intensities[0] for one in measures if one.intensities]
+    intensities = [one.main_intensity for one in measures if one.main_intensity]
     yield histogram("Median intensity", [found.median for found in intensities])
     yield histogram("Intensity range", [found.high - found.low for found in intensities])
-    masks = [mask for one in measures for mask in list(one.masks.values())[:1]]
-    yield histogram("Mask voxels", [mask.voxels for mask in masks])
+    yield histogram("Mask voxels", [one.main_mask.voxels for one in measures if one.main_mask])
     labels = review.columns.get("label", [])
     yield histogram("Label", [label for label in labels if isinstance(label, float)])
 

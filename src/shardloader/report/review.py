@@ -14,7 +14,7 @@ import numpy as np
 from shardloader.conversion.preprocess.intensity import MODALITY_PRESENT
 from shardloader.errors import DamagedSample
 from shardloader.report import drawing
-from shardloader.report.findings import GRAVEST_FIRST, Case, Finding, find_problems
+from shardloader.report.findings import GRAVEST_FIRST, Finding, MeasuredCase, find_problems
 from shardloader.report.measures import Measures, measure
 from shardloader.schema import Array, is_internal
 from shardloader.shards.folder import FolderReader, ShardFolder
@@ -38,7 +38,7 @@ class Review:
 
     folder: ShardFolder
     columns: dict[str, list[Any]]
-    cases: list[Case]
+    cases: list[MeasuredCase]
     findings: list[list[Finding]]
     listed: list[int]
     thumbnails: dict[int, bytes]
@@ -71,7 +71,7 @@ def review(folder: ShardFolder, threads: int, advance: Callable[[int], object]) 
                 thumbnails[row] = thumbnail
             advance(row + 1)
     subjects, splits = (columns.get(name, [None] * count) for name in ("subject", "split"))
-    cases = [Case(*parts) for parts in zip(keys, subjects, splits, measures, strict=True)]
+    cases = [MeasuredCase(*parts) for parts in zip(keys, subjects, splits, measures, strict=True)]
     findings = find_problems(cases, _declared_classes(folder))
     listed = sorted(range(count), key=lambda row: _gravity(findings[row]))[:MOST_LISTED]
     for row in listed:
@@ -105,7 +105,7 @@ class _Examiner:
         except DamagedSample as error:
             return Measures(damage=str(error)), None
         names = images_and_masks({name: array.ndim for name, array in arrays.items()})
-        images, masks = ({name: arrays[name] for name in some} for some in names)
+        images, masks = ({name: arrays[name] for name in group} for group in names)
         absent = []
         if MODALITY_PRESENT in arrays:
             absent = np.flatnonzero(arrays[MODALITY_PRESENT] == 0).tolist()

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from shardloader.report.findings import times
+from shardloader.report.findings import format_axes
 from shardloader.report.review import Review
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -13,11 +13,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 def case_columns(review: Review) -> dict[str, list[Any]]:
     """The key, the problems, the table's columns, and those measures that any sample has."""
     measures = [case.measures for case in review.cases]
-    intensities = [one.intensities[0] if one.intensities else None for one in measures]
-    masks = [next(iter(one.masks.values()), None) for one in measures]
+    intensities = [one.main_intensity for one in measures]
+    masks = [one.main_mask for one in measures]
     ours: dict[str, list[Any]] = {
-        "shape": [times(one.shape) or None for one in measures],
-        "spacing": [times(one.spacing) or None for one in measures],
+        "shape": [format_axes(one.shape) or None for one in measures],
+        "spacing": [format_axes(one.spacing) or None for one in measures],
         "intensity_p1": [found and found.low for found in intensities],
         "intensity_median": [found and found.median for found in intensities],
         "intensity_p99": [found and found.high for found in intensities],
