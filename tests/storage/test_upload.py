@@ -149,3 +149,22 @@ def test_inspect_verify_and_bench_take_a_url(url, upload, tmp_path):
     assert verdict.exit_code == 1 and f"{url}/00001.arrow has the checksum" in verdict.stderr
     (folder / "00000.arrow").unlink()
     assert "00000.arrow is missing" in run("inspect", upload(folder)).stderr
+
+
+def test_a_url_gives_its_preprocessing_and_its_samples_to_a_conversion(
+    convert, url, proxy, tmp_path
+):
+    convert(size=(4, 4, 4))
+    assert convert("like", preprocess_like=url).fields["image"].shape == (4, 4, 4)
+    remote = ShardDataset(url, storage_options=proxy.options, cache=tmp_path / "cache")
+    copy = shardloader.convert(remote, "copy")
+    assert_same(list(ShardDataset(copy)), list(remote))
+    assert copy.source["bare_arrays"]
+
+
+def test_a_local_folder_may_start_with_a_tilde_or_be_a_file_url(convert, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    convert(staging="~/staging")
+    assert (tmp_path / "staging").is_dir()
+    shardloader.convert((tmp_path / "mri").as_uri(), "~/shards", jobs=1)
+    assert shardloader.remove((tmp_path / "shards").as_uri(), subjects="sub-1").samples == 2

@@ -198,7 +198,8 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 @click.option(
     "--preprocess-like",
     metavar="DIR",
-    help="Preprocess exactly as this shard folder was, with the figures of its training split.",
+    help="Preprocess exactly as this shard folder was, with the figures of its training split. "
+    "It may be a URL.",
 )
 @click.option(
     "--compress",

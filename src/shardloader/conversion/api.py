@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
+from shardloader.conversion.paths import local_path
 from shardloader.conversion.plan import datasets, fitting
 from shardloader.conversion.plan.headers import survey
 from shardloader.conversion.plan.plan import ConversionPlan, Earlier
@@ -36,7 +37,7 @@ from shardloader.shards.encodings.choice import DEFAULT_CODECS
 from shardloader.sizes import parse_size
 from shardloader.sources.splits import parse_shares
 from shardloader.sources.walk import why_not_a_folder
-from shardloader.storage.locations import path_of, url_of
+from shardloader.storage.locations import url_of
 
 
 def convert(
@@ -128,7 +129,8 @@ def convert(
         clip: Clip each image to two of its percentiles.
         normalize: "zscore", "zscore:nonzero", "minmax", "window:LO,HI" or "ct".
         dtype: Store images as this type.
-        preprocess_like: A shard folder whose preprocessing to repeat, with its figures.
+        preprocess_like: A shard folder or its URL, whose preprocessing to repeat, with its figures.
+            The credentials for a URL come from the environment.
         transform: A function from sample to sample, run once after preprocessing. It should be
             deterministic.
         compress: Store about as few bytes as the source files, without changing any value.
@@ -250,7 +252,7 @@ def _jobs_that_fit(plan: ConversionPlan) -> int:
 def _root(source: str | os.PathLike[str]) -> Path:
     if url_of(source) is not None:
         raise SourceError("The source is a URL, but must be on a mounted disk. Download it first.")
-    root = Path(os.path.abspath(os.path.expanduser(source)))
+    root = local_path(source)
     if problem := why_not_a_folder(root):
         raise SourceError(problem)
     return root
@@ -264,10 +266,11 @@ def _parts(source: object, settings: ConversionSettings, dry_run: bool) -> dict[
 
 
 def _folder(root: Path | None, output: str | os.PathLike[str] | None, may_be_root: bool) -> Path:
-    if output is None and root is None:
-        raise ValueError("Give the output folder: only a folder's has a default.")
-    name = output if output is not None else f"{root and root.name}.shards"
-    folder = Path(os.path.abspath(path_of(os.path.expanduser(name))))
+    if output is None:
+        if root is None:
+            raise ValueError("Give the output folder: only a folder's has a default.")
+        output = f"{root.name}.shards"
+    folder = local_path(output)
     if root and may_be_root and root.resolve() == folder.resolve():
         return root
     if root and root.resolve().is_relative_to(folder.resolve()):

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +25,7 @@ from shardloader.schema import Array
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.layouts import words
 from shardloader.sources.listing import some
+from shardloader.storage.locations import Location, open_store
 
 Member = TypeVar("Member")
 
@@ -35,14 +35,13 @@ _QUANTILES_IN_ALL, _FEWEST_QUANTILES, _MOST_QUANTILES = 10_000_000, 200, 100_000
 _TASKS = 256
 
 
-def recorded_steps(
-    folder: str | os.PathLike[str], given: Preprocess, transform: object
-) -> Preprocess:
-    """The preprocessing that made the shards in `folder`, with its figures."""
+def recorded_steps(location: Location, given: Preprocess, transform: object) -> Preprocess:
+    """The preprocessing that made the shards at `location`, with its figures."""
     if given != Preprocess():
         names = some(name for name, value in given.keywords().items() if value)
         raise ValueError(f"--preprocess-like sets every preprocessing step. Leave out {names}.")
-    manifest = Manifest.load(Path(folder).expanduser())
+    store = open_store(os.path.expanduser(location))
+    folder, manifest = store.path, Manifest.load(store)
     if "transform" in manifest.settings and transform is None:
         name = manifest.settings["transform"]
         warn([f"{folder} was made with the transform {name}, which is not stored. Pass it again."])

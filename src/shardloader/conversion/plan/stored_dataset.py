@@ -7,6 +7,7 @@ torch, so the classes are looked up only among the modules that the user has imp
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,13 +72,20 @@ class StoredDataset:
 
     def description(self) -> dict[str, Any]:
         """What the manifests say about the samples, where they agree, and who was withdrawn."""
-        paths = self.dataset.snapshot().shards.paths
-        sources = [Manifest.load(path).source for path in paths]
-        names = () if self.dataset.transform else _DESCRIPTIONS
-        shared = {
-            n: sources[0].get(n)
-            for n in names
-            if all(s.get(n) == sources[0].get(n) for s in sources)
-        }
-        withdrawn = sorted({digest for source in sources for digest in source.get("withdrawn", ())})
-        return {name: value for name, value in (shared | {"withdrawn": withdrawn}).items() if value}
+        sources = [manifest.source for manifest in self._manifests()]
+        described = {}
+        for name in () if self.dataset.transform else _DESCRIPTIONS:
+            values = [source.get(name) for source in sources]
+            if any(values) and all(value == values[0] for value in values):
+                described[name] = values[0]
+        if withdrawn := {digest for source in sources for digest in source.get("withdrawn", ())}:
+            described["withdrawn"] = sorted(withdrawn)
+        return described
+
+    def _manifests(self) -> Iterator[Manifest]:
+        """Of the folders that hold the dataset's samples, as it has opened them."""
+        reader, index = self.dataset.snapshot().shards.reader, 0
+        while index < len(reader):
+            part, _ = reader.home(index)
+            yield part.folder.manifest
+            index += len(part)

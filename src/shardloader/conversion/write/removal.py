@@ -16,6 +16,7 @@ import pyarrow as pa
 from shardloader.conversion import cells, summary
 from shardloader.conversion.cells import FILES, SOURCE, Row
 from shardloader.conversion.changes import Changes
+from shardloader.conversion.paths import local_path
 from shardloader.conversion.run.pool import InProcess
 from shardloader.conversion.run.task import UserCode
 from shardloader.conversion.settings import as_list
@@ -67,7 +68,7 @@ def remove(
         raise ValueError("Say what to remove, with --subject or --key.")
     erase = partial(_remove_from, subjects=subjects, keys=keys, dry_run=dry_run)
     if (store := destination(path, staging, storage_options)) is None:
-        return erase(Path(os.path.abspath(os.path.expanduser(path))))
+        return erase(local_path(path))
     upload = Upload(store, staging, repr((subjects, keys)), reads_shards=not dry_run)
     return upload.dry_run(erase) if dry_run else upload.run(erase)
 

@@ -23,6 +23,7 @@ from typing import Any
 import xxhash
 
 from shardloader.conversion.messages import log, progress_bar
+from shardloader.conversion.paths import local_path
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write import folder as output
 from shardloader.errors import FormatError, ShardLoaderError
@@ -31,7 +32,7 @@ from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard, TableEnt
 from shardloader.storage.cache import make_private_folder
 from shardloader.storage.copies import download
 from shardloader.storage.fetcher import at_once
-from shardloader.storage.locations import Location, open_store, path_of, url_of
+from shardloader.storage.locations import Location, open_store, url_of
 from shardloader.storage.urls import UrlStore
 
 _UPLOADS_AT_ONCE = 4  # The client holds up to a whole file in memory for each.
@@ -210,7 +211,7 @@ class Upload:
         return {name: status.nbytes for name, status in zip(present, statuses, strict=True)}
 
     def _parent(self) -> Path:
-        parent = path_of(self.staging or tempfile.gettempdir())
+        parent = local_path(self.staging or tempfile.gettempdir())
         with output.explaining_write_errors(parent):
             parent.mkdir(parents=True, exist_ok=True)
         return parent
