@@ -105,8 +105,7 @@ class _Weigh:
 
     def __call__(self, attempt: Attempt) -> tuple[int, dict[str, str] | None]:
         sizes, form = [], None
-        for step in sorted(set(range(self.steps)) - attempt.crashed.keys()):
-            attempt.mark(step)
+        for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
                 loaded, _ = self.samples.load(step, attempt.user)
                 sample = finish(loaded, None, self.preprocess, attempt.user.transform)
@@ -213,8 +212,7 @@ class _ReadCells:
 
     def __call__(self, attempt: Attempt) -> pa.Table:
         rows = []
-        for step in sorted(set(range(self.steps)) - attempt.crashed.keys()):
-            attempt.mark(step)
+        for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError):
                 loaded, _ = self.samples.load(step, attempt.user)
                 sample = finish(loaded, None, None, attempt.user.transform)

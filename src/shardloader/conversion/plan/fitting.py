@@ -173,11 +173,9 @@ class _Measure:
 
     def __call__(self, attempt: Attempt) -> _Measurements:
         found = _Measurements()
-        for step in sorted(set(range(self.steps)) - attempt.crashed.keys()):
-            attempt.mark(step)
+        for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
                 found.add(self._one(*self.samples.load(step, attempt.user)))
-            attempt.mark(~step)
         return found
 
     def _one(self, loaded: Any, kind: Any) -> _Measurements:

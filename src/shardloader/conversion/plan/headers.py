@@ -158,10 +158,10 @@ class _Questions(Generic[Question, Answer]):
     def __call__(self, attempt: Attempt) -> list[Answer | Crash]:
         answers: list[Answer | Crash] = []
         for step, question in enumerate(self.questions):
-            attempt.mark(step)
+            attempt.begin(step)
             crash = attempt.crashed.get(step)
             answers.append(Crash(crash) if crash else self.ask(question))
-            attempt.mark(~step)
+            attempt.end(step)
         return answers
 
 

@@ -13,7 +13,6 @@ import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -25,7 +24,6 @@ from shardloader.errors import ShardLoaderError, WorkerError
 from shardloader.machine import oom_kills
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_NOT_STARTED = ~0
 # A fork needs no __main__ guard and no pickling, but is safe only on Linux.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
@@ -39,11 +37,11 @@ class InProcess:
     def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
         results, done = [], 0
 
-        def mark(step: int) -> None:
-            advance(done + max(step, ~step))
+        def watcher(steps_done: int, is_reading: bool) -> None:
+            advance(done + steps_done)
 
         for task in tasks:
-            results.append(task(Attempt(self._user, {}, mark)))
+            results.append(task(Attempt(self._user, {}, watcher)))
             done += task.steps
         return results
 
@@ -80,7 +78,7 @@ class TaskPool:
         waiting, done = deque(range(len(tasks))), 0
         results: dict[int, Result] = {}
         crashed: dict[int, dict[int, str]] = defaultdict(dict)
-        deaths: Counter[tuple[int, int]] = Counter()
+        deaths: Counter[tuple[int, int | None]] = Counter()
         busy: dict[_TaskWorker, int] = {}
         while waiting or busy:
             while waiting and len(busy) < self.jobs:
@@ -96,11 +94,13 @@ class TaskPool:
                 except _Died as death:
                     self._workers.remove(worker)
                     waiting.appendleft(index)
-                    step = max(worker.step.value, -1)
+                    step = worker.progress.done if worker.progress.is_reading else None
                     deaths[index, step] += 1
                     if deaths[index, step] > 1:  # Once may be the work of someone else.
-                        crashed[index][step] = _blame(step, str(death))
-            advance(done + sum(max(worker.step.value, ~worker.step.value) for worker in busy))
+                        if step is None:
+                            raise _no_source_to_blame(str(death)) from None
+                        crashed[index][step] = str(death)
+            advance(done + sum(worker.progress.done for worker in busy))
         return [results[index] for index in range(len(tasks))]
 
     def _start(self) -> _TaskWorker:
@@ -108,11 +108,9 @@ class TaskPool:
         return self._workers[-1]
 
 
-def _blame(step: int, cause: str) -> str:
-    if step >= 0:
-        return cause
+def _no_source_to_blame(cause: str) -> WorkerError:
     guard = " A script must call convert() under `if __name__ == '__main__':` on this system."
-    raise WorkerError(
+    return WorkerError(
         f"A worker died twice while not reading any source: it {cause}. Check the free memory and "
         f"disk space, or use fewer --jobs.{guard if _START_METHOD == 'spawn' else ''}"
     )
@@ -122,13 +120,22 @@ class _Died(Exception):
     """A worker ended without a reply."""
 
 
+class _Progress(ctypes.Structure):
+    """A worker's place in its task. It lies in shared memory, and so outlives a crash."""
+
+    _fields_ = (("done", ctypes.c_int64), ("is_reading", ctypes.c_bool))
+
+    def note(self, done: int, is_reading: bool) -> None:
+        self.done, self.is_reading = done, is_reading
+
+
 class _TaskWorker:
     def __init__(self, user: UserCode) -> None:
         context: Any = multiprocessing.get_context(_START_METHOD)
         self.pipe, theirs = context.Pipe()
-        self.step = context.RawValue("q", _NOT_STARTED)
+        self.progress: _Progress = context.RawValue(_Progress)
         self._oom_kills = oom_kills()
-        arguments = (theirs, self.step, user, processes.parent_signals())
+        arguments = (theirs, self.progress, user, processes.parent_signals())
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         try:
             processes.start_child(context, self.process)
@@ -140,7 +147,7 @@ class _TaskWorker:
         theirs.close()
 
     def send(self, task: Task[Any], crashed: dict[int, str]) -> None:
-        self.step.value = _NOT_STARTED
+        self.progress.note(0, False)
         with suppress(OSError):  # If it has died, `receive` will say so.
             self.pipe.send((task, crashed))
 
@@ -152,11 +159,12 @@ class _TaskWorker:
 
     def receive(self) -> Any:
         try:
-            result, error = self.pipe.recv() if self.pipe.poll() else (None, EOFError())
+            reply = self.pipe.recv() if self.pipe.poll() else None
         except (EOFError, OSError):
-            result, error = None, EOFError()
-        if isinstance(error, EOFError):
+            reply = None
+        if reply is None:
             raise _Died(self.reap())
+        result, error = reply
         if error:
             raise error
         return result
@@ -168,7 +176,7 @@ class _TaskWorker:
         return processes.cause_of_death(exit_code, self._oom_kills)
 
 
-def _serve(pipe: Any, step: Any, user: UserCode, signals: frozenset[int]) -> None:
+def _serve(pipe: Any, progress: _Progress, user: UserCode, signals: frozenset[int]) -> None:
     processes.ignore_signals(signals)  # The converter decides what Ctrl-C means.
     processes.die_with_parent_thread()  # A pool never outlives the call that started it.
     processes.die_with_parent()
@@ -180,7 +188,7 @@ def _serve(pipe: Any, step: Any, user: UserCode, signals: frozenset[int]) -> Non
     with suppress(EOFError, OSError):
         while True:
             task, crashed = pipe.recv()
-            pipe.send(_reply(task, Attempt(user, crashed, partial(setattr, step, "value"))))
+            pipe.send(_reply(task, Attempt(user, crashed, progress.note)))
 
 
 def _reply(task: Task[Any], attempt: Attempt) -> tuple[Any, Exception | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -19,7 +19,7 @@ class UserCode:
     datasets: Mapping[str | None, Any] = field(default_factory=dict)
 
 
-def _ignore(position: int) -> None:
+def _ignore(done: int, is_reading: bool) -> None:
     """Nobody is watching."""
 
 
@@ -27,13 +27,28 @@ def _ignore(position: int) -> None:
 class Attempt:
     """One try at a task, which works through numbered steps.
 
-    The task calls `mark(step)` before it reads a source and `mark(~step)` after, so that a crash
-    can be blamed on the right file. `crashed` says how earlier tries died at which steps.
+    The task calls `begin` before it reads a source and `end` after, so that a crash can be blamed
+    on the right file. `watcher` hears how many steps are done, and whether the next is being read.
+    `crashed` says how earlier tries died at which steps.
     """
 
     user: UserCode
     crashed: Mapping[int, str] = field(default_factory=dict)
-    mark: Callable[[int], None] = _ignore
+    watcher: Callable[[int, bool], None] = _ignore
+
+    def begin(self, step: int) -> None:
+        self.watcher(step, True)
+
+    def end(self, step: int) -> None:
+        self.watcher(step + 1, False)
+
+    def steps_that_never_crashed(self, count: int) -> Iterator[int]:
+        """Each is begun and ended around the caller's turn with it."""
+        for step in range(count):
+            if step not in self.crashed:
+                self.begin(step)
+                yield step
+                self.end(step)
 
 
 class Task(Protocol[Result]):

@@ -139,7 +139,7 @@ class ShardTask:
                 try:
                     self._store(step, attempt, builder)
                 except SourceError as error:
-                    attempt.mark(~step)
+                    attempt.end(step)
                     if not self.rules.skip and not isinstance(samples, FileSamples):
                         raise  # A dataset's bug would otherwise be listed once per sample.
                     problems.append(Problem(samples.name(step)[0], str(error)))
@@ -152,7 +152,7 @@ class ShardTask:
         sample, kind = _load(samples, step, attempt)
         try:
             sample = finish(sample, kind, self.rules.settings.preprocess, attempt.user.transform)
-            attempt.mark(~step)
+            attempt.end(step)
             known = samples.cells(step) | quality_cells(sample)
             if self.rules.settings.codec and isinstance(samples, FileSamples):
                 sample = with_picture_files(sample, samples.recipes[step])
@@ -184,5 +184,5 @@ class CheckTask:
 def _load(samples: UnreadSamples, step: int, attempt: Attempt) -> tuple[Any, Kind | None]:
     if step in attempt.crashed:
         raise SourceError(crash_message(samples.name(step)[1], attempt.crashed[step]))
-    attempt.mark(step)
+    attempt.begin(step)
     return samples.load(step, attempt.user)
