@@ -232,3 +232,15 @@ def test_withdrawals_outlive_a_damaged_manifest(tmp_path):
     with pytest.raises(FormatError, match="--overwrite"):
         study.convert(update=True)
     assert list(by_key(study.convert(overwrite=True))) == ["sub-000_v1", "sub-002_v1"]
+
+
+def test_a_dataset_of_several_folders_keeps_the_withdrawals_of_each(tmp_path):
+    from shardloader.datasets.shard_dataset import ShardDataset
+
+    folders = []
+    for site in "ab":
+        samples = [{"key": f"{site}{number}", "x": np.arange(3)} for number in range(3)]
+        folders.append(remove(convert(samples, tmp_path / site), keys=f"{site}0"))
+    copy = convert(ShardDataset(folders), tmp_path / "copy")
+    first, second = (folder.source["withdrawn"] for folder in folders)
+    assert copy.source["withdrawn"] == sorted(first + second)
