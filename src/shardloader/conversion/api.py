@@ -161,8 +161,17 @@ def convert(
         ShardLoaderError: The output cannot be written, or holds something else.
         ValueError: An argument is wrong. One of the wrong type may raise TypeError.
     """
-    loose: Any = (orient, spacing, crop_foreground, size, normalize, dtype, clip, interpolation)
-    steps = Preprocess(*loose)  # Which checks them, and gives each one spelling.
+    as_given: dict[str, Any] = {
+        "orient": orient,
+        "spacing": spacing,
+        "interpolation": interpolation,
+        "crop_foreground": crop_foreground,
+        "size": size,
+        "clip": clip,
+        "normalize": normalize,
+        "dtype": dtype,
+    }
+    steps = Preprocess(**as_given)  # Which checks them, and gives each one spelling.
     if preprocess_like is not None:
         steps = fitting.recorded_steps(preprocess_like, steps, transform)
     settings = ConversionSettings(
@@ -230,7 +239,8 @@ def convert(
                 made = plan_tree(
                     root, found, settings, max_bytes, None if dry_run else pool, earlier
                 )
-                pool.jobs = pool.jobs if jobs else min(pool.jobs, _jobs_that_fit(made))
+                if jobs is None:
+                    pool.jobs = min(pool.jobs, _jobs_that_fit(made))
                 return made
 
             job = Conversion(root, folder, settings, overwrite, update, prune, on_error == "skip")

@@ -62,7 +62,7 @@ class Changes:
         has = dict.fromkeys(n for _, after in pairs for n in after if not is_internal(n))
         self.new_columns = [name for name in has if name not in had]
         self.dropped_columns = [name for name in had if name not in has]
-        for name in filter(had.__contains__, has):
+        for name in [name for name in has if name in had]:
             for before, after in pairs:
                 old = shown(before.get(name), classes_before if name == "label" else ())
                 new = shown(after.get(name), classes_after if name == "label" else ())

@@ -15,6 +15,7 @@ from shardloader.sources.layouts.cases import Problem
 
 log = logging.getLogger("shardloader.conversion")
 
+_PATH_OR_NUMBER = re.compile(r"\S*[/\\\d]\S*")
 _WARNINGS_OF_A_KIND = 20
 _SECONDS_BETWEEN_LINES = 10
 
@@ -29,7 +30,7 @@ def warn(messages: Iterable[str]) -> None:
     counts: Counter[str] = Counter()
     examples = {}
     for message in dict.fromkeys(messages):
-        kind = re.sub(r"\S*[/\\\d]\S*", "", message)[-60:]
+        kind = _PATH_OR_NUMBER.sub("", message)[-60:]
         counts[kind] += 1
         if counts[kind] <= _WARNINGS_OF_A_KIND:
             log.warning("%s", printable(message))

@@ -18,8 +18,14 @@ from shardloader.sources.layouts.patterns import compile_pattern
 # What an update may do with a setting: anything; change it but not drop it; only add it. All other
 # settings shape the stored arrays, and must stay.
 _FREE_IN_UPDATES = (
-    *("id_column", "columns", "dicom_tags", "na_values", "missing_label", "missing_modality"),
-    *("stratify", "shard_size"),
+    "id_column",
+    "columns",
+    "dicom_tags",
+    "na_values",
+    "missing_label",
+    "missing_modality",
+    "stratify",
+    "shard_size",
 )
 _REPLACEABLE = ("labels", "label_column", "subject_column", "split_column", "folds", "codec")
 _ADDABLE = ("split", "seed")
@@ -125,10 +131,14 @@ def obstacles_to_update(before: Mapping[str, Any], after: Mapping[str, Any]) -> 
     def is_allowed(name: str) -> bool:
         if name in _FREE_IN_UPDATES:
             return True
-        return name in after if name in _REPLACEABLE else name in _ADDABLE and name not in before
+        if name in _REPLACEABLE:
+            return name in after
+        return name in _ADDABLE and name not in before
 
-    fixed = [name for name in {**before, **after} if not is_allowed(name)]
-    return differences(*({n: side[n] for n in fixed if n in side} for side in (before, after)))
+    return differences(
+        {name: value for name, value in before.items() if not is_allowed(name)},
+        {name: value for name, value in after.items() if not is_allowed(name)},
+    )
 
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -32,6 +32,10 @@ def origin_cells(part: str | None, index: int) -> Row:
     return {_PART: part, _INDEX: index} if part else {_INDEX: index}
 
 
+def place_name(part: str | None, index: int) -> str:
+    return f"{part}/{index}" if part else str(index)
+
+
 def require_columns(fields: Collection[str], settings: ConversionSettings) -> None:
     for name in [*settings.stratify, *filter(None, [settings.split_column])]:
         if name not in fields:
@@ -195,7 +199,7 @@ def _rows_by_place(stored: Sequence[Row], table: pa.Table) -> dict[str, Row]:
 
 def _places(table: pa.Table) -> list[str]:
     pairs = zip(cells.cells_of(table, _PART), table[_INDEX].to_pylist(), strict=True)
-    return [f"{part}/{index}" if part else str(index) for part, index in pairs]
+    return [place_name(part, index) for part, index in pairs]
 
 
 def _clues(table: pa.Table) -> list[list[str]]:

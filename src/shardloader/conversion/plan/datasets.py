@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,12 @@ import pyarrow as pa
 from shardloader.conversion import cells
 from shardloader.conversion.cells import Row
 from shardloader.conversion.plan import fitting
-from shardloader.conversion.plan.dataset_cohort import DatasetCohort, origin_cells, require_columns
+from shardloader.conversion.plan.dataset_cohort import (
+    DatasetCohort,
+    origin_cells,
+    place_name,
+    require_columns,
+)
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
     Earlier,
@@ -85,11 +91,8 @@ class DatasetSamples:
 
 
 def sample_name(part: str | None, index: int) -> tuple[str, str]:
-    return (
-        (f"{part}/{index}", f"Sample {index} of {part!r}")
-        if part
-        else (str(index), f"Sample {index}")
-    )
+    """Its key, and what messages call it."""
+    return place_name(part, index), f"Sample {index} of {part!r}" if part else f"Sample {index}"
 
 
 @dataclass(frozen=True)
@@ -142,13 +145,12 @@ def plan_datasets(
         plan.streams = parts
         return plan
     for part, count in lengths.items():
-        spread = range(0, count, -(-count // _SAMPLES_TO_WEIGH) or 1)
+        spread = range(0, count, math.ceil(count / _SAMPLES_TO_WEIGH) or 1)
         weigh = _Weigh(DatasetSamples(part, spread), steps)
         size, form = runner.run([weigh], _quiet)[0]
         if form:
-            require_columns(
-                [*form, *(columns[part].column_names if part in columns else ())], settings
-            )
+            brought = columns[part].column_names if part in columns else []
+            require_columns([*form, *brought], settings)
         limit = settings.shard_size or default_shard_size(count * size)
         step = max(limit // (size or 1), 1)
         for start in range(0, count, step):
@@ -163,17 +165,17 @@ def _fitted(
 ) -> Preprocess:
     """The figures come from the training split, so the splits are needed before writing."""
     settings, lengths = cohort.settings, cohort.lengths
-    stated = {name: [name] for name in parts}
-    names = (
-        list(parts) if settings.split or settings.split_column else fitting.training_members(stated)
-    )
+    samples_decide = bool(settings.split or settings.split_column)  # And not the parts' names.
+    names = list(parts)
+    if not samples_decide:
+        names = fitting.training_members({name: [name] for name in parts})
     if not lengths.keys() >= set(names):
         raise ValueError(
             "--spacing median and --normalize ct read the training samples twice, which an "
             "iterable does not allow. Give a map-style dataset, or pass preprocess_like."
         )
     places = [(name, index) for name in names for index in range(lengths[name])]
-    if settings.split or settings.split_column:
+    if samples_decide:
         tasks = [_ReadCells(DatasetSamples(name, range(lengths[name]))) for name in names]
         found = cells.joined(runner.run(tasks, _quiet))
         places = fitting.training_members(cohort.places_by_split(found))

@@ -88,8 +88,8 @@ class FileSamples:
 
     def name(self, step: int) -> tuple[str, str]:
         recipe = self.recipes[step]
-        paths = [str(part.item.path) for parts in recipe.parts.values() for part in parts]
-        return recipe.key, paths[0] + (f" (with {', '.join(paths[1:])})" if paths[1:] else "")
+        first, *others = (str(item.path) for item in recipe.items)
+        return recipe.key, f"{first} (with {', '.join(others)})" if others else first
 
     def cells(self, step: int) -> Row:
         return {CASE: self.recipes[step].key}
@@ -179,5 +179,6 @@ def cut(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def split_order(split: str | None) -> tuple[int, str]:
-    starts = ("train", "val", "test", "")
-    return next(i for i, start in enumerate(starts) if (split or "").startswith(start)), split or ""
+    """Sorts training first, then validation, then tests, and then the others by name."""
+    name, starts = split or "", ("train", "val", "test", "")
+    return next(rank for rank, start in enumerate(starts) if name.startswith(start)), name

@@ -45,7 +45,11 @@ class Recipe:
 
     @property
     def title(self) -> str:
-        return str(next(iter(self.parts.values()))[0].item.path)
+        return str(self.items[0].path)
+
+    @property
+    def items(self) -> list[Item]:
+        return [part.item for parts in self.parts.values() for part in parts]
 
     @property
     def nbytes(self) -> int:
@@ -54,9 +58,8 @@ class Recipe:
     @property
     def names(self) -> list[str]:
         names = ["key", *self.arrays, *self.constants]
-        return [n for n in _FIRST_FIELDS if n in names] + [
-            n for n in names if n not in _FIRST_FIELDS
-        ]
+        first = [name for name in _FIRST_FIELDS if name in names]
+        return first + [name for name in names if name not in _FIRST_FIELDS]
 
     def load(self) -> dict[str, Any]:
         """Decode the sample. The SourceError for a bad one names every bad file in it."""
@@ -216,7 +219,11 @@ def _channels(
         (info,) = header.arrays.values()
         rgb = header.picture_mode is not None and (name, place) in to_rgb
         add_axis = header.kind == "array" and case.is_stack(name)
-        shape = (1, *info.shape) if add_axis else (3, *info.shape[1:]) if rgb else info.shape
+        shape = info.shape
+        if add_axis:
+            shape = (1, *shape)
+        elif rgb:
+            shape = (3, *shape[1:])
         turn = None if item is items[0] else _turn(item, items[0], headers)
         parts.append(Part(item, rgb, turn, add_axis))
         infos.append(ArrayInfo(shape, info.dtype))

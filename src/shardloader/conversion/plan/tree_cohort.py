@@ -76,10 +76,8 @@ class TreeCohort:
         ]
         staying = []
         for place, one in enumerate([*unusable, *roster.absentees]):
-            key = str(one.old.get("key"))
-            is_gone = not (
-                place < len(unusable) or key in refused or one.old.get(SOURCE) in refused
-            )
+            key, has_case = str(one.old.get("key")), place < len(unusable)
+            is_gone = not (has_case or key in refused or one.old.get(SOURCE) in refused)
             if one.is_withdrawn or (is_gone and self.earlier.prune):
                 self.removed.append(key)
                 continue
@@ -153,9 +151,8 @@ class TreeCohort:
         rows, pairs = [], []
         for entry in self.entries:
             if entry.to_write and entry.key in new:
-                row = entry.row | {
-                    n: c for n, c in new[entry.key].items() if n not in COHORT_COLUMNS
-                }
+                read = {n: cell for n, cell in new[entry.key].items() if n not in COHORT_COLUMNS}
+                row = entry.row | read
                 (changes.redone if entry.old else changes.added).append(entry.key)
             elif entry.old and self.earlier.keep:  # Unchanged, or it has failed and stays as it is.
                 row = entry.row | _read_cells(entry)

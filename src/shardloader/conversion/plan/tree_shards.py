@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from shardloader.conversion.plan import entries, predict
 from shardloader.conversion.plan.fingerprints import digest, transform_digest
-from shardloader.conversion.plan.headers import Probe
+from shardloader.conversion.plan.headers import FileState, Probe
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
     FileSamples,
@@ -40,7 +41,7 @@ def cut_shards(
         if entry.to_write:
             splits[entry.row.get("split")].append(entry.key)
             sizes[entry.key] = len(entry.key) + predict.stored_size(shapes[entry.key], plan.fields)
-    items = {p.item for key in sizes for parts in recipes[key].parts.values() for p in parts}
+    items = {item for key in sizes for item in recipes[key].items}
     plan.source_bytes = sum(state.size for item in items for state in probes[item].states)
     plan.largest_sample = max(sizes.values(), default=0)
     least = 0 if settings.shard_size else _LEAST_WEIGHT
@@ -51,7 +52,7 @@ def cut_shards(
         options["figures"] = plan.preprocess.figures.to_json()
     for split, keys in splits.items():
         fields = {name: plan.fields[name] for name in shapes[keys[0]]}
-        sure = predict.starting_fields(fields, recipes[keys[0]], settings)
+        starting = predict.starting_fields(fields, recipes[keys[0]], settings)
         for run in cut([max(sizes[key], least) for key in keys], limit):
             batch = [recipes[key] for key in keys[run]]
             inputs = [_inputs(recipe, probes) for recipe in batch]
@@ -60,9 +61,9 @@ def cut_shards(
                     first_number + len(plan.shards),
                     file_samples(batch, probes),
                     sum(sizes[key] for key in keys[run]),
-                    sure,
+                    starting,
                     # Format 1 recorded a digest of these, so their form must stay.
-                    code and digest([code, options, split, sure, inputs]),
+                    code and digest([code, options, split, starting, inputs]),
                     in_table=entries.fields_in_table(batch[0], settings),
                 )
             )
@@ -76,6 +77,8 @@ def _inputs(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:
 def file_samples(recipes: Sequence[Recipe], probes: Mapping[Item, Probe]) -> FileSamples:
     states = []
     for recipe in recipes:
-        items = [part.item for parts in recipe.parts.values() for part in parts]
-        states.append([pair for i in items for pair in zip(i.files, probes[i].states, strict=True)])
+        own: list[tuple[Path, FileState]] = []
+        for item in recipe.items:
+            own += zip(item.files, probes[item].states, strict=True)
+        states.append(own)
     return FileSamples(recipes, states)

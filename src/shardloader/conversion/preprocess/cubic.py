@@ -69,8 +69,7 @@ def _along_axes(values: Array, matrices: Sequence[Array]) -> Array:
     # The axis that shrinks most goes first, which leaves the least to do.
     for axis in np.argsort([len(matrix) / matrix.shape[1] for matrix in matrices], kind="stable"):
         lines = np.moveaxis(values, axis, 0)
-        mixed = sparse.csr_array(matrices[axis].astype(values.dtype)) @ lines.reshape(
-            len(lines), -1
-        )
+        weights = sparse.csr_array(matrices[axis].astype(values.dtype))
+        mixed = weights @ lines.reshape(len(lines), -1)
         values = np.moveaxis(mixed.reshape(-1, *lines.shape[1:]), 0, axis)
     return values

@@ -72,14 +72,13 @@ def as_arrays(
 
 def form_of(sample: Mapping[str, Any]) -> dict[str, str]:
     """What must be alike in all samples of a split, whichever shards they fall into."""
-    return {
-        name: "text"
-        if isinstance(value, str)
-        else "bytes"
-        if isinstance(value, bytes)
-        else "numbers"
-        for name, value in sample.items()
-    }
+    return {name: _form(value) for name, value in sample.items()}
+
+
+def _form(value: object) -> str:
+    if isinstance(value, str):
+        return "text"
+    return "bytes" if isinstance(value, bytes) else "numbers"
 
 
 def check_form(sample: Mapping[str, Any], form: Mapping[str, str] | None) -> None:

@@ -90,7 +90,9 @@ class Preprocess:
             order, _, to_old = reorientation(grid, affine, self.orient)
             grid, affine = tuple(grid[axis] for axis in order), affine @ to_old
         if affine is not None and self.spacing:
-            if not self.needs_figures or self.spacing != options.MEDIAN:  # Else it is asked again.
+            # A plan predicts once more when it has measured the median.
+            is_unmeasured = self.spacing == options.MEDIAN and self.figures is None
+            if not is_unmeasured:
                 grid = resample.grid_for_spacing(grid, affine, self._millimetres())[0]
             dtype = dtype if is_mask else resample.interpolated_dtype(dtype)
         if self.size:
@@ -130,7 +132,10 @@ class Preprocess:
                 grid.arrays[name] = self._values(name, array, _channels(sample, name, kind))
         if size:
             grid.pad(size)  # Last, so that padding is 0 and has no say in the statistics.
-        return {**sample, **grid.arrays, **({} if grid.affine is None else {"affine": grid.affine})}
+        result = sample | grid.arrays
+        if grid.affine is not None:
+            result["affine"] = grid.affine
+        return result
 
     def voxel_size(self, affine: Array | None, kind: str) -> Array:
         """Millimetres along each axis, after `orient`. Raises ValueError if there are none."""
@@ -154,11 +159,11 @@ class Preprocess:
         }
 
     def _millimetres(self) -> tuple[float, ...]:
-        spacing = self.figures.spacing if self.spacing == options.MEDIAN and self.figures else None
-        spacing = self.spacing if isinstance(self.spacing, tuple) else spacing
-        if not spacing:
+        if isinstance(self.spacing, tuple):
+            return _per_axis(self.spacing, 3)
+        if not (self.figures and self.figures.spacing):
             raise ValueError("no median spacing is recorded. Convert the training data again.")
-        return _per_axis(spacing, 3)
+        return self.figures.spacing
 
     def _target_size(self, shape: tuple[int, ...], kind: str) -> tuple[int, ...]:
         if not isinstance(self.size, str):
@@ -170,9 +175,8 @@ class Preprocess:
     def _values(self, name: str, image: Array, channels: Sequence[Any]) -> Array:
         if self.normalize or self.clip:
             result = np.zeros_like(image, np.float32)
-            for at, foreground in zip(
-                channels, self._foregrounds(name, len(channels)), strict=True
-            ):
+            foregrounds = self._foregrounds(name, len(channels))
+            for at, foreground in zip(channels, foregrounds, strict=True):
                 result[at] = intensity.rescale(image[at], self.normalize, self.clip, foreground)
             image = result
         if self.normalize and self.dtype and np.dtype(self.dtype).kind == "u":

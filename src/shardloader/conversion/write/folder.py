@@ -222,11 +222,14 @@ def locked(folder: Path) -> Iterator[OutputFolder]:
         with suppress(OSError):
             (work / _LOCK).unlink()
         lock.release()
-        # Windows deletes no file that is held, whoever holds it.
-        removals = [(work / _LOCK).unlink] * (os.name == "nt") + [work.rmdir]
-        for remove in removals + [folder.rmdir] * created:
+        if os.name == "nt":  # Windows deletes no file that is held, whoever holds it.
             with suppress(OSError):
-                remove()
+                (work / _LOCK).unlink()
+        with suppress(OSError):  # Each goes only if it is empty.
+            work.rmdir()
+        if created:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _acquire(folder: Path) -> Any:

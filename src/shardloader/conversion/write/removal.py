@@ -144,7 +144,8 @@ def _without(
 
 
 def _among(column: Sequence[str | None], names: Sequence[str]) -> Array:
-    return np.fromiter(map(set(names).__contains__, column), bool)
+    wanted = set(names)
+    return np.array([cell in wanted for cell in column], bool)
 
 
 def _scrubbed(

@@ -53,7 +53,7 @@ class Revision:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ShardUse:
     """A shard, which of its samples are `kept`, and any `labels` that they are to be given."""
 
     written: Written
@@ -80,15 +80,13 @@ def commit(
     in_use = np.zeros(sum(written.shard.samples for written in revision.shards), bool)
     in_use[stored] = True
     ends = np.cumsum([written.shard.samples for written in revision.shards])
-    parts = list(map(_Part, revision.shards, np.split(in_use, ends[:-1])))
+    parts = list(map(_ShardUse, revision.shards, np.split(in_use, ends[:-1])))
     table_fields = [name for name in revision.table_fields if name in table.column_names]
     if "label" in table_fields and any(part.holds_array_labels for part in parts):
         # No column holds both numbers and arrays, so the numbers go back into their shards.
         parts = _with_labels(parts, table)
-        table, table_fields = (
-            cells.without(table, "label"),
-            [n for n in table_fields if n != "label"],
-        )
+        table = cells.without(table, "label")
+        table_fields = [name for name in table_fields if name != "label"]
     _require_same_fields(table, table_fields, parts, ends.searchsorted(stored, "right"))
     used = [part for part in parts if part.kept.any()]
     fields = merged_fields([part.fields for part in used])
@@ -115,7 +113,7 @@ def commit(
     return manifest
 
 
-def _with_labels(parts: Sequence[_Part], table: pa.Table) -> list[_Part]:
+def _with_labels(parts: Sequence[_ShardUse], table: pa.Table) -> list[_ShardUse]:
     """Each shard without labels gets those of the table, if that has one for all its samples."""
     by_row = dict(zip(table[STORED_ROW].to_pylist(), cells.cells_of(table, "label"), strict=True))
     labelled, first = [], 0
@@ -128,17 +126,19 @@ def _with_labels(parts: Sequence[_Part], table: pa.Table) -> list[_Part]:
 
 
 def _require_same_fields(
-    table: pa.Table, table_fields: Sequence[str], shards: Sequence[_Part], homes: Array
+    table: pa.Table, table_fields: Sequence[str], shards: Sequence[_ShardUse], homes: Array
 ) -> None:
-    """A split offers only the fields that all its samples have, so none may be lost in silence."""
+    """A split offers only the fields that all its samples have, so none may be lost in silence.
+
+    `homes` has the shard of each row. Every row is compared with the first of its split.
+    """
     kinds = list(dict.fromkeys(frozenset(part.fields) for part in shards))
     marks = [np.array([kinds.index(frozenset(part.fields)) for part in shards])[homes]]
     marks += [table[name].is_valid().to_numpy() for name in table_fields]
     splits = np.zeros(table.num_rows, np.int32)
     if "split" in table.column_names:
-        splits = (
-            table["split"].combine_chunks().dictionary_encode().indices.fill_null(-1).to_numpy()
-        )
+        encoded = table["split"].combine_chunks().dictionary_encode()
+        splits = encoded.indices.fill_null(-1).to_numpy()
     _, firsts, places = np.unique(splits, return_index=True, return_inverse=True)
     leaders = firsts[places]
 
@@ -157,7 +157,7 @@ def _require_same_fields(
 
 
 def _conforming(
-    used: Sequence[_Part],
+    used: Sequence[_ShardUse],
     fields: Mapping[str, Field],
     revision: Revision,
     workspace: Workspace,

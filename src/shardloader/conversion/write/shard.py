@@ -102,10 +102,8 @@ class ShardBuilder:
         return self._rules.workspace.deliver(result, self._shard.number, self._shard.fingerprint)
 
     def _is_withdrawn(self, row: Row) -> bool:
-        withdrawn, clues = (
-            self._rules.withdrawn,
-            clues_of_sample(row.get("key"), row.get("subject")),
-        )
+        withdrawn = self._rules.withdrawn
+        clues = clues_of_sample(row.get("key"), row.get("subject"))
         return withdrawn.has("key", row.get("key")) or withdrawn.has("clue", *clues)
 
 

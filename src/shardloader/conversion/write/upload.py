@@ -234,9 +234,7 @@ class Upload:
             yield home
         finally:
             replaced = home / "replaced"
-            is_needed = (home / "shards").exists() or (
-                replaced.exists() and replaced.stat().st_size
-            )
-            if not is_needed:
+            has_files_to_delete = replaced.exists() and replaced.stat().st_size > 0
+            if not ((home / "shards").exists() or has_files_to_delete):
                 shutil.rmtree(home, ignore_errors=True)
             lock.release()
