@@ -23,7 +23,7 @@ from shardloader.schema import Array, Value, is_internal
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.rows import RowRange, Rows, rows_where
-from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
+from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, first_value
 from shardloader.shards.table import TableFile
 from shardloader.shards.version1 import table_from_shards
 from shardloader.storage.locations import as_store
@@ -149,11 +149,8 @@ class FolderReader:
         return _JoinedSamples(stored, table, self._in_table, rows)
 
     def value(self, name: str, index: int) -> Value:
-        """One stored value. An array is read-only."""
         samples = self.select(np.array([range(len(self))[index]], np.int64))
-        if self.fields[name].is_text:
-            return samples.texts(name)[0]
-        return samples.read_box(name, 0, whole(samples.shapes(name)[0]))
+        return first_value(samples, name, self.fields[name])
 
     def subset(self, chosen: Array) -> FolderReader:
         """The samples for which `chosen`, a boolean array with an entry for each, is true."""

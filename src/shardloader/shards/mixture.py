@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from shardloader.schema import Array, Field, Value
 from shardloader.shards.folder import FolderReader
 from shardloader.shards.reader import SMALL_ROW_BYTES
-from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
+from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, first_value, whole
 from shardloader.shards.table import as_unicode, named_labels
 
 
@@ -74,9 +74,7 @@ class MixedReader:
 
     def value(self, name: str, index: int) -> Value:
         samples = self.select(np.array([range(len(self))[index]], np.int64))
-        if self.fields[name].is_text:
-            return samples.texts(name)[0]
-        return samples.read_box(name, 0, whole(samples.shapes(name)[0]))
+        return first_value(samples, name, self.fields[name])
 
     def subset(self, chosen: Array) -> MixedReader:
         pieces = zip(self._names, self._parts, np.split(chosen, self._ends[:-1]), strict=True)

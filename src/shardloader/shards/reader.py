@@ -21,7 +21,7 @@ from shardloader.shards.encodings.pictures import Picture
 from shardloader.shards.local import LocalShards
 from shardloader.shards.located import LocatedRows
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
-from shardloader.shards.samples import ALL, Box, Shape, copy_array, whole
+from shardloader.shards.samples import ALL, Box, Shape, copy_array, first_value, whole
 from shardloader.storage.ahead import is_fetching_ahead
 from shardloader.storage.locations import as_store
 from shardloader.storage.stores import Store
@@ -84,11 +84,7 @@ class ShardReader:
         return blocks
 
     def value(self, name: str, index: int) -> Value:
-        """One sample's value. An array is read-only, and a view of the file if it is raw."""
-        selection = self._one(index)
-        if self.fields[name].is_text:
-            return selection.texts(name)[0]
-        return selection.read_box(name, 0, whole(selection.shapes(name)[0]))
+        return first_value(self._one(index), name, self.fields[name])
 
     def storable(self, name: str, index: int) -> Value | Picture:
         """The value as a ShardWriter should get it: a picture still as its file's bytes."""

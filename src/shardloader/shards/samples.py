@@ -2,7 +2,7 @@
 
 from typing import Protocol, TypeAlias
 
-from shardloader.schema import Array
+from shardloader.schema import Array, Field, Value
 
 Shape: TypeAlias = tuple[int, ...]
 # One slice for each axis, with a start and a stop that lie inside the array.
@@ -48,6 +48,13 @@ class Samples(Protocol):
 
 def whole(shape: Shape) -> Box:
     return tuple(slice(0, size) for size in shape)
+
+
+def first_value(samples: Samples, name: str, field: Field) -> Value:
+    """The first sample's whole value. An array is read-only, and a view of a raw file."""
+    if field.is_text:
+        return samples.texts(name)[0]
+    return samples.read_box(name, 0, whole(samples.shapes(name)[0]))
 
 
 def copy_array(out: Array, values: Array) -> None:
