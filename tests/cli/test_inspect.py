@@ -12,6 +12,7 @@ from tests.conversion.trees import (
     tree,
     without_spawning,  # noqa: F401
 )
+from tests.shards.cohorts import edit_manifest
 
 
 def run(*arguments):
@@ -120,3 +121,12 @@ def test_a_preview_of_nothing_drawable_says_so(tmp_path):
     shards = convert([{"x": [1, 2]}], tmp_path / "shards")
     result = run("inspect", shards.path, "--preview", tmp_path / "sheet.png")
     assert (result.exit_code, "two or more axes" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"figures": 3}, {"figures": {"spacing": ["wide"]}}, {"withdrawn": [[1]]}], ids=str
+)
+def test_a_damaged_description_is_an_error_and_no_traceback(shards, damage):
+    edit_manifest(shards, lambda manifest: manifest["source"].update(damage))
+    result = run("inspect", shards)
+    assert result.exit_code == 1 and "manifest.json" in result.output

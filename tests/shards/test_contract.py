@@ -1,6 +1,5 @@
 """One contract for both containers, raw and compressed."""
 
-import json
 import os
 import pickle
 
@@ -16,6 +15,7 @@ from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.verify import verify_shard
 from tests.builders import write_shards
+from tests.shards.cohorts import edit_manifest
 
 
 @pytest.fixture(params=["arrow", "hdf5"])
@@ -56,12 +56,6 @@ def assert_holds(folder, samples):
     manifest = Manifest.load(folder)
     for shard in manifest.shards:
         verify_shard(folder, manifest, shard)
-
-
-def edit_manifest(folder, change):
-    document = json.loads((folder / "manifest.json").read_text())
-    change(document)
-    (folder / "manifest.json").write_text(json.dumps(document))
 
 
 @pytest.mark.parametrize("dtype", NUMBER_TYPES)

@@ -166,5 +166,7 @@ def test_a_local_folder_may_start_with_a_tilde_or_be_a_file_url(convert, tmp_pat
     monkeypatch.setenv("HOME", str(tmp_path))
     convert(staging="~/staging")
     assert (tmp_path / "staging").is_dir()
+    with pytest.raises(shardloader.SourceError, match=str(tmp_path / "no.csv")):
+        shardloader.convert(tmp_path / "mri", "~/shards", labels="~/no.csv")
     shardloader.convert((tmp_path / "mri").as_uri(), "~/shards", jobs=1)
     assert shardloader.remove((tmp_path / "shards").as_uri(), subjects="sub-1").samples == 2

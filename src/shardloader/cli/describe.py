@@ -10,6 +10,8 @@ from typing import Any
 
 from shardloader.conversion import Changes, Summary
 from shardloader.conversion.messages import printable
+from shardloader.conversion.preprocess.figures import Figures
+from shardloader.errors import FormatError
 from shardloader.schema import Field
 from shardloader.shards.encodings.choice import is_worth_compressing
 from shardloader.shards.overview import Overview
@@ -155,12 +157,17 @@ def _compression_advice(summary: Summary) -> Iterator[str]:
         yield f"{growth:.1f} times the source files; --compress saves space and changes no value"
 
 
-def _figures(figures: dict[str, Any]) -> Iterator[str]:
-    if "spacing" in figures:
-        yield f"median spacing {' x '.join(f'{mm:g}' for mm in figures['spacing'])} mm"
-    for name, channels in figures.get("foreground", {}).items():
+def _figures(entries: dict[str, Any]) -> Iterator[str]:
+    try:
+        figures = Figures.from_json(entries)
+    except ValueError as error:
+        raise FormatError(f"manifest.json cannot be used: {error}. Copy it again.") from None
+    if figures.spacing:
+        yield f"median spacing {' x '.join(f'{mm:g}' for mm in figures.spacing)} mm"
+    for name, channels in figures.foreground.items():
         for index, channel in enumerate(channels):
-            yield f"{name}[{index}]: {some(f'{key} {value:g}' for key, value in channel.items())}"
+            values = some(f"{key} {value:g}" for key, value in channel._asdict().items())
+            yield f"{name}[{index}]: {values}"
 
 
 def _ignored(ignored: Sequence[tuple[Path, str]]) -> Iterator[str]:

@@ -180,7 +180,7 @@ def convert(
         shard_size=None if shard_size is None else parse_size(shard_size),
         layout=layout,
         fields={name: as_list(patterns) for name, patterns in (fields or {}).items()},
-        labels=None if labels is None else Path(labels),
+        labels=None if labels is None else Path(os.path.expanduser(labels)),
         id_column=id_column,
         label_column=one_or_several(label_column),
         na_values=na_values.split(",") if isinstance(na_values, str) else list(map(str, na_values)),

@@ -270,11 +270,18 @@ def _page_checksums(entry: Any, what: str) -> str | None:
 
 def _checked_source(source: dict[str, Any]) -> dict[str, Any]:
     """`source` is free-form, but the keys that this package reads back must be what it wrote."""
-    kinds = {"layout": str, "table": str, "bare_arrays": bool, "mask_classes": dict}
+    kinds = {
+        "layout": str,
+        "table": str,
+        "bare_arrays": bool,
+        "mask_classes": dict,
+        "figures": dict,
+    }
     for key, kind in kinds.items():
         if key in source:
             _member(source, key, kind, "source")
-    for key, kind in {"channels": str, "class_counts": int, "skipped": dict}.items():
+    lists = {"channels": str, "class_counts": int, "skipped": dict, "withdrawn": str}
+    for key, kind in lists.items():
         if key in source:
             _items(source, key, kind, "source")
     for entry in source.get("skipped", []):
