@@ -1,5 +1,6 @@
 """Optional dependencies, and how to get them."""
 
+import re
 from importlib import import_module
 from types import ModuleType
 
@@ -29,6 +30,12 @@ def how_to_install(extra: str) -> str:
     """
     packages = " ".join(f'"{package}"' for package in PACKAGES[extra])
     return f"To install the {extra} extra, run: pip install {packages}"
+
+
+def extra_named_in(message: str) -> str | None:
+    """The extra that a message says to install."""
+    found = re.search(r"To install the (\w+) extra", message)
+    return found[1] if found else None
 
 
 def require(module: str, extra: str) -> ModuleType:

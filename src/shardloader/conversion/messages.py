@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shardloader.errors import SourceError
+from shardloader.extras import extra_named_in
 from shardloader.sources.layouts.cases import Problem
 
 log = logging.getLogger("shardloader.conversion")
@@ -41,8 +42,18 @@ def warn(messages: Iterable[str]) -> None:
 
 
 def refusal(problems: Sequence[Problem], note: str = "") -> SourceError:
-    lines = dict.fromkeys(f"  {printable(problem.message)}" for problem in problems)
-    count = "1 problem" if len(lines) == 1 else f"{len(lines):,} problems"
+    """Lists every problem, but only the first of those that one missing extra causes."""
+    messages = dict.fromkeys(printable(problem.message) for problem in problems)
+    lines, lacking = [], Counter[str]()
+    for message in messages:
+        if extra := extra_named_in(message):
+            lacking[extra] += 1
+        if not extra or lacking[extra] == 1:
+            lines.append(f"  {message}")
+    lines += [
+        f"  {n - 1:,} more for lack of the {name} extra" for name, n in lacking.items() if n > 1
+    ]
+    count = "1 problem" if len(messages) == 1 else f"{len(messages):,} problems"
     way_out = note or "Fix them, or pass --on-error skip to convert the rest."
     return SourceError("\n".join([f"{count} in the source:", *lines, way_out]))
 

@@ -199,7 +199,7 @@ def _conforming(
         needed = sum(task.added_bytes for task in tasks.values())
         check_space(workspace.home, needed)
         if needed:
-            log.info("copying %s shards, about %s", f"{len(tasks):,}", format_size(needed))
+            log.info("copying about %s of shards", format_size(needed))
         with progress_bar("copying", len(tasks), "shards") as advance:
             for place, copy in zip(tasks, runner.run(list(tasks.values()), advance), strict=True):
                 shards[place] = copy
