@@ -1,5 +1,6 @@
 import math
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -277,6 +278,18 @@ def test_a_mistyped_name_removes_nothing(study):
     assert contents(study.out) == before
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows keeps files that are open")
+def test_an_update_of_an_open_folder_says_so_and_succeeds_once_it_is_closed(study):
+    reader = ShardFolder(study.out).reader()
+    study.rows["sub-005"]["dx"] = "CN"
+    with pytest.raises(ShardLoaderError, match="end that program"):
+        study.convert(update=True)
+    del reader
+    study.convert(update=True)
+    assert len(list(study.out.glob("*.feather"))) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows deletes no mapped file")
 def test_a_job_that_opened_the_old_version_reads_that_or_fails_clearly(study):
     reader, old = ShardFolder(study.out).reader(), by_key(study.out)
     save(study.path("sub-004_v1"), voxels("rescanned"))

@@ -41,6 +41,7 @@ _WORTH_RESUMING = 1_000_000_000
 # A killed converter's workers may take a moment to go.
 _SECONDS_TO_WAIT_FOR_LOCK = 1
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_WINDOWS_FILE_IN_USE = 32
 _DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 _OUR_MANIFEST = re.compile(rb'"format":\s*"%s"' % FORMAT_NAME.encode())
 _NAMED_FILE = re.compile(rb'"file":\s*"([\w.+-]+\.(?:arrow|h5|feather))"')
@@ -115,6 +116,11 @@ def explaining_write_errors(folder: Path, *, only_full_disk: bool = False) -> It
     except OSError as error:
         if only_full_disk and error.errno not in _DISK_FULL:
             raise
+        if getattr(error, "winerror", None) == _WINDOWS_FILE_IN_USE:
+            raise ShardLoaderError(
+                f"Windows cannot delete or replace {error.filename} while a program has it open. "
+                "Nothing is lost; end that program, and run the same command again."
+            ) from error
         cause = os.strerror(error.errno) if error.errno else error
         raise ShardLoaderError(
             f"Cannot write to {folder}: {cause}. Nothing is lost; make room or fix the "
