@@ -1,6 +1,7 @@
 """Shard folders and datasets that many tests need."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ def _stored_as(fields, folder, written):
     if all(field.stored_like(wanted[name]) for name, field in written.fields.items()):
         return written
     with ShardWriter(folder / written.shard.file, wanted, written.shard.split) as writer:
-        for sample in written.samples(folder):
+        for sample in map(deepcopy, written.samples(folder)):  # Windows replaces no mapped file.
             writer.add(sample)
         return writer.finish()
 

@@ -83,11 +83,11 @@ def test_a_manifest_that_is_not_one_fails(tmp_path, text):
 
 
 def test_a_changed_byte_anywhere_in_the_table_fails(originals, tmp_path):
-    folder = shutil.copytree(originals[2], tmp_path / "s")
-    path = folder / Manifest.load(folder).table.file
-    sound = path.read_bytes()
+    name = Manifest.load(originals[2]).table.file
+    sound = (originals[2] / name).read_bytes()
     for place in range(0, len(sound), len(sound) // 20):
-        path.unlink()
+        folder = shutil.copytree(originals[2], tmp_path / str(place))
+        path = folder / name
         path.write_bytes(sound[:place] + bytes([sound[place] ^ 0x55]) + sound[place + 1 :])
         code, output = verify(folder)
         assert (code, path.name in output) == (1, True)

@@ -207,6 +207,7 @@ def test_a_flipped_bit_names_the_sample_and_never_gives_wrong_voxels(tmp_path, c
                 except DamagedSample as error:
                     assert f"field 'image' of sample 'case{row}'" in str(error)
                     refused += 1
+            del reader  # Windows deletes no mapped file.
         assert refused, column
 
 

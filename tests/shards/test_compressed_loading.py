@@ -1,6 +1,7 @@
 """Compression changes no batch, by any path."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -58,7 +59,8 @@ def test_batches_equal_those_of_raw_shards(folders, tmp_path, kind):
 
     expected = load("raw")
     assert_same(load("arrow"), expected)
-    assert_same(load("hdf5", cache=tmp_path / "cache"), expected)
+    cache = None if sys.platform == "win32" else tmp_path / "cache"
+    assert_same(load("hdf5", cache=cache), expected)
 
 
 def test_a_damaged_sample_is_named_by_a_worker_and_can_be_skipped(tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +163,7 @@ def test_a_migrated_shard_keeps_its_identity():
     assert folder.reader(["val"]).identity == before == manifest.shards[-1].checksum
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows deletes no mapped file")
 def test_an_open_reader_keeps_its_version_or_fails_clearly(path):
     folder = ShardFolder(path)
     reader, old = folder.reader(["train"]), folder.manifest
