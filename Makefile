@@ -17,7 +17,7 @@ demo: $(READY)
 
 test: $(READY)
 	@$(BIN)/python -m compileall -q src  # Many tests start processes, which may not write bytecode.
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
