@@ -54,6 +54,7 @@ def test_sigkill_of_the_training_process_leaves_nothing(shards, tmp_path, method
 def test_sigkill_also_ends_a_worker_that_hangs_holding_the_gil(tmp_path):
     body = """
         import ctypes
+        torch.multiprocessing.set_start_method("fork")
         def hang(samples):
             say("running")
             ctypes.PyDLL(None).sleep(600)
@@ -127,6 +128,7 @@ def test_a_thousand_abandoned_passes_leak_nothing(source):
 def test_a_dropped_loader_cleans_up_without_the_garbage_collector(source, tmp_path):
     body = """
         gc.disable()
+        torch.multiprocessing.set_start_method("fork")  # The others leave helper processes.
         me = psutil.Process()
         def holdings():
             arenas = [m for m in me.memory_maps() if "memfd:shardloader" in m.path]
@@ -170,7 +172,7 @@ def test_workers_outlive_the_thread_that_started_them(shards):
 def test_a_forked_child_leaves_the_parents_loader_alone(source, tmp_path):
     body = """
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-        loader = ShardLoader(source, 2, num_workers=2)
+        loader = ShardLoader(source, 2, num_workers=2, multiprocessing_context="fork")
         batches = iter(loader)
         kept = [next(batches), next(batches)]
         for action in (lambda: None, loader.close, lambda: checked_labels(loader)):
@@ -210,3 +212,20 @@ def test_over_tcp_only_a_peer_with_the_key_is_heard():
     with pytest.raises(TimeoutError):
         listener.receive()
     channels.close()
+
+
+@linux_only
+def test_a_forked_child_is_told_that_it_cannot_use_its_parents_fork_server(tmp_path):
+    body = """
+        loader = ShardLoader(source, 2, num_workers=1, multiprocessing_context="forkserver")
+        next(iter(loader))
+        if not (child := os.fork()):
+            try:
+                say(len(list(loader)), "batches")
+            except RuntimeError as error:
+                say(error)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    output = run(body, None, tmp_path)
+    assert "parent's fork server" in output and "ulimit" not in output

@@ -65,7 +65,7 @@ class WorkerPool:
         self._arena, self._size, self._context, self._timeout = arena, size, context, timeout
         self._on_restart, self._while_waiting = on_restart, while_waiting
         self._waited_for_any = 0.0
-        with _explaining_limits():
+        with _explaining_failed_starts():
             _check_descriptors(size)
             self._channels = ChannelFactory()
             self._shared_status = SharedMemory()
@@ -191,7 +191,7 @@ class WorkerPool:
         timeout = self._timeout and self._timeout + _START_SECONDS
         for attempts_left in reversed(range(MAX_DEATHS)):
             with socket_folder() as folder:
-                with _explaining_limits():
+                with _explaining_failed_starts():
                     workers = [self._start_worker(number, folder) for number in numbers]
                 dead = [worker for worker in workers if not self._listen(worker, timeout)]
             if not dead:
@@ -239,7 +239,7 @@ class WorkerPool:
                 verdict += f" {describe_limits()}"
             raise WorkerError(f"{story}. {verdict}{_stack_section(worker.stack_log.read())}")
         worker.close()
-        with _explaining_limits():
+        with _explaining_failed_starts():
             _check_descriptors(1)
         self._launch([worker.number])
         for fill in worker.pending:
@@ -267,9 +267,14 @@ def _check_descriptors(workers: int) -> None:
 
 
 @contextmanager
-def _explaining_limits() -> Iterator[None]:
+def _explaining_failed_starts() -> Iterator[None]:
     try:
         yield
+    except ChildProcessError as error:  # No limit: multiprocessing lost track of its fork server.
+        raise WorkerError(
+            f"Workers could not be started: {error}. A forked process cannot use its parent's "
+            'fork server. Pass multiprocessing_context="spawn" or "fork".'
+        ) from error
     except (OSError, MemoryError) as error:
         raise WorkerError(
             f"Workers could not be started: {str(error) or 'out of memory'}. {describe_limits()} "
