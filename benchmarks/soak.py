@@ -21,17 +21,16 @@ from shardloader.bench import meter
 def kill_workers(done):
     while not done.wait(random.uniform(0.1, 1.0)):
         with suppress(psutil.Error, IndexError):
-            children = psutil.Process().children()
-            random.choice(
-                [c for c in children if "resource_tracker" not in str(c.cmdline())]
-            ).kill()
+            random.choice(psutil.Process().children()).kill()
 
 
 def soak(seconds, workload):
     dataset = MemmapDataset(workload.npy())
     options = {"batch_size": 16, "shuffle": True, "seed": 0}
     sources = (workload.shards(), dataset)
-    loaders = [ShardLoader(s, num_workers=2, persistent_workers=True, **options) for s in sources]
+    # Spawned workers would be killed faster than they start.
+    workers = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loaders = [ShardLoader(source, **workers, **options) for source in sources]
     orders = ShardLoader(range(len(dataset)), **options)
     killer = threading.Thread(target=kill_workers, args=(done := threading.Event(),), daemon=True)
     killer.start()

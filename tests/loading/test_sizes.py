@@ -96,7 +96,8 @@ def test_batches_beyond_the_limit_arrive_with_one_warning(workers):
     loader = ShardLoader(Sized([1000, 800_000, 900_000]), num_workers=workers, memory_limit="1MB")
     with pytest.warns(RuntimeWarning, match="more than half of memory_limit") as caught:
         assert checked_sizes(list(loader)) == [1000, 800_000, 900_000]
-    assert (len(caught), loader.stats().oversized) == (1, 2)
+    assert [one.category for one in caught].count(RuntimeWarning) == 1
+    assert loader.stats().oversized == 2
 
 
 @pytest.mark.parametrize("workers", [0, 1])

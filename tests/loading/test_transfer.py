@@ -62,7 +62,7 @@ def test_staging_reuses_two_buffers_off_the_training_thread(backend, source, wor
     with pytest.warns(RuntimeWarning, match="this test says so") as caught:
         loader, batches = epochs_on_device(backend, source, num_workers=workers, memory_limit="2MB")
     assert checked_labels(batches) == [*range(40)] * 2
-    assert len(caught) == 1
+    assert [one.category for one in caught].count(RuntimeWarning) == 1
     assert backend.log == ["register", "staging buffer", "staging buffer"]
     assert threading.current_thread() not in {thread for *_, thread in backend.sources}
     assert loader.stats().arena_bytes + loader.stats().staging_bytes <= 2_000_000

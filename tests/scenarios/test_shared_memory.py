@@ -15,6 +15,7 @@ def test_32_mb_batches_load_with_a_full_1_mb_dev_shm(kind, tiny_shm, tmp_path):
         with open("/dev/shm/left_by_a_preempted_job", "wb") as file:
             file.write(bytes(1 << 20))
         source = source if isinstance(source, str) else Numbered(12, 1 << 21)
+        torch.multiprocessing.set_start_method("fork")
         for collate_fn in (None, lambda samples: torch.utils.data.default_collate(samples)):
             loader = ShardLoader(source, 4, num_workers=2, collate_fn=collate_fn)
             assert checked_labels(loader) == [*range(12)]
