@@ -153,7 +153,7 @@ def test_a_folder_of_format_1_is_still_up_to_date(format_1):
 
 def test_an_update_migrates_format_1_with_its_splits_and_loader_states(format_1):
     def identities():
-        return [ShardFolder(format_1.out).reader([name]).identity for name in ("train", "test")]
+        return [ShardFolder(format_1.out).reader([name]).dataset_id for name in ("train", "test")]
 
     before = repr(stored(format_1.out)), identities()
     assert format_1.convert(update=True).changes.migrated

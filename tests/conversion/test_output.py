@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from shardloader import FormatError, ShardLoaderError, SourceError, convert
 from shardloader.cli.main import main
-from shardloader.conversion.plan.fingerprints import transform_digest
+from shardloader.conversion.plan.hashes import transform_digest
 from shardloader.conversion.write import folder
 from tests.conversion.trees import (
     AFFINE,

@@ -150,17 +150,17 @@ def test_identity_follows_the_samples_and_not_their_labels(path):
     before = ShardFolder(path).reader(["train"])
     corrected = visits() | {"label": ["CN"] * 12}
     with_table(path, corrected, ["key", "label", "site", "age"], ["AD", "CN"])
-    assert ShardFolder(path).reader(["train"]).identity == before.identity
-    halves = [before.subset(np.arange(8) % 2 == half).identity for half in (0, 1)]
-    assert len({before.identity, *halves}) == 3
+    assert ShardFolder(path).reader(["train"]).dataset_id == before.dataset_id
+    halves = [before.subset(np.arange(8) % 2 == half).dataset_id for half in (0, 1)]
+    assert len({before.dataset_id, *halves}) == 3
 
 
 def test_a_migrated_shard_keeps_its_identity():
     folder = ShardFolder(Path(__file__).parents[1] / "fixtures" / "shards-v1" / "arrow")
-    before, manifest = folder.reader(["val"]).identity, folder.manifest
+    before, manifest = folder.reader(["val"]).dataset_id, folder.manifest
     shards = [dataclasses.replace(s, checksum="new", replaces=s.checksum) for s in manifest.shards]
     folder.manifest = dataclasses.replace(manifest, shards=shards)
-    assert folder.reader(["val"]).identity == before == manifest.shards[-1].checksum
+    assert folder.reader(["val"]).dataset_id == before == manifest.shards[-1].checksum
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows deletes no mapped file")

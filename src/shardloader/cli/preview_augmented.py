@@ -13,7 +13,7 @@ from shardloader.cli.preview import TILE, captioned, cards_in_a_row, laid_out
 from shardloader.datasets import spatial
 from shardloader.datasets.patches import RandomPatches
 from shardloader.datasets.shard_dataset import ShardDataset
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.report import drawing
 from shardloader.sampling.order import hashed
 from shardloader.schema import Array
@@ -56,7 +56,7 @@ def _parsed(steps: str) -> Augment:
     return Augment.nnunet(**keywords) if call.args else Augment(**keywords)
 
 
-def _cards(plain: Source, augmented: Source, augment: Augment) -> Iterator[Image.Image]:
+def _cards(plain: Snapshot, augmented: Snapshot, augment: Augment) -> Iterator[Image.Image]:
     name = spatial.main_field(plain.shards)
     for index in np.linspace(0, len(plain) - 1, min(len(plain), _ROWS)).astype(int).tolist():
         stored = _read(plain, index, None)
@@ -71,6 +71,6 @@ def _cards(plain: Source, augmented: Source, augment: Augment) -> Iterator[Image
             yield captioned(drawing.strip(sample, name, TILE), key, steps)
 
 
-def _read(source: Source, index: int, draws: Array | None) -> dict[str, Array]:
+def _read(source: Snapshot, index: int, draws: Array | None) -> dict[str, Array]:
     (sample,) = source.read_samples(np.array([index], np.int64), draws)
     return {name: np.asarray(value) for name, value in sample.items()}

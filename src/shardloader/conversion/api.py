@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from shardloader.conversion.paths import local_path
 from shardloader.conversion.plan import datasets, fitting
 from shardloader.conversion.plan.headers import survey
-from shardloader.conversion.plan.plan import ConversionPlan, Earlier
+from shardloader.conversion.plan.plan import ConversionPlan, Previous
 from shardloader.conversion.plan.tree import plan_tree
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.executors import OnExecutor, dask_executor
@@ -233,11 +233,11 @@ def convert(
                 return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
             found = survey(root, pool, is_output, max_bytes, settings.dicom_tags) if root else None
 
-            def plan(earlier: Earlier) -> ConversionPlan:
+            def plan(previous: Previous) -> ConversionPlan:
                 if not (root and found):
-                    return datasets.plan_datasets(parts, settings, local, earlier)
+                    return datasets.plan_datasets(parts, settings, local, previous)
                 made = plan_tree(
-                    root, found, settings, max_bytes, None if dry_run else pool, earlier
+                    root, found, settings, max_bytes, None if dry_run else pool, previous
                 )
                 if jobs is None:
                     pool.jobs = min(pool.jobs, _jobs_that_fit(made))

@@ -33,9 +33,9 @@ FILE_NAME = INTERNAL_PREFIX + "file_name"
 # A digest of its files' names, sizes and times, by which it is known after being moved.
 FILES = INTERNAL_PREFIX + "files"
 # A digest of everything that its stored arrays were made from.
-STAMP = INTERNAL_PREFIX + "stamp"
-# Its clues to the subject, one on each line.
-CLUES = INTERNAL_PREFIX + "clues"
+SAMPLE_HASH = INTERNAL_PREFIX + "stamp"
+# Its subject ids, one on each line.
+SUBJECT_IDS = INTERNAL_PREFIX + "clues"
 
 # Longer text is content, and would make the table as large as the shards.
 _LONGEST_TEXT = 1000

@@ -97,5 +97,5 @@ def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> S
         list(plan.problems),
         plan.ignored,
         plan.source_bytes,
-        changes if plan.cohort.earlier.keep else None,
+        changes if plan.cohort.previous.keep else None,
     )

@@ -12,16 +12,16 @@ from shardloader.sources.layouts import words
 
 Scope = Literal["alone", "with subject"]
 # A sample's key, source and digest of files. Any of them may be None.
-SampleMarks = Sequence[object]
+MatchKeys = Sequence[object]
 
 _DIGEST = re.compile(rb'"(withdrawn:[0-9a-f]{32})"')
 
 
 @dataclass(frozen=True)
 class Withdrawals:
-    """A mark is a kind and a value. The kinds are "subject" for a subject's name, "clue" for its
-    clues, and "key", "source" and "files" for one sample. A sample that was removed with its
-    subject is also a clue to that subject, whose other clues may change.
+    """Each digest is of a kind and a value. The kinds are "subject" for a subject's name, "clue"
+    for its ids, and "key", "source" and "files" for one sample. A sample that was removed with its
+    subject also stands for that subject, whose ids may change.
     """
 
     digests: frozenset[str] = frozenset()
@@ -35,15 +35,15 @@ class Withdrawals:
         return bool(self.digests)
 
     def adding(self, kind: str, values: Iterable[object]) -> Withdrawals:
-        marks = {_digest(kind, value) for value in values if value is not None}
-        return Withdrawals(self.digests | marks)
+        digests = {_digest(kind, value) for value in values if value is not None}
+        return Withdrawals(self.digests | digests)
 
     def has(self, kind: str, *values: object) -> bool:
         return any(_digest(kind, value) in self.digests for value in values if value is not None)
 
-    def adding_samples(self, scope: Scope, samples: Iterable[SampleMarks]) -> Withdrawals:
-        marks = {digest for sample in samples for digest in _sample_digests(scope, sample)}
-        return Withdrawals(self.digests | marks)
+    def adding_samples(self, scope: Scope, samples: Iterable[MatchKeys]) -> Withdrawals:
+        digests = {digest for sample in samples for digest in _sample_digests(scope, sample)}
+        return Withdrawals(self.digests | digests)
 
     def has_sample(self, scope: Scope, *sample: object) -> bool:
         return not self.digests.isdisjoint(_sample_digests(scope, sample))
@@ -59,7 +59,7 @@ class Withdrawals:
         )
 
 
-def _sample_digests(scope: Scope, sample: SampleMarks) -> list[str]:
+def _sample_digests(scope: Scope, sample: MatchKeys) -> list[str]:
     prefix = "" if scope == "alone" else "subject's "
     pairs = zip(("key", "source", "files"), sample, strict=True)
     return [_digest(prefix + kind, value) for kind, value in pairs if value is not None]

@@ -13,7 +13,7 @@ from shardloader.augmentation.draws import fresh_draws
 from shardloader.augmentation.reading import StoredArray, Treatment, Variation, back_end
 from shardloader.datasets import spatial
 from shardloader.datasets.cuts import Cut
-from shardloader.datasets.source import Presentation, Shards, Source, Transform, WholeSamples
+from shardloader.datasets.snapshot import Presentation, Shards, Snapshot, Transform, WholeSamples
 from shardloader.schema import Array, Field
 from shardloader.shards.samples import Box, Samples, Shape
 
@@ -36,11 +36,11 @@ def augment_of(dataset: Any, base: type) -> Any:
     return dataset.augment if is_ours else None
 
 
-def for_batches_of(source: Source | None, device_transform: Any) -> Any:
+def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
     """Tell an Augment what a batch cannot: the padding values, and the names of a tuple's items."""
-    if source is None or type(device_transform) is not Augment:
+    if snapshot is None or type(device_transform) is not Augment:
         return device_transform
-    presentation = source.presentation
+    presentation = snapshot.presentation
     names, pad = presentation.names, presentation.padding.values or 0
 
     def augment(batch: Any) -> Any:
@@ -53,7 +53,7 @@ def for_batches_of(source: Source | None, device_transform: Any) -> Any:
 
 
 class Augmenter:
-    """An Augment, fitted to the fields of one source. Making it compiles what it needs.
+    """An Augment, fitted to the fields of one snapshot. Making it compiles what it needs.
 
     Args:
         augment: What to do.

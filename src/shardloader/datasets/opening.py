@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from shardloader.datasets.source import Shards
+from shardloader.datasets.snapshot import Shards
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.mixture import MixedReader
 from shardloader.storage.cache import NodeCache

@@ -11,10 +11,10 @@ import numpy as np
 from shardloader.augmentation.augment import Augment
 from shardloader.datasets import spatial
 from shardloader.datasets.augmented import augment_of, require_augment
-from shardloader.datasets.patch_sources import GridPatchSource, RandomPatchSource
+from shardloader.datasets.patch_snapshots import GridPatchSnapshot, RandomPatchSnapshot
 from shardloader.datasets.shard_dataset import ShardDataset
-from shardloader.datasets.source import Shards, Source, Transform
-from shardloader.datasets.view import ShardView, snapshot, unwrap
+from shardloader.datasets.snapshot import Shards, Snapshot, Transform
+from shardloader.datasets.view import ShardView, snapshot_of, unwrap
 from shardloader.schema import FOREGROUND
 from shardloader.shards.samples import Shape
 
@@ -40,8 +40,8 @@ class VolumeView(ShardView):
             )
         self.dataset, self.transform = dataset, transform
 
-    def _volumes(self) -> Source:
-        volumes = snapshot(self.dataset, self._frozen.settings[0] if self._frozen else None)
+    def _volumes(self) -> Snapshot:
+        volumes = snapshot_of(self.dataset, self._frozen.settings[0] if self._frozen else None)
         if volumes is None:
             raise TypeError(f"dataset is now a {type(self.dataset).__name__}. Give a ShardDataset.")
         if volumes.is_augmented:
@@ -87,7 +87,7 @@ class RandomPatches(VolumeView):
         places = self.size, self.per_volume, self.foreground
         return self._volumes(), *places, augment_of(self, RandomPatches), self.transform
 
-    def _freeze(self) -> Source:
+    def _freeze(self) -> Snapshot:
         volumes = self._volumes()
         if operator.index(self.per_volume) < 1:
             raise ValueError(f"per_volume is {self.per_volume}. Give 1 or more.")
@@ -99,7 +99,7 @@ class RandomPatches(VolumeView):
                 f"part of {volumes.shards.path} has none. Convert with masks, or leave it at 0."
             )
         size, augment = _patch_size(self.size, volumes.shards), augment_of(self, RandomPatches)
-        return RandomPatchSource(
+        return RandomPatchSnapshot(
             volumes, size, self.transform, self.per_volume, self.foreground, augment
         )
 
@@ -129,7 +129,7 @@ class GridPatches(VolumeView):
     def _settings(self) -> tuple[Any, ...]:
         return self._volumes(), self.size, self.overlap, self.transform
 
-    def _freeze(self) -> Source:
+    def _freeze(self) -> Snapshot:
         volumes = self._volumes()
         size = _patch_size(self.size, volumes.shards)
         shares = _per_axis(self.overlap, len(size))
@@ -139,7 +139,7 @@ class GridPatches(VolumeView):
                 f"overlap is {self.overlap!r}. Give a share from 0 up to, but not, 1; or one such "
                 f"share for each of the {len(size)} axes."
             )
-        return GridPatchSource(volumes, size, self.transform, [float(share) for share in shares])
+        return GridPatchSnapshot(volumes, size, self.transform, [float(share) for share in shares])
 
 
 def _patch_size(size: int | Sequence[int | None], shards: Shards) -> Shape:

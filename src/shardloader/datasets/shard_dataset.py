@@ -19,7 +19,7 @@ from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.meta_tensors import MetaTensors
 from shardloader.datasets.opening import Split, open_shards
 from shardloader.datasets.padding import Padding
-from shardloader.datasets.source import Presentation, Source, Transform, WholeSamples
+from shardloader.datasets.snapshot import Presentation, Snapshot, Transform, WholeSamples
 from shardloader.datasets.view import ShardView
 from shardloader.schema import Array, Field, is_internal, public
 from shardloader.shards.mixture import MixedReader
@@ -152,7 +152,7 @@ class ShardDataset(ShardView):
         augment = augment_of(self, ShardDataset)
         return self._shards, self.fields, self.transform, self.as_tuple, self.as_monai, augment
 
-    def _freeze(self) -> Source:
+    def _freeze(self) -> Snapshot:
         stored = public(self._shards.reader.fields)
         self._require("fields", self.fields, stored)
         fields = {name: stored[name] for name in self.fields}

@@ -15,7 +15,7 @@ from shardloader.datasets.augmented import Augmenter, affines_of
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.patches import VolumeView
 from shardloader.datasets.sliced_samples import SlicedSamples, slice_shape
-from shardloader.datasets.source import Source, Transform
+from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.sampling.groups import GroupedOrder
 from shardloader.schema import Array, Field
 
@@ -60,7 +60,7 @@ class Slices(VolumeView):
     def _settings(self) -> tuple[Any, ...]:
         return self._volumes(), self.axis, self.context, self.per_read, self.augment, self.transform
 
-    def _freeze(self) -> Source:
+    def _freeze(self) -> Snapshot:
         volumes = self._volumes()
         if 3 not in spatial.spatial_ranks(volumes.shards):
             name = spatial.main_field(volumes.shards)
@@ -78,15 +78,15 @@ class Slices(VolumeView):
         per_read = _PER_READ_ON_LAST_AXIS if axis == 2 else 1
         if self.per_read is not None:
             per_read = _whole_number("per_read", self.per_read, 1, _MOST_PER_READ)
-        return SliceSource(volumes, axis, context, per_read, self.augment, self.transform)
+        return SliceSnapshot(volumes, axis, context, per_read, self.augment, self.transform)
 
 
-class SliceSource(Source):
+class SliceSnapshot(Snapshot):
     kind = "slices of shards"
 
     def __init__(
         self,
-        volumes: Source,
+        volumes: Snapshot,
         axis: int,
         context: int,
         per_read: int,
@@ -158,8 +158,8 @@ class SliceSource(Source):
         fixed = slice_shape(tuple(size or 0 for size in field.shape), self.axis - 3, context)
         return replace(field, shape=tuple(size or None for size in fixed), max_shape=most)
 
-    def _fingerprint(self) -> bytes:
-        return self.shards.fingerprint + self.volumes.subset_bytes
+    def _stored_id(self) -> bytes:
+        return self.shards.stored_id + self.volumes.subset_bytes
 
 
 def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shardloader.datasets.source import Shards
+from shardloader.datasets.snapshot import Shards
 from shardloader.mask_names import is_mask
 from shardloader.schema import Array, Field, public
 from shardloader.shards.samples import Samples, Shape

@@ -1,4 +1,4 @@
-"""What the user's shard-backed datasets share, and the way from any dataset to its Source."""
+"""What the user's shard-backed datasets share, and the way from any dataset to its Snapshot."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Sample
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.ring.allocator import HEAP
 from shardloader.schema import Array
 
 
 class _Frozen(NamedTuple):
     settings: tuple[Any, ...]
-    source: Source
+    snapshot: Snapshot
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickled as None, since it may hold a transform that the dataset no longer has."""
@@ -35,11 +35,11 @@ class ShardView(Dataset[Any]):
         return len(self.snapshot())
 
     def __getitem__(self, index: int) -> Any:
-        source = self.snapshot()
-        indices = in_range([operator.index(index)], min(len(self), len(source)))
-        (sample,) = source.read_samples(indices, None)
-        sample = source.transform(sample) if source.transform else sample
-        return source.finish(sample, source.presentation.casts)
+        snapshot = self.snapshot()
+        indices = in_range([operator.index(index)], min(len(self), len(snapshot)))
+        (sample,) = snapshot.read_samples(indices, None)
+        sample = snapshot.transform(sample) if snapshot.transform else sample
+        return snapshot.finish(sample, snapshot.presentation.casts)
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         both = super().__add__(other)
@@ -61,35 +61,35 @@ class ShardView(Dataset[Any]):
         """
         return self.snapshot().collate(samples, HEAP)
 
-    def snapshot(self) -> Source:
+    def snapshot(self) -> Snapshot:
         """For ShardLoader: the dataset as it is now. It is the same object until that changes."""
         settings = self._settings()
         if self._frozen is None or any(map(operator.is_not, settings, self._frozen.settings)):
             self._frozen = _Frozen(settings, self._freeze())
-        return self._frozen.source
+        return self._frozen.snapshot
 
     def _settings(self) -> tuple[Any, ...]:
         """Everything that `_freeze` looks at."""
         raise NotImplementedError
 
-    def _freeze(self) -> Source:
-        """Check the settings, and make a Source of them."""
+    def _freeze(self) -> Snapshot:
+        """Check the settings, and make a Snapshot of them."""
         raise NotImplementedError
 
 
-def snapshot(dataset: Any, previous: Source | None = None) -> Source | None:
-    """The Source of a ShardView or of Subsets of one, else None. `previous` if nothing changed."""
+def snapshot_of(dataset: Any, previous: Snapshot | None = None) -> Snapshot | None:
+    """Of a ShardView or of Subsets of one, else None. It is `previous` if nothing has changed."""
     view, index_lists = _peel(dataset)
     if not isinstance(view, ShardView):
         return None
-    source, length = view.snapshot(), len(view)  # A subclass may have a length of its own.
-    if not index_lists and length >= len(source):
-        return source
-    if isinstance(previous, SubsetSource) and previous.is_made_of(source, length, index_lists):
+    snapshot, length = view.snapshot(), len(view)  # A subclass may have a length of its own.
+    if not index_lists and length >= len(snapshot):
+        return snapshot
+    if isinstance(previous, SubsetSnapshot) and previous.is_made_of(snapshot, length, index_lists):
         return previous
     if any(not _are_integers(indices) for indices in index_lists):
         return None
-    return SubsetSource(source, length, index_lists)
+    return SubsetSnapshot(snapshot, length, index_lists)
 
 
 def unwrap(dataset: Any) -> tuple[Any, Array | None]:
@@ -99,7 +99,7 @@ def unwrap(dataset: Any) -> tuple[Any, Array | None]:
 
 
 def is_customised(dataset: Any) -> bool:
-    """For a dataset that has a Source: whether it is a subclass that gives more than that does."""
+    """Whether a dataset is a subclass that gives more than its Snapshot does."""
     view, _ = _peel(dataset)
     is_longer = len(view) > len(view.snapshot())
     return is_longer or type(view).__getitem__ is not ShardView.__getitem__
@@ -116,13 +116,13 @@ def in_range(indices: Any, length: int) -> Array:
     return np.where(array < 0, array + length, array)
 
 
-class SubsetSource(Source):
-    """Some of the first `length` samples of another source.
+class SubsetSnapshot(Snapshot):
+    """Some of the first `length` samples of another snapshot.
 
     `index_lists` are those of nested Subsets, outermost first. Without any, it has all `length`.
     """
 
-    def __init__(self, whole: Source, length: int, index_lists: Sequence[Any]) -> None:
+    def __init__(self, whole: Snapshot, length: int, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
         self._whole, self._length = whole, length
         self.is_random, self.pads_samples = whole.is_random, whole.pads_samples
@@ -136,7 +136,7 @@ class SubsetSource(Source):
         self._as_given = b"" if chosen is None else chosen.tobytes()
         self._indices = np.arange(length) if chosen is None else in_range(chosen, length)
 
-    def is_made_of(self, whole: Source, length: int, index_lists: Sequence[Any]) -> bool:
+    def is_made_of(self, whole: Snapshot, length: int, index_lists: Sequence[Any]) -> bool:
         is_same_whole = whole is self._whole and length == self._length
         if not is_same_whole or len(index_lists) != len(self._index_lists):
             return False
@@ -165,8 +165,8 @@ class SubsetSource(Source):
     def samples_at_once(self) -> int:
         return self._whole.samples_at_once
 
-    def identity(self, outer_subset: bytes = b"") -> str:
-        return self._whole.identity(self.subset_bytes)
+    def dataset_id(self, outer_subset: bytes = b"") -> str:
+        return self._whole.dataset_id(self.subset_bytes)
 
     @property
     def options(self) -> str:

@@ -8,8 +8,8 @@ import nibabel
 import numpy as np
 import torch
 
-from shardloader.datasets.source import Shards
-from shardloader.datasets.view import snapshot
+from shardloader.datasets.snapshot import Shards
+from shardloader.datasets.view import snapshot_of
 from shardloader.extras import require
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, exact_cast
 
@@ -28,12 +28,12 @@ def save_nifti(
         key: The sample's key.
         path: Ends in .nii or .nii.gz. Missing folders are made.
     """
-    source = snapshot(dataset)
-    if source is None:
+    snapshot = snapshot_of(dataset)
+    if snapshot is None:
         raise TypeError(f"dataset is a {type(dataset).__name__}. Give the ShardDataset.")
     if not str(path).endswith((".nii", ".nii.gz")):
         raise ValueError(f"{path} must end in .nii or .nii.gz.")
-    stored, original = _grids(source.shards, key)
+    stored, original = _grids(snapshot.shards, key)
     channels = _as_channels(prediction)
     if channels.shape[1:] != stored[1]:
         raise ValueError(

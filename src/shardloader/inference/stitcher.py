@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from shardloader.datasets.patch_sources import GridPatchSource
+from shardloader.datasets.patch_snapshots import GridPatchSnapshot
 from shardloader.datasets.patches import GridPatches
-from shardloader.datasets.slices import Slices, SliceSource
+from shardloader.datasets.slices import Slices, SliceSnapshot
 from shardloader.sampling.boxes import Grid
 
 _SIGMA = 1 / 8  # Of the patch size, as in nnU-Net.
@@ -43,22 +43,24 @@ class Stitcher:
             )
         if weights not in ("gaussian", "uniform"):
             raise ValueError(f"weights is {weights!r}. Give 'gaussian' or 'uniform'.")
-        source = patches.snapshot()
-        assert isinstance(source, GridPatchSource | SliceSource)
-        if source.is_augmented:
+        snapshot = patches.snapshot()
+        assert isinstance(snapshot, GridPatchSnapshot | SliceSnapshot)
+        if snapshot.is_augmented:
             raise ValueError("Augmented slices do not line up. Leave augment= out to stitch them.")
-        keys = source.shards.keys(source.volumes.rows(np.arange(len(source.volumes))))
+        keys = snapshot.shards.keys(snapshot.volumes.rows(np.arange(len(snapshot.volumes))))
         if keys is None or len(set(keys)) != len(keys):
             raise ValueError("Stitching needs a unique string field 'key' in every volume.")
-        self._extents: dict[str, list[int]] = dict(zip(keys, source.extents.tolist(), strict=True))
+        self._extents: dict[str, list[int]] = dict(
+            zip(keys, snapshot.extents.tolist(), strict=True)
+        )
         self._slice_axis: int | None = None
-        if isinstance(source, SliceSource):  # A slice is a patch that is one voxel thick.
-            size = source.extents.max(axis=0, initial=1).tolist()
-            size[source.axis] = 1
+        if isinstance(snapshot, SliceSnapshot):  # A slice is a patch that is one voxel thick.
+            size = snapshot.extents.max(axis=0, initial=1).tolist()
+            size[snapshot.axis] = 1
             self._size, self._grid = tuple(size), Grid(size, [0] * 3)
-            self._slice_axis, weights = source.axis, "uniform"
+            self._slice_axis, weights = snapshot.axis, "uniform"
         else:
-            self._size, self._grid = source.size, source.grid
+            self._size, self._grid = snapshot.size, snapshot.grid
         self._window = _gaussian(self._size) if weights == "gaussian" else torch.ones(self._size)
         self._volumes: dict[str, _Volume] = {}
         self._warned = False

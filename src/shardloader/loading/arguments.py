@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from shardloader.datasets.shard_dataset import ShardDataset
-from shardloader.datasets.view import snapshot
+from shardloader.datasets.view import snapshot_of
 from shardloader.loading.order.schedule import (
     ComputedSchedule,
     SamplerSchedule,
@@ -108,8 +108,8 @@ def _is_blocks(shuffle: str, dataset: Any, weights: Any) -> bool:
         message = f"shuffle={shuffle!r} counts as {bool(shuffle)}. Give True, False or 'blocks'."
         warnings.warn(message, stacklevel=4)
         return False
-    source = snapshot(dataset)
-    if source is None or len(source) != len(dataset):
+    snapshot = snapshot_of(dataset)
+    if snapshot is None or len(snapshot) != len(dataset):
         raise ValueError(
             f"shuffle='blocks' follows the order of samples in shards, which this "
             f"{type(dataset).__name__} does not show. Use shuffle=True."

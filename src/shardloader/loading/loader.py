@@ -15,8 +15,8 @@ from typing import Any, Literal
 import torch
 
 from shardloader import torch_private
-from shardloader.datasets.source import Source
-from shardloader.datasets.view import snapshot
+from shardloader.datasets.snapshot import Snapshot
+from shardloader.datasets.view import snapshot_of
 from shardloader.loading import arguments, trainers
 from shardloader.loading.batch.choose import Batching
 from shardloader.loading.batch.repeats import RepeatWatch
@@ -165,10 +165,10 @@ class ShardLoader:
         drawn_seed = 0 if seed is not None else _draw_seed(generator)
         self._progress = Progress(None if seed is None else operator.index(seed), drawn_seed)
         self._stats, self._repeats = Stats(), RepeatWatch()
-        self._last_source: Source | None = None
+        self._last_snapshot: Snapshot | None = None
         self._resources: Resources | None = None
         self._pipeline: Pipeline | None = None
-        self._stats.shard_backed = self._source() is not None
+        self._stats.shard_backed = self._snapshot() is not None
         if timeout < 0 or (timeout and not self._choose_workers(world_size=1)):
             raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
         self._guard = CallGuard()
@@ -231,11 +231,11 @@ class ShardLoader:
         """Seed, epoch and samples delivered, as a small dict that any rank can load."""
         position, seed = self._progress.position, self._distribution.seed(self._progress)
         state = to_state(position, seed, self._identity())
-        pipeline, source = self._pipeline, self._source()
+        pipeline, snapshot = self._pipeline, self._snapshot()
         exact = pipeline is None or pipeline.in_order or position.finished or not position.delivered
         state["resumable"] = exact and not isinstance(self._schedule, StreamSchedule)
-        if source is not None and source.options:
-            state["options"] = source.options
+        if snapshot is not None and snapshot.options:
+            state["options"] = snapshot.options
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -250,7 +250,7 @@ class ShardLoader:
             position = Position(position.epoch)
         elif position.delivered and not position.finished:
             order = self._sampler if self.batch_sampler is None else self.batch_sampler
-            if reason := why_inexact(state, order, self._source()):
+            if reason := why_inexact(state, order, self._snapshot()):
                 warnings.warn(reason, stacklevel=2)
         self._guard.run(self._progress.load, position, seed)
 
@@ -292,16 +292,22 @@ class ShardLoader:
 
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
         spec = self._spec(self._progress.upcoming)
-        source = spec.source
+        snapshot = spec.snapshot
         self._distribution.announce(self, spec, self._progress)
         resources, options = self._open_resources(spec), self._options(spec.world_size)
         pipeline = self._pipeline
-        if pipeline and not pipeline.can_serve(source, options):
+        if pipeline and not pipeline.can_serve(snapshot, options):
             pipeline.abort()
             pipeline = self._pipeline = None
         if pipeline is None:
             pipeline = self._pipeline = Pipeline(
-                self.dataset, source, self._schedule, options, resources, self._repeats, self._stats
+                self.dataset,
+                snapshot,
+                self._schedule,
+                options,
+                resources,
+                self._repeats,
+                self._stats,
             )
             self._stats.workers, self._stats.cores = pipeline.workers, options.cores
         self._progress.begin_pass()
@@ -326,10 +332,10 @@ class ShardLoader:
             weakref.finalize(self, self._guard.close)
         return self._resources
 
-    def _source(self) -> Source | None:
+    def _snapshot(self) -> Snapshot | None:
         """The dataset as it is now, if it is shard-backed."""
-        source = self._last_source = snapshot(self.dataset, self._last_source)
-        return source
+        snapshot = self._last_snapshot = snapshot_of(self.dataset, self._last_snapshot)
+        return snapshot
 
     def _options(self, world_size: int) -> PipelineOptions:
         batch_size = 1 if self.batch_sampler is not None else self.batch_size
@@ -353,10 +359,10 @@ class ShardLoader:
         )
 
     def _choose_workers(self, world_size: int) -> int:
-        return choose_workers(self.dataset, self._source(), self._options(world_size))
+        return choose_workers(self.dataset, self._snapshot(), self._options(world_size))
 
     def _spec(self, start: Position) -> PassSpec:
-        return self._distribution.spec(start, self._progress, self._source())
+        return self._distribution.spec(start, self._progress, self._snapshot())
 
     def _samples_on_this_rank(self) -> int:
         if not isinstance(self._schedule, ComputedSchedule):
@@ -366,7 +372,7 @@ class ShardLoader:
 
     def _identity(self) -> dict[str, str]:
         order = self._schedule.describe(self._distribution.ranks()[1])
-        return {"dataset": describe_dataset(self.dataset, self._source()), "order": order}
+        return {"dataset": describe_dataset(self.dataset, self._snapshot()), "order": order}
 
 
 class _OwnSampler:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardloader.datasets.augmented import for_batches_of
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading.batch.build import Builder
 from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
-from shardloader.loading.batch.from_shards import ShardBatchBuilder, SourceBuilder
+from shardloader.loading.batch.from_shards import ShardBatchBuilder, SnapshotBuilder
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.device.ahead import TransferAhead
@@ -52,17 +52,17 @@ class PipelineOptions:
     device_transform: Callable[[Any], Any] | None
 
 
-def choose_workers(dataset: Any, source: Source | None, options: PipelineOptions) -> int:
+def choose_workers(dataset: Any, snapshot: Snapshot | None, options: PipelineOptions) -> int:
     if options.num_workers is not None:
         return options.num_workers
-    if source is None or multiprocessing.current_process().daemon:
+    if snapshot is None or multiprocessing.current_process().daemon:
         return 0
-    builder = choose_builder(dataset, source, options.batching, {})
-    if builder.runs_user_code or source.does_real_work:
+    builder = choose_builder(dataset, snapshot, options.batching, {})
+    if builder.runs_user_code or snapshot.does_real_work:
         return min(options.cores, _MAX_WORKERS)
     if _is_tiny(builder, options) and not options.expects_workers:
         return 0
-    if source.shards.cache_bytes:  # Fetching and checking take a core for each few hundred MB/s.
+    if snapshot.shards.cache_bytes:  # Fetching and checking take a core for each few hundred MB/s.
         return min(options.cores, _MAX_WORKERS)
     return min(options.cores, _MAX_COPYING_WORKERS)
 
@@ -73,25 +73,25 @@ class Pipeline:
     def __init__(
         self,
         dataset: Any,
-        source: Source | None,
+        snapshot: Snapshot | None,
         schedule: Schedule,
         options: PipelineOptions,
         resources: Resources,
         repeats: RepeatWatch,
         stats: Stats,
     ) -> None:
-        self._source, self._options, self.pid = source, options, resources.pid
+        self._snapshot, self._options, self.pid = snapshot, options, resources.pid
         self.current: object | None = None
         self._schedule = schedule
         self._prefetched: PassSpec | None = None
         device = resources.device if resources.device and resources.device.type != "cpu" else None
-        late_casts = casts_that_can_wait(dataset, source, options.batching) if device else {}
-        builder = choose_builder(dataset, source, options.batching, late_casts)
-        self.workers = choose_workers(dataset, source, options)
+        late_casts = casts_that_can_wait(dataset, snapshot, options.batching) if device else {}
+        builder = choose_builder(dataset, snapshot, options.batching, late_casts)
+        self.workers = choose_workers(dataset, snapshot, options)
         depth = self.workers * (options.prefetch_factor or 2)
         own_order = isinstance(schedule, ComputedSchedule)
         self.cache, self._in_flight = ColdWatch(), max(depth, 1)
-        self._can_fetch_ahead = isinstance(builder, SourceBuilder)
+        self._can_fetch_ahead = isinstance(builder, SnapshotBuilder)
 
         # The user may change their code's state between passes, and expects the next to see it.
         self.persistent = options.persistent_workers
@@ -125,12 +125,12 @@ class Pipeline:
 
         self.finish: Finish | None = None
         if device or options.device_transform:
-            casts = source.presentation.by_key(late_casts) if source else {}
-            self.finish = Finish(device, casts, for_batches_of(source, options.device_transform))
+            casts = snapshot.presentation.by_key(late_casts) if snapshot else {}
+            self.finish = Finish(device, casts, for_batches_of(snapshot, options.device_transform))
 
-    def can_serve(self, source: Source | None, options: PipelineOptions) -> bool:
+    def can_serve(self, snapshot: Snapshot | None, options: PipelineOptions) -> bool:
         """Whether the next pass can use these same stages and workers."""
-        return bool(self.persistent) and source is self._source and options == self._options
+        return bool(self.persistent) and snapshot is self._snapshot and options == self._options
 
     def begin(self, spec: PassSpec) -> None:
         """Start a pass, unless it is the very one that has been prefetched."""
@@ -162,7 +162,7 @@ class Pipeline:
 
     def _with_coming(self, steps: Iterator[Step], spec: PassSpec) -> Iterator[Step]:
         """Behind a cache, name what to fetch ahead. A user's sampler is never run far ahead."""
-        schedule, shards = self._schedule, spec.source.shards if spec.source else None
+        schedule, shards = self._schedule, spec.snapshot.shards if spec.snapshot else None
         if not (shards and shards.cache_bytes and isinstance(schedule, ComputedSchedule)):
             return steps
         if not self._can_fetch_ahead:
@@ -174,26 +174,26 @@ class Pipeline:
 
 def _exact_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
     """Known in advance only where nothing but fixed shapes decides what a batch holds."""
-    known = isinstance(builder, SourceBuilder) and builder.source.has_fixed_shapes
+    known = isinstance(builder, SnapshotBuilder) and builder.snapshot.has_fixed_shapes
     return _most_batch_bytes(builder, options) if known else None
 
 
 def _most_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
-    if not isinstance(builder, SourceBuilder) or builder.runs_user_code or not options.batch_size:
+    if not isinstance(builder, SnapshotBuilder) or builder.runs_user_code or not options.batch_size:
         return None
-    return builder.source.batch_bytes(options.batch_size, builder.casts)
+    return builder.snapshot.batch_bytes(options.batch_size, builder.casts)
 
 
 def _is_tiny(builder: Builder, options: PipelineOptions) -> bool:
     nbytes = _most_batch_bytes(builder, options)
-    if nbytes is None or not isinstance(builder, SourceBuilder):
+    if nbytes is None or not isinstance(builder, SnapshotBuilder):
         return False
-    return nbytes + builder.source.text_bytes * (options.batch_size or 1) <= _TINY_BATCH_BYTES
+    return nbytes + builder.snapshot.text_bytes * (options.batch_size or 1) <= _TINY_BATCH_BYTES
 
 
 def _gathers_small_rows(builder: Builder, options: PipelineOptions) -> bool:
     if not isinstance(builder, ShardBatchBuilder) or not _is_tiny(builder, options):
         return False
-    source = builder.source
-    small = all(field.max_nbytes < SMALL_ROW_BYTES for field in source.fields.values())
-    return small and source.has_fixed_shapes and not (source.is_random or source.pads_samples)
+    snapshot = builder.snapshot
+    small = all(field.max_nbytes < SMALL_ROW_BYTES for field in snapshot.fields.values())
+    return small and snapshot.has_fixed_shapes and not (snapshot.is_random or snapshot.pads_samples)

@@ -166,7 +166,7 @@ class FolderReader:
         return table[index] if isinstance(index, slice) else table.take(index)
 
     @cached_property
-    def identity(self) -> str:
+    def dataset_id(self) -> str:
         """Which stored samples these are, and in what order. Labels and columns play no part.
 
         Saved loader states depend on it, so it must not change between releases.

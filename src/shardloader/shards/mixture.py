@@ -49,8 +49,8 @@ class MixedReader:
         return int(self._ends[-1])
 
     @property
-    def identity(self) -> str:
-        return " + ".join(part.identity for part in self._parts)
+    def dataset_id(self) -> str:
+        return " + ".join(part.dataset_id for part in self._parts)
 
     @property
     def sample_bytes(self) -> int:

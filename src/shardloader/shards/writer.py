@@ -35,7 +35,7 @@ Sample: TypeAlias = dict[str, Value | Picture]
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenShard:
     """A finished shard, with the fields as that one file stores them."""
 
     shard: Shard
@@ -45,7 +45,7 @@ class Written:
         return {"shard": vars(self.shard), "fields": fields_to_json(self.fields)}
 
     @classmethod
-    def from_json(cls, document: Mapping[str, Any]) -> Written:
+    def from_json(cls, document: Mapping[str, Any]) -> WrittenShard:
         return cls(Shard(**document["shard"]), fields_from_json(document["fields"]))
 
     def samples(self, folder: Path) -> Iterator[Sample]:
@@ -121,7 +121,7 @@ class ShardWriter:
         fields = merged_fields([self._fields, *({name: Field.of(value)} for value in values)])
         self._refill(({**sample, name: value} for sample, value in pairs), fields)
 
-    def finish(self) -> Written:
+    def finish(self) -> WrittenShard:
         if not self.samples:
             raise ValueError(f"{self._path} would hold no samples")
         written = self._seal(self._path.name)
@@ -199,14 +199,14 @@ class ShardWriter:
         block, self._block, self._block_bytes = self._block, [], 0
         self._container.append({name: [sample[name] for sample in block] for name in self._fields})
 
-    def _seal(self, name: str) -> Written:
+    def _seal(self, name: str) -> WrittenShard:
         self._flush()
         self._container.finish()
         blocks, extents = container_module(self._path).read_layout(self._partial, self._fields)
         nbytes = self._partial.stat().st_size
         checksum, pages = file_checksums(self._partial)
         shard = Shard(name, self._split, nbytes, checksum, blocks, extents, page_checksums=pages)
-        return Written(shard, self._fields)
+        return WrittenShard(shard, self._fields)
 
 
 def merged_fields(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:

@@ -1,6 +1,6 @@
 """Which samples belong to one subject, and what that subject is called.
 
-A sample has clues: strings that stand for its subject. Samples that share a clue are one subject.
+A sample has subject ids: strings that stand for a person. Samples that share one are one subject.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from shardloader.sources.listing import some
 _FEWEST_GROUPS = 3
 
 
-def clues_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]]:
+def subject_ids_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]]:
     """From names, folders, the table and the DICOM patient. The most telling come first."""
     patients = {case.first.subject for case in cases}
     one_patient = len(cases) > 1 and len(patients) == 1 and None not in patients
@@ -26,18 +26,18 @@ def clues_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]
             f"{cases[0].first.path} and all other series name the same patient, as anonymised "
             "data often does. Subjects were told apart by their folders and the table instead."
         )
-    clues = []
+    subject_ids = []
     for case in cases:
-        rows = [clue for clue in case.subjects if clue.startswith(TABLE_ROW)]
-        others = [clue for clue in case.subjects if clue not in rows]
-        stated = clues_of_sample(None, case.columns.get("subject"))
+        rows = [subject_id for subject_id in case.subjects if subject_id.startswith(TABLE_ROW)]
+        others = [subject_id for subject_id in case.subjects if subject_id not in rows]
+        stated = subject_ids_of_sample(None, case.columns.get("subject"))
         patient = None if one_patient else case.first.subject
         found = (*stated, *others, words.subject_in(case.key), *rows, patient)
-        clues.append(list(dict.fromkeys(filter(None, found))))
-    return clues
+        subject_ids.append(list(dict.fromkeys(filter(None, found))))
+    return subject_ids
 
 
-def clues_of_sample(key: object, subject: object) -> list[str]:
+def subject_ids_of_sample(key: object, subject: object) -> list[str]:
     """A sample's own field `subject` if it has one, or else what its key says."""
     if subject is not None and str(subject) not in ("", "nan"):
         return [f"{STATED_SUBJECT}{subject}"]
@@ -45,17 +45,21 @@ def clues_of_sample(key: object, subject: object) -> list[str]:
     return [in_key] if in_key else []
 
 
-def renewed_clues(recorded: Sequence[str], found: Sequence[str]) -> list[str]:
+def renewed_subject_ids(recorded: Sequence[str], found: Sequence[str]) -> list[str]:
     """For a sample whose files are gone. What the table says now replaces what it said before."""
     kinds = (STATED_SUBJECT, TABLE_ROW)
     replaced = tuple(kind for kind in kinds if any(c.startswith(kind) for c in found))
-    still_true = [clue for clue in recorded if clue in found or not clue.startswith(replaced)]
+    still_true = [
+        subject_id
+        for subject_id in recorded
+        if subject_id in found or not subject_id.startswith(replaced)
+    ]
     return list(dict.fromkeys([*still_true, *found]))
 
 
-def connect(clues: Sequence[Sequence[str]]) -> list[list[int]]:
+def connect(subject_ids: Sequence[Sequence[str]]) -> list[list[int]]:
     """The positions of each subject's samples, in order."""
-    leaders = list(range(len(clues)))
+    leaders = list(range(len(subject_ids)))
 
     def leader(index: int) -> int:
         while leaders[index] != index:
@@ -64,21 +68,23 @@ def connect(clues: Sequence[Sequence[str]]) -> list[list[int]]:
         return index
 
     first_with: dict[str, int] = {}
-    for index, own in enumerate(clues):
-        for clue in own:
-            low, high = sorted((leader(first_with.setdefault(clue, index)), leader(index)))
+    for index, own in enumerate(subject_ids):
+        for subject_id in own:
+            low, high = sorted((leader(first_with.setdefault(subject_id, index)), leader(index)))
             leaders[high] = low
     groups = defaultdict(list)
-    for index in range(len(clues)):
+    for index in range(len(subject_ids)):
         groups[leader(index)].append(index)
     return list(groups.values())
 
 
-def name_subjects(clues: Sequence[Sequence[str]], keys: Sequence[str]) -> list[str]:
+def name_subjects(subject_ids: Sequence[Sequence[str]], keys: Sequence[str]) -> list[str]:
     """Each sample's subject, by a name that no other subject has."""
-    groups = connect(clues)
+    groups = connect(subject_ids)
     choices = [
-        _possible_names([clue for index in group for clue in clues[index]], keys[group[0]])
+        _possible_names(
+            [subject_id for index in group for subject_id in subject_ids[index]], keys[group[0]]
+        )
         for group in groups
     ]
     uses = Counter(name for names in choices for name in set(names))
@@ -90,16 +96,16 @@ def name_subjects(clues: Sequence[Sequence[str]], keys: Sequence[str]) -> list[s
     return subjects
 
 
-def _possible_names(clues: Sequence[str], first_key: str) -> list[str]:
+def _possible_names(subject_ids: Sequence[str], first_key: str) -> list[str]:
     """From the plainest to the most surely unique."""
-    if not clues:
+    if not subject_ids:
         return [first_key]
-    stated = [clue for clue in clues if clue.startswith(STATED_SUBJECT)]
-    clue = Counter(stated or clues).most_common(1)[0][0]
-    if clue.startswith((STATED_SUBJECT, TABLE_ROW)):
-        return [clue.partition(" ")[2], clue, first_key]
-    folder = clue.rpartition("/")[2]
-    return [words.subject_in(folder) or folder, clue, first_key]
+    stated = [subject_id for subject_id in subject_ids if subject_id.startswith(STATED_SUBJECT)]
+    subject_id = Counter(stated or subject_ids).most_common(1)[0][0]
+    if subject_id.startswith((STATED_SUBJECT, TABLE_ROW)):
+        return [subject_id.partition(" ")[2], subject_id, first_key]
+    folder = subject_id.rpartition("/")[2]
+    return [words.subject_in(folder) or folder, subject_id, first_key]
 
 
 def grouped_by_name(keys: Sequence[str], classes: int) -> tuple[str, str] | None:

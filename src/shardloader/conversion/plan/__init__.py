@@ -9,5 +9,5 @@ tree.py plans a folder of files, and datasets.py a Python source. A tree's table
     dealing      gives all of them a split and a fold
 
 dataset_cohort does the same for a Python source, once its samples have been read. Either table
-then goes to write/revision.py, which makes it the folder's next version.
+then goes to write/next_version.py, which makes it the folder's next version.
 """

@@ -15,14 +15,14 @@ from shardloader.conversion.cells import SOURCE, Row
 from shardloader.conversion.changes import Changes, shown
 from shardloader.conversion.messages import warn
 from shardloader.conversion.plan.dealing import Dealer
-from shardloader.conversion.plan.plan import Earlier
+from shardloader.conversion.plan.plan import Previous
+from shardloader.conversion.previous_version import subject_ids_of
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import clues_of
 from shardloader.errors import SourceError
 from shardloader.schema import INTERNAL_PREFIX
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources.splits import Member, check_split_name, strata
-from shardloader.sources.subjects import clues_of_sample, grouped_by_name, name_subjects
+from shardloader.sources.subjects import grouped_by_name, name_subjects, subject_ids_of_sample
 
 # While shards are written: the source's key in a dict of sources, and the sample's index in it.
 _PART, _INDEX = INTERNAL_PREFIX + "part", INTERNAL_PREFIX + "index"
@@ -49,7 +49,7 @@ class DatasetCohort:
     """
 
     settings: ConversionSettings
-    earlier: Earlier
+    previous: Previous
     classes: Sequence[str]
     lengths: Mapping[str | None, int]
     columns: Mapping[str | None, pa.Table]
@@ -68,11 +68,11 @@ class DatasetCohort:
         return places
 
     def _described(self, written: pa.Table) -> tuple[pa.Table, Changes]:
-        first = self.earlier.first_row
+        first = self.previous.first_row
         rows = pa.array(np.arange(first, first + written.num_rows))
         table = self._with_brought_columns(cells.with_column(written, STORED_ROW, rows))
         table, changes = self._with_stated_splits(table), Changes()
-        if self.settings.deals or self.earlier.keep:
+        if self.settings.deals or self.previous.keep:
             table = self._dealt(table, changes)
         return table, changes
 
@@ -102,19 +102,19 @@ class DatasetCohort:
 
     def _dealt(self, table: pa.Table, changes: Changes) -> pa.Table:
         """With splits and folds, and in an update with the stored samples that stay."""
-        version, keep = self.earlier.version, self.earlier.keep
+        version, keep = self.previous.version, self.previous.keep
         names, by_key = self._names(table), _has_keys(table)
         if keep and not (by_key and version and _has_keys(version.table)):
             raise SourceError("An update needs a field 'key' that tells all samples apart.")
         stored = cells.rows_of(version.table) if version else []
-        dealer = Dealer(self.settings, self.earlier)
+        dealer = Dealer(self.settings, self.previous)
         if by_key:
             old_rows = {str(row["key"]): row for row in stored if "key" in row}
         else:
             table = cells.with_column(table, SOURCE, cells.column_of(SOURCE, names))
             old_rows = _rows_by_place(stored, table)
         olds = [old_rows.pop(name, None) for name in names]
-        kept = list(old_rows.values()) if keep and not self.earlier.prune else []
+        kept = list(old_rows.values()) if keep and not self.previous.prune else []
         members = self._members(table, olds, kept, dealer)
         staying = {row[STORED_ROW] for row in [*olds, *kept] if row}
         former = [dealer.former_member(row) for row in stored if row[STORED_ROW] not in staying]
@@ -148,8 +148,8 @@ class DatasetCohort:
         def column(name: str) -> list[Any]:
             return cells.cells_of(table, name) + [row.get(name) for row in kept]
 
-        clues = _clues(table)
-        stated = [clue for own in clues for clue in own]
+        subject_ids = _subject_ids(table)
+        stated = [subject_id for own in subject_ids for subject_id in own]
         has_subjects = len(set(stated)) < len(stated)
         if self.settings.deals and not stated and "key" in table.column_names:
             keys = list(map(str, table["key"].to_pylist()))
@@ -159,17 +159,17 @@ class DatasetCohort:
         by_label = has_subjects or self.settings.stratify or self.settings.folds
         labels = [shown(label, self.classes) if by_label else None for label in column("label")]
         layers = strata(labels, [column(name) for name in self.settings.stratify_columns])
-        described = zip(_places(table), clues, layers, column("split"), olds, strict=False)
+        described = zip(_places(table), subject_ids, layers, column("split"), olds, strict=False)
         return [dealer.member(*description) for description in described] + [
             dealer.stored_member(
-                f"stored {row['key']}", clues_of(row), stratum, row.get("split"), row
+                f"stored {row['key']}", subject_ids_of(row), stratum, row.get("split"), row
             )
             for row, stratum in zip(kept, layers[table.num_rows :], strict=True)
         ]
 
     def _skipped(self, table: pa.Table) -> list[Member]:
         """Bad samples are dealt too, so that mending one moves no other."""
-        if self.earlier.version or self.settings.split_column:
+        if self.previous.version or self.settings.split_column:
             return []
         missing = np.setdiff1d(np.arange(self.lengths.get(None, 0)), table[_INDEX].to_numpy())
         return [Member(str(index), stratum=str(None)) for index in missing]
@@ -182,7 +182,7 @@ def _has_keys(table: pa.Table) -> bool:
 
 def _rows_by_place(stored: Sequence[Row], table: pa.Table) -> dict[str, Row]:
     """Samples without keys are known by their place in the source, unless they have subjects."""
-    if all(_clues(table)) and all(map(clues_of, stored)):
+    if all(_subject_ids(table)) and all(map(subject_ids_of, stored)):
         return {}
     if stored and len(stored) != table.num_rows:
         warn(
@@ -202,9 +202,9 @@ def _places(table: pa.Table) -> list[str]:
     return [place_name(part, index) for part, index in pairs]
 
 
-def _clues(table: pa.Table) -> list[list[str]]:
+def _subject_ids(table: pa.Table) -> list[list[str]]:
     pairs = zip(cells.cells_of(table, "key"), cells.cells_of(table, "subject"), strict=True)
-    return [clues_of_sample(key, subject) for key, subject in pairs]
+    return [subject_ids_of_sample(key, subject) for key, subject in pairs]
 
 
 def _with_subjects(table: pa.Table) -> pa.Table:
@@ -213,10 +213,10 @@ def _with_subjects(table: pa.Table) -> pa.Table:
         return table
     if "subject" in table.column_names and not table["subject"].null_count:
         return table
-    clues = _clues(table)
-    if not any(clues):
+    subject_ids = _subject_ids(table)
+    if not any(subject_ids):
         return table
-    subjects = name_subjects(clues, list(map(str, table["key"].to_pylist())))
+    subjects = name_subjects(subject_ids, list(map(str, table["key"].to_pylist())))
     return cells.with_column(table, "subject", cells.column_of("subject", subjects))
 
 

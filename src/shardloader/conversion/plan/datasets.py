@@ -22,8 +22,8 @@ from shardloader.conversion.plan.dataset_cohort import (
 )
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
-    Earlier,
     PlannedShard,
+    Previous,
     default_shard_size,
 )
 from shardloader.conversion.plan.stored_dataset import StoredDataset
@@ -125,15 +125,15 @@ def plan_datasets(
     parts: Mapping[str | None, Any],
     settings: ConversionSettings,
     runner: TaskRunner,
-    earlier: Earlier,
+    previous: Previous,
 ) -> ConversionPlan:
     """Samples are stored in the source's order. Their splits are dealt once they are all read."""
-    classes = _continued_classes(classes_of(parts), earlier)
+    classes = _continued_classes(classes_of(parts), previous)
     lengths = {name: len(part) for name, part in parts.items() if is_map_style(part)}
     stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
     columns = {name: part.columns() for name, part in stored.items()}
-    cohort = DatasetCohort(settings, earlier, classes, lengths, columns)
-    steps = fitting.earlier_figures(settings.preprocess, earlier)
+    cohort = DatasetCohort(settings, previous, classes, lengths, columns)
+    steps = fitting.previous_figures(settings.preprocess, previous)
     if steps and steps.needs_figures:
         steps = _fitted(steps, parts, cohort, runner)
     plan = ConversionPlan(cohort, classes=classes, preprocess=steps)
@@ -155,7 +155,7 @@ def plan_datasets(
         step = max(limit // (size or 1), 1)
         for start in range(0, count, step):
             samples = DatasetSamples(part, range(count)[start : start + step])
-            number = earlier.first_number + len(plan.shards)
+            number = previous.first_number + len(plan.shards)
             plan.shards.append(PlannedShard(number, samples, len(samples) * size, form=form))
     return plan
 
@@ -222,9 +222,9 @@ class _ReadCells:
         return cells.table_of(rows)
 
 
-def _continued_classes(classes: list[str], earlier: Earlier) -> list[str]:
+def _continued_classes(classes: list[str], previous: Previous) -> list[str]:
     """A dataset's labels are numbers already, so an update cannot renumber them."""
-    known = earlier.kept.manifest.classes if earlier.kept else []
+    known = previous.kept.manifest.classes if previous.kept else []
     shorter, longer = sorted((known, classes), key=len)
     if longer[: len(shorter)] != shorter:
         raise SourceError(

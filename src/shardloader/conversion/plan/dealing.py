@@ -5,28 +5,33 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardloader.conversion.cells import Row
-from shardloader.conversion.plan.plan import Earlier
+from shardloader.conversion.plan.plan import Previous
+from shardloader.conversion.previous_version import subject_ids_of
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import clues_of
 from shardloader.sources.splits import Member, SplitRules, assign
 
 
 class Dealer:
     """Earlier splits hold if they came from the same --split and --seed, and folds likewise."""
 
-    def __init__(self, settings: ConversionSettings, earlier: Earlier) -> None:
-        self._rules = SplitRules(settings.split, settings.folds, settings.seed, not earlier.keep)
-        before = earlier.version.manifest.settings if earlier.version else {}
+    def __init__(self, settings: ConversionSettings, previous: Previous) -> None:
+        self._rules = SplitRules(settings.split, settings.folds, settings.seed, not previous.keep)
+        before = previous.version.manifest.settings if previous.version else {}
         same_split = before.get("split") == settings.split
         same_seed = before.get("seed") == settings.seed
         self._keeps_splits = same_split and same_seed and settings.split is not None
         self._keeps_folds = same_split and same_seed and before.get("folds") == settings.folds
 
     def member(
-        self, name: str, clues: Sequence[str], stratum: str, split: str | None, old: Row | None
+        self,
+        name: str,
+        subject_ids: Sequence[str],
+        stratum: str,
+        split: str | None,
+        old: Row | None,
     ) -> Member:
         """A sample of the source. `old` is the row that it had, if any."""
-        member = Member(name, clues, stratum, split)
+        member = Member(name, subject_ids, stratum, split)
         if old and self._keeps_splits:
             member.dealt_split = old.get("split")
         if old and self._keeps_folds and "fold" in old:
@@ -34,17 +39,17 @@ class Dealer:
         return member
 
     def stored_member(
-        self, name: str, clues: Sequence[str], stratum: str, split: str | None, old: Row
+        self, name: str, subject_ids: Sequence[str], stratum: str, split: str | None, old: Row
     ) -> Member:
         """A sample that stays although it cannot be read. `split` may be one that it was dealt."""
-        member = self.member(name, clues, stratum, split, old)
+        member = self.member(name, subject_ids, stratum, split, old)
         if split == member.dealt_split and split in (self._rules.shares or ()):
             member.split = None
         return member
 
     def former_member(self, old: Row) -> Member:
         """A sample that is leaving the folder, but still shows where its subject belongs."""
-        member = self.stored_member("", clues_of(old), "", old.get("split"), old)
+        member = self.stored_member("", subject_ids_of(old), "", old.get("split"), old)
         member.counted = False
         return member
 

@@ -1,4 +1,4 @@
-"""A tree's sample as it is planned: its row of the table, and the stamp of what it is made from."""
+"""A tree's sample as it is planned: its row of the table, and the hash of what it is made from."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardloader.conversion.cells import COHORT_COLUMNS, STAMP, Row
-from shardloader.conversion.plan.fingerprints import digest
+from shardloader.conversion.cells import COHORT_COLUMNS, SAMPLE_HASH, Row
+from shardloader.conversion.plan.hashes import digest
 from shardloader.conversion.plan.headers import Probe
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.roster import Candidate
@@ -25,7 +25,7 @@ class Entry:
     """
 
     row: Row
-    clues: Sequence[str]
+    subject_ids: Sequence[str]
     label: Any = None
     read_cells: Collection[str] | None = ()
     old: Row | None = None
@@ -60,7 +60,7 @@ def entry_of(
     settings: ConversionSettings,
     code: str | None,
 ) -> Entry:
-    """`code` is the transform's digest. Without one there is no stamp, so nothing is reused."""
+    """`code` is the transform's digest. Without one there is no hash, so nothing is reused."""
     in_table = fields_in_table(recipe, settings)
     stored = {n: str(v) for n, v in recipe.constants.items() if n not in in_table and n != "affine"}
     shapes = {name: [info.shape, info.dtype.name] for name, info in recipe.arrays.items()}
@@ -72,10 +72,10 @@ def entry_of(
         "affine" in recipe.names,
         parts_of(recipe, probes),
     ]
-    row = candidate.marks | _table_constants(recipe)
-    row |= {"split": candidate.case.split, STAMP: code and digest(made_from)}
+    row = candidate.match_keys | _table_constants(recipe)
+    row |= {"split": candidate.case.split, SAMPLE_HASH: code and digest(made_from)}
     read_cells = recipe.arrays if settings.transform is None else None
-    return Entry(row, candidate.clues, candidate.case.label, read_cells, candidate.old)
+    return Entry(row, candidate.subject_ids, candidate.case.label, read_cells, candidate.old)
 
 
 def parts_of(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:

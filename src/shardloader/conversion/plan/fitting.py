@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.conversion.messages import progress_bar, warn
-from shardloader.conversion.plan.plan import Earlier, FileSamples, UnreadSamples
+from shardloader.conversion.plan.plan import FileSamples, Previous, UnreadSamples
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.figures import Figures, Foreground, Sketch, pool_sketches
 from shardloader.conversion.preprocess.finishing import as_arrays
@@ -63,19 +63,22 @@ def with_recorded_figures(steps: Preprocess, source: Mapping[str, Any]) -> Prepr
     return replace(steps, figures=Figures.from_json(source.get("figures", {})))
 
 
-def earlier_figures(steps: Preprocess | None, earlier: Earlier) -> Preprocess | None:
+def previous_figures(steps: Preprocess | None, previous: Previous) -> Preprocess | None:
     """An update measures nothing anew, since the stored samples were made with the old figures."""
-    if not (steps and earlier.kept):
+    if not (steps and previous.kept):
         return steps
     try:
-        recorded = with_recorded_figures(replace(steps, figures=None), earlier.kept.manifest.source)
+        recorded = with_recorded_figures(
+            replace(steps, figures=None), previous.kept.manifest.source
+        )
     except (AttributeError, TypeError, ValueError) as error:
         raise FormatError(
-            f"The manifest of {earlier.kept.folder} has damaged figures: {error}. Pass --overwrite."
+            f"The manifest of {previous.kept.folder} has damaged figures: {error}. "
+            "Pass --overwrite."
         ) from None
     if steps.figures and steps.figures != recorded.figures:
         raise SourceError(
-            f"{earlier.kept.folder} was made with other figures than --preprocess-like gives now. "
+            f"{previous.kept.folder} was made with other figures than --preprocess-like gives now. "
             "Pass --overwrite to replace it."
         )
     return recorded

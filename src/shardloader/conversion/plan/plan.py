@@ -15,8 +15,8 @@ from shardloader.conversion.changes import Changes
 from shardloader.conversion.plan.headers import FileState
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import UserCode
-from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.errors import SourceError
 from shardloader.schema import INTERNAL_PREFIX, Field
@@ -34,20 +34,20 @@ CASE = INTERNAL_PREFIX + "case"
 
 
 @dataclass(frozen=True)
-class Earlier:
+class Previous:
     """What the output folder holds already, and what is to become of it.
 
     Its splits, folds and withdrawals always count. Its samples are kept only with `keep`, and
     with `prune` only those that the source still has.
     """
 
-    version: StoredVersion | None = None
+    version: PreviousVersion | None = None
     withdrawn: Withdrawals = field(default_factory=Withdrawals)
     keep: bool = False
     prune: bool = False
 
     @property
-    def kept(self) -> StoredVersion | None:
+    def kept(self) -> PreviousVersion | None:
         return self.version if self.keep else None
 
     @property
@@ -111,7 +111,7 @@ class FileSamples:
 
 @dataclass(frozen=True)
 class PlannedShard:
-    """`fingerprint` covers all that decides the shard's bytes; None if that cannot be known.
+    """`shard_hash` covers all that decides the shard's bytes; None if that cannot be known.
 
     `in_table` are the fields that the plan has put in the table, so that the shard needs no copy.
     """
@@ -120,7 +120,7 @@ class PlannedShard:
     samples: UnreadSamples
     nbytes: int
     fields: dict[str, Field] | None = None
-    fingerprint: str | None = None
+    shard_hash: str | None = None
     form: dict[str, str] | None = None
     in_table: frozenset[str] = frozenset()
 

@@ -10,24 +10,24 @@ from pathlib import Path, PurePosixPath
 
 from shardloader.conversion import cells
 from shardloader.conversion.cells import FILE_NAME, FILES, SOURCE, Row
-from shardloader.conversion.plan.fingerprints import digest
+from shardloader.conversion.plan.hashes import digest
 from shardloader.conversion.plan.headers import Probe
-from shardloader.conversion.plan.plan import Earlier
-from shardloader.conversion.stored import clues_of
+from shardloader.conversion.plan.plan import Previous
+from shardloader.conversion.previous_version import subject_ids_of
 from shardloader.conversion.withdrawals import Scope, Withdrawals
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case
-from shardloader.sources.subjects import clues_of_cases, connect, renewed_clues
+from shardloader.sources.subjects import connect, renewed_subject_ids, subject_ids_of_cases
 
 
 @dataclass(slots=True)
 class Candidate:
-    """A case of the source. `marks` are the cells by which it is known again in a later run."""
+    """A case of the source. By the cells `match_keys` it is known again in a later run."""
 
     case: Case
-    marks: Row
+    match_keys: Row
     old: Row | None = None
-    clues: Sequence[str] = ()
+    subject_ids: Sequence[str] = ()
     is_withdrawn: bool = False
 
 
@@ -39,7 +39,7 @@ class Absentee:
     """
 
     old: Row
-    clues: Sequence[str]
+    subject_ids: Sequence[str]
     stand_in: Case | None = None
     is_withdrawn: bool = False
 
@@ -53,12 +53,12 @@ class Roster:
 
     @classmethod
     def of(
-        cls, root: Path, cases: Sequence[Case], probes: Mapping[Item, Probe], earlier: Earlier
+        cls, root: Path, cases: Sequence[Case], probes: Mapping[Item, Probe], previous: Previous
     ) -> Roster:
-        candidates = [Candidate(case, _marks(case, probes)) for case in cases]
-        old_rows = cells.rows_of(earlier.version.table) if earlier.version else []
-        absentees = [Absentee(row, clues_of(row)) for row in _match(candidates, old_rows)]
-        if earlier.keep and not earlier.prune:
+        candidates = [Candidate(case, _match_keys(case, probes)) for case in cases]
+        old_rows = cells.rows_of(previous.version.table) if previous.version else []
+        absentees = [Absentee(row, subject_ids_of(row)) for row in _match(candidates, old_rows)]
+        if previous.keep and not previous.prune:
             taken = {case.key for case in cases}
             for one in absentees:
                 if "key" in one.old and one.old["key"] not in taken:
@@ -71,40 +71,42 @@ class Roster:
 
     def identify(self, withdrawn: Withdrawals, warnings: list[str]) -> None:
         """Once the table is joined: find everyone's subject, and whether it was removed."""
-        clues = clues_of_cases([candidate.case for candidate in self.candidates], warnings)
-        for candidate, own in zip(self.candidates, clues, strict=True):
-            candidate.clues = own
-        known = {clue for own in clues for clue in own}
+        subject_ids = subject_ids_of_cases(
+            [candidate.case for candidate in self.candidates], warnings
+        )
+        for candidate, own in zip(self.candidates, subject_ids, strict=True):
+            candidate.subject_ids = own
+        known = {subject_id for own in subject_ids for subject_id in own}
         for absentee in self.absentees:
             if absentee.stand_in:
-                (found,) = clues_of_cases([absentee.stand_in], warnings)
-                # Format 1 recorded no clues, but a key still names its subject's folder.
+                (found,) = subject_ids_of_cases([absentee.stand_in], warnings)
+                # Format 1 recorded no ids, but a key still names its subject's folder.
                 found += known.intersection([absentee.stand_in.key.rpartition("/")[0]])
-                absentee.clues = renewed_clues(absentee.clues, found)
+                absentee.subject_ids = renewed_subject_ids(absentee.subject_ids, found)
         if withdrawn:
             self._mark_withdrawn(withdrawn)
 
     def _mark_withdrawn(self, withdrawn: Withdrawals) -> None:
-        uses = Counter(candidate.marks[FILES] for candidate in self.candidates)
+        uses = Counter(candidate.match_keys[FILES] for candidate in self.candidates)
 
         def is_listed(one: Candidate | Absentee, scope: Scope) -> bool:
             if isinstance(one, Absentee):
                 return False  # The removal would have erased it.
-            key, source, files = (one.marks[name] for name in ("key", SOURCE, FILES))
+            key, source, files = (one.match_keys[name] for name in ("key", SOURCE, FILES))
             return withdrawn.has_sample(scope, key, source, files if uses[files] == 1 else None)
 
         everyone: list[Candidate | Absentee] = [*self.candidates, *self.absentees]
-        for group in connect([one.clues for one in everyone]):
+        for group in connect([one.subject_ids for one in everyone]):
             members = [everyone[place] for place in group]
             whole_subject = any(
-                withdrawn.has("clue", *one.clues) or is_listed(one, "with subject")
+                withdrawn.has("clue", *one.subject_ids) or is_listed(one, "with subject")
                 for one in members
             )
             for one in members:
                 one.is_withdrawn = whole_subject or is_listed(one, "alone")
 
 
-def _marks(case: Case, probes: Mapping[Item, Probe]) -> Row:
+def _match_keys(case: Case, probes: Mapping[Item, Probe]) -> Row:
     files = [(item.path.name, probes[item].stamps) for item in case.all_items if item in probes]
     source, name = (_storable(text) for text in (case.first.name, case.first.path.name))
     return {"key": case.key, SOURCE: source, FILE_NAME: name, FILES: digest(files)}
@@ -121,12 +123,12 @@ def _match(candidates: Sequence[Candidate], old_rows: Sequence[Row]) -> list[Row
     class folder.
     """
     taken: set[int] = set()
-    for mark in (SOURCE, "key", FILES):
-        old_uses = Counter(row.get(mark) for row in old_rows)
-        new_uses = Counter(candidate.marks[mark] for candidate in candidates)
-        places = {row[mark]: place for place, row in enumerate(old_rows) if mark in row}
+    for match_key in (SOURCE, "key", FILES):
+        old_uses = Counter(row.get(match_key) for row in old_rows)
+        new_uses = Counter(candidate.match_keys[match_key] for candidate in candidates)
+        places = {row[match_key]: place for place, row in enumerate(old_rows) if match_key in row}
         for candidate in candidates:
-            value = candidate.marks[mark]
+            value = candidate.match_keys[match_key]
             is_unique = old_uses[value] == new_uses[value] == 1
             if candidate.old is None and is_unique and places[value] not in taken:
                 candidate.old = old_rows[places[value]]

@@ -21,9 +21,9 @@ import numpy as np
 from shardloader.conversion.cells import Row
 from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import entries, field_sets, fitting, labels, modalities, predict
-from shardloader.conversion.plan.fingerprints import transform_digest
+from shardloader.conversion.plan.hashes import transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
-from shardloader.conversion.plan.plan import ConversionPlan, Earlier, FileSamples
+from shardloader.conversion.plan.plan import ConversionPlan, FileSamples, Previous
 from shardloader.conversion.plan.recipes import (
     Part,
     Recipe,
@@ -76,7 +76,7 @@ def plan_tree(
     settings: ConversionSettings,
     max_bytes: int,
     runner: TaskRunner | None,
-    earlier: Earlier,
+    previous: Previous,
 ) -> ConversionPlan:
     """Without a `runner`, as in a dry run, nothing is measured that needs voxels."""
     if not found.items:
@@ -95,9 +95,9 @@ def plan_tree(
     layout = Layout(settings.layout)
     try:
         layout = layouts.arrange(tree, settings.layout, settings.fields)
-        samples = _samples(root, layout, probes, settings, max_bytes, earlier)
-        problems = _unless_withdrawn(_problems(root, layout, found), earlier.withdrawn)
-        cohort = _cohort(samples, problems, settings, earlier)
+        samples = _samples(root, layout, probes, settings, max_bytes, previous)
+        problems = _unless_withdrawn(_problems(root, layout, found), previous.withdrawn)
+        cohort = _cohort(samples, problems, settings, previous)
         plan = _plan(_fitted(samples, cohort, runner), cohort, problems, settings, found)
     except SourceError as error:
         if not (problems := _problems(root, layout, found)):
@@ -116,17 +116,17 @@ def _samples(
     probes: Mapping[Item, Probe],
     settings: ConversionSettings,
     max_bytes: int,
-    earlier: Earlier,
+    previous: Previous,
 ) -> _TreeSamples:
-    roster = Roster.of(root, layout.cases, probes, earlier)
+    roster = Roster.of(root, layout.cases, probes, previous)
     layout.cases += roster.stand_ins.values()
     table, steering = labels.join_table(root, layout, settings)
-    roster.identify(earlier.withdrawn, layout.warnings if settings.deals else [])
+    roster.identify(previous.withdrawn, layout.warnings if settings.deals else [])
     _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
     recipes = _write_recipes(layout, probes, max_bytes)
-    known = known_classes(earlier, settings, layout.cases)
+    known = known_classes(previous, settings, layout.cases)
     classes, corrections = labels.add_labels(layout, recipes, roster, table, known)
-    steps = fitting.earlier_figures(settings.preprocess, earlier)
+    steps = fitting.previous_figures(settings.preprocess, previous)
     shapes = predict.sample_fields(layout, recipes, steps)
     layout.cases = [case for case in layout.cases if case.key in shapes]
     field_sets.separate(layout, recipes)
@@ -140,7 +140,7 @@ def _cohort(
     samples: _TreeSamples,
     problems: Sequence[Problem],
     settings: ConversionSettings,
-    earlier: Earlier,
+    previous: Previous,
 ) -> TreeCohort:
     code = transform_digest(settings.transform)
     planned = [
@@ -148,7 +148,7 @@ def _cohort(
         for candidate in samples.roster.candidates
         if (recipe := samples.recipes.get(candidate.case.key))
     ]
-    cohort = TreeCohort(planned, earlier, samples.classes)
+    cohort = TreeCohort(planned, previous, samples.classes)
     cohort.take_over(samples.roster, samples.corrections, {problem.key for problem in problems})
     for entry in cohort.entries:
         entry.row |= samples.steering.get(entry.key, {})

@@ -10,14 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.conversion import cells
-from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, FILE_NAME, FILES, SOURCE, STAMP, Row
+from shardloader.conversion.cells import (
+    COHORT_COLUMNS,
+    FILE_NAME,
+    FILES,
+    SAMPLE_HASH,
+    SOURCE,
+    SUBJECT_IDS,
+    Row,
+)
 from shardloader.conversion.changes import Changes, shown
 from shardloader.conversion.plan.dealing import Dealer
 from shardloader.conversion.plan.entries import Entry
-from shardloader.conversion.plan.plan import CASE, Earlier, split_order
+from shardloader.conversion.plan.plan import CASE, Previous, split_order
 from shardloader.conversion.plan.roster import Absentee, Candidate, Roster
+from shardloader.conversion.previous_version import PreviousVersion, subject_ids_of
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import StoredVersion, clues_of
 from shardloader.schema import is_internal
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources.listing import some
@@ -30,7 +38,7 @@ class TreeCohort:
     """It starts with the source's usable cases. `take_over` and then `deal` complete it."""
 
     entries: list[Entry]
-    earlier: Earlier
+    previous: Previous
     classes: Sequence[str]
     withdrawn: int = 0
     gone: list[str] = field(default_factory=list)
@@ -49,7 +57,7 @@ class TreeCohort:
         `refused` has the keys and names of files that are there, but cannot be used.
         """
         self.withdrawn = sum(one.is_withdrawn for one in roster.candidates)
-        if not (version := self.earlier.kept):
+        if not (version := self.previous.kept):
             return
         self._spare_unchanged(version)
         # What a transform has made of a label or a column is in the stored sample for good.
@@ -63,14 +71,14 @@ class TreeCohort:
             row = {name: cell for name, cell in row.items() if name not in dropped}
             label = shown(row.get("label"), self.classes)
             self.entries.append(
-                Entry(row, one.clues, label, old=one.old, to_write=False, in_source=False)
+                Entry(row, one.subject_ids, label, old=one.old, to_write=False, in_source=False)
             )
 
     def _unread_that_stay(self, roster: Roster, refused: Collection[str]) -> list[Absentee]:
         """Of the stored samples that have no usable case. Notes which are gone or removed."""
         usable = {entry.key for entry in self.entries}
         unusable = [
-            Absentee(one.old, clues_of(one.old), is_withdrawn=one.is_withdrawn)
+            Absentee(one.old, subject_ids_of(one.old), is_withdrawn=one.is_withdrawn)
             for one in roster.candidates
             if one.old and one.case.key not in usable
         ]
@@ -78,7 +86,7 @@ class TreeCohort:
         for place, one in enumerate([*unusable, *roster.absentees]):
             key, has_case = str(one.old.get("key")), place < len(unusable)
             is_gone = not (has_case or key in refused or one.old.get(SOURCE) in refused)
-            if one.is_withdrawn or (is_gone and self.earlier.prune):
+            if one.is_withdrawn or (is_gone and self.previous.prune):
                 self.removed.append(key)
                 continue
             staying.append(one)
@@ -86,21 +94,25 @@ class TreeCohort:
                 self.gone.append(key)
         return staying
 
-    def _spare_unchanged(self, version: StoredVersion) -> None:
+    def _spare_unchanged(self, version: PreviousVersion) -> None:
         shards, broken = version.manifest.shards, set(version.broken_files())
         is_lost = np.repeat([s.file in broken for s in shards], [s.samples for s in shards])
         for entry in self.entries:
-            if entry.old and entry.row[STAMP] and entry.old.get(STAMP) == entry.row[STAMP]:
+            if (
+                entry.old
+                and entry.row[SAMPLE_HASH]
+                and entry.old.get(SAMPLE_HASH) == entry.row[SAMPLE_HASH]
+            ):
                 entry.to_write = bool(is_lost[entry.old[STORED_ROW]])
 
     def deal(self, settings: ConversionSettings, roster: Roster) -> list[str]:
         """Give each entry its subject, split and fold, and put them in order. Returns warnings."""
-        entries, dealer, warnings = self.entries, Dealer(settings, self.earlier), []
+        entries, dealer, warnings = self.entries, Dealer(settings, self.previous), []
         columns = [[entry.row.get(name) for entry in entries] for name in settings.stratify_columns]
         layers = strata([entry.label for entry in entries], columns)
         members = []
         for entry, stratum in zip(entries, layers, strict=True):
-            described = (entry.key, entry.clues, stratum, entry.row.get("split"))
+            described = (entry.key, entry.subject_ids, stratum, entry.row.get("split"))
             if entry.old and not entry.in_source:
                 members.append(dealer.stored_member(*described, entry.old))
             else:
@@ -108,15 +120,19 @@ class TreeCohort:
         leaving = self._leaving(roster)
         if self.in_source:
             warnings = dealer.deal([*members, *map(dealer.former_member, leaving)])
-        if leaving and not self.earlier.keep:
+        if leaving and not self.previous.keep:
             keys = some((str(old.get("key")) for old in leaving), 5)
             warnings.append(
                 f"--overwrite drops {len(leaving):,} stored samples whose source is gone or "
                 f"unusable: {keys}. --update would keep them."
             )
-        subjects = name_subjects([one.clues for one in entries], [one.key for one in entries])
+        subjects = name_subjects([one.subject_ids for one in entries], [one.key for one in entries])
         for entry, member, subject in zip(entries, members, subjects, strict=True):
-            entry.row |= {"subject": subject, "split": member.split, CLUES: "\n".join(entry.clues)}
+            entry.row |= {
+                "subject": subject,
+                "split": member.split,
+                SUBJECT_IDS: "\n".join(entry.subject_ids),
+            }
             if settings.folds:
                 entry.row["fold"] = None if member.fold is None else np.int64(member.fold)
             entry.row = {name: cell for name, cell in entry.row.items() if cell is not None}
@@ -131,22 +147,22 @@ class TreeCohort:
 
     def finish(self, written: pa.Table) -> tuple[pa.Table, Changes]:
         new = {}
-        for number, row in enumerate(cells.rows_of(written), self.earlier.first_row):
+        for number, row in enumerate(cells.rows_of(written), self.previous.first_row):
             new[row.pop(CASE)] = row | {STORED_ROW: np.int64(number)}
         rows, changes = self._outcome(new)
         return cells.table_of(rows), changes
 
     def forecast(self, failing: frozenset[str] = frozenset()) -> tuple[list[Row], Changes]:
-        """The rows and changes if every sample is written but those with the `failing` stamps."""
+        """The rows and changes if every sample is written but those with the `failing` hashes."""
         new = {
-            entry.key: _read_cells(entry) | {STAMP: entry.row[STAMP]}
+            entry.key: _read_cells(entry) | {SAMPLE_HASH: entry.row[SAMPLE_HASH]}
             for entry in self.entries
-            if entry.to_write and entry.row[STAMP] not in failing
+            if entry.to_write and entry.row[SAMPLE_HASH] not in failing
         }
         return self._outcome(new)
 
     def _outcome(self, new: Mapping[str, Row]) -> tuple[list[Row], Changes]:
-        version = self.earlier.version
+        version = self.previous.version
         changes = Changes(gone=self.gone, removed=self.removed, withdrawn=self.withdrawn)
         rows, pairs = [], []
         for entry in self.entries:
@@ -154,10 +170,12 @@ class TreeCohort:
                 read = {n: cell for n, cell in new[entry.key].items() if n not in COHORT_COLUMNS}
                 row = entry.row | read
                 (changes.redone if entry.old else changes.added).append(entry.key)
-            elif entry.old and self.earlier.keep:  # Unchanged, or it has failed and stays as it is.
+            elif (
+                entry.old and self.previous.keep
+            ):  # Unchanged, or it has failed and stays as it is.
                 row = entry.row | _read_cells(entry)
-                if STAMP not in entry.old:
-                    row.pop(STAMP, None)
+                if SAMPLE_HASH not in entry.old:
+                    row.pop(SAMPLE_HASH, None)
             else:
                 continue
             rows.append(row)
@@ -171,7 +189,7 @@ class TreeCohort:
 
 def _read_cells(entry: Entry) -> Row:
     """The cells of the old row that describe the stored arrays."""
-    planned = (SOURCE, FILE_NAME, FILES, CLUES, *COHORT_COLUMNS)
+    planned = (SOURCE, FILE_NAME, FILES, SUBJECT_IDS, *COHORT_COLUMNS)
     read = entry.read_cells
     return {
         name: cell

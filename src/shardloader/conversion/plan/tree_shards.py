@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardloader.conversion.plan import entries, predict
-from shardloader.conversion.plan.fingerprints import digest, transform_digest
+from shardloader.conversion.plan.hashes import digest, transform_digest
 from shardloader.conversion.plan.headers import FileState, Probe
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
@@ -47,7 +47,7 @@ def cut_shards(
     least = 0 if settings.shard_size else _LEAST_WEIGHT
     limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
     code = transform_digest(settings.transform)
-    first_number, options = cohort.earlier.first_number, settings.to_json()
+    first_number, options = cohort.previous.first_number, settings.to_json()
     if plan.preprocess and plan.preprocess.figures:
         options["figures"] = plan.preprocess.figures.to_json()
     for split, keys in splits.items():

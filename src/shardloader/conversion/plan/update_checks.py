@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from shardloader.conversion.cells import FILES
 from shardloader.conversion.plan.entries import Entry
 from shardloader.conversion.plan.headers import Survey
-from shardloader.conversion.plan.plan import ConversionPlan, Earlier
+from shardloader.conversion.plan.plan import ConversionPlan, Previous
 from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import StoredVersion
 from shardloader.errors import ShardLoaderError, SourceError
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.layouts.cases import Case
@@ -18,18 +18,18 @@ from shardloader.sources.listing import some
 
 
 def known_classes(
-    earlier: Earlier, settings: ConversionSettings, cases: Sequence[Case]
+    previous: Previous, settings: ConversionSettings, cases: Sequence[Case]
 ) -> list[str]:
     """The classes that must keep their numbers.
 
     A new conversion sorts them. So does --overwrite, unless updates have given them another order.
     """
-    if not (earlier.version and _same_label(earlier.version.manifest, settings)):
+    if not (previous.version and _same_label(previous.version.manifest, settings)):
         return []
-    manifest = earlier.version.manifest
-    if earlier.keep:
+    manifest = previous.version.manifest
+    if previous.keep:
         return manifest.classes
-    is_tree = FILES in earlier.version.table.column_names
+    is_tree = FILES in previous.version.table.column_names
     is_same_task = any(label in manifest.classes for label in {case.label for case in cases})
     was_extended = manifest.classes != sorted(manifest.classes)
     return manifest.classes if is_tree and is_same_task and was_extended else []
@@ -38,10 +38,10 @@ def known_classes(
 def check_update(
     plan: ConversionPlan, cohort: TreeCohort, settings: ConversionSettings, found: Survey
 ) -> None:
-    version = cohort.earlier.kept
+    version = cohort.previous.kept
     if version is None:
         return
-    if cohort.earlier.prune and found.unlistable:
+    if cohort.previous.prune and found.unlistable:
         raise SourceError(f"{found.unlistable[0][1]} --prune would take its samples for gone.")
     if in_source := cohort.in_source:
         _require_labels(version, in_source)
@@ -56,7 +56,7 @@ def _same_label(manifest: Manifest, settings: ConversionSettings) -> bool:
     return bool(manifest.settings.get("label_column", now) == now)
 
 
-def _require_labels(version: StoredVersion, planned: Sequence[Entry]) -> None:
+def _require_labels(version: PreviousVersion, planned: Sequence[Entry]) -> None:
     """A table that was found unasked may since have been moved, or have become unreadable."""
     had_table = "table" in version.manifest.source and "label" in version.table.column_names
     if had_table and all(entry.label is None for entry in planned):
@@ -67,7 +67,7 @@ def _require_labels(version: StoredVersion, planned: Sequence[Entry]) -> None:
 
 
 def _require_same_kind_of_label(
-    version: StoredVersion, plan: ConversionPlan, settings: ConversionSettings
+    version: PreviousVersion, plan: ConversionPlan, settings: ConversionSettings
 ) -> None:
     """One word in a column of numbers makes classes of them all, and grade 1 becomes class 0."""
     manifest = version.manifest

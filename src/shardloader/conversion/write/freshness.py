@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from shardloader.conversion.changes import Changes
-from shardloader.conversion.plan.fingerprints import transform_digest
+from shardloader.conversion.plan.hashes import transform_digest
 from shardloader.conversion.plan.plan import ConversionPlan
 from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.write import migration
 
 NO_TELLING = "there is no telling whether this source or transform has changed"
@@ -19,7 +19,7 @@ _NOT_PLANNED = ("class_counts", "skipped", "withdrawn")
 
 
 def why_stale(
-    version: StoredVersion, plan: ConversionPlan, settings: ConversionSettings, update: bool
+    version: PreviousVersion, plan: ConversionPlan, settings: ConversionSettings, update: bool
 ) -> tuple[str | None, Changes | None]:
     """The reason, or None if the folder is up to date. An update also gets the changes.
 
@@ -32,7 +32,7 @@ def why_stale(
         return f"{broken[0]} is missing or has the wrong size", None
     changed = f"the source{' or transform' * bool(settings.transform)} has changed"
     if manifest.table is None:
-        same = not update and manifest.source.get("fingerprint") == migration.fingerprint(plan)
+        same = not update and manifest.source.get("fingerprint") == migration.plan_hash(plan)
         return None if same else changed, None
     skipped = manifest.source.get("skipped", [])
     failing = frozenset() if update else frozenset(e["stamp"] for e in skipped if "stamp" in e)

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from shardloader.conversion import cells, summary
-from shardloader.conversion.cells import STAMP
+from shardloader.conversion.cells import SAMPLE_HASH
 from shardloader.conversion.changes import Changes
 from shardloader.conversion.messages import log, progress_bar, refusal, warn
-from shardloader.conversion.plan.plan import ConversionPlan, Earlier
+from shardloader.conversion.plan.plan import ConversionPlan, Previous
 from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings, differences, obstacles_to_update
-from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write import freshness, migration
-from shardloader.conversion.write.revision import Revision, commit
+from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.conversion.write.shard import CheckTask, ShardRules, ShardTask
 from shardloader.conversion.write.stream import write_iterables
 from shardloader.conversion.write.workspace import ShardResult
@@ -33,7 +33,7 @@ from shardloader.sources.layouts.cases import Problem
 # Up to this size, a tree with bad headers is also decoded, so that one run lists every fault.
 _QUICK_TO_DECODE = 2_000_000_000
 
-Planner = Callable[[Earlier], ConversionPlan]
+Planner = Callable[[Previous], ConversionPlan]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Conversion:
 
     def dry_run(self, planner: Planner) -> Summary:
         job = self if self.update else replace(self, overwrite=True)
-        plan = planner(job.earlier(output.manifest_bytes(self.folder)))
+        plan = planner(job.previous(output.manifest_bytes(self.folder)))
         try:
             output.check_space(self.folder, plan.likely_bytes(plan.nbytes, self.settings.codec))
         except ShardLoaderError as error:
@@ -60,23 +60,23 @@ class Conversion:
     def run(self, planner: Planner, runner: TaskRunner) -> Summary:
         """Planning takes no lock, so that a folder that is up to date may be read-only."""
         seen = output.manifest_bytes(self.folder)
-        earlier, plan, done = self._planned(seen, planner, runner)
+        previous, plan, done = self._planned(seen, planner, runner)
         if done and not output.has_leftovers(self.folder):
             return done
         # Any other OSError may well come from the user's own iterable.
         explaining = output.explaining_write_errors(self.folder, only_full_disk=self.root is None)
         with explaining, output.locked(self.folder) as out:
             if (now := output.manifest_bytes(self.folder)) != seen:  # Another run has finished.
-                earlier, plan, done = self._planned(now, planner, runner)
-            return done or self._convert(plan, earlier, out, runner)
+                previous, plan, done = self._planned(now, planner, runner)
+            return done or self._convert(plan, previous, out, runner)
 
-    def earlier(self, manifest: bytes) -> Earlier:
+    def previous(self, manifest: bytes) -> Previous:
         """Raises unless the folder may be replaced or updated, or might be up to date."""
         if not manifest:
-            return Earlier()
+            return Previous()
         withdrawn = Withdrawals.named_in(manifest)
         try:
-            version = StoredVersion.load(self.folder)
+            version = PreviousVersion.load(self.folder)
         except FormatError as error:
             if output.manifest_bytes(self.folder) != manifest:
                 raise ShardLoaderError(
@@ -85,15 +85,15 @@ class Conversion:
             if not self.overwrite:
                 advice = "" if "--overwrite" in str(error) else " To replace it, pass --overwrite."
                 raise FormatError(f"{error}{advice}") from None
-            return Earlier(self._salvaged(manifest), withdrawn)
+            return Previous(self._salvaged(manifest), withdrawn)
         if not self.overwrite:
             self._require_compatible(version.manifest.settings)
         if not (self.overwrite or self.update or self.root):
             raise self._occupied(freshness.NO_TELLING, can_update=True)
-        return Earlier(version, withdrawn, keep=not self.overwrite, prune=self.prune)
+        return Previous(version, withdrawn, keep=not self.overwrite, prune=self.prune)
 
-    def _salvaged(self, manifest: bytes) -> StoredVersion | None:
-        version = StoredVersion.salvage(self.folder, manifest, self.settings.to_json())
+    def _salvaged(self, manifest: bytes) -> PreviousVersion | None:
+        version = PreviousVersion.salvage(self.folder, manifest, self.settings.to_json())
         if version is None and self.settings.deals:
             warn(
                 [
@@ -132,16 +132,16 @@ class Conversion:
 
     def _planned(
         self, manifest: bytes, planner: Planner, runner: TaskRunner
-    ) -> tuple[Earlier, ConversionPlan, Summary | None]:
+    ) -> tuple[Previous, ConversionPlan, Summary | None]:
         """The third is the result, if there is nothing to do."""
-        earlier = self.earlier(manifest)
-        plan = planner(earlier)
-        done = self._up_to_date(earlier.kept, plan) if earlier.kept else None
+        previous = self.previous(manifest)
+        plan = planner(previous)
+        done = self._up_to_date(previous.kept, plan) if previous.kept else None
         if plan.problems and not self.skip and not done:
             raise self._refusal(plan, runner)
-        return earlier, plan, done
+        return previous, plan, done
 
-    def _up_to_date(self, version: StoredVersion, plan: ConversionPlan) -> Summary | None:
+    def _up_to_date(self, version: PreviousVersion, plan: ConversionPlan) -> Summary | None:
         reason, changes = freshness.why_stale(version, plan, self.settings, self.update)
         if reason and self.update:
             return None
@@ -169,25 +169,25 @@ class Conversion:
         return refusal(sorted(plan.problems + [problem for some in found for problem in some]))
 
     def _convert(
-        self, plan: ConversionPlan, earlier: Earlier, out: output.OutputFolder, runner: TaskRunner
+        self, plan: ConversionPlan, previous: Previous, out: output.OutputFolder, runner: TaskRunner
     ) -> Summary:
         record = {"source": self.root and str(self.root), **self.settings.to_json()}
         workspace = out.begin(record, self.overwrite)
         # A tree's plan has left the withdrawn out already.
-        withdrawn = Withdrawals() if self.root else earlier.withdrawn
+        withdrawn = Withdrawals() if self.root else previous.withdrawn
         settings = replace(self.settings, transform=None, preprocess=plan.preprocess)
         rules = ShardRules(workspace, settings, self.skip, withdrawn)
         results = self._write(plan, rules, out, runner)
         transform = self.settings.transform
-        results += write_iterables(plan.streams, rules, transform, earlier.first_number)
-        revision, changes = self._revision(plan, earlier, results)
-        manifest = commit(migration.linked(revision, earlier), out, workspace, runner)
+        results += write_iterables(plan.streams, rules, transform, previous.first_number)
+        next_version, changes = self._next_version(plan, previous, results)
+        manifest = commit(migration.linked(next_version, previous), out, workspace, runner)
         _warn_of_moves(changes)
-        if earlier.keep:
+        if previous.keep:
             made = summary.of_manifest(self.folder, manifest, "updated", plan, changes)
         else:
             made = summary.of_manifest(self.folder, manifest, "converted", plan)
-        return replace(made, findings=count_findings(revision.table))
+        return replace(made, findings=count_findings(next_version.table))
 
     def _write(
         self, plan: ConversionPlan, rules: ShardRules, out: output.OutputFolder, runner: TaskRunner
@@ -195,7 +195,7 @@ class Conversion:
         results = {
             shard.number: result
             for shard in plan.shards
-            if (result := rules.workspace.finished(shard.number, shard.fingerprint))
+            if (result := rules.workspace.finished(shard.number, shard.shard_hash))
             and (self.skip or not result.problems)
         }
         out.delete_unused(spare={r.written.shard.file for r in results.values() if r.written})
@@ -217,15 +217,15 @@ class Conversion:
             results.update(zip((shard.number for shard in todo), finished, strict=True))
         return [results[shard.number] for shard in plan.shards]
 
-    def _revision(
-        self, plan: ConversionPlan, earlier: Earlier, results: Sequence[ShardResult]
-    ) -> tuple[Revision, Changes]:
+    def _next_version(
+        self, plan: ConversionPlan, previous: Previous, results: Sequence[ShardResult]
+    ) -> tuple[NextVersion, Changes]:
         problems = plan.problems + [problem for result in results for problem in result.problems]
         if problems and not self.skip:
             raise refusal(problems)
         if problems and self.prune and not self.root:
             raise refusal(problems, "Their keys are unknown, so --prune would take them for gone.")
-        written, kept = [result.written for result in results if result.written], earlier.kept
+        written, kept = [result.written for result in results if result.written], previous.kept
         if not written and not (kept and self.root):
             raise _nothing_left(problems)
         table, changes = plan.cohort.finish(cells.joined(result.cells for result in results))
@@ -244,9 +244,9 @@ class Conversion:
         source = (kept.manifest.source if kept and not self.root else {}) | plan.source
         source |= {"skipped": self._skipped(plan, problems)}
         source |= {
-            "withdrawn": sorted(earlier.withdrawn.digests.union(source.get("withdrawn", ())))
+            "withdrawn": sorted(previous.withdrawn.digests.union(source.get("withdrawn", ())))
         }
-        revision = Revision(
+        next_version = NextVersion(
             table,
             [*(kept.shards if kept else ()), *written],
             self.folder,
@@ -258,16 +258,16 @@ class Conversion:
             self.settings.to_json(),
             {name: value for name, value in source.items() if value},
         )
-        return revision, changes
+        return next_version, changes
 
     def _skipped(self, plan: ConversionPlan, problems: Sequence[Problem]) -> list[dict[str, str]]:
         # Shards get shared, so they do not tell where the source lay.
         prefix = f"{self.root}{os.sep}" if self.root else ""
         entries = plan.cohort.entries if problems and isinstance(plan.cohort, TreeCohort) else []
-        stamps = {entry.key: entry.row.get(STAMP) for entry in entries if entry.to_write}
+        hashes = {entry.key: entry.row.get(SAMPLE_HASH) for entry in entries if entry.to_write}
         return [
             {"key": key, "reason": message.replace(prefix, "")}
-            | ({"stamp": stamp} if (stamp := stamps.get(key)) else {})
+            | ({"stamp": sample_hash} if (sample_hash := hashes.get(key)) else {})
             for key, message in problems
         ]
 

@@ -17,14 +17,14 @@ from shardloader.conversion import cells, summary
 from shardloader.conversion.cells import FILES, SOURCE, Row
 from shardloader.conversion.changes import Changes
 from shardloader.conversion.paths import local_path
+from shardloader.conversion.previous_version import PreviousVersion, subject_ids_of
 from shardloader.conversion.run.pool import InProcess
 from shardloader.conversion.run.task import UserCode
 from shardloader.conversion.settings import as_list
-from shardloader.conversion.stored import StoredVersion, clues_of
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.withdrawals import SampleMarks, Withdrawals
+from shardloader.conversion.withdrawals import MatchKeys, Withdrawals
 from shardloader.conversion.write import folder as output
-from shardloader.conversion.write.revision import Revision, commit
+from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
 from shardloader.schema import Array
@@ -76,21 +76,21 @@ def remove(
 def _remove_from(folder: Path, subjects: list[str], keys: list[str], dry_run: bool) -> Summary:
     manifest = Manifest.load(folder)  # Before a lock makes a work folder in a stranger's.
     if dry_run:
-        _, changes = _without(StoredVersion.load(folder), subjects, keys)
+        _, changes = _without(PreviousVersion.load(folder), subjects, keys)
         return summary.of_manifest(folder, manifest, "planned", changes=changes)
     with output.explaining_write_errors(folder), output.locked(folder) as out:
-        version = StoredVersion.load(folder)
-        revision, changes = _without(version, subjects, keys)
-        if not changes.removed and revision.source == version.manifest.source:
+        version = PreviousVersion.load(folder)
+        next_version, changes = _without(version, subjects, keys)
+        if not changes.removed and next_version.source == version.manifest.source:
             return summary.of_manifest(folder, version.manifest, "unchanged", changes=changes)
         workspace = out.begin({}, overwrite=True)
-        manifest = commit(revision, out, workspace, InProcess(UserCode()))
+        manifest = commit(next_version, out, workspace, InProcess(UserCode()))
     return summary.of_manifest(folder, manifest, "updated", changes=changes)
 
 
 def _without(
-    version: StoredVersion, subjects: Sequence[str], keys: Sequence[str]
-) -> tuple[Revision, Changes]:
+    version: PreviousVersion, subjects: Sequence[str], keys: Sequence[str]
+) -> tuple[NextVersion, Changes]:
     table, manifest = version.table, version.manifest
     all_keys, all_subjects = _texts(table, "key"), _subjects(table)
     withdrawn = Withdrawals(frozenset(manifest.source.get("withdrawn", ())))
@@ -107,7 +107,7 @@ def _without(
     erased, of_subjects = (cells.rows_of(table.filter(rows)) for rows in (chosen, with_subject))
     uses = Counter(_texts(table, FILES))
 
-    def marks(row: Row) -> SampleMarks:
+    def match_keys(row: Row) -> MatchKeys:
         """Only files that no other sample shares can stand for this one after a move."""
         files = row.get(FILES)
         return row.get("key"), row.get(SOURCE), files if uses[files] == 1 else None
@@ -117,9 +117,9 @@ def _without(
         withdrawn.adding("subject", subjects)
         .adding("key", keys)
         .adding("clue", map(subject_in, never_stored))
-        .adding("clue", (clue for row in of_subjects for clue in clues_of(row)))
-        .adding_samples("with subject", map(marks, of_subjects))
-        .adding_samples("alone", map(marks, erased))
+        .adding("clue", (subject_id for row in of_subjects for subject_id in subject_ids_of(row)))
+        .adding_samples("with subject", map(match_keys, of_subjects))
+        .adding_samples("alone", map(match_keys, erased))
     )
     removed = [str(row.get("key", row.get("subject"))) for row in erased]
     names = [*subjects, *keys, *removed, *(row[SOURCE] for row in erased if SOURCE in row)]
@@ -128,7 +128,7 @@ def _without(
         "skipped": _scrubbed(skipped, names, withdrawn),
         "fingerprint": None,  # Format 1's, which no longer holds.
     }
-    revision = Revision(
+    next_version = NextVersion(
         table.filter(~chosen),
         version.shards,
         version.folder,
@@ -140,7 +140,7 @@ def _without(
         manifest.settings,
         {name: value for name, value in source.items() if value},
     )
-    return revision, Changes(removed=removed, migrated=manifest.table is None)
+    return next_version, Changes(removed=removed, migrated=manifest.table is None)
 
 
 def _among(column: Sequence[str | None], names: Sequence[str]) -> Array:
@@ -176,7 +176,7 @@ def _require_known(
     names: Sequence[str],
     known: Sequence[str | None],
     withdrawn: Withdrawals,
-    version: StoredVersion,
+    version: PreviousVersion,
 ) -> None:
     """A name that was removed before is fine, so that an interrupted removal can be repeated."""
     present = dict.fromkeys(name for name in known if name is not None)

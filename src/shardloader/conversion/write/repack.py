@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardloader.conversion import summary
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.stored import StoredVersion
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
-from shardloader.conversion.write.revision import Revision, commit
+from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.errors import ShardLoaderError
 from shardloader.shards.manifest import Manifest
 
@@ -39,13 +39,13 @@ def repack(
         planned = _with_storage(Manifest.load(root), settings)
         return summary.of_manifest(folder, planned, "planned")
     with output.explaining_write_errors(folder), output.locked(folder) as out:
-        version = StoredVersion.load(root)
+        version = PreviousVersion.load(root)
         old = _with_storage(version.manifest, settings)
         if existing := output.manifest_bytes(folder):
             if not overwrite:
                 return _already_copied(folder, old)
             _require_no_return(existing, version, folder)
-        revision = Revision(
+        next_version = NextVersion(
             version.table,
             version.shards,
             root,
@@ -58,7 +58,7 @@ def repack(
             {name: value for name, value in old.source.items() if name != "fingerprint"},
         )
         workspace = out.begin({"source": str(root), **asked}, overwrite)
-        manifest = commit(revision, out, workspace, runner)
+        manifest = commit(next_version, out, workspace, runner)
     return summary.of_manifest(folder, manifest)
 
 
@@ -75,7 +75,7 @@ def _already_copied(folder: Path, wanted: Manifest) -> Summary:
         shards = [shard.replaces or shard.checksum for shard in manifest.shards]
         return shards, manifest.settings, wanted.table and manifest.table
 
-    if contents(found) != contents(wanted) or StoredVersion.load(folder).broken_files():
+    if contents(found) != contents(wanted) or PreviousVersion.load(folder).broken_files():
         raise ShardLoaderError(
             f"{folder} already holds another conversion. Pass --overwrite to replace it, or choose "
             "another place with -o."
@@ -83,7 +83,7 @@ def _already_copied(folder: Path, wanted: Manifest) -> Summary:
     return summary.of_manifest(folder, found, "unchanged")
 
 
-def _require_no_return(existing: bytes, version: StoredVersion, folder: Path) -> None:
+def _require_no_return(existing: bytes, version: PreviousVersion, folder: Path) -> None:
     if Withdrawals.named_in(existing).digests - set(version.manifest.source.get("withdrawn", ())):
         raise ShardLoaderError(
             f"Subjects were removed from {folder} that {version.folder} may still hold. Remove "

@@ -25,7 +25,7 @@ from shardloader.shards.quality import quick_figures
 from shardloader.shards.writer import ShardWriter
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
-from shardloader.sources.subjects import clues_of_sample
+from shardloader.sources.subjects import subject_ids_of_sample
 
 # Rows are packed into columns this often, so that tiny samples cost no lasting Python objects.
 _ROWS_AT_ONCE = 16384
@@ -99,12 +99,12 @@ class ShardBuilder:
         fields = {n: replace(field, role=self._roles[n]) for n, field in written.fields.items()}
         table = cells.joined([*self._packed, cells.table_of(self._rows)])
         result = ShardResult(replace(written, fields=fields), problems, table, list(self._roles))
-        return self._rules.workspace.deliver(result, self._shard.number, self._shard.fingerprint)
+        return self._rules.workspace.deliver(result, self._shard.number, self._shard.shard_hash)
 
     def _is_withdrawn(self, row: Row) -> bool:
         withdrawn = self._rules.withdrawn
-        clues = clues_of_sample(row.get("key"), row.get("subject"))
-        return withdrawn.has("key", row.get("key")) or withdrawn.has("clue", *clues)
+        subject_ids = subject_ids_of_sample(row.get("key"), row.get("subject"))
+        return withdrawn.has("key", row.get("key")) or withdrawn.has("clue", *subject_ids)
 
 
 def quality_cells(sample: Mapping[str, Any]) -> Row:

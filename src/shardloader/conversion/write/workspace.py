@@ -12,11 +12,11 @@ from typing import Any
 import pyarrow as pa
 
 import shardloader
-from shardloader.conversion.plan.fingerprints import digest
+from shardloader.conversion.plan.hashes import digest
 from shardloader.errors import ShardLoaderError
 from shardloader.shards.files import checksum
 from shardloader.shards.manifest import SUFFIXES
-from shardloader.shards.writer import Written
+from shardloader.shards.writer import WrittenShard
 from shardloader.sources.layouts.cases import Problem
 
 RECEIPT_SUFFIX = ".receipt"
@@ -26,7 +26,7 @@ RECEIPT_SUFFIX = ".receipt"
 class ShardResult:
     """`cells` has a row for each stored sample, and `names` lists their fields in order."""
 
-    written: Written | None
+    written: WrittenShard | None
     problems: list[Problem] = field(default_factory=list)
     cells: pa.Table = field(default_factory=lambda: pa.table({}))
     names: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Workspace:
         """Where to write a shard. Each attempt has its own place, as an old one may still run."""
         return self.work / f"shard-{number:05d}.{secrets.token_hex(4)}{SUFFIXES[container]}"
 
-    def deliver(self, result: ShardResult, number: int, fingerprint: str | None) -> ShardResult:
+    def deliver(self, result: ShardResult, number: int, shard_hash: str | None) -> ShardResult:
         """Name a finished shard after its bytes, and move it home."""
         assert result.written is not None
         shard = result.written.shard
@@ -68,7 +68,7 @@ class Workspace:
         else:
             draft.replace(final)
         written = replace(result.written, shard=replace(shard, file=final.name))
-        if fingerprint:
+        if shard_hash:
             notes = {
                 "modified": final.stat().st_mtime_ns,
                 "written": written.to_json(),
@@ -76,22 +76,22 @@ class Workspace:
                 "names": result.names,
             }
             table = result.cells.replace_schema_metadata({"notes": json.dumps(notes)})
-            path = self._receipt(number, fingerprint)
+            path = self._receipt(number, shard_hash)
             with path.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
                 writer.write_table(table)
         return replace(result, written=written)
 
-    def finished(self, number: int, fingerprint: str | None) -> ShardResult | None:
+    def finished(self, number: int, shard_hash: str | None) -> ShardResult | None:
         """What an earlier run made of this very shard, if the file is as it was left."""
-        return _read_receipt(self._receipt(number, fingerprint), self.home) if fingerprint else None
+        return _read_receipt(self._receipt(number, shard_hash), self.home) if shard_hash else None
 
     @staticmethod
     def finished_files(work: Path, home: Path) -> set[str]:
         results = (_read_receipt(path, home) for path in work.glob(f"*{RECEIPT_SUFFIX}"))
         return {result.written.shard.file for result in results if result and result.written}
 
-    def _receipt(self, number: int, fingerprint: str) -> Path:
-        name = digest([number, fingerprint, shardloader.__version__])
+    def _receipt(self, number: int, shard_hash: str) -> Path:
+        name = digest([number, shard_hash, shardloader.__version__])
         return self.work / (name + RECEIPT_SUFFIX)
 
 
@@ -99,7 +99,7 @@ def _read_receipt(path: Path, home: Path) -> ShardResult | None:
     with suppress(OSError, KeyError, TypeError, ValueError):
         table = pa.ipc.open_file(pa.py_buffer(path.read_bytes())).read_all()
         notes: dict[str, Any] = json.loads(table.schema.metadata[b"notes"])
-        written = Written.from_json(notes["written"])
+        written = WrittenShard.from_json(notes["written"])
         stat = (home / written.shard.file).stat()
         if (stat.st_size, stat.st_mtime_ns) == (written.shard.nbytes, notes["modified"]):
             problems = [Problem(*entry) for entry in notes["problems"]]

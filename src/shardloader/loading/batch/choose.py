@@ -9,7 +9,7 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from shardloader.datasets.fields import Casts
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.view import ShardView, is_customised
 from shardloader.loading.batch.build import Builder, Collate
 from shardloader.loading.batch.from_dataset import IterableDatasetBuilder, MapDatasetBuilder
@@ -27,38 +27,38 @@ class Batching:
 
 
 def choose_builder(
-    dataset: Any, source: Source | None, batching: Batching, late_casts: Casts
+    dataset: Any, snapshot: Snapshot | None, batching: Batching, late_casts: Casts
 ) -> Builder:
-    """`source` is the dataset's snapshot, if it has one. `late_casts` are left for the device."""
+    """`snapshot` is the dataset's, if it has one. `late_casts` are left for the device."""
     batched = batching.batch_size is not None
-    collate_fn = _users_collate(batching.collate_fn, source) if batched else batching.collate_fn
+    collate_fn = _users_collate(batching.collate_fn, snapshot) if batched else batching.collate_fn
     if isinstance(dataset, IterableDataset):
         return IterableDatasetBuilder(dataset, collate_fn, batching.batch_size, batching.drop_last)
-    if source is None or is_customised(dataset):
-        return MapDatasetBuilder(dataset, source, collate_fn, batched, batching.skip)
-    casts = source.presentation.casts
+    if snapshot is None or is_customised(dataset):
+        return MapDatasetBuilder(dataset, snapshot, collate_fn, batched, batching.skip)
+    casts = snapshot.presentation.casts
     casts = {name: cast for name, cast in casts.items() if name not in late_casts}
-    in_one_copy = batched and collate_fn is None and not source.runs_user_code
+    in_one_copy = batched and collate_fn is None and not snapshot.runs_user_code
     builder = ShardBatchBuilder if in_one_copy else ShardSampleBuilder
-    return builder(dataset, source, casts, collate_fn, batched, batching.skip)
+    return builder(dataset, snapshot, casts, collate_fn, batched, batching.skip)
 
 
-def casts_that_can_wait(dataset: Any, source: Source | None, batching: Batching) -> Casts:
+def casts_that_can_wait(dataset: Any, snapshot: Snapshot | None, batching: Batching) -> Casts:
     """Those that give the same result on the device, so that fewer bytes need to cross the bus."""
-    if source is None or is_customised(dataset) or _users_collate(batching.collate_fn, source):
+    if snapshot is None or is_customised(dataset) or _users_collate(batching.collate_fn, snapshot):
         return {}
-    early = set(source.casts_before_padding)
-    if source.runs_user_code:  # There is no telling which types it makes.
-        early.update(source.presentation.padding.values or ())
-    return {name: cast for name, cast in source.presentation.casts.items() if name not in early}
+    early = set(snapshot.casts_before_padding)
+    if snapshot.runs_user_code:  # There is no telling which types it makes.
+        early.update(snapshot.presentation.padding.values or ())
+    return {name: cast for name, cast in snapshot.presentation.casts.items() if name not in early}
 
 
-def _users_collate(collate_fn: Collate | None, source: Source | None) -> Collate | None:
+def _users_collate(collate_fn: Collate | None, snapshot: Snapshot | None) -> Collate | None:
     """None where `collate_fn` is just what the loader would do anyway."""
     if collate_fn is torch.utils.data.default_collate:
         return None
-    if source is not None and getattr(collate_fn, "__func__", None) is ShardView.collate:
+    if snapshot is not None and getattr(collate_fn, "__func__", None) is ShardView.collate:
         owner: ShardView = collate_fn.__self__  # type: ignore[union-attr]
-        if owner.snapshot().presentation == source.presentation:
+        if owner.snapshot().presentation == snapshot.presentation:
             return None
     return collate_fn

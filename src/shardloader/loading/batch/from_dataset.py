@@ -7,7 +7,7 @@ from typing import Any
 
 from shardloader import torch_private
 from shardloader.datasets.collate import default_collate
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading.batch.build import (
     Batch,
     Builder,
@@ -23,22 +23,22 @@ from shardloader.ring.allocator import Allocator
 
 
 class MapDatasetBuilder(IndexedBuilder):
-    """`source` is given for a subclass of ours with its own __getitem__. It still gets padded."""
+    """`snapshot` is given for a subclass of ours with its own __getitem__. It still gets padded."""
 
     def __init__(
         self,
         dataset: Any,
-        source: Source | None,
+        snapshot: Snapshot | None,
         collate_fn: Collate | None,
         batched: bool,
         skip: bool,
     ) -> None:
         super().__init__(dataset, collate_fn, batched, skip)
-        self._source = source
+        self._snapshot = snapshot
 
     def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
         skipped: list[str] = []
-        in_bulk = self.batched and self._source is None
+        in_bulk = self.batched and self._snapshot is None
         if in_bulk and getattr(self.dataset, "__getitems__", None):
             samples, count = self._get_in_bulk(request, skipped)
         else:
@@ -75,13 +75,13 @@ class MapDatasetBuilder(IndexedBuilder):
         self._fail(error, request, places, skipped)  # The user's code failed, which may be skipped.
 
     def _stack(self, samples: Any, allocator: Allocator) -> Any:
-        if self._source is None:
+        if self._snapshot is None:
             return default_collate(samples, allocator)
-        return self._source.collate(samples, allocator)
+        return self._snapshot.collate(samples, allocator)
 
     def _name(self, indices: list[Any]) -> str:
         name = super()._name(indices)
-        return name if self._source is None else name + keys_note(self._source, indices)
+        return name if self._snapshot is None else name + keys_note(self._snapshot, indices)
 
 
 class IterableDatasetBuilder(Builder):

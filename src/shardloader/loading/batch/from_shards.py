@@ -13,7 +13,7 @@ import numpy as np
 
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Casts, Sample
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.view import in_range
 from shardloader.errors import ShardLoaderError, StorageError
 from shardloader.loading.batch.build import MAX_LISTED, Batch, Collate, IndexedBuilder, Places
@@ -29,26 +29,26 @@ from shardloader.storage.fetcher import seconds_waited, traffic
 Located: TypeAlias = tuple[Cut, slice]  # A batch's samples within a cut.
 
 
-class SourceBuilder(IndexedBuilder):
-    """`source` is the snapshot of `dataset`. `casts` are those not left for the device."""
+class SnapshotBuilder(IndexedBuilder):
+    """`snapshot` is that of `dataset`. `casts` are those not left for the device."""
 
     def __init__(
         self,
         dataset: Any,
-        source: Source,
+        snapshot: Snapshot,
         casts: Casts,
         collate_fn: Collate | None,
         batched: bool,
         skip: bool,
     ) -> None:
         super().__init__(dataset, collate_fn, batched, skip)
-        self.source, self.casts = source, casts
-        self.runs_user_code = source.runs_user_code or collate_fn is not None
+        self.snapshot, self.casts = snapshot, casts
+        self.runs_user_code = snapshot.runs_user_code or collate_fn is not None
         self._ahead: PerProcess[FetchAhead] = PerProcess()
         self._has_waited = False
 
     def build(self, request: BatchRequest, allocator: Allocator) -> Batch:
-        if not self.source.shards.cache_bytes:
+        if not self.snapshot.shards.cache_bytes:
             return super().build(request, allocator)
         return self._through_cache(request, partial(super().build, request, allocator))
 
@@ -68,9 +68,9 @@ class SourceBuilder(IndexedBuilder):
 
     def _fetch(self, coming: Array | tuple[Any, ...]) -> None:
         if isinstance(coming, tuple):
-            self.source.expect(*self._indices_and_draws(BatchRequest(*coming)))
+            self.snapshot.expect(*self._indices_and_draws(BatchRequest(*coming)))
         else:
-            self.source.expect_whole(coming)
+            self.snapshot.expect_whole(coming)
 
     def _indices_and_draws(
         self, request: BatchRequest, places: Places | None = None
@@ -80,34 +80,34 @@ class SourceBuilder(IndexedBuilder):
         if places is not None and len(places) < len(indices):
             indices = [indices[place] for place in places]
         if isinstance(indices, list):  # The loader's own order comes as an array, and is in range.
-            indices = in_range(indices, len(self.source))
-        if not self.source.is_random:
+            indices = in_range(indices, len(self.snapshot))
+        if not self.snapshot.is_random:
             return indices, None
         offsets = np.arange(len(indices)) if places is None else np.array(places)
         positions = hashed(offsets + request.position, request.epoch_key)
         return indices, hashed(positions ^ indices.astype(np.uint64), request.epoch_key)
 
     def _stack(self, samples: Any, allocator: Allocator) -> Any:
-        return self.source.collate(samples, allocator)
+        return self.snapshot.collate(samples, allocator)
 
     def _name(self, indices: list[Any]) -> str:
-        return super()._name(indices) + keys_note(self.source, indices)
+        return super()._name(indices) + keys_note(self.snapshot, indices)
 
 
-class ShardBatchBuilder(SourceBuilder):
+class ShardBatchBuilder(SnapshotBuilder):
     """No user code runs, so each field is copied once: from the shards into the batch."""
 
     def locate(self, requests: Sequence[BatchRequest]) -> list[Located]:
-        """Find several batches of the loader's own order at once, if the source draws nothing."""
+        """Find several batches of the loader's own order at once, if nothing is drawn."""
         indices = [request.indices for request in requests]
-        cut = self.source.cut(np.concatenate(indices), None)
+        cut = self.snapshot.cut(np.concatenate(indices), None)
         ends = accumulate(map(len, indices), initial=0)
         return [(cut, slice(first, end)) for first, end in pairwise(ends)]
 
     def build_located(self, request: BatchRequest, located: Located) -> Batch:
         """Like `build` on the heap, for a request that `locate` has found."""
         try:
-            if not self.source.shards.cache_bytes:
+            if not self.snapshot.shards.cache_bytes:
                 return self._read_located(*located)
             return self._through_cache(request, partial(self._read_located, *located))
         except StorageError:  # A second try would wait out the same outage.
@@ -117,7 +117,7 @@ class ShardBatchBuilder(SourceBuilder):
         return self.build(request, HEAP)
 
     def _read_located(self, cut: Cut, span: slice) -> Batch:
-        return Batch(self.source.read_batch(cut, HEAP, self.casts, span), span.stop - span.start)
+        return Batch(self.snapshot.read_batch(cut, HEAP, self.casts, span), span.stop - span.start)
 
     def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
         try:
@@ -130,19 +130,19 @@ class ShardBatchBuilder(SourceBuilder):
 
     def _read(self, request: BatchRequest, allocator: Allocator, places: Places | None) -> Any:
         allocator.clear()
-        cut = self.source.cut(*self._indices_and_draws(request, places))
-        return self.source.read_batch(cut, allocator, self.casts, ALL)
+        cut = self.snapshot.cut(*self._indices_and_draws(request, places))
+        return self.snapshot.read_batch(cut, allocator, self.casts, ALL)
 
 
-class ShardSampleBuilder(SourceBuilder):
+class ShardSampleBuilder(SnapshotBuilder):
     """Samples are read together, go through `transform` one by one, and are then collated."""
 
     def _build(self, request: BatchRequest, allocator: Allocator) -> Batch:
-        read, transform = partial(self._read, request), self.source.transform
-        finish, casts = self.source.finish, self.casts
+        read, transform = partial(self._read, request), self.snapshot.transform
+        finish, casts = self.snapshot.finish, self.casts
         finished: list[Any] = []
         skipped: list[str] = []
-        seconds, count, step = 0.0, len(request.indices), self.source.samples_at_once
+        seconds, count, step = 0.0, len(request.indices), self.snapshot.samples_at_once
         for first in range(0, count, step):
             places: Places = range(first, min(first + step, count))
             try:
@@ -160,12 +160,14 @@ class ShardSampleBuilder(SourceBuilder):
         return Batch(data, len(finished), skipped, False, seconds)
 
     def _read(self, request: BatchRequest, places: Places) -> list[Sample]:
-        return self.source.read_samples(*self._indices_and_draws(request, places))
+        return self.snapshot.read_samples(*self._indices_and_draws(request, places))
 
 
-def keys_note(source: Source, indices: list[Any]) -> str:
+def keys_note(snapshot: Snapshot, indices: list[Any]) -> str:
     """For errors: the keys of these samples, unless the error is that they cannot be read."""
     with suppress(ShardLoaderError, IndexError, TypeError):
-        if keys := source.shards.keys(source.rows(in_range(indices[:MAX_LISTED], len(source)))):
+        if keys := snapshot.shards.keys(
+            snapshot.rows(in_range(indices[:MAX_LISTED], len(snapshot)))
+        ):
             return f" (key {', '.join(map(repr, keys))})"
     return ""

@@ -14,7 +14,7 @@ import torch
 
 from shardloader import torch_private
 from shardloader.datasets.fields import Casts
-from shardloader.datasets.view import snapshot
+from shardloader.datasets.view import snapshot_of
 from shardloader.loading.batch.build import Builder
 from shardloader.loading.batch.choose import Batching, choose_builder
 from shardloader.loading.batch.exceptions import Failure
@@ -87,8 +87,8 @@ class BatchFiller:
         torch.default_generator.manual_seed(seed)  # torch.initial_seed() is the stock recipe.
         if self.worker_init_fn:
             self.worker_init_fn(worker)  # It may give the dataset another transform.
-            source = snapshot(dataset)
-            self.builder = choose_builder(dataset, source, self.batching, self.late_casts)
+            snapshot = snapshot_of(dataset)
+            self.builder = choose_builder(dataset, snapshot, self.batching, self.late_casts)
             seeder = Seeder(*user_code)
         # Seeding each batch would disturb an IterableDataset that seeds itself in __iter__.
         if self.builder.runs_user_code and self.builder.is_map_style:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.datasets.source import Shards
+from shardloader.datasets.snapshot import Shards
 from shardloader.loading.order.blocks import StoredBlocks
 from shardloader.loading.order.schedule import Step
 from shardloader.storage.pages import PAGE_BYTES

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading import trainers
 from shardloader.loading.order.ranks import find_rank
 from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule
@@ -37,12 +37,12 @@ class Distribution:
         must_agree = isinstance(self.schedule, ComputedSchedule) and self.ranks()[1] > 1
         return 0 if must_agree else progress.drawn_seed
 
-    def spec(self, start: Position, progress: Progress, source: Source | None) -> PassSpec:
+    def spec(self, start: Position, progress: Progress, snapshot: Snapshot | None) -> PassSpec:
         rank, world_size = self.ranks()
         own_order = isinstance(self.schedule, ComputedSchedule)
         may_split = world_size > 1 and self.distributed is not False
         was_asked = self.distributed is not None or self.rank is not None
-        if may_split and own_order and source is None and not was_asked:
+        if may_split and own_order and snapshot is None and not was_asked:
             raise ValueError(
                 f"There are {world_size} ranks, and this {type(self.dataset).__name__} may be "
                 "split among them already. Pass distributed=True to have it split, or "
@@ -56,7 +56,7 @@ class Distribution:
             split=may_split and own_order,
             needs_spares=may_split and self.keeps_step,
             samples=len(self.dataset) if own_order else 0,
-            source=source,
+            snapshot=snapshot,
             sampler_share=self.schedule.share_under_a_trainer(self.dataset) if may_split else None,
         )
 

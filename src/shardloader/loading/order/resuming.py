@@ -6,21 +6,21 @@ from typing import Any
 import xxhash
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.view import unwrap
 
 
-def describe_dataset(dataset: Any, source: Source | None) -> str:
+def describe_dataset(dataset: Any, snapshot: Snapshot | None) -> str:
     """Tells one dataset from another in a saved state. It must not change between releases."""
     length = f"{len(dataset)} samples" if hasattr(dataset, "__len__") else "unknown length"
-    if source is not None:
-        return f"{source.identity()}, {length}"
+    if snapshot is not None:
+        return f"{snapshot.dataset_id()}, {length}"
     whole, subset = unwrap(dataset)
     part = "" if subset is None else f", subset {xxhash.xxh3_64_hexdigest(subset.tobytes())}"
     return f"{type(whole).__name__}{part}, {length}"
 
 
-def why_inexact(state: Mapping[str, Any], order: Any, source: Source | None) -> str | None:
+def why_inexact(state: Mapping[str, Any], order: Any, snapshot: Snapshot | None) -> str | None:
     """Why the rest of the state's epoch will not be just what it would have been, if so.
 
     `order` is the user's sampler or batch sampler, or None.
@@ -35,10 +35,10 @@ def why_inexact(state: Mapping[str, Any], order: Any, source: Source | None) -> 
             "The state was saved mid-epoch with in_order=False, so the resumed epoch may "
             "repeat and miss a few batches. Save at the end of an epoch, or use in_order=True."
         )
-    if source is not None and state.get("options", source.options) != source.options:
+    if snapshot is not None and state.get("options", snapshot.options) != snapshot.options:
         return (
             f"The state was saved with {state['options']}, but the dataset now has "
-            f"{source.options}, so the rest of the epoch holds other samples."
+            f"{snapshot.options}, so the rest of the epoch holds other samples."
         )
     return None
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-from shardloader.datasets.source import Source
+from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading import trainers
 from shardloader.loading.order.blocks import StoredBlocks
 from shardloader.loading.order.state import Position
@@ -60,7 +60,7 @@ class PassSpec(NamedTuple):
     split: bool  # Whether the loader deals the samples to ranks.
     needs_spares: bool
     samples: int  # The dataset's length, where the order is the loader's own.
-    source: Source | None  # The dataset's snapshot. It may know a shuffle that reads faster.
+    snapshot: Snapshot | None  # The dataset's snapshot. It may know a shuffle that reads faster.
     sampler_share: Any = None  # Stands in for a user's sampler that a trainer would have split.
 
     @property
@@ -106,7 +106,7 @@ class ComputedSchedule(Schedule):
     weights: Weights | None
     drop_last: bool
     even_batches: Evenness
-    _blocks: tuple[Source, StoredBlocks] | None = field(default=None, init=False, repr=False)
+    _blocks: tuple[Snapshot, StoredBlocks] | None = field(default=None, init=False, repr=False)
 
     def describe(self, world_size: int) -> str:
         if self.weights is not None:
@@ -117,10 +117,10 @@ class ComputedSchedule(Schedule):
 
     def blocks(self, spec: PassSpec) -> StoredBlocks | None:
         """The order of this pass under shuffle="blocks"."""
-        if self.shuffle != "blocks" or spec.source is None or not spec.samples:
+        if self.shuffle != "blocks" or spec.snapshot is None or not spec.samples:
             return None
-        if self._blocks is None or self._blocks[0] is not spec.source:
-            self._blocks = spec.source, StoredBlocks(spec.source)
+        if self._blocks is None or self._blocks[0] is not spec.snapshot:
+            self._blocks = spec.snapshot, StoredBlocks(spec.snapshot)
         return self._blocks[1]
 
     def shares(self, spec: PassSpec) -> Shares:
@@ -190,8 +190,8 @@ class ComputedSchedule(Schedule):
             positions = positions % spec.samples
         if not self.shuffle:
             return positions
-        if spec.source is not None and len(spec.source) == spec.samples:
-            return (self.blocks(spec) or spec.source).shuffled(positions, key)
+        if spec.snapshot is not None and len(spec.snapshot) == spec.samples:
+            return (self.blocks(spec) or spec.snapshot).shuffled(positions, key)
         return permute(positions, spec.samples, key)
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.datasets.source import Source
-from shardloader.datasets.view import in_range, snapshot, unwrap
+from shardloader.datasets.snapshot import Snapshot
+from shardloader.datasets.view import in_range, snapshot_of, unwrap
 from shardloader.schema import Array
 
 
@@ -20,7 +20,7 @@ class Weights:
                 f"weights is {weights!r}. Give 'balanced', 'balanced:COLUMN', or one weight per "
                 "sample."
             )
-        self._known: tuple[Source | None, Array] | None = None
+        self._known: tuple[Snapshot | None, Array] | None = None
         if not self._balanced:
             self._known = None, _running_total(weights)
         self.cumulative()  # Refuses wrong weights now.
@@ -28,9 +28,9 @@ class Weights:
     def cumulative(self) -> Array:
         known = self._known
         if self._balanced:
-            source = snapshot(self._dataset, known[0] if known else None)
-            if known is None or source is None or source is not known[0]:
-                known = self._known = source, _running_total(_balanced(self._labels(source)))
+            snapshot = snapshot_of(self._dataset, known[0] if known else None)
+            if known is None or snapshot is None or snapshot is not known[0]:
+                known = self._known = snapshot, _running_total(_balanced(self._labels(snapshot)))
         assert known is not None
         if len(known[1]) != len(self._dataset):
             raise ValueError(
@@ -39,13 +39,13 @@ class Weights:
             )
         return known[1]
 
-    def _labels(self, source: Source | None) -> Array:
+    def _labels(self, snapshot: Snapshot | None) -> Array:
         """Without calling __getitem__, which would load every sample."""
-        if source is not None:
-            rows = source.rows(np.arange(len(source)))
+        if snapshot is not None:
+            rows = snapshot.rows(np.arange(len(snapshot)))
             if self._column:
-                return source.shards.groups(self._column, rows)
-            labels = source.shards.column("label", rows)
+                return snapshot.shards.groups(self._column, rows)
+            labels = snapshot.shards.column("label", rows)
         elif self._column:
             raise ValueError(
                 f"weights='balanced:{self._column}' needs the table of a ShardDataset. For a "

@@ -12,19 +12,19 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.conversion import cells
-from shardloader.conversion.cells import CLUES, COHORT_COLUMNS, Row
+from shardloader.conversion.cells import COHORT_COLUMNS, SUBJECT_IDS, Row
 from shardloader.errors import FormatError
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
 from shardloader.shards.manifest import TABLE_SUFFIX, Manifest
-from shardloader.shards.writer import Written
-from shardloader.sources.subjects import clues_of_sample
+from shardloader.shards.writer import WrittenShard
+from shardloader.sources.subjects import subject_ids_of_sample
 
 _NUMBER_IN_NAME = re.compile(r"(\d+)(?:-[0-9a-f]{16})?\.\w+$")
 
 
 @dataclass(frozen=True)
-class StoredVersion:
+class PreviousVersion:
     """Format 1 is described as it will be once migrated.
 
     `table_fields` are the columns that are fields of a sample. Each of `shards` lists the fields
@@ -35,10 +35,10 @@ class StoredVersion:
     manifest: Manifest
     table: pa.Table
     table_fields: list[str]
-    shards: list[Written]
+    shards: list[WrittenShard]
 
     @classmethod
-    def load(cls, path: Path) -> StoredVersion:
+    def load(cls, path: Path) -> PreviousVersion:
         """Raises FormatError if the manifest or the table is damaged."""
         folder = ShardFolder(path)
         manifest = folder.manifest
@@ -49,7 +49,7 @@ class StoredVersion:
         in_table = manifest.table.fields if manifest.table else _columns_to_move(manifest, table)
         moved = set(in_table) - {"key"}
         shards = [
-            Written(
+            WrittenShard(
                 replace(shard, split=None),
                 {n: f for n, f in manifest.fields.items() if n in shard.extents and n not in moved},
             )
@@ -58,7 +58,9 @@ class StoredVersion:
         return cls(path, manifest, table, list(in_table), shards)
 
     @classmethod
-    def salvage(cls, path: Path, manifest: bytes, settings: dict[str, Any]) -> StoredVersion | None:
+    def salvage(
+        cls, path: Path, manifest: bytes, settings: dict[str, Any]
+    ) -> PreviousVersion | None:
         """The rows of a folder whose manifest is damaged, for their splits and folds. No shards.
 
         A table is named after its checksum, so it can be trusted without the manifest. `settings`
@@ -105,10 +107,10 @@ def _columns_to_move(manifest: Manifest, table: pa.Table) -> list[str]:
     return names if leaves_something else []
 
 
-def clues_of(row: Row) -> list[str]:
-    if CLUES in row:
-        return [clue for clue in row[CLUES].split("\n") if clue]
-    return clues_of_sample(row.get("key"), row.get("subject"))
+def subject_ids_of(row: Row) -> list[str]:
+    if SUBJECT_IDS in row:
+        return [subject_id for subject_id in row[SUBJECT_IDS].split("\n") if subject_id]
+    return subject_ids_of_sample(row.get("key"), row.get("subject"))
 
 
 def number_of(file: str) -> int:

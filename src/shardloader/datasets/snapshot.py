@@ -1,6 +1,6 @@
-"""Source: a shard-backed dataset frozen for one pass. It is all that the loader knows of one.
+"""Snapshot: a shard-backed dataset frozen for one pass. It is all that the loader knows of one.
 
-A new kind of dataset subclasses Source, and says how long it is, which stored sample each index
+A new kind of dataset subclasses Snapshot, and says how long it is, which stored sample each index
 stands for, and what to cut from it. Reading, padding, casting and collating come from here.
 """
 
@@ -38,7 +38,7 @@ _READ_AT_ONCE_BYTES = 16 << 20  # Beyond this, the heap would not reuse the memo
 
 @dataclass(frozen=True, eq=False)
 class Shards:
-    """The stored samples under a source. A *row* is an index into them."""
+    """The stored samples under a snapshot. A *row* is an index into them."""
 
     paths: tuple[Path | str, ...]
     reader: FolderReader | MixedReader
@@ -55,9 +55,9 @@ class Shards:
         return " + ".join(map(str, self.paths))
 
     @cached_property
-    def fingerprint(self) -> bytes:
+    def stored_id(self) -> bytes:
         """Saved states hold a hash of it, so it must not change between releases."""
-        return self.reader.identity.encode()
+        return self.reader.dataset_id.encode()
 
     @cached_property
     def table(self) -> pa.Table:
@@ -115,10 +115,10 @@ class Presentation:
         return {place: values[name] for place, name in enumerate(self.names) if name in values}
 
 
-class Source(ABC):
+class Snapshot(ABC):
     """`indices` are int64, from 0 to len - 1. `draws` holds a random uint64 for each index.
 
-    Without draws, a random source follows torch's generator, like any augmentation.
+    Without draws, a random snapshot follows torch's generator, like any augmentation.
     """
 
     kind = "shards"  # What a saved state calls it.
@@ -159,7 +159,7 @@ class Source(ABC):
         return self.transform is not None or self.presentation.monai is not None
 
     def read_batch(self, cut: Cut, allocator: Allocator, casts: Casts, span: slice = ALL) -> Any:
-        """A whole batch in one copy. Only for a source that runs no user code."""
+        """A whole batch in one copy. Only for a snapshot that runs no user code."""
         return self.presentation.arrange(self._reader.batch(cut, span, allocator, casts))
 
     def expect(self, indices: Array, draws: Array | None) -> None:
@@ -245,9 +245,9 @@ class Source(ABC):
         texts = [name for name, field in self.fields.items() if field.is_text]
         return sum(map(self.shards.reader.mean_bytes, texts))
 
-    def identity(self, outer_subset: bytes = b"") -> str:
+    def dataset_id(self, outer_subset: bytes = b"") -> str:
         """Tells one dataset from another in a saved state. It must not change between releases."""
-        return f"{self.kind} {xxhash.xxh3_64_hexdigest(outer_subset + self._fingerprint())}"
+        return f"{self.kind} {xxhash.xxh3_64_hexdigest(outer_subset + self._stored_id())}"
 
     @property
     def options(self) -> str:
@@ -256,14 +256,14 @@ class Source(ABC):
 
     @property
     def subset_bytes(self) -> bytes:
-        """For the identity: the indices of a Subset, if this is one."""
+        """For `dataset_id`: the indices of a Subset, if this is one."""
         return b""
 
-    def _fingerprint(self) -> bytes:
-        return self.shards.fingerprint
+    def _stored_id(self) -> bytes:
+        return self.shards.stored_id
 
 
-class WholeSamples(Source):
+class WholeSamples(Snapshot):
     """Each stored sample, uncut."""
 
     def __len__(self) -> int:

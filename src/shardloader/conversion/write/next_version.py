@@ -17,9 +17,9 @@ import pyarrow as pa
 
 from shardloader.conversion import cells
 from shardloader.conversion.messages import log, progress_bar
-from shardloader.conversion.plan.fingerprints import digest
+from shardloader.conversion.plan.hashes import digest
+from shardloader.conversion.previous_version import number_of, require_intact
 from shardloader.conversion.run.task import Attempt, TaskRunner
-from shardloader.conversion.stored import number_of, require_intact
 from shardloader.conversion.write.folder import OutputFolder, check_space, manifest_bytes
 from shardloader.conversion.write.workspace import ShardResult, Workspace
 from shardloader.errors import FormatError, SourceError
@@ -27,21 +27,21 @@ from shardloader.schema import Array, Field, public
 from shardloader.shards.encodings.choice import under_codec
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.table import STORED_ROW, write_table
-from shardloader.shards.writer import ShardWriter, Written, merged_fields
+from shardloader.shards.writer import ShardWriter, WrittenShard, merged_fields
 from shardloader.sizes import format_size
 
 _HOPED_FOR_COMPRESSION = 5
 
 
 @dataclass(frozen=True)
-class Revision:
+class NextVersion:
     """`table` is in sample order. Its stored rows count through `shards`, which lie in `origin`.
 
     `table_fields` are the columns that are fields of a sample, and `names` orders all fields.
     """
 
     table: pa.Table
-    shards: Sequence[Written]
+    shards: Sequence[WrittenShard]
     origin: Path
     table_fields: Sequence[str]
     names: Sequence[str]
@@ -56,7 +56,7 @@ class Revision:
 class _ShardUse:
     """A shard, which of its samples are `kept`, and any `labels` that they are to be given."""
 
-    written: Written
+    written: WrittenShard
     kept: Array
     labels: Array | None = None
 
@@ -73,15 +73,15 @@ class _ShardUse:
 
 
 def commit(
-    revision: Revision, output: OutputFolder, workspace: Workspace, runner: TaskRunner
+    next_version: NextVersion, output: OutputFolder, workspace: Workspace, runner: TaskRunner
 ) -> Manifest:
-    table = cells.tidied(revision.table)
+    table = cells.tidied(next_version.table)
     stored = table[STORED_ROW].to_numpy()
-    in_use = np.zeros(sum(written.shard.samples for written in revision.shards), bool)
+    in_use = np.zeros(sum(written.shard.samples for written in next_version.shards), bool)
     in_use[stored] = True
-    ends = np.cumsum([written.shard.samples for written in revision.shards])
-    parts = list(map(_ShardUse, revision.shards, np.split(in_use, ends[:-1])))
-    table_fields = [name for name in revision.table_fields if name in table.column_names]
+    ends = np.cumsum([written.shard.samples for written in next_version.shards])
+    parts = list(map(_ShardUse, next_version.shards, np.split(in_use, ends[:-1])))
+    table_fields = [name for name in next_version.table_fields if name in table.column_names]
     if "label" in table_fields and any(part.holds_array_labels for part in parts):
         # No column holds both numbers and arrays, so the numbers go back into their shards.
         parts = _with_labels(parts, table)
@@ -90,23 +90,23 @@ def commit(
     _require_same_fields(table, table_fields, parts, ends.searchsorted(stored, "right"))
     used = [part for part in parts if part.kept.any()]
     fields = merged_fields([part.fields for part in used])
-    fields = {name: under_codec(field, revision.codec) for name, field in fields.items()}
-    shards = _conforming(used, fields, revision, workspace, runner)
+    fields = {name: under_codec(field, next_version.codec) for name, field in fields.items()}
+    shards = _conforming(used, fields, next_version, workspace, runner)
 
     table = cells.with_column(table, STORED_ROW, pa.array((in_use.cumsum() - 1)[stored]))
     label_is_text = "label" in table.column_names and table["label"].type == pa.large_string()
-    classes = [] if label_is_text else revision.classes
+    classes = [] if label_is_text else next_version.classes
     entry, types = write_table(output.path, table, table_fields, classes)
     # Copying may have chosen another encoding.
     fields = merged_fields([written.fields for written in shards])
     fields |= {name: replace(field, role="other") for name, field in types.items()}
     manifest = Manifest(
-        revision.container,
-        {name: fields[name] for name in [*revision.names, *fields] if name in fields},
+        next_version.container,
+        {name: fields[name] for name in [*next_version.names, *fields] if name in fields},
         [written.shard for written in shards],
-        revision.classes,
-        revision.settings,
-        _with_class_counts(revision.source, table, revision.classes),
+        next_version.classes,
+        next_version.settings,
+        _with_class_counts(next_version.source, table, next_version.classes),
         entry,
     )
     output.commit(workspace, manifest)
@@ -159,39 +159,39 @@ def _require_same_fields(
 def _conforming(
     used: Sequence[_ShardUse],
     fields: Mapping[str, Field],
-    revision: Revision,
+    next_version: NextVersion,
     workspace: Workspace,
     runner: TaskRunner,
-) -> list[Written]:
+) -> list[WrittenShard]:
     """The shards in the folder, holding only samples in use, in the types of `fields`."""
     shards, tasks = [part.written for part in used], {}
     committed = manifest_bytes(workspace.home)
     for place, part in enumerate(used):
         written = part.written
         shard, wanted = written.shard, {name: fields[name] for name in part.fields}
-        is_home = revision.origin == workspace.home
+        is_home = next_version.origin == workspace.home
         fits = (
             is_home
             and part.kept.all()
-            and shard.file.endswith(SUFFIXES[revision.container])
+            and shard.file.endswith(SUFFIXES[next_version.container])
             and shard.extents.keys() == wanted.keys()
             and all(field.stored_like(wanted[name]) for name, field in written.fields.items())
         )
         if fits:
-            _require_present(revision.origin, written)
+            _require_present(next_version.origin, written)
             continue
         is_new = is_home and shard.file.encode() not in committed
         task = _CopyTask(
-            revision.origin,
+            next_version.origin,
             written,
             part.kept,
             part.labels,
             wanted,
-            revision.container,
+            next_version.container,
             workspace,
             is_new,
         )
-        if (done := workspace.finished(task.number, task.fingerprint)) and done.written:
+        if (done := workspace.finished(task.number, task.shard_hash)) and done.written:
             shards[place] = done.written
         else:
             tasks[place] = task
@@ -206,7 +206,7 @@ def _conforming(
     return shards
 
 
-def _require_present(folder: Path, written: Written) -> None:
+def _require_present(folder: Path, written: WrittenShard) -> None:
     path = folder / written.shard.file
     if not path.exists() or path.stat().st_size != written.shard.nbytes:
         raise FormatError(
@@ -220,7 +220,7 @@ class _CopyTask:
     """Copies the `kept` samples of a shard. One that `is_new` is in no version, and is deleted."""
 
     origin: Path
-    written: Written
+    written: WrittenShard
     kept: Array
     labels: Array | None
     fields: dict[str, Field]
@@ -234,7 +234,7 @@ class _CopyTask:
         return number_of(self.written.shard.file)
 
     @property
-    def fingerprint(self) -> str:
+    def shard_hash(self) -> str:
         fields = {name: field.to_json() for name, field in self.fields.items()}
         rows = np.packbits(self.kept).tobytes().hex()
         labels = [] if self.labels is None else [self.labels.tobytes().hex()]
@@ -252,7 +252,7 @@ class _CopyTask:
         nbytes = int(self.written.shard.nbytes * self.kept.mean())
         return nbytes // _HOPED_FOR_COMPRESSION if shrinks else nbytes
 
-    def __call__(self, attempt: Attempt) -> Written:
+    def __call__(self, attempt: Attempt) -> WrittenShard:
         self.workspace.check()
         shard = self.written.shard
         require_intact(self.origin / shard.file, shard.checksum)
@@ -261,13 +261,13 @@ class _CopyTask:
             copy = replace(
                 copy, shard=replace(copy.shard, replaces=shard.replaces or shard.checksum)
             )
-        result = self.workspace.deliver(ShardResult(copy), self.number, self.fingerprint)
+        result = self.workspace.deliver(ShardResult(copy), self.number, self.shard_hash)
         assert result.written is not None
         if self.is_new and result.written.shard.file != shard.file:
             (self.origin / shard.file).unlink()
         return result.written
 
-    def _copy(self) -> Written:
+    def _copy(self) -> WrittenShard:
         """A function of its own, so that the old shard is unmapped before it is deleted."""
         with ShardWriter(self.workspace.draft(self.number, self.container), self.fields) as writer:
             kept = compress(self.written.samples(self.origin), self.kept)

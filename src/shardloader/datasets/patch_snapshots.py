@@ -18,7 +18,7 @@ from shardloader.datasets import spatial
 from shardloader.datasets.augmented import Augmenter, affines_of
 from shardloader.datasets.cuts import BoxCut, Cut, HeldSamples
 from shardloader.datasets.fields import FieldReader, Sample
-from shardloader.datasets.source import Source, Transform
+from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.tensors import NUMPY_TYPES, plain_tensor
 from shardloader.sampling import boxes
 from shardloader.sampling.order import uniform
@@ -31,7 +31,7 @@ Labelled: TypeAlias = Callable[[int], Array]
 Places: TypeAlias = tuple[Array, dict[int, list[int]]]
 
 
-class PatchSource(Source):
+class PatchSnapshot(Snapshot):
     """Boxes of one size from the samples of `volumes`. A subclass says where they lie."""
 
     kind = "patches of shards"
@@ -39,7 +39,7 @@ class PatchSource(Source):
 
     def __init__(
         self,
-        volumes: Source,
+        volumes: Snapshot,
         size: Shape,
         transform: Transform | None,
         augment: Augment | None = None,
@@ -168,16 +168,16 @@ class PatchSource(Source):
             patch[name] = replace(fields[name], shape=shape + self.size, max_shape=most + self.size)
         return {**patch, "origin": Field("int64", (rank,), (rank,))}
 
-    def _fingerprint(self) -> bytes:
-        return self.shards.fingerprint + self.volumes.subset_bytes
+    def _stored_id(self) -> bytes:
+        return self.shards.stored_id + self.volumes.subset_bytes
 
 
-class RandomPatchSource(PatchSource):
+class RandomPatchSnapshot(PatchSnapshot):
     is_random = True
 
     def __init__(
         self,
-        volumes: Source,
+        volumes: Snapshot,
         size: Shape,
         transform: Transform | None,
         per_volume: int,
@@ -215,9 +215,9 @@ class RandomPatchSource(PatchSource):
         return origins, anchors
 
 
-class GridPatchSource(PatchSource):
+class GridPatchSnapshot(PatchSnapshot):
     def __init__(
-        self, volumes: Source, size: Shape, transform: Transform | None, overlap: Sequence[float]
+        self, volumes: Snapshot, size: Shape, transform: Transform | None, overlap: Sequence[float]
     ) -> None:
         super().__init__(volumes, size, transform)
         self.grid = boxes.Grid(size, overlap)
