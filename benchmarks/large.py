@@ -44,7 +44,7 @@ def repeated(folder, written, name, gigabytes, duplicate):
     targets = [folder / name / shard.file for shard in shards]
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(duplicate, repeat(folder / written.shard.file), targets))
-    Manifest("arrow", written.fields, shards).save(folder / name)
+    Manifest("arrow", written.fields, shards, version=1).save(folder / name)
     return folder / name
 
 

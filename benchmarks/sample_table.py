@@ -65,7 +65,7 @@ def write_rows(folder, count, version):
             "site", pa.array(np.random.default_rng(0).integers(4, size=count))
         )
         entry, _ = write_table(folder, rows, ["key", "label"], CLASSES)
-    Manifest("arrow", FIELDS, shards, CLASSES, table=entry).save(folder)
+    Manifest("arrow", FIELDS, shards, CLASSES, table=entry, version=version).save(folder)
     return folder
 
 

@@ -2,21 +2,65 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
+from shardloader.conversion.cells import cells_in, table_of
+from shardloader.conversion.preprocess.finishing import Finisher
+from shardloader.conversion.preprocess.judge import Judge
+from shardloader.roles.guess import Hints, settled
 from shardloader.shards.manifest import SUFFIXES, Manifest
+from shardloader.shards.settling import StoredExtents
+from shardloader.shards.table import STORED_ROW, write_table
 from shardloader.shards.writer import ShardWriter, merged_fields
+from shardloader.storage.locations import as_store
 
 
-def write_shards(folder, samples, container="arrow", per_shard=16, classes=(), codec=None):
-    """Store a list of samples, or a dict of such lists by split, with exact control of shards."""
+def write_shards(
+    folder, samples, container="arrow", per_shard=16, classes=(), codec=None, roles=None
+):
+    """What converting a list of samples, or a dict of lists by split, gives. But shards are of an
+    exact size and have plain names, and labels stay in them too.
+    """
+    hints, rows = Hints(roles or {}), []
+    finisher, splits = Finisher(Judge(hints)), _by_split(samples)
+    for split, members in splits.items():
+        splits[split] = [finisher.finish(sample, None, None).sample for sample in members]
+        rows += [cells_in({**sample, "split": split}) for sample in members]
+    fields, shards = _write(folder, splits, container, per_shard, codec)
+    table = table_of(rows) if any(rows) else pa.table({STORED_ROW: range(len(rows))})
+    in_table = [n for n in ("key", "label") if n in table.column_names and not fields[n].shape]
+    entry, _ = write_table(Path(folder), table, in_table, classes)
+    shards = [replace(shard, split=None) for shard in shards]
+    return save(folder, Manifest(container, fields, shards, list(classes), table=entry), hints)
+
+
+def write_format_1(folder, samples, container="arrow", per_shard=16, classes=(), codec=None):
+    fields, shards = _write(folder, _by_split(samples), container, per_shard, codec)
+    Manifest(container, fields, shards, list(classes), version=1).save(Path(folder))
+    return Path(folder)
+
+
+def save(folder, manifest, hints=None):
+    """With its fields settled."""
+    extents = StoredExtents(as_store(Path(folder)), manifest)
+    replace(manifest, fields=settled(manifest.fields, hints or Hints(), extents)).save(Path(folder))
+    return Path(folder)
+
+
+def _by_split(samples):
+    return dict(samples) if isinstance(samples, dict) else {None: samples}
+
+
+def _write(folder, splits, container, per_shard, codec):
     folder = Path(folder)
     folder.mkdir(parents=True)
     written = []
-    for split, members in (samples if isinstance(samples, dict) else {None: samples}).items():
+    for split, members in splits.items():
         for first in range(0, len(members), per_shard):
             path = folder / f"{len(written):05}{SUFFIXES[container]}"
             with ShardWriter(path, split=split, codec=codec) as writer:
@@ -24,9 +68,7 @@ def write_shards(folder, samples, container="arrow", per_shard=16, classes=(), c
                     writer.add(sample)
                 written.append(writer.finish())
     fields = merged_fields([one.fields for one in written])
-    shards = [_stored_as(fields, folder, one).shard for one in written]
-    Manifest(container, fields, shards, list(classes)).save(folder)
-    return folder
+    return fields, [_stored_as(fields, folder, one).shard for one in written]
 
 
 def _stored_as(fields, folder, written):

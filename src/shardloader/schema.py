@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -20,11 +21,18 @@ NUMBER_TYPES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 
-Role: TypeAlias = Literal["image", "mask", "other"]
-# Where samples disagree about a field's role or encoding, the one that is later here wins.
-ROLES = (None, "other", "image", "mask")
+Role: TypeAlias = Literal["image", "mask", "target", "points", "boxes", "xyxy", "other"]
+ROLES: tuple[Role, ...] = get_args(Role)
+VOXEL_ROLES, COORDINATE_ROLES = ("image", "mask", "target"), ("points", "boxes", "xyxy")
+# None means that there is no channel axis, or that it is not sure.
+ChannelAxis: TypeAlias = Literal["first", "last"] | None
+MAIN_GRID = 0
+# Where samples disagree about a field's encoding, the one that is later here wins.
 ENCODINGS = ("raw", "chunks", "picture")
 CODECS = ("deflate", "zstd", "lz4")
+
+# One flag for each channel of `image`. A channel that was filled in with zeros stays zeros.
+MODALITY_PRESENT = "modality_present"
 
 # Fields with this prefix serve the package itself and are not part of a sample.
 INTERNAL_PREFIX = "shardloader."
@@ -51,17 +59,41 @@ RAW = Encoding()
 
 @dataclass(frozen=True)
 class Field:
-    """A field's type. `shape` has None on each axis that varies; `max_shape` bounds them all.
+    """What a field holds, and what that means. The roles package says how it is settled.
 
-    The type and shapes are those of the decoded values, whatever the encoding. `role` is what
-    conversion knew the field to be, or None where that was not recorded.
+    Attributes:
+        dtype: The type of the decoded values, whatever the encoding.
+        shape: Their shape, with None on each axis that varies.
+        max_shape: Sizes that no sample exceeds.
+        role: How the values behave when a sample is cropped, resampled or augmented.
+        encoding: How they lie in a shard.
+        grid: Fields with the same number here move together. None for the role "other".
+        rank: How many spatial axes that grid has. They are the last ones, but for `channel_axis`.
+        channel_axis: Where the channels are.
+        is_main: Whether the grid is this field's, which the others on it have to fit.
+        has_affine: Whether the field `affine` places the grid in the world.
+        is_stated: Whether the user gave the role, so that it is no guess.
+        channels: The channels' names, if they have any.
+        classes: For a mask, the names of its values. The background has none.
+        ignore: For a mask, the value of voxels that nobody has labelled.
+        is_indexed: For a mask, whether the field `foreground_key(name)` lists its voxels.
     """
 
     dtype: str
     shape: tuple[int | None, ...] = ()
     max_shape: tuple[int, ...] = ()
-    role: Role | None = None
+    role: Role = "other"
     encoding: Encoding = RAW
+    grid: int | None = None
+    rank: int = 0
+    channel_axis: ChannelAxis = None
+    is_main: bool = False
+    has_affine: bool = False
+    is_stated: bool = False
+    channels: tuple[str, ...] = ()
+    classes: Mapping[int, str] = dataclasses.field(default_factory=dict, hash=False)
+    ignore: int | None = None
+    is_indexed: bool = False
 
     @classmethod
     def of(cls, value: Value) -> Field:
@@ -83,14 +115,68 @@ class Field:
             if most < 0 or size not in (None, most):
                 raise ValueError(f"a field has shape {shape} but max_shape {max_shape}")
         encoding = Encoding(entry["encoding"], entry.get("codec"))
-        field = cls(entry["dtype"], shape, max_shape, entry.get("role"), encoding)
+        meaning = {key: entry[key] for key in _MEANING if entry.get(key) is not None}
+        meaning["channels"] = tuple(meaning.get("channels", ()))
+        meaning["classes"] = {int(value): n for value, n in meaning.get("classes", {}).items()}
+        field = cls(entry["dtype"], shape, max_shape, encoding=encoding, **meaning)
         if field.is_encoded != (encoding.codec is not None) or (field.is_encoded and not shape):
             raise ValueError(f"a field of {field} has the encoding {encoding}")
         return field
 
     def to_json(self) -> dict[str, Any]:
-        entry = {**asdict(self), "encoding": self.encoding.name}
-        return {**entry, "codec": self.encoding.codec} if self.is_encoded else entry
+        """Without the keys that say nothing."""
+        entry = {key: getattr(self, key) for key in ("dtype", "shape", "max_shape", "role")}
+        entry["encoding"] = self.encoding.name
+        if self.is_encoded:
+            entry["codec"] = self.encoding.codec
+        plain = self.unsettled
+        return entry | {
+            k: getattr(self, k) for k in _MEANING if getattr(self, k) != getattr(plain, k)
+        }
+
+    @property
+    def unsettled(self) -> Field:
+        """With only what the stored values say by themselves."""
+        return Field(self.dtype, self.shape, self.max_shape, encoding=self.encoding)
+
+    def meaning_as(self, settled: Field) -> Field:
+        """This field's values, with the role and all else that was settled for another."""
+        return replace(self, **{key: getattr(settled, key) for key in _MEANING})
+
+    @property
+    def has_voxels(self) -> bool:
+        return self.role in VOXEL_ROLES
+
+    @property
+    def has_coordinates(self) -> bool:
+        return self.role in COORDINATE_ROLES
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether the shape has room for what was settled."""
+        if self.channels and self.shape[:1] != (len(self.channels),):
+            return False
+        if self.has_coordinates:
+            width = self.rank if self.role == "points" else 2 * self.rank
+            return self.grid is not None and self.max_shape[1:] == (width,)
+        return not self.has_voxels or (self.grid is not None and 0 < self.rank <= len(self.shape))
+
+    @property
+    def channel_count(self) -> int:
+        """Of a field with voxels: the most that a sample has."""
+        if self.channel_axis == "last":
+            return self.max_shape[-1]
+        return math.prod(self.max_shape[: len(self.shape) - self.rank])
+
+    @property
+    def possible_ranks(self) -> tuple[int, ...]:
+        """The numbers of spatial axes that a user may go by, where the channel axis is not sure."""
+        if self.channel_axis == "first":
+            return (self.rank,)
+        axes = len(self.shape)
+        if self.channel_axis == "last":
+            return (axes,)  # Only a box through all its axes keeps the colours together.
+        return tuple(dict.fromkeys(rank for rank in (self.rank, axes, axes - 1) if rank))
 
     @cached_property
     def is_encoded(self) -> bool:
@@ -118,12 +204,9 @@ class Field:
         return (self.dtype, self.shape) == (other.dtype, other.shape)
 
     def merge(self, other: Field) -> Field:
-        """The narrowest field that holds both. Raises ValueError if there is none."""
-        if self == other:
+        """The narrowest that holds both, with this one's meaning. May raise ValueError."""
+        if self == other or (self.is_text and self.dtype == other.dtype):
             return self
-        role = max(self.role, other.role, key=ROLES.index)
-        if self.is_text and self.dtype == other.dtype:
-            return replace(self, role=role)
         if self.is_text or other.is_text:
             raise ValueError(f"it is {self.dtype} in some samples and {other.dtype} in others")
         rank = max(len(self.shape), len(other.shape))
@@ -134,12 +217,21 @@ class Field:
         bounds = (field.max_shape + (1,) * (rank - len(field.shape)) for field in (self, other))
         dtype = common_dtype(self.dtype, other.dtype).name
         encoding = max(self.encoding, other.encoding, key=lambda one: ENCODINGS.index(one.name))
-        return Field(dtype, shape, tuple(map(max, *bounds)), role, encoding)
+        max_shape = tuple(map(max, *bounds))
+        return replace(self, dtype=dtype, shape=shape, max_shape=max_shape, encoding=encoding)
 
     def __str__(self) -> str:
         axes = zip(self.shape, self.max_shape, strict=True)
         shape = ", ".join(f"<={most}" if size is None else str(size) for size, most in axes)
         return f"{self.dtype} ({shape})" if shape else self.dtype
+
+
+# The attributes that are settled for a folder, and cannot be read off a shard.
+_MEANING = [
+    one.name
+    for one in dataclasses.fields(Field)
+    if one.name not in ("dtype", "shape", "max_shape", "encoding")
+]
 
 
 def numpy_type(arrow_type: object) -> np.dtype[Any]:
@@ -191,6 +283,11 @@ def as_value(value: object) -> Value:
 
 def is_internal(name: str) -> bool:
     return name.startswith(INTERNAL_PREFIX)
+
+
+def foreground_key(mask: str) -> str:
+    """The internal field that lists some labelled voxels of this mask."""
+    return FOREGROUND if mask == "mask" else f"{FOREGROUND}.{mask}"
 
 
 def shape_key(name: str) -> str:

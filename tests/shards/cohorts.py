@@ -1,24 +1,22 @@
-"""Small folders of format 2, with exact control of the table."""
+"""Small folders with exact control of the table."""
 
-import dataclasses
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.table import STORED_ROW, write_table
-from tests.builders import write_shards
+from tests.builders import save, write_shards
 
 
 def with_table(folder, columns, fields=(), classes=()):
     """Give a folder a new table, as an update does. Its files stay, for the caller to remove."""
     manifest = Manifest.load(folder)
     entry, types = write_table(folder, pa.table(columns), fields, classes)
-    shards = [dataclasses.replace(shard, split=None) for shard in manifest.shards]
     fields = {**manifest.fields, **types}
-    Manifest(manifest.container, fields, shards, list(classes), table=entry).save(folder)
-    return folder
+    return save(folder, replace(manifest, fields=fields, classes=list(classes), table=entry))
 
 
 def visits(count=12):

@@ -43,7 +43,7 @@ def test_a_shard_over_4_gb_reads_back_past_that_mark(container, tmp_path):
             for index in range(66):
                 writer.add({"x": np.full((64 << 20) + index, index, np.uint8), "y": [index, 1]})
             written = writer.finish()
-        Manifest(container, written.fields, [written.shard]).save(tmp_path)
+        Manifest(container, written.fields, [written.shard], version=1).save(tmp_path)
         assert written.shard.nbytes > 2**32
         last = ShardDataset(tmp_path)[65]
         assert (len(last["x"]), last["x"].min(), last["x"].max()) == ((64 << 20) + 65, 65, 65)

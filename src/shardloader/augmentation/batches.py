@@ -18,7 +18,7 @@ from shardloader.augmentation import geometry, torch_ops
 from shardloader.augmentation.draws import draw_adjustments, draw_movement, fresh_draws
 from shardloader.augmentation.steps import AugmentSteps
 from shardloader.augmentation.torch_ops import upload
-from shardloader.mask_names import is_mask
+from shardloader.roles.names import is_mask
 from shardloader.schema import shape_key
 
 _FORMS = "(N, C, H, W) or (N, C, D, H, W)"

@@ -41,6 +41,17 @@ def _patterns(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, li
     return fields
 
 
+def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
+    roles: dict[str, str] = {}
+    for text in texts:
+        name, equals, role = (part.strip() for part in text.rpartition("="))
+        if not (name and equals):
+            raise click.BadParameter(f"{text!r} is not like gtv=mask.")
+        if roles.setdefault(name, role) != role:
+            raise click.BadParameter(f"{name} is given as {roles[name]} and as {role}. Keep one.")
+    return roles
+
+
 def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     if problem := why_not_a_folder(source):
         raise click.BadParameter(problem)
@@ -93,6 +104,21 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
     metavar="NAME=PATTERN",
     callback=_patterns,
     help="Spell out the layout, as in mask='{id}/seg.nii.gz'. Repeat a name to stack channels.",
+)
+@click.option(
+    "--role",
+    "roles",
+    multiple=True,
+    metavar="NAME=ROLE",
+    callback=_roles,
+    help="Say what a field is, as in gtv=mask: image, mask, target, points, boxes, xyxy or other. "
+    "Repeatable.",
+)
+@click.option(
+    "--ignore-label",
+    type=int,
+    metavar="VALUE",
+    help="The value in masks that means not labelled. It is no class.",
 )
 @click.option(
     "--missing-modality",

@@ -12,7 +12,7 @@ from shardloader.conversion import Changes, Summary
 from shardloader.conversion.messages import printable
 from shardloader.conversion.preprocess.figures import Figures
 from shardloader.errors import FormatError
-from shardloader.schema import Field
+from shardloader.schema import MAIN_GRID, Field
 from shardloader.shards.encodings.choice import is_worth_compressing
 from shardloader.shards.overview import Overview
 from shardloader.sizes import format_size
@@ -79,12 +79,7 @@ def _rows(summary: Summary, overview: Overview | None) -> Iterator[tuple[str, Se
         yield "splits", ['loading needs split=NAME, or split="all" for the fields they share']
     if overview:
         yield from _overview(overview)
-    width = max(map(len, summary.fields), default=0) + 2
-    yield "fields", [f"{name:<{width}}{_stored(field)}" for name, field in summary.fields.items()]
-    if "channels" in source:
-        yield "channels", [some(source["channels"])]
-    if "mask_classes" in source:
-        yield "mask", [some(f"{value} {name}" for value, name in source["mask_classes"].items())]
+    yield from _fields(summary)
     if "figures" in source:
         yield "figures", list(_figures(source["figures"]))
     if summary.classes:
@@ -111,17 +106,44 @@ def _rows(summary: Summary, overview: Overview | None) -> Iterator[tuple[str, Se
     yield "load", [f"from shardloader import ShardLoader; loader = {loader}"]
 
 
+def _fields(summary: Summary) -> Iterator[tuple[str, Sequence[str]]]:
+    fields = summary.fields
+    width = max(map(len, fields), default=0) + 2
+    yield "fields", [f"{name:<{width}}{_stored(field)}" for name, field in fields.items()]
+    on_grids = {name: field for name, field in fields.items() if field.grid is not None}
+    roles = [f"{name:<{width}}{_meaning(field)}" for name, field in on_grids.items()]
+    if others := [name for name in fields if name not in on_grids]:
+        roles.append(f"other, and so left alone: {some(others)}")
+    yield "roles", roles
+    if "channels" in summary.source and not any(field.channels for field in on_grids.values()):
+        yield "stacked", [some(summary.source["channels"])]  # Some file has several channels.
+
+
+def _meaning(field: Field) -> str:
+    parts = [f"{field.role}, {field.rank}D"]
+    if field.grid != MAIN_GRID:
+        parts.append("on a grid of its own")
+    if field.channel_axis == "last":
+        parts.append("channels last")
+    if field.channels:
+        parts.append(f"channels {some(field.channels)}")
+    elif field.has_voxels and field.channel_count > 1:
+        parts.append(f"{field.channel_count} channels")
+    if field.classes:
+        parts.append(f"classes {some(f'{value} {name}' for value, name in field.classes.items())}")
+    if field.ignore is not None:
+        parts.append(f"ignore label {field.ignore}")
+    return "; ".join(parts)
+
+
 def _overview(overview: Overview) -> Iterator[tuple[str, Sequence[str]]]:
-    if overview.version == 1:
-        yield "version", ["format 1, which has no table; convert-dataset --update adds one"]
-        return
     if overview.subjects is not None:
         yield "subjects", [f"{overview.subjects:,}"]
     if overview.folds:
         sizes = some(f"{count:,}" for count in overview.folds.values())
         yield "folds", [f"{len(overview.folds)}, of {sizes} samples"]
-    yield "table", [some(overview.columns) or "no columns"]
-    yield "version", [f"format {overview.version}, written by shardloader {overview.writer}"]
+    yield "table", [some(overview.columns)] if overview.columns else []
+    yield "version", [overview.about_format]
 
 
 def _changes(changes: Changes) -> Iterator[tuple[str, Sequence[str]]]:

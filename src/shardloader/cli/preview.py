@@ -1,16 +1,16 @@
-"""A contact sheet: mid-slices of samples from each split, with their masks in colour."""
+"""A contact sheet: mid-slices of samples from each split, with their annotations in colour."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from shardloader.errors import ShardLoaderError
 from shardloader.report import drawing
-from shardloader.schema import Array, public
+from shardloader.schema import Array, Field, public
 from shardloader.shards.folder import ShardFolder
 
 _MOST_SAMPLES = 12
@@ -22,7 +22,7 @@ _GAP = 10
 def contact_sheet(folder: ShardFolder) -> Image.Image:
     cards = list(_cards(folder))
     if not cards:
-        raise ShardLoaderError(f"{folder.path} has no field with two or more axes to draw.")
+        raise ShardLoaderError(f"{folder.path} has no image, mask or target to draw.")
     return laid_out(cards)
 
 
@@ -49,12 +49,22 @@ def _cards(folder: ShardFolder) -> Iterator[Image.Image]:
         for index in np.linspace(0, len(reader) - 1, count).astype(int).tolist():
             sample = {field: reader.value(field, index) for field in public(reader.fields)}
             arrays = {k: v for k, v in sample.items() if isinstance(v, np.ndarray) and v.size}
-            if name := drawing.field_to_draw(arrays):
+            if name := drawing.field_to_draw(arrays, reader.fields):
                 label = _label(arrays.get("label"), manifest.classes)
                 shape = "x".join(map(str, arrays[name].shape))
                 details = "  ".join(filter(None, [split, label, shape]))
                 key = str(sample.get("key", index))
-                yield captioned(drawing.strip(arrays, name, TILE), key, details)
+                yield captioned(views_of(arrays, reader.fields, name), key, details)
+
+
+def views_of(sample: Mapping[str, Array], fields: Mapping[str, Field], name: str) -> Image.Image:
+    """The field `name`, and beside it the first view of a target."""
+    views = drawing.strip(sample, fields, name, TILE)
+    for target in [one for one in drawing.targets_in(sample, fields) if one != name][:1]:
+        beside = drawing.strip(sample, fields, target, TILE)
+        views = views.crop((0, 0, views.width + TILE, TILE))
+        views.paste(beside, (views.width - TILE, 0))
+    return views
 
 
 def _label(label: Array | None, classes: Sequence[str]) -> str | None:

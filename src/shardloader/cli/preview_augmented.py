@@ -9,12 +9,11 @@ from PIL import Image
 
 from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.draws import steps_taken
-from shardloader.cli.preview import TILE, captioned, cards_in_a_row, laid_out
-from shardloader.datasets import spatial
+from shardloader.cli.preview import captioned, cards_in_a_row, laid_out, views_of
+from shardloader.datasets.grids import grid_of
 from shardloader.datasets.patches import RandomPatches
 from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.snapshot import Snapshot
-from shardloader.report import drawing
 from shardloader.sampling.order import hashed
 from shardloader.schema import Array
 from shardloader.shards.folder import ShardFolder
@@ -57,18 +56,18 @@ def _parsed(steps: str) -> Augment:
 
 
 def _cards(plain: Snapshot, augmented: Snapshot, augment: Augment) -> Iterator[Image.Image]:
-    name = spatial.main_field(plain.shards)
+    name = grid_of(plain.shards, plain.fields).main
     for index in np.linspace(0, len(plain) - 1, min(len(plain), _ROWS)).astype(int).tolist():
         stored = _read(plain, index, None)
         key = str(stored.get("key", index))
-        first = captioned(drawing.strip(stored, name, TILE), key, "as stored")
+        first = captioned(views_of(stored, plain.fields, name), key, "as stored")
         yield first
         for draw in hashed(np.arange(1, cards_in_a_row(first.width)), index):
             sample = _read(augmented, index, np.array([draw]))
             if "affine" in stored:  # The sample's own would undo its flips.
                 sample["affine"] = stored["affine"]
             steps = ", ".join(steps_taken(augment.steps, int(draw))) or "no step was drawn"
-            yield captioned(drawing.strip(sample, name, TILE), key, steps)
+            yield captioned(views_of(sample, augmented.fields, name), key, steps)
 
 
 def _read(source: Snapshot, index: int, draws: Array | None) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from shardloader.conversion.paths import local_path
@@ -33,6 +34,8 @@ from shardloader.conversion.write.repack import repack
 from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
 from shardloader.machine import available_memory, usable_cores
+from shardloader.roles.guess import checked_roles
+from shardloader.schema import Field, Role
 from shardloader.shards.encodings.choice import DEFAULT_CODECS
 from shardloader.sizes import parse_size
 from shardloader.sources.splits import parse_shares
@@ -47,6 +50,8 @@ def convert(
     *,
     layout: str = "auto",
     fields: Mapping[str, str | Sequence[str]] | None = None,
+    roles: Mapping[str, Role] | None = None,
+    ignore_label: int | None = None,
     labels: str | os.PathLike[str] | None = None,
     id_column: str | None = None,
     label_column: str | Sequence[str] | None = None,
@@ -89,8 +94,8 @@ def convert(
     """Convert `source` into a folder of shards, and say what it holds.
 
     Calling it again resumes an unfinished conversion, and does nothing if the folder is up to
-    date. The keywords are the flags of convert-dataset. Those from `layout` to `dicom_tags`, and
-    `dry_run`, need a folder as the source.
+    date. The keywords are the flags of convert-dataset. `layout`, `fields`, those from `labels` to
+    `dicom_tags`, and `dry_run` need a folder as the source.
 
     Args:
         source: A folder of files, a map-style dataset, an iterable of dicts, or a dict of datasets
@@ -102,6 +107,9 @@ def convert(
             "bids". By default it is guessed.
         fields: The layout spelled out, as in `{"mask": "{id}/seg.nii.gz"}`. Several patterns for
             one name are stacked as channels.
+        roles: What some fields are, as in `{"gtv": "mask"}`: "image", "mask", "target", "points",
+            "boxes", "xyxy" or "other". The rest are guessed, and the summary shows all.
+        ignore_label: The value in masks that means "not labelled". It is no class.
         labels: A CSV, TSV or xlsx table with a row for each sample or subject.
         id_column: The table's column of ids. Guessed if only one fits.
         label_column: Its column of labels, or several columns for a vector. Guessed likewise.
@@ -172,14 +180,17 @@ def convert(
         "dtype": dtype,
     }
     steps = Preprocess(**as_given)  # Which checks them, and gives each one spelling.
+    like: Mapping[str, Field] = {}
     if preprocess_like is not None:
-        steps = fitting.recorded_steps(preprocess_like, steps, transform)
+        steps, like = fitting.recorded_steps(preprocess_like, steps, transform)
     settings = ConversionSettings(
         to=to,
         codec=codec or (DEFAULT_CODECS.get(to) if compress else None),
         shard_size=None if shard_size is None else parse_size(shard_size),
         layout=layout,
         fields={name: as_list(patterns) for name, patterns in (fields or {}).items()},
+        roles=checked_roles(roles),
+        ignore_label=ignore_label.item() if isinstance(ignore_label, np.integer) else ignore_label,
         labels=None if labels is None else Path(os.path.expanduser(labels)),
         id_column=id_column,
         label_column=one_or_several(label_column),
@@ -195,6 +206,7 @@ def convert(
         stratify=as_list(stratify),
         seed=seed,
         preprocess=None if steps == Preprocess() else steps,
+        like=like,
         transform=transform,
     )
     require_choice("on_error", on_error, ("fail", "skip"))

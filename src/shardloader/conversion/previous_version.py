@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.conversion import cells
-from shardloader.conversion.cells import COHORT_COLUMNS, SUBJECT_IDS, Row
+from shardloader.conversion.cells import COHORT_COLUMNS, FILES, SUBJECT_IDS, Row
 from shardloader.errors import FormatError
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
@@ -48,10 +48,11 @@ class PreviousVersion:
             require_intact(path / manifest.table.file, manifest.table.checksum)
         in_table = manifest.table.fields if manifest.table else _columns_to_move(manifest, table)
         moved = set(in_table) - {"key"}
+        stored = {name: field.unsettled for name, field in manifest.fields.items()}
         shards = [
             WrittenShard(
                 replace(shard, split=None),
-                {n: f for n, f in manifest.fields.items() if n in shard.extents and n not in moved},
+                {n: f for n, f in stored.items() if n in shard.extents and n not in moved},
             )
             for shard in manifest.shards
         ]
@@ -81,6 +82,15 @@ class PreviousVersion:
     @property
     def next_number(self) -> int:
         return 1 + max(number_of(shard.file) for shard in self.manifest.shards)
+
+    @property
+    def needs_migration(self) -> bool:
+        return self.manifest.table is None
+
+    @property
+    def knows_its_files(self) -> bool:
+        """Whether its rows say which files they were made from."""
+        return FILES in self.table.column_names
 
     def broken_files(self) -> list[str]:
         """The shards that are missing or have the wrong size."""

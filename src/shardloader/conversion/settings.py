@@ -10,7 +10,7 @@ from typing import Any
 
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
-from shardloader.schema import CODECS, is_internal
+from shardloader.schema import CODECS, Field, Role, is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
 from shardloader.sources.layouts.patterns import compile_pattern
@@ -38,6 +38,8 @@ class ConversionSettings:
     shard_size: int | None
     layout: str
     fields: dict[str, list[str]]
+    roles: dict[str, Role]
+    ignore_label: int | None
     labels: Path | None
     id_column: str | None
     label_column: str | list[str] | None
@@ -53,6 +55,7 @@ class ConversionSettings:
     stratify: list[str]
     seed: int
     preprocess: Preprocess | None
+    like: Mapping[str, Field]  # The fields of the folder that --preprocess-like names.
     transform: Transform | None
 
     def __post_init__(self) -> None:
@@ -70,6 +73,13 @@ class ConversionSettings:
             raise TypeError(f"transform must be callable, not {type(self.transform).__name__}.")
         if self.folds is not None and (not isinstance(self.folds, int) or self.folds < 2):
             raise ValueError(f"folds must be a whole number of at least 2, not {self.folds!r}.")
+        if self.ignore_label is not None and (
+            type(self.ignore_label) is not int or not self.ignore_label
+        ):
+            raise ValueError(
+                f"ignore_label is {self.ignore_label!r}. Give a whole number other than 0, which "
+                "is the background."
+            )
         if self.stratify and not self.deals:
             raise ValueError("--stratify balances --split or --folds. Give one of them too.")
         for patterns in self.fields.values():
@@ -112,6 +122,7 @@ class ConversionSettings:
             "missing_modality": self.missing_modality != "fail" and self.missing_modality,
             "seed": self.seed if self.deals else None,
             "preprocess": None,
+            "like": None,
             **(self.preprocess.keywords() if self.preprocess else {}),
         }
         if self.transform is not None:

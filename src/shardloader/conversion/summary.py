@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from shardloader.conversion.changes import Changes
 from shardloader.conversion.plan.plan import ConversionPlan
 from shardloader.conversion.plan.tree_cohort import TreeCohort
-from shardloader.conversion.roles import roles_of
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import Field, public
 from shardloader.shards.manifest import Manifest
@@ -81,13 +80,11 @@ def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> S
     assert isinstance(plan.cohort, TreeCohort)
     rows, changes = plan.cohort.forecast()
     counts = Counter(row.get("label") for row in rows) if plan.classes else Counter()
-    shapes = {name: one.max_shape for name, one in plan.fields.items()}
-    roles = roles_of(shapes, has_channels=not plan.source.get("bare_arrays"))
     class_counts = [counts[number] for number in range(len(plan.classes))]
     return Summary(
         path,
         "planned",
-        {name: replace(one, role=roles[name]) for name, one in public(plan.fields).items()},
+        public(plan.forecast),
         plan.classes,
         dict(Counter(row.get("split") for row in rows)),
         len(plan.shards),

@@ -11,14 +11,15 @@ import numpy as np
 from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.draws import fresh_draws
 from shardloader.augmentation.reading import StoredArray, Treatment, Variation, back_end
-from shardloader.datasets import spatial
+from shardloader.datasets import grids
 from shardloader.datasets.cuts import Cut
 from shardloader.datasets.snapshot import Presentation, Shards, Snapshot, Transform, WholeSamples
+from shardloader.roles import doubts
+from shardloader.roles.grid import Grid
 from shardloader.schema import Array, Field
-from shardloader.shards.samples import Box, Samples, Shape
+from shardloader.shards.samples import Box, Shape
 
 _DELIVERED_TYPES = {"image": "float32", "complex": "complex64"}
-_MOST_CHANNELS = 4  # Of a picture in a bare array, which does not say what its axes are.
 
 
 def require_augment(augment: object) -> Augment:
@@ -58,8 +59,7 @@ class Augmenter:
     Args:
         augment: What to do.
         fields: What comes out of a plain cut.
-        on_grid: The fields that share the last `rank` axes, and so are augmented.
-        rank: The number of spatial axes.
+        grid: The fields that are augmented.
         alike: How many channels in a row are one image, as a slice and its neighbours are.
     """
 
@@ -67,11 +67,11 @@ class Augmenter:
         self,
         augment: Augment,
         fields: Mapping[str, Field],
-        on_grid: frozenset[str],
-        rank: int,
+        grid: Grid,
         alike: int = 1,
     ) -> None:
         require_augment(augment)
+        on_grid, rank = frozenset(grid.voxels), grid.rank
         self.steps, self.on_grid, self.rank, self.alike = augment.steps, on_grid, rank, alike
         names = [name for name in fields if name in on_grid]
         if not names:
@@ -124,7 +124,7 @@ class Augmenter:
         if field.dtype.startswith("complex"):
             self.steps.check_complex(name)
             return "complex"
-        if not spatial.is_image(name, field):
+        if field.role == "mask" or field.dtype == "bool":
             return "mask"
         return "picture" if field.dtype == "uint8" and self.rank == 2 else "image"
 
@@ -150,15 +150,17 @@ class AugmentedSamples(WholeSamples):
         transform: Transform | None,
         augment: Augment,
     ) -> None:
-        rank = _whole_sample_rank(shards)
-        self._augmenter = Augmenter(augment, fields, spatial.spatial_fields(shards, rank), rank)
+        self._grid = grids.grid_of(shards, fields)
+        if (main := shards.reader.fields[self._grid.main]).channel_axis == "last":
+            raise ValueError(doubts.about_channels_last(self._grid.main, main))
+        self._augmenter = Augmenter(augment, fields, self._grid)
         fields = self._augmenter.fields
         super().__init__(shards, presentation.of(fields), fields, transform)
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         plain, augmenter = super().cut(indices, draws), self._augmenter
-        spatial.extents_of(plain.samples, augmenter.on_grid, augmenter.rank)  # Refuses mixed grids.
-        return augmenter.cut(plain, draws, affines_of(plain.samples, self.shards.reader.fields))
+        grids.extents_of(plain.samples, self._grid)  # Refuses mixed grids.
+        return augmenter.cut(plain, draws, grids.affines_of(plain.samples, self._grid))
 
 
 class _AugmentedCut(Cut):
@@ -195,25 +197,5 @@ class _AugmentedCut(Cut):
         return StoredArray(self.samples, name, row, self.stored_shapes(name)[row], treatment, alike)
 
 
-def affines_of(samples: Samples, fields: Mapping[str, Field]) -> Array | None:
-    return samples.gather("affine") if _has_affine(fields) else None
-
-
 def _has_affine(fields: Mapping[str, Field]) -> bool:
     return "affine" in fields and fields["affine"].shape == (4, 4)
-
-
-def _whole_sample_rank(shards: Shards) -> int:
-    """The number of spatial axes. Of a bare array's three axes, a short first one is channels."""
-    name = spatial.main_field(shards)
-    field = shards.reader.fields[name]
-    if shards.has_channel_axis or len(field.shape) != 3:
-        return spatial.spatial_ranks(shards)[0]
-    if field.max_shape[0] <= _MOST_CHANNELS:
-        return 2
-    if field.dtype == "uint8" and field.shape[2] in (3, 4):
-        raise ValueError(
-            f"Field {name!r} is {field}, which looks like a picture with its channels last, but "
-            "Augment needs them first. Convert with a transform that moves them there."
-        )
-    return 3

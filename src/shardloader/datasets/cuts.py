@@ -1,13 +1,13 @@
 """A cut says what to take from each of some located samples: all of it, or a box."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from shardloader.datasets.padding import Padding
-from shardloader.schema import Array
-from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
+from shardloader.roles.coordinates import moved
+from shardloader.roles.grid import Grid
+from shardloader.schema import Array, Role
+from shardloader.shards.samples import Box, Samples, Shape, box_of, whole
 
 
 class Cut:
@@ -49,28 +49,48 @@ class Cut:
             self.samples.copy_box(name, row, box, corner)
 
 
-class BoxCut(Cut):
-    """Takes a box of `size` at each sample's origin, from the last axes of the `spatial` fields."""
+class GridCut(Cut):
+    """Gives each sample a new grid. Its points and boxes follow."""
+
+    def __init__(self, samples: Samples, padding: Padding, grid: Grid) -> None:
+        super().__init__(samples, padding)
+        self.grid, self.reshaped = grid, frozenset([*grid.voxels, *grid.coordinates])
+
+    @abstractmethod
+    def moved(self, values: Array, role: Role, row: int) -> Array:
+        """A sample's points or boxes, on its new grid."""
+
+    def copy(self, name: str, rows: range, out: Array) -> None:
+        if name not in self.grid.coordinates:
+            super().copy(name, rows, out)
+            return
+        self.samples.expect(name, {row: self.box(name, row) for row in rows})
+        for place, row in enumerate(rows):
+            stored = self.samples.read_box(name, row, self.box(name, row))
+            corner = self.padding.fill_beyond(name, out[place], stored.shape)
+            corner[...] = self.moved(stored, self.grid.coordinates[name], row)
+
+
+class BoxCut(GridCut):
+    """Takes a box of `size` at each sample's origin."""
 
     def __init__(
-        self,
-        samples: Samples,
-        padding: Padding,
-        spatial: frozenset[str],
-        size: Shape,
-        origins: Array,
+        self, samples: Samples, padding: Padding, grid: Grid, size: Shape, origins: Array
     ) -> None:
-        super().__init__(samples, padding)
-        self.reshaped, self._size = spatial, size
+        super().__init__(samples, padding, grid)
+        self._size = size
         self._origins: list[list[int]] = origins.tolist()
 
+    def moved(self, values: Array, role: Role, row: int) -> Array:
+        return moved(values, role, lambda points: points - self._origins[row], self._size)
+
     def shapes(self, name: str) -> list[Shape]:
-        if name not in self.reshaped:
+        if name not in self.grid.voxels:
             return super().shapes(name)
         return [shape[: -len(self._size)] + self._size for shape in self.stored_shapes(name)]
 
     def box(self, name: str, row: int) -> Box:
-        if name not in self.reshaped:
+        if name not in self.grid.voxels:
             return super().box(name, row)
         shape, rank = self.stored_shapes(name)[row], len(self._size)
         axes = zip(self._origins[row], self._size, shape[-rank:], strict=True)
@@ -78,7 +98,7 @@ class BoxCut(Cut):
         return (*whole(shape[:-rank]), *inside)
 
 
-class HeldSamples:
+class HeldSamples(Samples):
     """Arrays in memory, seen as `Samples`, so that they are cut just like stored ones."""
 
     def __init__(self, samples: Sequence[Mapping[str, Array]]) -> None:
@@ -90,22 +110,5 @@ class HeldSamples:
     def shapes(self, name: str) -> list[Shape]:
         return [sample[name].shape for sample in self._samples]
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        """Nothing needs fetching."""
-
-    def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
-        copy_array(out, self.read_box(name, row, box))
-
     def read_box(self, name: str, row: int, box: Box) -> Array:
-        index: Any = (*box, ...)  # The ellipsis keeps an array without axes an array.
-        part: Array = self._samples[row][name][index]
-        return part
-
-    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
-        return self.read_box(name, row, box)
-
-    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
-        return np.stack([sample[name] for sample in self._samples[span]], out=out)
-
-    def texts(self, name: str, span: slice = ALL) -> list[str]:
-        raise KeyError(f"Only arrays are held here, and {name!r} is none.")
+        return box_of(self._samples[row][name], box)

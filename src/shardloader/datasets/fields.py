@@ -22,6 +22,8 @@ _WIDENED = {"uint16": "int32", "uint32": "int64"}  # torch can hardly compute on
 
 
 def delivered_type(field: Field) -> np.dtype[Any]:
+    if field.has_coordinates and field.dtype != "float64":
+        return np.dtype(np.float32)
     return np.dtype(_WIDENED.get(field.dtype, field.dtype))
 
 

@@ -1,11 +1,13 @@
 """From ShardDataset's `path` and `split` to the stored samples that they mean."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from shardloader.datasets.snapshot import Shards
+from shardloader.roles.guess import require_fields
+from shardloader.schema import Role
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.mixture import MixedReader
 from shardloader.storage.cache import NodeCache
@@ -14,21 +16,23 @@ from shardloader.storage.locations import Location, open_stores
 Split: TypeAlias = str | Sequence[str] | None
 
 
-def open_shards(path: Location | Sequence[Location], split: Split, **storage: Any) -> Shards:
+def open_shards(
+    path: Location | Sequence[Location], split: Split, roles: Mapping[str, Role], **storage: Any
+) -> Shards:
     """`storage` has the keywords of `open_stores`."""
     locations = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not locations:
         raise ValueError("path is an empty list. Give at least one shard folder.")
-    folders = [ShardFolder(store) for store in open_stores(locations, **storage)]
+    folders = [ShardFolder(store, roles) for store in open_stores(locations, **storage)]
+    require_fields(roles, dict.fromkeys(n for folder in folders for n in folder.manifest.fields))
     readers = _readers(folders, split)
-    bare = {bool(folder.manifest.source.get("bare_arrays")) for folder in folders}
     paths = tuple(folder.path for folder in folders)
     cache = next(filter(None, (folder.store.cache for folder in folders)), None)
     cache_bytes = NodeCache(cache).nbytes if cache else 0
     if isinstance(path, str | os.PathLike):
-        return Shards(paths, readers[0], bare == {False}, cache_bytes)
+        return Shards(paths, readers[0], cache_bytes)
     mixture = MixedReader(dict(zip(_names(paths), readers, strict=True)))
-    return Shards(paths, mixture, bare == {False}, cache_bytes)
+    return Shards(paths, mixture, cache_bytes)
 
 
 def _readers(folders: Sequence[ShardFolder], split: Split) -> list[FolderReader]:

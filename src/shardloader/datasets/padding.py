@@ -20,10 +20,11 @@ class Padding:
     values: Mapping[str, Any] | None  # None makes differing shapes in a batch an error.
     channels_first: frozenset[str] = frozenset()
     varying: frozenset[str] = frozenset()  # These get a `<name>_shape` in each batch.
+    coordinates: frozenset[str] = frozenset()  # Their default is NaN, since 0 is a place.
 
     def value(self, name: str, dtype: np.dtype[Any] | torch.dtype) -> Any:
         """Raises ValueError rather than let the value wrap around."""
-        value = (self.values or {}).get(name, 0)
+        value = self._value(name)
         if not self.fits(name, dtype):
             raise ValueError(
                 f"pad[{name!r}] is {value}, which {dtype} cannot hold. Choose another value, "
@@ -32,7 +33,10 @@ class Padding:
         return value
 
     def fits(self, name: str, dtype: np.dtype[Any] | torch.dtype) -> bool:
-        return _fits((self.values or {}).get(name, 0), dtype)
+        return _fits(self._value(name), dtype)
+
+    def _value(self, name: str) -> Any:
+        return (self.values or {}).get(name, np.nan if name in self.coordinates else 0)
 
     def common_shape(self, name: str, shapes: Sequence[Shape]) -> Shape:
         distinct = sorted(set(shapes))

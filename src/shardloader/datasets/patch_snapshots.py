@@ -4,31 +4,38 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
 from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.draws import fresh_draws
-from shardloader.datasets import spatial
-from shardloader.datasets.augmented import Augmenter, affines_of
+from shardloader.datasets import grids
+from shardloader.datasets.augmented import Augmenter
 from shardloader.datasets.cuts import BoxCut, Cut, HeldSamples
 from shardloader.datasets.fields import FieldReader, Sample
+from shardloader.datasets.foreground import labelled_voxels, mask_to_follow
 from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.tensors import NUMPY_TYPES, plain_tensor
+from shardloader.roles import doubts
+from shardloader.roles.grid import Grid
+from shardloader.roles.guess import regridded, same_in_most
+from shardloader.roles.names import MASK
 from shardloader.sampling import boxes
 from shardloader.sampling.order import uniform
-from shardloader.schema import FOREGROUND, Array, Field
-from shardloader.shards.samples import Samples, Shape, whole
+from shardloader.schema import Array, Field
+from shardloader.shards.samples import Samples, Shape
 
-# For the row of a located sample: its labelled voxels, as sorted rows of (class, flat index).
-Labelled: TypeAlias = Callable[[int], Array]
 # Each patch's first voxel, and by row the labelled voxels that patches were centred on.
 Places: TypeAlias = tuple[Array, dict[int, list[int]]]
+
+_ORIGIN_IS_TAKEN = (
+    "A patch's `origin` is its first voxel, and takes the place of the stored field 'origin'. To "
+    "keep that one, give it another name when converting. If not, leave it out of fields=."
+)
 
 
 class PatchSnapshot(Snapshot):
@@ -46,11 +53,20 @@ class PatchSnapshot(Snapshot):
     ) -> None:
         self.volumes, self.size, self._augment = volumes, size, augment
         self.is_augmented = self.does_real_work = augment is not None
-        self.spatial = spatial.spatial_fields(volumes.shards, len(size))
-        fields = self._patch_fields(volumes.fields, self.spatial)
-        self._augmenter = self._fit_augment(fields, self.spatial)
+        shards = volumes.shards
+        stored, self.grid = grids.with_rank(
+            shards, grids.grid_of(shards, volumes.fields), len(size)
+        )
+        self.stored_fields = {**shards.reader.fields, **stored}
+        chosen = {name: stored[name] for name in volumes.fields}
+        if volumes.transform is None:
+            grids.warn(doubts.when_moved(chosen, self.grid))
+        if "origin" in chosen:
+            grids.warn([_ORIGIN_IS_TAKEN])
+        fields = self._patch_fields(chosen, self.grid)
+        self._augmenter = self._fit_augment(fields, self.grid)
         fields = self._augmenter.fields if self._augmenter else fields
-        super().__init__(volumes.shards, volumes.presentation, fields, transform)
+        super().__init__(shards, volumes.presentation, fields, transform)
 
     @abstractmethod
     def volume_indices(self, indices: Array) -> Array:
@@ -58,7 +74,12 @@ class PatchSnapshot(Snapshot):
 
     @abstractmethod
     def places(
-        self, indices: Array, draws: Array | None, extents: Array, labelled: Labelled
+        self,
+        indices: Array,
+        draws: Array | None,
+        extents: Array,
+        samples: Samples,
+        fields: Mapping[str, Field],
     ) -> Places:
         """Where the patches lie, given the extents of their volumes."""
 
@@ -67,9 +88,7 @@ class PatchSnapshot(Snapshot):
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         samples = self.shards.reader.select(self.rows(indices))
-        labelled = partial(_indexed_voxels, samples, cache(partial(samples.shapes, FOREGROUND)))
-        stored = self.shards.reader.fields
-        return self._cut(samples, stored, self.spatial, self._augmenter, indices, draws, labelled)
+        return self._cut(samples, self.stored_fields, self.grid, self._augmenter, indices, draws)
 
     @property
     def runs_user_code(self) -> bool:
@@ -94,76 +113,61 @@ class PatchSnapshot(Snapshot):
         self,
         samples: Samples,
         fields: Mapping[str, Field],
-        on_grid: frozenset[str],
+        grid: Grid,
         augmenter: Augmenter | None,
         indices: Array,
         draws: Array | None,
-        labelled: Labelled,
     ) -> Cut:
-        extents = spatial.extents_of(samples, on_grid, len(self.size))
+        extents = grids.extents_of(samples, grid)
         if draws is None and self.is_random:
             draws = fresh_draws(len(indices))
-        origins, anchors = self.places(indices, draws, extents, labelled)
-        cut = BoxCut(samples, self.presentation.padding, on_grid, self.size, origins)
+        origins, anchors = self.places(indices, draws, extents, samples, fields)
+        cut = BoxCut(samples, self.presentation.padding, grid, self.size, origins)
         cut.computed["origin"] = origins
-        affines = affines_of(samples, fields)
+        affines = grids.affines_of(samples, grid)
         if augmenter is not None:
             return augmenter.cut(cut, draws, affines, anchors)
         if affines is not None and len(self.size) <= 3:
-            cut.computed["affine"] = spatial.moved_affines(affines, origins)
+            cut.computed["affine"] = grids.moved_affines(affines, origins)
         return cut
 
-    def _fit_augment(
-        self, fields: Mapping[str, Field], on_grid: frozenset[str]
-    ) -> Augmenter | None:
-        if self._augment is None:
-            return None
-        return Augmenter(self._augment, fields, on_grid, len(self.size))
+    def _fit_augment(self, fields: Mapping[str, Field], grid: Grid) -> Augmenter | None:
+        return None if self._augment is None else Augmenter(self._augment, fields, grid)
 
     def _cut_from_memory(self, volume: Sample, indices: Array, draws: Array | None) -> Sample:
-        tensors = self._on_the_grid(volume)
-        on_grid = frozenset(tensors)
-        if "affine" in volume:
-            tensors["affine"] = plain_tensor(volume["affine"])
-        # NumPy has no bfloat16, so such a tensor is held as float32 and cast back.
-        arrays = {
-            name: (tensor if tensor.dtype in NUMPY_TYPES else tensor.float()).numpy(force=True)
-            for name, tensor in tensors.items()
+        """The transform may have added fields, or changed their shapes and types."""
+        tensors = {
+            name: plain_tensor(value)
+            for name, value in volume.items()
+            if getattr(value, "ndim", 0) >= min(len(self.size), 2)
         }
-        casts = {name: tensor.dtype for name, tensor in tensors.items()}
-        roles = {name: field.role for name, field in self.fields.items()}
-        held = {name: replace(Field.of(a), role=roles.get(name)) for name, a in arrays.items()}
-        fields = self._patch_fields(held, on_grid)
-        if augmenter := self._fit_augment(fields, on_grid):
+        held = {name: self._held_field(name, tensor) for name, tensor in tensors.items()}
+        shapes = {name: field.max_shape for name, field in held.items()}
+        held = regridded(held, self.grid, len(self.size), same_in_most([shapes]))
+        if (grid := Grid.of(held)) is None:
+            raise ValueError(f"The dataset's transform gives no image to cut, only {list(volume)}.")
+        held = {name: field for name, field in held.items() if name in grid or name == "affine"}
+        # NumPy has no bfloat16, so such a tensor is held as float32 and cast back.
+        arrays = {name: _storable(tensors[name]).numpy(force=True) for name in held}
+        casts = {name: tensors[name].dtype for name in held if name not in grid.coordinates}
+        fields = self._patch_fields(held, grid)
+        if augmenter := self._fit_augment(fields, grid):
             fields = augmenter.fields
             casts = {name: cast for name, cast in casts.items() if not augmenter.widens(name)}
         for name, cast in self.presentation.casts.items():
             if name in casts and not self.presentation.padding.fits(name, casts[name]):
                 casts[name] = cast
-        labelled = partial(_scanned_voxels, arrays)
-        cut = self._cut(HeldSamples([arrays]), held, on_grid, augmenter, indices, draws, labelled)
+        cut = self._cut(HeldSamples([arrays]), held, grid, augmenter, indices, draws)
         return {**volume, **FieldReader(fields).samples(cut, casts)[0]}
 
-    def _on_the_grid(self, volume: Sample) -> dict[str, torch.Tensor]:
-        """The spatial fields, with any that a transform added or renamed."""
-        rank = len(self.size)
-        tensors = {
-            name: plain_tensor(value)
-            for name, value in volume.items()
-            if name != "affine" and getattr(value, "ndim", 0) >= rank
-        }
-        main = max(tensors, key=lambda name: (name in self.spatial, tensors[name].numel()))
-        return {
-            name: tensor
-            for name, tensor in tensors.items()
-            if name in self.spatial or tensor.shape[-rank:] == tensors[main].shape[-rank:]
-        }
+    def _held_field(self, name: str, tensor: torch.Tensor) -> Field:
+        dtype = NUMPY_TYPES.get(tensor.dtype, np.dtype(np.float32))
+        field = Field.of_array(dtype, tuple(tensor.shape))
+        return field.meaning_as(self.stored_fields.get(name, field))
 
-    def _patch_fields(
-        self, fields: Mapping[str, Field], on_grid: frozenset[str]
-    ) -> dict[str, Field]:
+    def _patch_fields(self, fields: Mapping[str, Field], grid: Grid) -> dict[str, Field]:
         rank, patch = len(self.size), dict(fields)
-        for name in on_grid & fields.keys():
+        for name in fields.keys() & grid.voxels:
             shape, most = fields[name].shape[:-rank], fields[name].max_shape[:-rank]
             patch[name] = replace(fields[name], shape=shape + self.size, max_shape=most + self.size)
         return {**patch, "origin": Field("int64", (rank,), (rank,))}
@@ -182,23 +186,33 @@ class RandomPatchSnapshot(PatchSnapshot):
         transform: Transform | None,
         per_volume: int,
         foreground: float,
+        around: str | None,
         augment: Augment | None,
     ) -> None:
         super().__init__(volumes, size, transform, augment)
         self._per_volume, self._foreground = per_volume, foreground
+        self._mask = around
+        if foreground or around:
+            self._mask = mask_to_follow(self.stored_fields, self.grid, around, self.shards.path)
 
     def __len__(self) -> int:
         return len(self.volumes) * self._per_volume
 
     @property
     def options(self) -> str:
-        return f"size {self.size}, foreground {self._foreground:g}"
+        around = f" around {self._mask}" * (self._mask not in (None, MASK))
+        return f"size {self.size}, foreground {self._foreground:g}{around}"
 
     def volume_indices(self, indices: Array) -> Array:
         return indices // self._per_volume
 
     def places(
-        self, indices: Array, draws: Array | None, extents: Array, labelled: Labelled
+        self,
+        indices: Array,
+        draws: Array | None,
+        extents: Array,
+        samples: Samples,
+        fields: Mapping[str, Field],
     ) -> Places:
         assert draws is not None
         # For each patch: whether it is a foreground one, its class, its voxel, and then its place.
@@ -206,7 +220,12 @@ class RandomPatchSnapshot(PatchSnapshot):
         origins = boxes.anywhere(extents, self.size, chances[:, 3:])
         anchors = {}
         for row in np.flatnonzero(chances[:, 0] < self._foreground).tolist():
-            if len(voxels := labelled(row)):
+            if self._mask is None or self._mask not in fields:
+                raise ValueError(
+                    f"foreground needs {self._mask!r}, but the dataset's transform gives only "
+                    f"{sorted(fields)}. Keep the mask in fields= and in what the transform returns."
+                )
+            if len(voxels := labelled_voxels(samples, fields, self._mask, row)):
                 extent = extents[row].tolist()
                 flat = boxes.labelled_voxel(voxels, *chances[row, 1:3])
                 voxel = np.unravel_index(flat % math.prod(extent), extent)  # Drops channel axes.
@@ -220,11 +239,11 @@ class GridPatchSnapshot(PatchSnapshot):
         self, volumes: Snapshot, size: Shape, transform: Transform | None, overlap: Sequence[float]
     ) -> None:
         super().__init__(volumes, size, transform)
-        self.grid = boxes.Grid(size, overlap)
+        self.tiling = boxes.Tiling(size, overlap)
         self._overlap = tuple(overlap)
         rows = volumes.rows(np.arange(len(volumes)))
-        self.extents = spatial.extents_of_rows(self.shards, rows, self.spatial, len(size))
-        self.counts = self.grid.counts(self.extents).prod(axis=1)
+        self.extents = grids.extents_of_rows(self.shards, rows, self.grid)
+        self.counts = self.tiling.counts(self.extents).prod(axis=1)
         self._firsts = np.concatenate([[0], np.cumsum(self.counts)])
 
     def __len__(self) -> int:
@@ -238,7 +257,12 @@ class GridPatchSnapshot(PatchSnapshot):
         return np.asarray(self._firsts.searchsorted(indices, "right") - 1)
 
     def places(
-        self, indices: Array, draws: Array | None, extents: Array, labelled: Labelled
+        self,
+        indices: Array,
+        draws: Array | None,
+        extents: Array,
+        samples: Samples,
+        fields: Mapping[str, Field],
     ) -> Places:
         volumes = self.volume_indices(indices)
         if not np.array_equal(extents, self.extents[volumes]):
@@ -248,24 +272,9 @@ class GridPatchSnapshot(PatchSnapshot):
                 "converting."
             )
         places = zip(extents, indices - self._firsts[volumes], strict=True)
-        origins = [self.grid.origin(extent, number) for extent, number in places]
+        origins = [self.tiling.origin(extent, number) for extent, number in places]
         return np.array(origins, np.int64), {}
 
 
-def _indexed_voxels(samples: Samples, shapes: Callable[[], list[Shape]], row: int) -> Array:
-    """`shapes` is called only if a patch asks for foreground, and remembers its answer."""
-    box = whole(shapes()[row])
-    samples.expect(FOREGROUND, {row: box})
-    return samples.read_box(FOREGROUND, row, box)
-
-
-def _scanned_voxels(arrays: Mapping[str, Any], row: int) -> Array:
-    if "mask" not in arrays:
-        raise ValueError(
-            f"foreground needs 'mask', but the dataset's transform gives only {sorted(arrays)}. "
-            "Keep the mask in fields= and in what the transform returns."
-        )
-    flat = arrays["mask"].reshape(-1)
-    voxels = np.flatnonzero(flat > 0)
-    voxels = voxels[flat[voxels].argsort(kind="stable")]
-    return np.stack([flat[voxels].astype(np.int64), voxels], axis=1)
+def _storable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype in NUMPY_TYPES else tensor.float()

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from shardloader.augmentation.augment import Augment
-from shardloader.datasets import spatial
+from shardloader.datasets import grids
 from shardloader.datasets.augmented import augment_of, require_augment
 from shardloader.datasets.patch_snapshots import GridPatchSnapshot, RandomPatchSnapshot
 from shardloader.datasets.shard_dataset import ShardDataset
-from shardloader.datasets.snapshot import Shards, Snapshot, Transform
+from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.view import ShardView, snapshot_of, unwrap
-from shardloader.schema import FOREGROUND
+from shardloader.roles import doubts
 from shardloader.shards.samples import Shape
 
 
@@ -59,7 +59,8 @@ class RandomPatches(VolumeView):
         dataset: A ShardDataset, or a Subset of one.
         size: One int, or one for each spatial axis. None takes the whole of that axis.
         per_volume: Patches from each volume in one epoch.
-        foreground: The share of patches centred on a labelled voxel of `mask`.
+        foreground: The share of patches centred on a labelled voxel.
+        around: The mask that has those voxels. Default: `mask`, or else the only mask.
         augment: Random changes to each patch, made while it is read and before `transform`.
         transform: Runs on each patch.
     """
@@ -73,11 +74,12 @@ class RandomPatches(VolumeView):
         per_volume: int = 1,
         foreground: float = 0.0,
         *,
+        around: str | None = None,
         augment: Augment | None = None,
         transform: Transform | None = None,
     ) -> None:
         super().__init__(dataset, transform)
-        self.size = _patch_size(size, self._volumes().shards)
+        self.size, self._around = _patch_size(size, self._volumes()), around
         self.per_volume, self.foreground = per_volume, foreground
         if augment is not None:
             self.augment = require_augment(augment)
@@ -91,16 +93,14 @@ class RandomPatches(VolumeView):
         volumes = self._volumes()
         if operator.index(self.per_volume) < 1:
             raise ValueError(f"per_volume is {self.per_volume}. Give 1 or more.")
+        message = f"foreground is {self.foreground!r}. Give a share from 0 to 1."
+        if not hasattr(self.foreground, "__float__"):
+            raise TypeError(message)
         if not 0 <= self.foreground <= 1:
-            raise ValueError(f"foreground is {self.foreground}. Give a share from 0 to 1.")
-        if self.foreground and FOREGROUND not in volumes.shards.reader.fields:
-            raise ValueError(
-                f"foreground={self.foreground} needs a field 'mask' of class numbers, but this "
-                f"part of {volumes.shards.path} has none. Convert with masks, or leave it at 0."
-            )
-        size, augment = _patch_size(self.size, volumes.shards), augment_of(self, RandomPatches)
+            raise ValueError(message)
+        size, augment = _patch_size(self.size, volumes), augment_of(self, RandomPatches)
         return RandomPatchSnapshot(
-            volumes, size, self.transform, self.per_volume, self.foreground, augment
+            volumes, size, self.transform, self.per_volume, self.foreground, self._around, augment
         )
 
 
@@ -123,7 +123,7 @@ class GridPatches(VolumeView):
         transform: Transform | None = None,
     ) -> None:
         super().__init__(dataset, transform)
-        self.size, self.overlap = _patch_size(size, self._volumes().shards), overlap
+        self.size, self.overlap = _patch_size(size, self._volumes()), overlap
         self.snapshot()  # Refuses wrong arguments now.
 
     def _settings(self) -> tuple[Any, ...]:
@@ -131,7 +131,7 @@ class GridPatches(VolumeView):
 
     def _freeze(self) -> Snapshot:
         volumes = self._volumes()
-        size = _patch_size(self.size, volumes.shards)
+        size = _patch_size(self.size, volumes)
         shares = _per_axis(self.overlap, len(size))
         are_shares = (hasattr(share, "__float__") and 0 <= share < 1 for share in shares)
         if len(shares) != len(size) or not all(are_shares):
@@ -142,15 +142,28 @@ class GridPatches(VolumeView):
         return GridPatchSnapshot(volumes, size, self.transform, [float(share) for share in shares])
 
 
-def _patch_size(size: int | Sequence[int | None], shards: Shards) -> Shape:
-    name, ranks = spatial.main_field(shards), spatial.spatial_ranks(shards)
-    shape = shards.reader.fields[name].max_shape
-    sizes = _per_axis(size, ranks[0])
+def _patch_size(size: int | Sequence[int | None], volumes: Snapshot) -> Shape:
+    name = grids.grid_of(volumes.shards, volumes.fields).main
+    field = volumes.shards.reader.fields[name]
+    shape, ranks, sizes = field.max_shape, field.possible_ranks, _per_axis(size, field.rank)
+    if field.channel_axis == "last" and len(sizes) == field.rank:
+        if volumes.transform is None:  # Which may well move them.
+            raise ValueError(doubts.about_channels_last(name, field))
+        ranks = (field.rank,)
     positive = (s is None or (hasattr(s, "__index__") and s >= 1) for s in sizes)
     if not sizes or len(sizes) not in ranks or not all(positive):
         raise ValueError(
-            f"size is {size}, but field {name!r} has {ranks[0]} spatial axes in its shape {shape}. "
-            f"Give one positive int, or {ranks[0]} of them with None for a whole axis."
+            f"size is {size}, but field {name!r} has {field.rank} spatial axes in its shape "
+            f"{shape}. Give one positive int, or {field.rank} of them with None for a whole axis."
+        )
+    if (
+        hasattr(size, "__index__")
+        and len(shape) == len(sizes) == 2
+        and 2 * shape[0] < sizes[0] < shape[1]
+    ):
+        raise ValueError(
+            f"size is {size}, but field {name!r} is {field}, so a square patch would be mostly "
+            f"padding. If its first axis is channels, give size=({size},). If not, give both."
         )
     axes = zip(sizes, shape[-len(sizes) :], strict=True)
     return tuple(longest if wanted is None else operator.index(wanted) for wanted, longest in axes)

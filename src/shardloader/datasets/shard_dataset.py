@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from shardloader.augmentation.augment import Augment
-from shardloader.datasets import filters, spatial
+from shardloader.datasets import filters, grids
 from shardloader.datasets.augmented import AugmentedSamples, augment_of, require_augment
 from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.meta_tensors import MetaTensors
@@ -21,8 +21,8 @@ from shardloader.datasets.opening import Split, open_shards
 from shardloader.datasets.padding import Padding
 from shardloader.datasets.snapshot import Presentation, Snapshot, Transform, WholeSamples
 from shardloader.datasets.view import ShardView
-from shardloader.schema import Array, Field, is_internal, public
-from shardloader.shards.mixture import MixedReader
+from shardloader.roles.guess import checked_roles
+from shardloader.schema import MODALITY_PRESENT, Array, Role, is_internal, public
 from shardloader.storage.locations import Location
 
 
@@ -38,7 +38,9 @@ class ShardDataset(ShardView):
         dtype: Casts by field, such as `{"image": torch.float32}`, applied after `transform`.
         split: Which split to read, a list of splits, or "all". Needed if there are several. The
             samples have the fields that the splits share.
-        pad: Padding values by field (default 0), or False to make differing shapes an error.
+        pad: Padding values by field, or False to make differing shapes an error. The default is 0,
+            and NaN for points and boxes.
+        roles: What some fields are, such as `{"dose": "target"}`, in place of what is stored.
         as_tuple: Give the values of `fields` as a tuple.
         as_monai: Give images and masks as MONAI's MetaTensors, which carry the affine.
         augment: Random changes to each sample, made while it is read and before `transform`.
@@ -65,6 +67,7 @@ class ShardDataset(ShardView):
         dtype: Mapping[str, torch.dtype] | None = None,
         split: Split = None,
         pad: Mapping[str, float] | Literal[False] | None = None,
+        roles: Mapping[str, Role] | None = None,
         as_tuple: bool = False,
         as_monai: bool = False,
         augment: Augment | None = None,
@@ -72,14 +75,13 @@ class ShardDataset(ShardView):
         cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._shards = open_shards(
-            path, split, cache=cache, cache_size=cache_size, storage_options=storage_options
-        )
+        storage = {"cache": cache, "cache_size": cache_size, "storage_options": storage_options}
+        self._shards = open_shards(path, split, checked_roles(roles), **storage)
         paths = self._shards.paths
         self.path = paths[0] if len(paths) == 1 else list(paths)
         self.classes = list(self._shards.reader.classes)
         asked = [fields] if isinstance(fields, str) else fields
-        self._explain_lost_fields(asked)
+        self._explain_differences(asked)
         self.fields = tuple(asked or public(self._shards.reader.fields))
         self.transform, self.split, self.as_tuple = transform, split, as_tuple
         self.as_monai = as_monai
@@ -131,15 +133,18 @@ class ShardDataset(ShardView):
         subset.snapshot()  # Lets go of this dataset's.
         return subset
 
-    def _explain_lost_fields(self, asked: Sequence[str] | None) -> None:
+    def _explain_differences(self, asked: Sequence[str] | None) -> None:
         reader = self._shards.reader
-        conflicts = reader.conflicts if isinstance(reader, MixedReader) else {}
-        for name, reason in conflicts.items():
+        for name, reason in reader.conflicts.items():
             if not is_internal(name) and (not asked or name in asked):
                 raise ValueError(
                     f"The folders {self._shards.path} disagree about the field {name!r}: {reason}. "
                     "Convert them alike, or leave it out with fields=."
                 )
+        for name, doubts in reader.doubts.items():
+            if (not asked or name in asked) and name != MODALITY_PRESENT:
+                for doubt in dict.fromkeys(doubts):
+                    warnings.warn(f"{self._shards.path}: {doubt}", stacklevel=3)
         lost = sorted(name for name in reader.partial_fields if not is_internal(name))
         if lost and not asked:
             warnings.warn(
@@ -158,8 +163,9 @@ class ShardDataset(ShardView):
         fields = {name: stored[name] for name in self.fields}
         padding = Padding(
             self._pad_values,
-            frozenset(name for name in stored if self._is_channels_first(name, stored)),
+            frozenset(name for name, field in stored.items() if field.channel_axis == "first"),
             frozenset(name for name, field in fields.items() if field.varies),
+            frozenset(name for name, field in fields.items() if field.has_coordinates),
         )
         for name, cast in self._casts.items():
             if not isinstance(cast, torch.dtype):
@@ -179,17 +185,9 @@ class ShardDataset(ShardView):
         return WholeSamples(self._shards, presentation, fields, self.transform)
 
     def _meta_tensors(self) -> MetaTensors:
-        shards, main = self._shards, spatial.main_field(self._shards)
-        on_grid = spatial.spatial_fields(shards, spatial.spatial_ranks(shards)[0])
-        names = (main, *sorted(on_grid - {main}))
-        is_channels_first = self._is_channels_first(main, shards.reader.fields)
-        shows_affine = "affine" in self.fields or "affine" not in shards.reader.fields
-        return MetaTensors(names, is_channels_first, shows_affine)
-
-    def _is_channels_first(self, name: str, stored: Mapping[str, Field]) -> bool:
-        rank = len(stored[name].shape)
-        imagelike = name in ("image", "mask") or "affine" in stored
-        return self._shards.has_channel_axis and imagelike and rank >= 3
+        stored, grid = self._shards.reader.fields, grids.grid_of(self._shards, self.fields)
+        shows_affine = "affine" in self.fields or "affine" not in stored
+        return MetaTensors(grid.voxels, stored[grid.main].channel_axis == "first", shows_affine)
 
     def _require(self, option: str, names: Iterable[str], known: Collection[str]) -> None:
         for name in names:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardloader.augmentation.reading import back_end
-from shardloader.schema import Array
-from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, whole
+from shardloader.roles.coordinates import in_slice
+from shardloader.schema import Array, Field
+from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
 
 _THICKEST_SLAB = 32
 
@@ -21,11 +22,10 @@ class _Slab(NamedTuple):
     last: int
 
 
-class SlicedSamples:
+class SlicedSamples(Samples):
     """Row n is slice `numbers[n]` of row n of `volumes`, with `contexts[name]` on each side.
 
-    Fields that `contexts` does not name come whole. Successive rows with the same `volume_ids`
-    and nearby slices share one read.
+    Successive rows with the same `volume_ids` and nearby slices share one read.
     """
 
     def __init__(
@@ -46,27 +46,15 @@ class SlicedSamples:
         return len(self._numbers)
 
     def shapes(self, name: str) -> list[Shape]:
-        if name not in self._contexts:
-            return self._volumes.shapes(name)
         shapes, context = self._volume_shapes[name], self._contexts[name]
         sliced = {shape: slice_shape(shape, self._axis, context) for shape in set(shapes)}
         return [sliced[shape] for shape in shapes]
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        if name in self._contexts:
-            slabs = {self._slabs[row] for row in boxes}
-            boxes = {slab.row: self._box(name, slab) for slab in sorted(slabs)}
-        self._volumes.expect(name, boxes)
-
-    def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
-        if name in self._contexts:
-            copy_array(out, self.read_box(name, row, box))
-        else:
-            self._volumes.copy_box(name, row, box, out)
+        slabs = sorted({self._slabs[row] for row in boxes})
+        self._volumes.expect(name, {slab.row: self._box(name, slab) for slab in slabs})
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
-        if name not in self._contexts:
-            return self._volumes.read_box(name, row, box)
         slab, context = self._slabs[row], self._contexts[name]
         slices = self._read(name, slab)
         middle = self._numbers[row] - max(slab.first - context, 0)
@@ -77,12 +65,7 @@ class SlicedSamples:
         around = slices[..., wanted, :, :]
         return around.reshape(slice_shape(slices.shape, -3, context))[box]
 
-    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
-        return self.read_box(name, row, box)
-
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
-        if name not in self._contexts:
-            return self._volumes.gather(name, span, out)
         rows, shapes = range(len(self))[span], self.shapes(name)
         boxes = {row: whole(shapes[row]) for row in rows}
         self.expect(name, boxes)
@@ -98,9 +81,6 @@ class SlicedSamples:
             for row, target in zip(group, targets, strict=True):
                 self.copy_box(name, row, boxes[row], target)
         return out
-
-    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
-        return self._volumes.texts(name, span)
 
     def _box(self, name: str, slab: _Slab) -> Box:
         shape, context = self._volume_shapes[name][slab.row], self._contexts[name]
@@ -128,6 +108,29 @@ class SlicedSamples:
     def _are_all_of(self, slab: _Slab, rows: list[int]) -> bool:
         """Whether these rows are the slab's slices in order, so that it can go straight to them."""
         return [self._numbers[row] for row in rows] == list(range(slab.first, slab.last + 1))
+
+
+class SlicedCoordinates(Samples):
+    """The points and boxes of the same slices, with two axes and in the types of `fields`."""
+
+    def __init__(
+        self, volumes: Samples, numbers: Array, axis: int, fields: Mapping[str, Field]
+    ) -> None:
+        self._volumes, self._numbers, self._axis, self._fields = volumes, numbers, axis, fields
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def shapes(self, name: str) -> list[Shape]:
+        return [(count, self._fields[name].max_shape[1]) for count, _ in self._volumes.shapes(name)]
+
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        self._volumes.expect(name, dict.fromkeys(boxes, ()))
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        field = self._fields[name]
+        stored = self._volumes.read_box(name, row, whole(self._volumes.shapes(name)[row]))
+        return in_slice(stored, field.role, self._axis, self._numbers[row]).astype(field.dtype)[box]
 
 
 def slice_shape(shape: Shape, axis: int, context: int) -> Shape:

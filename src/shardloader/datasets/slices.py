@@ -10,14 +10,18 @@ import numpy as np
 
 from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.reading import back_end
-from shardloader.datasets import spatial
-from shardloader.datasets.augmented import Augmenter, affines_of
+from shardloader.datasets import grids
+from shardloader.datasets.augmented import Augmenter
 from shardloader.datasets.cuts import Cut
+from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.patches import VolumeView
-from shardloader.datasets.sliced_samples import SlicedSamples, slice_shape
+from shardloader.datasets.sliced_samples import SlicedCoordinates, SlicedSamples, slice_shape
 from shardloader.datasets.snapshot import Snapshot, Transform
+from shardloader.roles import doubts
+from shardloader.roles.coordinates import width_of
 from shardloader.sampling.groups import GroupedOrder
 from shardloader.schema import Array, Field
+from shardloader.shards.samples import Overlay
 
 _PER_READ_ON_LAST_AXIS = 16
 _MOST_PER_READ = 32
@@ -36,7 +40,7 @@ class Slices(VolumeView):
         dataset: A ShardDataset of 3D volumes, or a Subset of one.
         axis: The spatial axis to cut across: 0, 1 or 2. After conversion to RAS, 2 is axial.
         context: This many neighbours on each side become further channels of each image. Past the
-            volume's ends, the last slice is repeated. Masks are those of the middle slice.
+            volume's ends, the last slice is repeated. All else is the middle slice's.
         per_read: How many neighbouring slices a shuffled ShardLoader keeps together, up to 32.
             Default: 16 for axis 2, where one slice costs as much to fetch as several, and else 1.
         augment: Random changes to each slice, made before `transform`.
@@ -62,11 +66,12 @@ class Slices(VolumeView):
 
     def _freeze(self) -> Snapshot:
         volumes = self._volumes()
-        if 3 not in spatial.spatial_ranks(volumes.shards):
-            name = spatial.main_field(volumes.shards)
+        name = grids.grid_of(volumes.shards, volumes.fields).main
+        field = volumes.shards.reader.fields[name]
+        if 3 not in field.possible_ranks or field.channel_axis == "last":
             raise ValueError(
-                f"Slices are cut from 3D volumes, but field {name!r} is "
-                f"{volumes.shards.reader.fields[name]}. Use the ShardDataset as it is."
+                f"Slices are cut from 3D volumes, but field {name!r} is {field}, with "
+                f"{field.rank} spatial axes. Use the ShardDataset as it is."
             )
         if volumes.transform is not None:
             raise ValueError(
@@ -94,25 +99,27 @@ class SliceSnapshot(Snapshot):
         transform: Transform | None,
     ) -> None:
         self.volumes, self.axis, self._context, self._per_read = volumes, axis, context, per_read
-        shards, stored = volumes.shards, volumes.shards.reader.fields
-        self._on_grid = spatial.spatial_fields(shards, 3)
-        self._contexts = {n: context * spatial.is_image(n, stored[n]) for n in self._on_grid}
-        rows = volumes.rows(np.arange(len(volumes)))
-        self.extents = spatial.extents_of_rows(shards, rows, self._on_grid, 3)
+        shards = volumes.shards
+        stored, grid = grids.with_rank(shards, grids.grid_of(shards, volumes.fields), 3)
+        self._grid = grid
+        self._contexts = {name: context * _has_neighbours(stored[name]) for name in grid.voxels}
+        self.extents = grids.extents_of_rows(shards, volumes.rows(np.arange(len(volumes))), grid)
         self._firsts = np.concatenate([[0], np.cumsum(self.extents[:, axis])])
         if "slice" in volumes.fields:
             raise ValueError("Slices adds the key 'slice', so leave that field out of fields=.")
-        fields = {name: self._sliced(name, field) for name, field in volumes.fields.items()}
-        fields["slice"] = Field("int64")
+        grids.warn(doubts.when_moved({name: stored[name] for name in volumes.fields}, grid))
+        self._sliced = {name: self._as_sliced(name, stored[name]) for name in volumes.fields}
+        fields = {**self._sliced, "slice": Field("int64")}
         self._augmenter = None
         if augment is not None:
-            self._augmenter = Augmenter(augment, fields, self._on_grid, 2, alike=2 * context + 1)
+            plane = replace(grid, rank=2)
+            self._augmenter = Augmenter(augment, fields, plane, alike=2 * context + 1)
             fields = self._augmenter.fields
             self.is_random = self.is_augmented = self.pads_samples = True
         if axis == 2:
-            back_end().prepare_slicing(stored[name].dtype for name in self._on_grid & fields.keys())
+            back_end().prepare_slicing(stored[name].dtype for name in grid.voxels if name in fields)
         self.does_real_work = augment is not None or axis == 2
-        volume_bytes = max(sum(stored[name].max_nbytes for name in self._on_grid), 1)
+        volume_bytes = max(sum(stored[name].max_nbytes for name in grid.voxels), 1)
         at_once = max(_MIXED_AT_ONCE_BYTES // volume_bytes, _FEWEST_MIXED)
         self._order = GroupedOrder(self.extents[:, axis], per_read, at_once)
         super().__init__(shards, volumes.presentation.of(fields), fields, transform)
@@ -132,11 +139,15 @@ class SliceSnapshot(Snapshot):
         volumes = self._volume_indices(indices)
         numbers = indices - self._firsts[volumes]
         located = self.shards.reader.select(self.volumes.rows(volumes))
-        spatial.extents_of(located, self._on_grid, 3)  # Refuses fields on different grids.
-        samples = SlicedSamples(located, volumes, numbers, self.axis, self._contexts)
+        grids.extents_of(located, self._grid)  # Refuses fields on different grids.
+        slices = SlicedSamples(located, volumes, numbers, self.axis, self._contexts)
+        samples = Overlay(located, slices, self._contexts)
+        if coordinates := self._grid.coordinates:
+            in_slices = SlicedCoordinates(located, numbers, self.axis, self._sliced)
+            samples = Overlay(samples, in_slices, coordinates)
         cut = Cut(samples, self.presentation.padding)
         cut.computed["slice"] = numbers
-        affines = affines_of(located, self.shards.reader.fields)
+        affines = grids.affines_of(located, self._grid)
         if affines is not None:
             affines = affines[..., [*(a for a in range(3) if a != self.axis), self.axis, 3]]
             affines[..., 3] += affines[..., 2] * numbers[:, np.newaxis]
@@ -150,16 +161,28 @@ class SliceSnapshot(Snapshot):
     def _volume_indices(self, indices: Array) -> Array:
         return np.asarray(self._firsts.searchsorted(indices, "right") - 1)
 
-    def _sliced(self, name: str, field: Field) -> Field:
-        if name not in self._on_grid:
+    def _as_sliced(self, name: str, field: Field) -> Field:
+        if name in self._grid.coordinates:
+            width = width_of(field.role, 2)
+            rows = replace(
+                field, shape=(field.shape[0], width), max_shape=(field.max_shape[0], width)
+            )
+            return replace(rows, dtype=delivered_type(field).name, rank=2)
+        if name not in self._grid:
             return field
         context = self._contexts[name]
         most = slice_shape(field.max_shape, self.axis - 3, context)
         fixed = slice_shape(tuple(size or 0 for size in field.shape), self.axis - 3, context)
-        return replace(field, shape=tuple(size or None for size in fixed), max_shape=most)
+        shape = tuple(size or None for size in fixed)
+        channels = () if context else field.channels
+        return replace(field, shape=shape, max_shape=most, rank=2, channels=channels)
 
     def _stored_id(self) -> bytes:
         return self.shards.stored_id + self.volumes.subset_bytes
+
+
+def _has_neighbours(field: Field) -> bool:
+    return field.role == "image" and field.dtype != "bool"
 
 
 def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

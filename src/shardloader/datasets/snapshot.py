@@ -42,7 +42,6 @@ class Shards:
 
     paths: tuple[Path | str, ...]
     reader: FolderReader | MixedReader
-    has_channel_axis: bool
     cache_bytes: int = 0  # The size of the node cache, if the shards are read through it.
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from shardloader.datasets.snapshot import Shards
 from shardloader.datasets.view import snapshot_of
 from shardloader.extras import require
-from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, exact_cast
+from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, Field, exact_cast
 
 _NOISE = 1e-6  # In voxels: far above the rounding of the affines' arithmetic.
 
@@ -61,8 +61,8 @@ _Grid = tuple[Array, tuple[int, ...]]
 def _grids(shards: Shards, key: str) -> tuple[_Grid, _Grid]:
     """Affine and extent, as stored and as in the source file."""
     reader = shards.reader
-    volumes = [name for name, field in reader.fields.items() if len(field.shape) >= 3]
-    if "affine" not in reader.fields or not volumes:
+    volumes = [name for name, field in reader.fields.items() if _is_placed_volume(field)]
+    if not volumes:
         raise ValueError(f"{shards.path} has no volumes with an affine, so no grid to save on.")
     if key not in shards.rows_by_key:
         raise KeyError(f"This part of {shards.path} has no sample with the key {key!r}.")
@@ -74,10 +74,14 @@ def _grids(shards: Shards, key: str) -> tuple[_Grid, _Grid]:
     def value(name: str) -> Array:
         return np.asarray(home.value(name, row))
 
-    stored = value("affine"), value("image" if "image" in volumes else volumes[0]).shape[-3:]
+    stored = value("affine"), value(volumes[0]).shape[-3:]
     if SOURCE_AFFINE not in home.fields:
         return stored, stored
     return stored, (value(SOURCE_AFFINE), tuple(value(SOURCE_SHAPE).tolist()))
+
+
+def _is_placed_volume(field: Field) -> bool:
+    return field.has_affine and len(field.shape) >= 3
 
 
 def _as_channels(prediction: torch.Tensor | Array) -> Array:

@@ -12,7 +12,7 @@ import torch
 from shardloader.datasets.patch_snapshots import GridPatchSnapshot
 from shardloader.datasets.patches import GridPatches
 from shardloader.datasets.slices import Slices, SliceSnapshot
-from shardloader.sampling.boxes import Grid
+from shardloader.sampling.boxes import Tiling
 
 _SIGMA = 1 / 8  # Of the patch size, as in nnU-Net.
 
@@ -57,10 +57,10 @@ class Stitcher:
         if isinstance(snapshot, SliceSnapshot):  # A slice is a patch that is one voxel thick.
             size = snapshot.extents.max(axis=0, initial=1).tolist()
             size[snapshot.axis] = 1
-            self._size, self._grid = tuple(size), Grid(size, [0] * 3)
+            self._size, self._tiling = tuple(size), Tiling(size, [0] * 3)
             self._slice_axis, weights = snapshot.axis, "uniform"
         else:
-            self._size, self._grid = snapshot.size, snapshot.grid
+            self._size, self._tiling = snapshot.size, snapshot.tiling
         self._window = _gaussian(self._size) if weights == "gaussian" else torch.ones(self._size)
         self._volumes: dict[str, _Volume] = {}
         self._warned = False
@@ -139,11 +139,11 @@ class Stitcher:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        count = self._grid.counts(np.array(extent)).prod()
+        count = self._tiling.counts(np.array(extent)).prod()
         self._volumes[key] = _Volume(
             prediction.new_zeros((len(prediction), *extent)),
             prediction.new_zeros(extent),
-            {tuple(self._grid.origin(np.array(extent), number)) for number in range(count)},
+            {tuple(self._tiling.origin(np.array(extent), number)) for number in range(count)},
         )
         return self._volumes[key]
 

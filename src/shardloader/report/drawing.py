@@ -1,70 +1,102 @@
-"""Draw a sample small, in true proportions, with its mask in colour."""
+"""Draw a sample small, in true proportions, with its mask, points and boxes in colour."""
 
 import colorsys
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
-from nibabel import orientations
-from PIL import Image
+from nibabel import affines, orientations
+from PIL import Image, ImageDraw
 
-from shardloader.report.measures import channels_first
-from shardloader.schema import Array
+from shardloader.report.measures import channels_first, classes_of
+from shardloader.roles.coordinates import XYXY_ORDER, moved
+from shardloader.schema import Array, Field
 from shardloader.shards.quality import images_and_masks
 
 _MASK_OPACITY = 0.45
 _GOLDEN = 0.618034  # Steps of this much keep any number of hues apart.
+_POINT_RADIUS, _MOST_DRAWN = 2, 500
 
 
-def field_to_draw(sample: Mapping[str, Array]) -> str | None:
-    """The main image, else any other array with two or more axes, else the main mask."""
-    images, masks = _images_and_masks(sample)
-    others = [name for name in sample if sample[name].ndim > 1 and name not in (*masks, "affine")]
-    return next(iter(images + others + masks), None)
+@dataclass(frozen=True)
+class _Annotations:
+    """On the image's axes. `boxes` are in axis order."""
+
+    classes: Array | None
+    points: Array
+    boxes: Array
+
+    def turned(self, turn: Array, shape: tuple[int, ...]) -> "_Annotations":
+        to_new = np.linalg.inv(orientations.inv_ornt_aff(turn, shape))
+        size = np.array(shape)[np.argsort(turn[:, 0])].tolist()
+        return _Annotations(
+            None if self.classes is None else orientations.apply_orientation(self.classes, turn),
+            affines.apply_affine(to_new, self.points),
+            moved(self.boxes, "boxes", lambda at: affines.apply_affine(to_new, at), size),
+        )
 
 
-def strip(sample: Mapping[str, Array], name: str, side: int) -> Image.Image:
-    """The field `name` under the main mask: a picture, or three slices of a volume in a row.
+def field_to_draw(sample: Mapping[str, Array], fields: Mapping[str, Field]) -> str | None:
+    """The main image, else a target, else the main mask."""
+    images, masks = images_and_masks({name: fields[name] for name in sample if name in fields})
+    return next(iter(images + targets_in(sample, fields) + masks), None)
+
+
+def targets_in(sample: Mapping[str, Array], fields: Mapping[str, Field]) -> list[str]:
+    return [n for n, one in fields.items() if n in sample and one.role == "target" and one.rank > 1]
+
+
+def strip(
+    sample: Mapping[str, Array], fields: Mapping[str, Field], name: str, side: int
+) -> Image.Image:
+    """The field `name` under its annotations: a picture, or three slices of a volume in a row.
 
     Each gets a square of `side` pixels.
     """
-    image = channels_first(sample[name])
-    _, masks = _images_and_masks(sample)
-    mask = _class_numbers(sample[masks[0]], image.shape[1:]) if masks else None
+    image = channels_first(sample[name], fields[name])
+    annotations = _annotations(sample, fields, fields[name], image.shape[1:])
     if image.ndim == 3:
         picture = np.moveaxis(image[:3], 0, -1) if len(image) >= 3 else image[0]
-        views = [_draw(picture, mask, (1.0, 1.0), side)]
+        views = [_draw(picture, annotations, (1.0, 1.0), side)]
     else:
-        views = _slices(image[0], mask, sample.get("affine"), side)
+        affine = sample.get("affine") if fields[name].has_affine else None
+        views = _slices(image[0], annotations, affine, side)
     row = Image.new("RGB", (side * len(views), side))
     for number, view in enumerate(views):
         row.paste(view, (number * side + (side - view.width) // 2, (side - view.height) // 2))
     return row
 
 
-def _images_and_masks(sample: Mapping[str, Array]) -> tuple[list[str], list[str]]:
-    return images_and_masks({name: array.ndim for name, array in sample.items()})
+def _annotations(
+    sample: Mapping[str, Array], fields: Mapping[str, Field], drawn: Field, shape: tuple[int, ...]
+) -> _Annotations:
+    on_grid = {
+        name: one for name, one in fields.items() if name in sample and one.grid == drawn.grid
+    }
+    _, masks = images_and_masks(on_grid)
+    classes = classes_of(sample[masks[0]], fields[masks[0]]).max(axis=0) if masks else None
+    points, boxes = [np.empty((0, len(shape)))], [np.empty((0, 2 * len(shape)))]
+    for name, one in on_grid.items():
+        if one.has_coordinates and one.rank == len(shape):
+            rows = sample[name][np.isfinite(sample[name]).all(axis=1)][:_MOST_DRAWN]
+            rows = rows[:, XYXY_ORDER] if one.role == "xyxy" else rows
+            (points if one.role == "points" else boxes).append(rows)
+    fits = classes is not None and classes.shape == shape
+    return _Annotations(classes if fits else None, np.concatenate(points), np.concatenate(boxes))
 
 
-def _class_numbers(mask: Array, grid: tuple[int, ...]) -> Array | None:
-    """The mask in the shape `grid`, or None if it lies on another grid."""
-    if mask.shape in (grid, (1, *grid)):
-        return mask.reshape(grid)
-    if mask.shape[1:] != grid:
-        return None
-    # A channel for each class. If they cover everything, the first is the background.
-    channel, labelled = mask.argmax(axis=0), mask.any(axis=0)
-    numbers: Array = channel if labelled.all() else (channel + 1) * labelled
-    return numbers
-
-
-def _slices(image: Array, mask: Array | None, affine: Array | None, side: int) -> list[Image.Image]:
+def _slices(
+    image: Array, annotations: _Annotations, affine: Array | None, side: int
+) -> list[Image.Image]:
+    """Points and boxes show in each of them, wherever they lie along its normal."""
     spacing = np.ones(3)
-    if affine is not None and affine.shape == (4, 4) and np.isfinite(affine).all():
+    if affine is not None and np.isfinite(affine).all():
         turn = orientations.io_orientation(affine)
         if not np.isnan(turn).any():
             spacing[turn[:, 0].astype(int)] = np.linalg.norm(affine[:3, :3], axis=0)
+            annotations = annotations.turned(turn, image.shape)
             image = orientations.apply_orientation(image, turn)
-            mask = None if mask is None else orientations.apply_orientation(mask, turn)
+    mask, points, boxes = annotations.classes, annotations.points, annotations.boxes
     drawn: list[Image.Image] = []
     for axis in (2, 1, 0):  # Axial, coronal and sagittal, with superior or anterior at the top.
         across, up = (other for other in range(3) if other != axis)
@@ -72,8 +104,13 @@ def _slices(image: Array, mask: Array | None, affine: Array | None, side: int) -
         is_last_chance = axis == 0 and not drawn
         if not is_a_line or is_last_chance:
             at = (slice(None),) * axis + (_middle(image.shape[axis], mask, (across, up)),)
-            overlay = None if mask is None else np.rot90(mask[at])
-            drawn.append(_draw(np.rot90(image[at]), overlay, (spacing[up], spacing[across]), side))
+            top = image.shape[up]
+            in_plane = _Annotations(
+                None if mask is None else np.rot90(mask[at]),
+                points[:, [up, across]] * (-1, 1) + (top - 1, 0),
+                boxes[:, [3 + up, across, up, 3 + across]] * (-1, 1, -1, 1) + (top, 0, top, 0),
+            )
+            drawn.append(_draw(np.rot90(image[at]), in_plane, (spacing[up], spacing[across]), side))
     return drawn
 
 
@@ -86,20 +123,30 @@ def _middle(length: int, mask: Array | None, other_axes: tuple[int, int]) -> int
     return length // 2
 
 
-def _draw(plane: Array, mask: Array | None, spacing: tuple[float, float], side: int) -> Image.Image:
+def _draw(
+    plane: Array, annotations: _Annotations, spacing: tuple[float, float], side: int
+) -> Image.Image:
     step = max(max(plane.shape[:2]) // (4 * side), 1)
     height, width = plane.shape[0] * spacing[0], plane.shape[1] * spacing[1]
     scale = side / max(height, width)
     size = (max(round(width * scale), 1), max(round(height * scale), 1))
     pixels = _windowed(plane[::step, ::step])
     pixels = np.atleast_3d(pixels) * np.ones(3)  # RGB, as floats.
-    if mask is not None:
-        classes = np.nan_to_num(mask[::step, ::step].real.astype(np.float64)).round()
-        for value in np.unique(classes[classes > 0]):
+    if annotations.classes is not None:
+        classes = annotations.classes[::step, ::step]
+        for value in np.unique(classes[classes > 0]).tolist():
             colour = 255 * np.array(colorsys.hsv_to_rgb((value - 1) * _GOLDEN % 1, 0.9, 1))
             pixels[classes == value] += _MASK_OPACITY * (colour - pixels[classes == value])
     smooth = Image.Resampling.BOX if size[0] < pixels.shape[1] else Image.Resampling.NEAREST
-    return Image.fromarray(pixels.astype(np.uint8)).resize(size, smooth)
+    picture = Image.fromarray(pixels.astype(np.uint8)).resize(size, smooth)
+    pen, zoom = ImageDraw.Draw(picture), np.divide(size[::-1], plane.shape[:2])
+    for top, left, bottom, right in (annotations.boxes * np.tile(zoom, 2)).clip(-1, side).tolist():
+        if top < bottom and left < right:
+            pen.rectangle((left, top, right, bottom), outline="yellow")
+    for row, column in ((annotations.points + 0.5) * zoom).clip(-side, 2 * side).tolist():
+        reach = _POINT_RADIUS
+        pen.ellipse((column - reach, row - reach, column + reach, row + reach), fill="cyan")
+    return picture
 
 
 def _windowed(plane: Array) -> Array:

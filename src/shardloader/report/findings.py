@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
 from shardloader.report.measures import Measures
-from shardloader.schema import Array
+from shardloader.schema import Array, Field
 from shardloader.shards import quality
 from shardloader.sources.listing import some
 
@@ -81,14 +81,14 @@ _RowFindings = Iterator[tuple[int, Finding]]
 
 
 def find_problems(
-    cases: Sequence[MeasuredCase], mask_classes: Collection[float]
+    cases: Sequence[MeasuredCase], fields: Mapping[str, Field]
 ) -> list[list[Finding]]:
-    """Each case's findings. `mask_classes` are the values that the dataset declares, if any."""
+    """Each case's findings."""
     measures = [case.measures for case in cases]
     checks = [_alone(measures), _duplicates(cases), _leaking_subjects(cases)]
     checks += [_odd_spacing(measures), _odd_intensity(measures)]
     for name in dict.fromkeys(name for one in measures for name in one.masks):
-        declared = mask_classes if name == "mask" else ()
+        declared = fields[name].classes
         checks += [_stray_values(measures, name, declared), _displaced(measures, name)]
     findings: list[list[Finding]] = [[] for _ in cases]
     with np.errstate(all="ignore"):  # The figures may be as wild as the images.
@@ -111,7 +111,7 @@ def _alone(measures: Sequence[Measures]) -> _RowFindings:
         if one.not_finite:
             yield row, Finding(quality.NOT_FINITE, f"in {one.not_finite:,} of the image's values")
         if one.masks and not any(mask.voxels for mask in one.masks.values()):
-            yield row, Finding(quality.EMPTY_MASK, "every value is 0")
+            yield row, Finding(quality.EMPTY_MASK, "no voxel has a class")
         if not all(0 < size < np.inf for size in one.spacing):
             yield row, Finding(ODD_SPACING, f"{format_axes(one.spacing)} mm is not possible")
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from shardloader.report.outline import OutlineFit, outline_fit
-from shardloader.schema import Array
-from shardloader.shards.quality import digest_of, is_constant
+from shardloader.roles.labelled import classes_in
+from shardloader.schema import MODALITY_PRESENT, Array, Field
+from shardloader.shards.quality import digest_of, images_and_masks, is_constant
 
 _VOXELS_FOR_PERCENTILES = 20_000
 _PROBES = 256
@@ -29,7 +30,10 @@ class Intensity:
 
 @dataclass(frozen=True)
 class MaskMeasures:
-    """`values` are those other than 0. `fit` is None where the outline cannot be judged."""
+    """`values` are those other than 0 and the ignore label.
+
+    `fit` is None where the outline cannot be judged.
+    """
 
     shape: tuple[int, ...]
     values: tuple[float, ...]
@@ -65,41 +69,44 @@ class Measures:
         return next(iter(self.masks.values()), None)
 
 
-def measure(
-    images: Mapping[str, Array],
-    masks: Mapping[str, Array],
-    affine: Array | None,
-    absent_channels: Sequence[int] = (),
-) -> Measures:
-    """The main image comes first. Its `absent_channels` are known to be filled with zeros."""
+def measure(arrays: Mapping[str, Array], fields: Mapping[str, Field]) -> Measures:
+    images, masks = images_and_masks({name: fields[name] for name in arrays})
     found, main = Measures(), None
-    for name, stored in images.items():
-        image = channels_first(stored)
-        found.constant += _constant_parts(name, image, absent_channels if main is None else ())
-        if image.dtype.kind in "fc":
-            found.not_finite += image.size - int(np.count_nonzero(np.isfinite(image)))
+    absent = np.flatnonzero(arrays.get(MODALITY_PRESENT, np.ones(1)) == 0).tolist()
+    for name in images:
+        image = channels_first(arrays[name], fields[name])
+        found.constant += _constant_parts(name, image, absent if main is None else ())
         if main is None:
             main = np.abs(image) if image.dtype.kind == "c" else image
+    for name, values in arrays.items():
+        if (name in images or fields[name].role == "target") and values.dtype.kind in "fc":
+            found.not_finite += values.size - int(np.count_nonzero(np.isfinite(values)))
     if main is not None:
         found.shape = main.shape[1:]
         found.intensities = [_intensity(channel) for channel in main[:_CHANNELS_COMPARED]]
         if not is_constant(main):
-            found.digest, found.probes = digest_of(list(images.values())), _probes(main)
-    if affine is not None and affine.shape == (4, 4):
-        found.spacing = tuple(np.linalg.norm(affine[:3, :3], axis=0).tolist())
-    found.masks = {name: _measure_mask(mask, main) for name, mask in masks.items()}
+            found.digest, found.probes = digest_of([arrays[name] for name in images]), _probes(main)
+    if "affine" in arrays and arrays["affine"].shape == (4, 4):
+        found.spacing = tuple(np.linalg.norm(arrays["affine"][:3, :3], axis=0).tolist())
+    found.masks = {name: _measure_mask(arrays[name], fields[name], main) for name in masks}
     return found
 
 
-def channels_first(array: Array) -> Array:
+def channels_first(array: Array, field: Field) -> Array:
     """As (channels, height, width) or (channels, x, y, z), however it was stored."""
-    if array.ndim > 3:
-        return array.reshape(-1, *array.shape[-3:])
-    if array.ndim == 3 and array.shape[0] <= 4:
-        return array
-    if array.ndim == 3 and array.shape[-1] in (3, 4) and array.dtype == np.uint8:
+    if field.channel_axis == "last":
         return np.moveaxis(array, -1, 0)
-    return array[np.newaxis]
+    return array.reshape(-1, *array.shape[-own_rank(array, field) :])
+
+
+def own_rank(array: Array, field: Field) -> int:
+    """From 2 to 3. A picture among volumes has an axis less than its field."""
+    return min(max(field.rank - (len(field.shape) - array.ndim), 2), 3)
+
+
+def classes_of(mask: Array, field: Field) -> Array:
+    """As `classes_in`, with the axes of `channels_first`."""
+    return classes_in(mask, replace(field, rank=own_rank(mask, field)))
 
 
 def _constant_parts(name: str, image: Array, absent: Sequence[int]) -> list[str]:
@@ -140,14 +147,14 @@ def _probes(image: Array) -> Array | None:
     return np.asarray(values / np.linalg.norm(values), np.float32)
 
 
-def _measure_mask(stored: Array, image: Array | None) -> MaskMeasures:
-    on_grid = image is not None and stored.shape == image.shape[1:]
-    mask = stored[np.newaxis] if on_grid else channels_first(stored)
-    labelled = mask != 0
-    values = mask[labelled].real
-    inside = labelled[0] if len(mask) == 1 else labelled.any(axis=0)
+def _measure_mask(stored: Array, field: Field, image: Array | None) -> MaskMeasures:
+    classes = classes_of(stored, field)
+    inside = np.asarray(classes.any(axis=0))
+    # What is no class, such as -1 or 1.5, may be there by mistake.
+    values = stored.real if len(classes) == 1 else classes
+    values = values[(values != 0) & (values != (field.ignore or 0))]
     fit = None
-    if image is not None and inside.shape == image.shape[1:] and values.size:
+    if image is not None and inside.shape == image.shape[1:] and inside.any():
         fit = outline_fit(inside, image[:_CHANNELS_COMPARED])
     return MaskMeasures(inside.shape, _classes(values), int(np.count_nonzero(inside)), fit)
 

@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion.preprocess.intensity import MODALITY_PRESENT
 from shardloader.errors import DamagedSample
 from shardloader.report import drawing
 from shardloader.report.findings import GRAVEST_FIRST, Finding, MeasuredCase, find_problems
 from shardloader.report.measures import Measures, measure
-from shardloader.schema import Array, is_internal
+from shardloader.schema import Array, Field, is_internal
 from shardloader.shards.folder import FolderReader, ShardFolder
-from shardloader.shards.quality import images_and_masks
 from shardloader.shards.samples import whole
 from shardloader.shards.table import STORED_ROW
 
@@ -72,7 +70,7 @@ def review(folder: ShardFolder, threads: int, advance: Callable[[int], object]) 
             advance(row + 1)
     subjects, splits = (columns.get(name, [None] * count) for name in ("subject", "split"))
     cases = [MeasuredCase(*parts) for parts in zip(keys, subjects, splits, measures, strict=True)]
-    findings = find_problems(cases, _declared_classes(folder))
+    findings = find_problems(cases, folder.manifest.fields)
     listed = sorted(range(count), key=lambda row: _gravity(findings[row]))[:MOST_LISTED]
     for row in listed:
         if row >= MOST_LISTED and (thumbnail := examiner.examine(row, draw=True)[1]):
@@ -88,6 +86,7 @@ class _Examiner:
 
     def __init__(self, folder: ShardFolder) -> None:
         reader, shards = folder.reader(), folder.manifest.shards
+        self._fields = folder.manifest.fields
         field_sets = list(dict.fromkeys(frozenset(shard.extents) for shard in shards))
         by_shard = [field_sets.index(frozenset(shard.extents)) for shard in shards]
         by_stored_row = np.repeat(by_shard, [shard.samples for shard in shards])
@@ -104,14 +103,9 @@ class _Examiner:
             arrays = self._arrays(row)
         except DamagedSample as error:
             return Measures(damage=str(error)), None
-        names = images_and_masks({name: array.ndim for name, array in arrays.items()})
-        images, masks = ({name: arrays[name] for name in group} for group in names)
-        absent = []
-        if MODALITY_PRESENT in arrays:
-            absent = np.flatnonzero(arrays[MODALITY_PRESENT] == 0).tolist()
         with np.errstate(all="ignore"):  # Wild values are what this looks for.
-            measures = measure(images, masks, arrays.get("affine"), absent)
-            return measures, _thumbnail(arrays) if draw and (images or masks) else None
+            thumbnail = _thumbnail(arrays, self._fields) if draw else None
+            return measure(arrays, self._fields), thumbnail
 
     def _arrays(self, row: int) -> dict[str, Array]:
         reader = self._readers[self._reader_of_row[row]]
@@ -133,20 +127,13 @@ def _examine_all(examiner: _Examiner, count: int, pool: ThreadPoolExecutor) -> I
         yield from pool.map(examine, range(first, min(first + _SAMPLES_IN_FLIGHT, count)))
 
 
-def _thumbnail(sample: Mapping[str, Array]) -> bytes:
-    name = drawing.field_to_draw(sample)
-    assert name is not None
+def _thumbnail(sample: Mapping[str, Array], fields: Mapping[str, Field]) -> bytes | None:
+    if (name := drawing.field_to_draw(sample, fields)) is None:
+        return None
     side = min(max(*sample[name].shape, 32), THUMBNAIL_SIDE)  # The browser enlarges for free.
     file = io.BytesIO()
-    drawing.strip(sample, name, side).save(file, "JPEG", quality=70, optimize=True)
+    drawing.strip(sample, fields, name, side).save(file, "JPEG", quality=70, optimize=True)
     return file.getvalue()
-
-
-def _declared_classes(folder: ShardFolder) -> set[float]:
-    try:
-        return {float(value) for value in folder.manifest.source.get("mask_classes", ())}
-    except ValueError:  # nnU-Net's regions are lists of values. Then rarity decides what is stray.
-        return set()
 
 
 def _gravity(findings: list[Finding]) -> list[int]:

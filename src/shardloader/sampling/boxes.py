@@ -28,7 +28,7 @@ def labelled_voxel(index: Array, class_chance: float, voxel_chance: float) -> in
     return int(index[first + int(voxel_chance * (end - first)), 1])
 
 
-class Grid:
+class Tiling:
     """Patches that cover a volume, the last on each axis flush with its far edge."""
 
     def __init__(self, size: Sequence[int], overlap: Sequence[float]) -> None:

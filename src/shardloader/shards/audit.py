@@ -47,10 +47,10 @@ def require_every_shard(folder: ShardFolder) -> None:
 
 def verify_folder(folder: ShardFolder) -> None:
     """Raises FormatError unless the manifest, the table and the intact shards tell one story."""
-    if folder.table_file is None:
-        _require_every_shard_listed(folder)
+    if entry := folder.manifest.table:
+        _verify_table(folder, TableFile(folder.store, folder.manifest, entry))
     else:
-        _verify_table(folder, folder.table_file)
+        _require_every_shard_listed(folder)
     _require_every_field_listed(folder)
     _require_class_counts(folder)
 
@@ -73,7 +73,7 @@ def _require_same_text(table: TableFile, stored: ShardReader, name: str) -> None
     """Shards keep a copy of `key`, which shows whether each row points to its own voxels."""
     for first in range(0, len(stored), _SAMPLES_AT_ONCE):
         rows = np.arange(first, min(first + _SAMPLES_AT_ONCE, len(stored)))
-        in_shards = stored.select(table.stored_rows[rows]).texts(name)
+        in_shards = stored.select(table.stored_rows(rows)).texts(name)
         for ours, theirs in zip(table.texts(name, rows), in_shards, strict=True):
             if ours != theirs:
                 raise FormatError(

@@ -23,13 +23,19 @@ from shardloader.storage.stores import Store
 
 MANIFEST_NAME = "manifest.json"
 FORMAT_NAME = "shardloader"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUFFIXES = {"arrow": ".arrow", "hdf5": ".h5"}
 TABLE_SUFFIX = ".feather"
 
 _MAX_COUNT = 2**62  # Sums and offsets must fit an int64.
 _MAX_AXES = 64  # NumPy's limit.
 _T = TypeVar("_T")
+_MEANING_TYPES: dict[str, type] = {
+    **dict.fromkeys(("grid", "rank", "ignore"), int),
+    **dict.fromkeys(("is_main", "has_affine", "is_stated", "is_indexed"), bool),
+    "channels": list,
+    "classes": dict,
+}
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,8 @@ class TableEntry:
 class Manifest:
     """`settings` (what was asked for) and `source` (what was found) are free-form JSON.
 
-    `fields` has every field in sample order, whether the shards or the table hold it. Version 1
-    has no `table` and no `writer`, which is the release that saved the manifest.
+    `fields` has every field in sample order, whether the shards or the table hold it. `writer` is
+    the release that saved the manifest. legacy.py says what the earlier versions lack.
     """
 
     container: str
@@ -84,10 +90,7 @@ class Manifest:
     source: dict[str, Any] = dataclasses.field(default_factory=dict)
     table: TableEntry | None = None
     writer: str | None = dataclasses.field(default=None, compare=False)
-
-    @property
-    def version(self) -> int:
-        return 1 if self.table is None else FORMAT_VERSION
+    version: int = FORMAT_VERSION
 
     @property
     def samples(self) -> int:
@@ -107,6 +110,11 @@ class Manifest:
     def files(self) -> list[str]:
         """Every file of the folder, apart from the manifest itself."""
         return [shard.file for shard in self.shards] + ([self.table.file] if self.table else [])
+
+    @property
+    def table_files(self) -> list[str]:
+        """Those that the table of samples is read from."""
+        return [self.table.file] if self.table else self.files
 
     def save(self, folder: Path) -> None:
         """Write atomically. The folder is the new version from this moment."""
@@ -187,7 +195,7 @@ def _manifest_from_json(document: object, path: str) -> Manifest:
         encoding, dtype = _member(entry, "encoding", str, what), _member(entry, "dtype", str, what)
         _require_known(path, f"{what} with encoding", encoding, ENCODINGS)
         _require_known(path, f"{what} with codec", entry.get("codec"), (None, *CODECS))
-        _require_known(path, f"{what} with role", entry.get("role"), ROLES)
+        _require_known(path, f"{what} with role", entry.get("role") or "other", ROLES)
         _require_known(path, f"{what} with dtype", dtype, NUMBER_TYPES + TEXT_TYPES)
     if version == 1 and "table" in document:
         raise ValueError("it has a table, which version 1 cannot")
@@ -199,10 +207,11 @@ def _manifest_from_json(document: object, path: str) -> Manifest:
             for entry in _member(document, "shards", list)
         ],
         _items(document, "classes", str),
-        _member(document, "settings", dict),
+        _checked_settings(_member(document, "settings", dict)),
         _checked_source(_member(document, "source", dict)),
         None if version == 1 else _table_from_json(_member(document, "table", dict), path),
         _optional(document, "writer", str),
+        version,
     )
 
 
@@ -210,7 +219,13 @@ def _field_from_json(entry: Any, what: str) -> Field:
     shape, max_shape = _member(entry, "shape", list, what), _items(entry, "max_shape", int, what)
     if len(shape) != len(max_shape) or not set(map(type, shape)) <= {int, type(None)}:
         raise ValueError(f"{what} has shape {reprlib.repr(shape)} but max_shape {max_shape}")
+    for key, kind in _MEANING_TYPES.items():
+        _optional(entry, key, kind, what)
     field = Field.from_json(entry)
+    names = [*field.channels, *field.classes.values()]
+    fits = 0 <= field.rank <= _MAX_AXES and field.channel_axis in (None, "first", "last")
+    if not fits or not set(map(type, names)) <= {str}:
+        raise ValueError(f"{what} has the impossible description {reprlib.repr(entry)}")
     too_many_axes = len(shape) > (0 if field.is_text else _MAX_AXES)
     fixed_but_unstorable = not field.varies and not 0 < math.prod(max_shape) < 2**30
     if too_many_axes or fixed_but_unstorable or max(max_shape, default=0) > _MAX_COUNT:
@@ -268,6 +283,16 @@ def _page_checksums(entry: Any, what: str) -> str | None:
     return text
 
 
+def _checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Like `_checked_source`."""
+    _optional(settings, "ignore_label", int, "settings")
+    for name in _optional(settings, "fields", dict, "settings") or ():
+        _items(settings["fields"], name, str, "the setting fields")
+    if any(role not in ROLES for role in (_optional(settings, "roles", dict) or {}).values()):
+        raise ValueError(f"the setting roles is {reprlib.repr(settings['roles'])}")
+    return settings
+
+
 def _checked_source(source: dict[str, Any]) -> dict[str, Any]:
     """`source` is free-form, but the keys that this package reads back must be what it wrote."""
     kinds = {
@@ -294,6 +319,9 @@ def _require_consistent(manifest: Manifest) -> None:
     if not manifest.shards or not manifest.fields:
         raise ValueError("it lists no shards or no fields")
     _require_unique("the file", manifest.files)
+    for name, field in manifest.fields.items() if manifest.version > 2 else ():
+        if not field.is_consistent:
+            raise ValueError(f"field {name!r} is {field}, which does not fit its role {field.role}")
     stored = set().union(*(shard.extents for shard in manifest.shards))
     if manifest.table is None:
         _require_same_fields_in_each_split(manifest.shards)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import reduce
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.schema import Array, Field, Value
+from shardloader.roles.matching import IndexMatch, Match, matched
+from shardloader.schema import Array, Field, Value, foreground_key
 from shardloader.shards.folder import FolderReader
 from shardloader.shards.reader import SMALL_ROW_BYTES
-from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array, first_value, whole
+from shardloader.shards.samples import ALL, Box, Overlay, Samples, Shape, first_value, read_only
 from shardloader.shards.table import as_unicode, named_labels
 
 
@@ -22,7 +22,8 @@ class MixedReader:
     """The samples of `parts`, one folder after another. The keys name them in the column `dataset`.
 
     `classes` has the first folder's in their order, and then the names that each other one adds.
-    `conflicts` says why a field that all of them have cannot be offered.
+    `conflicts` says why a field that all of them have cannot be offered, and `doubts` what could
+    not be checked of the others.
     """
 
     def __init__(self, parts: Mapping[str, FolderReader]) -> None:
@@ -32,14 +33,15 @@ class MixedReader:
         for part in self._parts[1:]:
             known = set(self.classes)
             self.classes += [name for name in dict.fromkeys(part.classes) if name not in known]
-        # For each part, the new number of each of its classes. None where they stay.
-        self._renumberings = [_renumbering(part.classes, self.classes) for part in self._parts]
         self.fields: dict[str, Field] = {}
         self.conflicts: dict[str, str] = {}
+        self.doubts: dict[str, list[str]] = {}
+        # For each part, the fields whose channels or numbers have to change.
+        self._matches: list[dict[str, Match]] = [{} for _ in self._parts]
         for name in self._parts[0].fields:
             if all(name in part.fields for part in self._parts):
                 try:
-                    self.fields[name] = self._merged(name)
+                    self._join(name)
                 except ValueError as error:
                     self.conflicts[name] = str(error)
         found = {name for part in self._parts for name in (*part.fields, *part.partial_fields)}
@@ -69,7 +71,9 @@ class MixedReader:
         for number in np.unique(numbers).tolist():
             part, rows = self._parts[number], np.flatnonzero(numbers == number)
             samples = part.select(indices[rows] - (self._ends[number] - len(part)))
-            groups.append(_Group(samples, rows, self._renumberings[number]))
+            if matches := self._matches[number]:
+                samples = Overlay(samples, _Matched(samples, matches, self.fields), matches)
+            groups.append(_Group(samples, rows))
         return _MixedSamples(self.fields, groups, len(indices))
 
     def value(self, name: str, index: int) -> Value:
@@ -100,39 +104,72 @@ class MixedReader:
         )
         return pa.table(columns)
 
-    def _merged(self, name: str) -> Field:
+    def _join(self, name: str) -> None:
         fields = [part.fields[name] for part in self._parts]
-        field = reduce(Field.merge, fields)
-        if name != "label" or all(part.classes == self.classes for part in self._parts):
-            return field
+        field, matches = matched(name, fields, self.doubts.setdefault(name, []))
+        if name == "label" and any(part.classes != self.classes for part in self._parts):
+            field = self._with_room_for_classes(field)
+            matches = [_renumbering(part.classes, self.classes) for part in self._parts]
+        self.fields[name] = field
+        for own, match in zip(self._matches, matches, strict=True):
+            if match:
+                own[name] = match
+            if match.numbers and field.is_indexed:
+                own[foreground_key(name)] = IndexMatch(numbers=match.numbers)
+
+    def _with_room_for_classes(self, label: Field) -> Field:
         if not all(part.classes for part in self._parts):
             raise ValueError("it is a class in some folders and a plain number in others")
-        if field.shape or field.is_text or np.dtype(field.dtype).kind not in "iu":
-            raise ValueError(f"their classes differ, and a label of {field} cannot be renumbered")
-        fits = len(self.classes) <= np.iinfo(field.dtype).max
-        return field if fits else replace(field, dtype="int64")
+        if label.shape or label.is_text or np.dtype(label.dtype).kind not in "iu":
+            raise ValueError(f"their classes differ, and a label of {label} cannot be renumbered")
+        fits = len(self.classes) <= np.iinfo(label.dtype).max
+        return label if fits else replace(label, dtype="int64")
 
 
+class _Matched(Samples):
+    """Some fields of one folder, with the channels and numbers of the mixture."""
+
+    def __init__(
+        self, samples: Samples, matches: Mapping[str, Match], fields: Mapping[str, Field]
+    ) -> None:
+        self._samples, self._matches, self._fields = samples, matches, fields
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def shapes(self, name: str) -> list[Shape]:
+        return self._samples.shapes(name)
+
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        self._samples.expect(name, {row: self._stored(name, box) for row, box in boxes.items()})
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        match = self._matches[name]
+        values = self._samples.read_box(name, row, self._stored(name, box))
+        if match.order:
+            values = values[match.order[box[0]] if box else match.order]
+        return match.renumbered(values, self._fields[name].dtype)
+
+    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
+        match = self._matches[name]
+        if match.order or out is not None:
+            return super().gather(name, span, out)
+        return match.renumbered(self._samples.gather(name, span), self._fields[name].dtype)
+
+    def _stored(self, name: str, box: Box) -> Box:
+        order = self._matches[name].order
+        return (slice(0, len(order)), *box[1:]) if order and box else box
+
+
+@dataclass(frozen=True, eq=False)
 class _Group:
     """The samples of one folder within a selection. `rows` are their places there, ascending."""
 
-    def __init__(self, samples: Samples, rows: Array, renumbering: Array | None) -> None:
-        self.samples, self.rows, self._renumbering = samples, rows, renumbering
-
-    def renumbers(self, name: str) -> bool:
-        return name == "label" and self._renumbering is not None
-
-    def renumbered(self, name: str, values: Array) -> Array:
-        """A label that is no class, such as -1 for none, stays as it is."""
-        if name != "label" or self._renumbering is None:
-            return values
-        is_class = (values >= 0) & (values < len(self._renumbering))
-        return np.where(
-            is_class, self._renumbering.take(values.astype(np.int64), mode="clip"), values
-        )
+    samples: Samples
+    rows: Array
 
 
-class _MixedSamples:
+class _MixedSamples(Samples):
     def __init__(self, fields: Mapping[str, Field], groups: Sequence[_Group], count: int) -> None:
         self._fields, self._groups = fields, groups
         self._group_of, self._row_there = np.empty(count, np.int64), np.empty(count, np.int64)
@@ -158,15 +195,11 @@ class _MixedSamples:
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         group, there = self._find(row)
-        if group.renumbers(name):
-            copy_array(out, self.read_box(name, row, box))
-        else:
-            group.samples.copy_box(name, there, box, out)
+        group.samples.copy_box(name, there, box, out)
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
         group, there = self._find(row)
-        values = group.renumbered(name, group.samples.read_box(name, there, box))
-        return self._in_common_type(name, values)
+        return self._in_common_type(name, group.samples.read_box(name, there, box))
 
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         group, there = self._find(row)
@@ -176,14 +209,10 @@ class _MixedSamples:
         field, rows = self._fields[name], range(len(self))[span]
         if out is None:
             out = np.empty((len(rows), *field.max_shape), field.dtype)
-        if field.max_nbytes < SMALL_ROW_BYTES:  # A second copy beats a call for each row.
-            for group, places, its_span in self._within(rows):
-                out[places] = group.renumbered(name, group.samples.gather(name, its_span))
-            return out
-        box = whole(field.max_shape)
-        self.expect(name, dict.fromkeys(rows, box))
-        for place, row in enumerate(rows):
-            self.copy_box(name, row, box, out[place])
+        if field.max_nbytes >= SMALL_ROW_BYTES:
+            return super().gather(name, span, out)
+        for group, places, its_span in self._within(rows):  # Two copies beat a call for each row.
+            out[places] = group.samples.gather(name, its_span)
         return out
 
     def texts(self, name: str, span: slice = ALL) -> list[Any]:
@@ -204,16 +233,14 @@ class _MixedSamples:
                 yield group, group.rows[first:last] - rows.start, slice(first, last)
 
     def _in_common_type(self, name: str, values: Array) -> Array:
-        common = values.astype(self._fields[name].dtype, copy=False).view()
-        common.flags.writeable = False
-        return common
+        return read_only(values.astype(self._fields[name].dtype, copy=False))
 
 
-def _renumbering(own: Sequence[str], classes: Sequence[str]) -> Array | None:
+def _renumbering(own: Sequence[str], classes: Sequence[str]) -> Match:
     if list(own) == list(classes[: len(own)]):
-        return None
+        return Match()
     numbers = {name: number for number, name in enumerate(classes)}
-    return np.array([numbers[name] for name in own], np.int64)
+    return Match(numbers={old: numbers[name] for old, name in enumerate(own)})
 
 
 def _joined(pieces: Sequence[pa.ChunkedArray | pa.Array]) -> pa.ChunkedArray:

@@ -21,10 +21,16 @@ class Overview:
     folds: dict[int, int] = field(default_factory=dict)
     findings: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def about_format(self) -> str:
+        if self.version == 1:
+            return "format 1, which has no table; convert-dataset --update adds one"
+        return f"format {self.version}, written by shardloader {self.writer}"
+
 
 def overview_of(folder: ShardFolder) -> Overview:
     manifest = folder.manifest
-    if folder.table_file is None:  # Making up a table would read from every shard.
+    if manifest.table is None:  # Making up a table would read from every shard.
         return Overview(manifest.version, manifest.writer)
     table, subjects, folds = folder.table, None, {}
     if "subject" in table.column_names:

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardloader.mask_names import is_mask
-from shardloader.schema import INTERNAL_PREFIX, Array, is_internal
+from shardloader.roles.labelled import classes_in
+from shardloader.roles.names import MASK
+from shardloader.schema import INTERNAL_PREFIX, Array, Field
 
 # int64: a hash of the sample's images. Null if it has none, or they are constant.
 DIGEST = INTERNAL_PREFIX + "digest"
@@ -26,30 +27,28 @@ DUPLICATE_ACROSS_SPLITS = "duplicate across splits"
 FLAGGED = (CONSTANT, NOT_FINITE, EMPTY_MASK)
 
 
-def images_and_masks(ranks: Mapping[str, int]) -> tuple[list[str], list[str]]:
-    """The images and the masks among arrays with so many axes, each with the main one first."""
-    grids = [n for n, rank in ranks.items() if rank > 1 and n != "affine" and not is_internal(n)]
-    grids.sort(key=lambda name: name not in ("image", "mask"))
-    masks = [name for name in grids if is_mask(name)]
-    images = [name for name in grids if name not in masks and (name == "image" or ranks[name] > 2)]
+def images_and_masks(fields: Mapping[str, Field]) -> tuple[list[str], list[str]]:
+    """Those with two or more spatial axes, each with the main one first."""
+    names = [name for name, field in fields.items() if field.rank > 1]
+    names.sort(key=lambda name: (fields[name].grid, not fields[name].is_main, name != MASK))
+    images, masks = ([n for n in names if fields[n].role == role] for role in ("image", "mask"))
     return images, masks
 
 
-def quick_figures(sample: Mapping[str, object]) -> dict[str, int]:
+def quick_figures(sample: Mapping[str, object], fields: Mapping[str, Field]) -> dict[str, int]:
     """A finished sample's cells for the columns FLAGS and DIGEST. A cell that is absent is null."""
     arrays = {
-        name: value
-        for name, value in sample.items()
-        if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biufc"
+        n: value for n, value in sample.items() if isinstance(value, np.ndarray) and value.size
     }
-    images, masks = images_and_masks({name: array.ndim for name, array in arrays.items()})
+    images, masks = images_and_masks({name: fields[name] for name in fields if name in arrays})
+    targets = [name for name in arrays if name in fields and fields[name].role == "target"]
     if not images and not masks:
         return {}
     constant = any(is_constant(arrays[name]) for name in images)
     found = {
         CONSTANT: constant,
-        NOT_FINITE: not all(is_finite(arrays[name]) for name in images),
-        EMPTY_MASK: bool(masks) and not any(arrays[name].any() for name in masks),
+        NOT_FINITE: not all(is_finite(arrays[name]) for name in images + targets),
+        EMPTY_MASK: bool(masks) and not any(classes_in(arrays[n], fields[n]).any() for n in masks),
     }
     figures = {FLAGS: sum(found[fault] << bit for bit, fault in enumerate(FLAGGED))}
     if images and not constant:

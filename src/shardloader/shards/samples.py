@@ -1,6 +1,9 @@
 """What every reader offers for some located samples, however and wherever they are stored."""
 
-from typing import Protocol, TypeAlias
+from collections.abc import Collection
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from shardloader.schema import Array, Field, Value
 
@@ -13,7 +16,8 @@ ALL = slice(None)
 class Samples(Protocol):
     """`row` counts from 0 within these samples, and a `span` is a run of rows.
 
-    A fault in one sample's bytes raises DamagedSample.
+    A subclass needs only `__len__`, `shapes` and `read_box`. The other methods are there to be done
+    faster. A fault in one sample's bytes raises DamagedSample.
     """
 
     def __len__(self) -> int: ...
@@ -21,17 +25,19 @@ class Samples(Protocol):
     def shapes(self, name: str) -> list[Shape]:
         """Each sample's shape. No voxels are read."""
 
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        """A box as a read-only array of the stored type, without a copy if that is possible."""
+
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
         """Say which box of which row is about to be read, so that all are asked for at once.
 
         Here the box `()` stands for a whole array or text.
         """
+        return None
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         """Copy a box into `out`, which has the box's shape, any strides and any type."""
-
-    def read_box(self, name: str, row: int, box: Box) -> Array:
-        """A box as a read-only array of the stored type, without a copy if that is possible."""
+        copy_array(out, self.read_box(name, row, box))
 
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         """A box of a picture (C, H, W) that is about to be resized to `at_least`.
@@ -39,15 +45,70 @@ class Samples(Protocol):
         A JPEG is decoded at the smallest scale that leaves the box that large. Anything else is
         exactly `read_box`.
         """
+        return self.read_box(name, row, box)
 
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
         """A field of fixed shape, stacked in the stored type: in contiguous `out`, or anew."""
+        rows, shapes = range(len(self))[span], self.shapes(name)
+        boxes = {row: whole(shapes[row]) for row in rows}
+        self.expect(name, boxes)
+        if out is None:
+            return np.stack([self.read_box(name, row, box) for row, box in boxes.items()])
+        for place, (row, box) in enumerate(boxes.items()):
+            self.copy_box(name, row, box, out[place, ...])
+        return out
 
-    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]: ...
+    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
+        raise KeyError(f"There are only arrays here, and {name!r} is none.")
+
+
+class Overlay(Samples):
+    """The same samples twice: the fields `names` come from `top`, and the others from `base`."""
+
+    def __init__(self, base: Samples, top: Samples, names: Collection[str]) -> None:
+        self._base, self._top, self._names = base, top, names
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+    def shapes(self, name: str) -> list[Shape]:
+        return self._of(name).shapes(name)
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        return self._of(name).read_box(name, row, box)
+
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        self._of(name).expect(name, boxes)
+
+    def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
+        self._of(name).copy_box(name, row, box, out)
+
+    def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
+        return self._of(name).read_reduced(name, row, box, at_least)
+
+    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
+        return self._of(name).gather(name, span, out)
+
+    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
+        return self._of(name).texts(name, span)
+
+    def _of(self, name: str) -> Samples:
+        return self._top if name in self._names else self._base
 
 
 def whole(shape: Shape) -> Box:
     return tuple(slice(0, size) for size in shape)
+
+
+def box_of(array: Array, box: Box) -> Array:
+    index: Any = (*box, ...)  # The ellipsis keeps an array without axes an array.
+    return read_only(array[index])
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def first_value(samples: Samples, name: str, field: Field) -> Value:

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from shardloader.shards.cached import CachedShards
 from shardloader.shards.files import checksum, file_checksums, map_file, publish
 from shardloader.shards.manifest import TABLE_SUFFIX, Manifest, TableEntry
 from shardloader.shards.rows import Rows
+from shardloader.shards.samples import ALL, Box, Samples, Shape, box_of
 from shardloader.storage.stores import Store
 
 # int64: the sample's position in the manifest's shards, counted through all of them.
@@ -122,7 +123,35 @@ def _stored_form(name: str, chunks: pa.ChunkedArray, classes: Sequence[str]) -> 
     return named_labels(column, classes)
 
 
-class TableFile:
+class Table(Protocol):
+    """What a reader needs of a folder's table. Only a TableFile holds any fields of a sample."""
+
+    @cached_property
+    def arrow(self) -> pa.Table: ...
+
+    def stored_rows(self, rows: Array | slice) -> Array:
+        """Where these rows' samples lie, counted through all the shards."""
+
+    def in_splits(self, splits: Collection[str | None]) -> Array:
+        """Whether each row is in one of these splits."""
+
+    def fields_of(self, rows: Rows, how_many: Callable[[Array], Any]) -> frozenset[str]:
+        """The fields that all or any of these rows have: `how_many` is np.all or np.any."""
+
+    def mean_bytes(self, name: str) -> int:
+        raise KeyError(name)
+
+    def select(self, rows: Array) -> Samples:
+        raise KeyError("This table holds no fields.")
+
+    def require_same_shards(self) -> None:
+        """Raises FormatError if a shard's name may now stand for other bytes."""
+        return None
+
+    def damaged(self, reason: str) -> FormatError: ...
+
+
+class TableFile(Table):
     """A folder's table. Opening reads no rows, and a pickled copy maps the same file again."""
 
     def __init__(self, store: Store, manifest: Manifest, entry: TableEntry) -> None:
@@ -144,12 +173,10 @@ class TableFile:
             raise self.damaged(str(error)) from None
         return pa.Table.from_batches([self._batch])
 
-    @cached_property
-    def stored_rows(self) -> Array:
-        return _numbers(self._batch[STORED_ROW], Field("int64"))
+    def stored_rows(self, rows: Array | slice) -> Array:
+        return self._stored_rows[rows] if isinstance(rows, slice) else self._stored_rows.take(rows)
 
     def in_splits(self, splits: Collection[str | None]) -> Array:
-        """Whether each row is in one of these splits."""
         if "split" not in self._batch.schema.names:
             return np.full(self._rows, None in splits)
         column = self._batch["split"]
@@ -163,7 +190,6 @@ class TableFile:
         return chosen
 
     def fields_of(self, rows: Rows, how_many: Callable[[Array], Any]) -> frozenset[str]:
-        """The fields that all or any of these rows have: `how_many` is np.all or np.any."""
         return frozenset(
             name
             for name in self.fields
@@ -172,6 +198,9 @@ class TableFile:
 
     def mean_bytes(self, name: str) -> int:
         return self._values[name].nbytes // self._rows
+
+    def select(self, rows: Array) -> Samples:
+        return _TableSamples(self, rows)
 
     def gather(self, name: str, rows: Array) -> Array:
         """A new array with the numbers of a field for these rows."""
@@ -231,6 +260,10 @@ class TableFile:
             ) from None
 
     @cached_property
+    def _stored_rows(self) -> Array:
+        return _numbers(self._batch[STORED_ROW], Field("int64"))
+
+    @cached_property
     def _values(self) -> dict[str, Array]:
         return {name: _numbers(self._batch[name], field) for name, field in self.fields.items()}
 
@@ -267,6 +300,30 @@ class TableFile:
             raise self.damaged("its splits are not a dictionary of names")
         if set(names.get("split", ())) != set(splits) - {None}:
             raise self.damaged("its splits are not the manifest's")
+
+
+class _TableSamples(Samples):
+    def __init__(self, table: TableFile, rows: Array) -> None:
+        self._table, self._rows = table, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def shapes(self, name: str) -> list[Shape]:
+        return [self._table.fields[name].max_shape] * len(self)
+
+    def read_box(self, name: str, row: int, box: Box) -> Array:
+        return box_of(self._table.gather(name, self._rows[row : row + 1])[0, ...], box)
+
+    def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
+        values = self._table.gather(name, self._rows[span])
+        if out is None:
+            return values
+        out[...] = values
+        return out
+
+    def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
+        return self._table.texts(name, self._rows[span])
 
 
 def _numbers(column: pa.Array, field: Field) -> Array:

@@ -135,7 +135,7 @@ class DatasetCohort:
                 if old
             ]
             changes.compare(pairs, version.manifest.classes, self.classes)
-            changes.migrated = version.manifest.table is None
+            changes.migrated = version.needs_migration
         return table.take(np.roll(np.arange(table.num_rows), len(kept)))  # The kept come first.
 
     def _names(self, table: pa.Table) -> list[str]:

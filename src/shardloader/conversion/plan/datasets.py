@@ -6,7 +6,8 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ from shardloader.conversion.plan.dataset_cohort import (
     place_name,
     require_columns,
 )
+from shardloader.conversion.plan.meaning import finisher_for, require_same_meaning
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
     PlannedShard,
@@ -27,12 +29,15 @@ from shardloader.conversion.plan.plan import (
     default_shard_size,
 )
 from shardloader.conversion.plan.stored_dataset import StoredDataset
-from shardloader.conversion.preprocess.finishing import describe, finish, form_of
+from shardloader.conversion.preprocess.finishing import Finisher, describe, form_of
+from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Attempt, TaskRunner, UserCode
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
+from shardloader.roles.guess import Hints, require_fields
 from shardloader.schema import Value, as_value
+from shardloader.shards.settling import hints_in
 from shardloader.sources.splits import check_split_name
 
 _SAMPLES_TO_WEIGH = 4
@@ -97,24 +102,27 @@ def sample_name(part: str | None, index: int) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class _Weigh:
-    """The mean size of a few samples, and the first one's form. Bad ones are reported later."""
+    """The mean size of a few samples, the first one's form, and the names of their fields.
+
+    Bad ones are reported later.
+    """
 
     samples: DatasetSamples
-    preprocess: Preprocess | None
+    finisher: Finisher
 
     @property
     def steps(self) -> int:
         return len(self.samples)
 
-    def __call__(self, attempt: Attempt) -> tuple[int, dict[str, str] | None]:
-        sizes, form = [], None
+    def __call__(self, attempt: Attempt) -> tuple[int, dict[str, str] | None, list[str]]:
+        sizes, form, names = [], None, list[str]()
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
                 loaded, _ = self.samples.load(step, attempt.user)
-                sample = finish(loaded, None, self.preprocess, attempt.user.transform)
-                sizes.append(sum(_nbytes(as_value(value)) for value in sample.values()))
-                form = form or form_of(sample)
-        return sum(sizes) // (len(sizes) or 1), form
+                done = self.finisher.finish(loaded, None, attempt.user.transform)
+                sizes.append(sum(_nbytes(as_value(value)) for value in done.sample.values()))
+                form, names = form or form_of(done.sample), names + done.names
+        return sum(sizes) // (len(sizes) or 1), form, names
 
 
 def _nbytes(value: Value) -> int:
@@ -133,21 +141,23 @@ def plan_datasets(
     stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
     columns = {name: part.columns() for name, part in stored.items()}
     cohort = DatasetCohort(settings, previous, classes, lengths, columns)
+    source = {name: value for one in stored.values() for name, value in one.description().items()}
+    finisher = finisher_for(_hints(settings, source, stored, previous), settings.like)
     steps = fitting.previous_figures(settings.preprocess, previous)
     if steps and steps.needs_figures:
-        steps = _fitted(steps, parts, cohort, runner)
-    plan = ConversionPlan(cohort, classes=classes, preprocess=steps)
-    for dataset in stored.values():
-        plan.source |= dataset.description()
+        steps = _fitted(steps, finisher.judge, parts, cohort, runner)
+    plan = ConversionPlan(cohort, replace(finisher, steps=steps), classes=classes, source=source)
     if steps and steps.figures:
         plan.source["figures"] = steps.figures.to_json()
     if len(lengths) < len(parts):
         plan.streams = parts
         return plan
+    seen: list[list[str]] = []
     for part, count in lengths.items():
         spread = range(0, count, math.ceil(count / _SAMPLES_TO_WEIGH) or 1)
-        weigh = _Weigh(DatasetSamples(part, spread), steps)
-        size, form = runner.run([weigh], _quiet)[0]
+        weigh = _Weigh(DatasetSamples(part, spread), plan.finisher)
+        size, form, names = runner.run([weigh], _quiet)[0]
+        seen.append(names)
         if form:
             brought = columns[part].column_names if part in columns else []
             require_columns([*form, *brought], settings)
@@ -157,11 +167,36 @@ def plan_datasets(
             samples = DatasetSamples(part, range(count)[start : start + step])
             number = previous.first_number + len(plan.shards)
             plan.shards.append(PlannedShard(number, samples, len(samples) * size, form=form))
+    if all(seen):
+        require_fields(settings.roles, dict.fromkeys(name for names in seen for name in names))
     return plan
 
 
+def _hints(
+    settings: ConversionSettings,
+    source: Mapping[str, Any],
+    stored: Mapping[str | None, StoredDataset],
+    previous: Previous,
+) -> Hints:
+    """Samples that come from other shards, or that join stored ones, keep their meaning."""
+    hints = hints_in(settings.to_json(), {"bare_arrays": source.get("bare_arrays")})
+    sides = {name or "the source": dataset.fields for name, dataset in stored.items()}
+    if previous.kept:
+        sides = {str(previous.kept.folder): previous.kept.manifest.fields, **sides}
+    for (first, ours), (second, theirs) in combinations(sides.items(), 2):
+        way_out = "Open their folders as one ShardDataset([...]), which matches them by name."
+        require_same_meaning(ours, theirs, f"{first} and {second}", way_out)
+    for fields in sides.values():
+        hints = hints.filled_from(fields)
+    return hints
+
+
 def _fitted(
-    steps: Preprocess, parts: Mapping[str | None, Any], cohort: DatasetCohort, runner: TaskRunner
+    steps: Preprocess,
+    judge: Judge,
+    parts: Mapping[str | None, Any],
+    cohort: DatasetCohort,
+    runner: TaskRunner,
 ) -> Preprocess:
     """The figures come from the training split, so the splits are needed before writing."""
     settings, lengths = cohort.settings, cohort.lengths
@@ -176,10 +211,10 @@ def _fitted(
         )
     places = [(name, index) for name in names for index in range(lengths[name])]
     if samples_decide:
-        tasks = [_ReadCells(DatasetSamples(name, range(lengths[name]))) for name in names]
+        tasks = [_ReadCells(DatasetSamples(name, range(lengths[name])), judge) for name in names]
         found = cells.joined(runner.run(tasks, _quiet))
         places = fitting.training_members(cohort.places_by_split(found))
-    return fitting.fit_to_samples(steps, places, _ScatteredSamples, runner)
+    return fitting.fit_to_samples(steps, judge, places, _ScatteredSamples, runner)
 
 
 @dataclass(frozen=True)
@@ -207,6 +242,7 @@ class _ReadCells:
     """What splitting needs to know of each sample. Bad ones are reported later."""
 
     samples: DatasetSamples
+    judge: Judge
 
     @property
     def steps(self) -> int:
@@ -217,7 +253,7 @@ class _ReadCells:
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError):
                 loaded, _ = self.samples.load(step, attempt.user)
-                sample = finish(loaded, None, None, attempt.user.transform)
+                sample = Finisher(self.judge).finish(loaded, None, attempt.user.transform).sample
                 rows.append(cells.cells_in(sample) | self.samples.cells(step))
         return cells.table_of(rows)
 

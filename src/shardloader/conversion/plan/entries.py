@@ -12,6 +12,7 @@ from shardloader.conversion.plan.headers import Probe
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.roster import Candidate
 from shardloader.conversion.settings import ConversionSettings
+from shardloader.roles.names import MASK
 from shardloader.sources.formats import Item
 
 
@@ -59,12 +60,13 @@ def entry_of(
     probes: Mapping[Item, Probe],
     settings: ConversionSettings,
     code: str | None,
+    orders: Mapping[str, list[int]],
 ) -> Entry:
     """`code` is the transform's digest. Without one there is no hash, so nothing is reused."""
     in_table = fields_in_table(recipe, settings)
     stored = {n: str(v) for n, v in recipe.constants.items() if n not in in_table and n != "affine"}
     shapes = {name: [info.shape, info.dtype.name] for name, info in recipe.arrays.items()}
-    made_from = [
+    made_from: list[Any] = [
         code,
         recipe.key,
         stored,
@@ -72,10 +74,20 @@ def entry_of(
         "affine" in recipe.names,
         parts_of(recipe, probes),
     ]
+    made_from += [*_corrections(recipe, settings), *orders.items()]
     row = candidate.match_keys | _table_constants(recipe)
     row |= {"split": candidate.case.split, SAMPLE_HASH: code and digest(made_from)}
     read_cells = recipe.arrays if settings.transform is None else None
     return Entry(row, candidate.subject_ids, candidate.case.label, read_cells, candidate.old)
+
+
+def _corrections(recipe: Recipe, settings: ConversionSettings) -> list[str]:
+    """What earlier releases did wrong to such a sample, so that an update does it again."""
+    turned = [name for name, (first, *_) in recipe.parts.items() if first.turn and name != MASK]
+    steps, shapes = settings.preprocess, [info.shape[1:] for info in recipe.arrays.values()]
+    is_slice = recipe.kind == "volume" and any(shape.count(1) == 1 for shape in shapes)
+    is_cut_to_cube = steps and isinstance(steps.size, tuple) and len(steps.size) == 1
+    return turned + ["one slice"] * bool(is_slice and is_cut_to_cube)
 
 
 def parts_of(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.sources.layouts.cases import Case, Layout, folders_of
 from shardloader.sources.listing import some
 
-_ANNOTATIONS = ("mask", "label")
 
-
-def separate(layout: Layout, recipes: Mapping[str, Recipe]) -> None:
+def separate(layout: Layout, recipes: Mapping[str, Recipe], annotations: Set[str]) -> None:
     """Nothing is invented and nothing dropped: a case without a mask becomes `unlabelled`."""
     names = {key: frozenset(recipe.names) for key, recipe in recipes.items()}
-    _refuse_odd_files(layout, {key: found.difference(_ANNOTATIONS) for key, found in names.items()})
+    _refuse_odd_files(layout, {key: found - annotations for key, found in names.items()})
     splits: dict[str | None, dict[frozenset[str], list[Case]]] = defaultdict(dict)
     for case in layout.cases:
         splits[case.split].setdefault(names[case.key], []).append(case)
     for split, groups in splits.items():
         if len(groups) == 1:
             continue
-        new_names = _split_names(split, list(groups))
+        new_names = _split_names(split, list(groups), annotations)
         for name, (fields, cases) in zip(new_names, groups.items(), strict=True):
             for case in cases:
                 case.split = name
@@ -33,9 +31,11 @@ def separate(layout: Layout, recipes: Mapping[str, Recipe]) -> None:
                 )
 
 
-def _split_names(split: str | None, groups: Sequence[frozenset[str]]) -> list[str]:
+def _split_names(
+    split: str | None, groups: Sequence[frozenset[str]], annotations: Set[str]
+) -> list[str]:
     prefix = "" if split in (None, "train") else f"{split}-"
-    if len({fields.difference(_ANNOTATIONS) for fields in groups}) > 1:
+    if len({fields - annotations for fields in groups}) > 1:
         return [prefix + "+".join(sorted(fields - {"key", "affine"})) for fields in groups]
     everything = frozenset().union(*groups)
     simple = len(groups) == 2 and everything in groups

@@ -16,12 +16,14 @@ from shardloader.conversion.messages import progress_bar, warn
 from shardloader.conversion.plan.plan import FileSamples, Previous, UnreadSamples
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.figures import Figures, Foreground, Sketch, pool_sketches
-from shardloader.conversion.preprocess.finishing import as_arrays
+from shardloader.conversion.preprocess.finishing import Finisher
+from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.options import MEDIAN
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.preprocess.steps import Preprocess, kind_of
 from shardloader.conversion.run.task import Attempt, TaskRunner
 from shardloader.errors import FormatError, SourceError
-from shardloader.schema import Array
+from shardloader.schema import Array, Field
+from shardloader.shards.legacy import upgraded
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.layouts import words
 from shardloader.sources.listing import some
@@ -35,8 +37,10 @@ _QUANTILES_IN_ALL, _FEWEST_QUANTILES, _MOST_QUANTILES = 10_000_000, 200, 100_000
 _TASKS = 256
 
 
-def recorded_steps(location: Location, given: Preprocess, transform: object) -> Preprocess:
-    """The preprocessing that made the shards at `location`, with its figures."""
+def recorded_steps(
+    location: Location, given: Preprocess, transform: object
+) -> tuple[Preprocess, dict[str, Field]]:
+    """The preprocessing that made the shards at `location` with its figures, and their fields."""
     if given != Preprocess():
         names = some(name for name, value in given.keywords().items() if value)
         raise ValueError(f"--preprocess-like sets every preprocessing step. Leave out {names}.")
@@ -49,7 +53,7 @@ def recorded_steps(location: Location, given: Preprocess, transform: object) -> 
         used = {
             name: value for name, value in manifest.settings.items() if name in given.keywords()
         }
-        return with_recorded_figures(Preprocess(**used), manifest.source)
+        return with_recorded_figures(Preprocess(**used), manifest.source), upgraded(manifest).fields
     except (AttributeError, TypeError, ValueError) as error:
         raise FormatError(
             f"The manifest of {folder} does not say how it was preprocessed: {error}"
@@ -95,7 +99,7 @@ def training_members(by_split: Mapping[str | None, Sequence[Member]]) -> list[Me
 
 
 def fit_to_files(
-    steps: Preprocess, training: Sequence[Recipe], runner: TaskRunner | None
+    steps: Preprocess, judge: Judge, training: Sequence[Recipe], runner: TaskRunner | None
 ) -> Preprocess:
     """Without a `runner`, as in a dry run, only what headers tell is measured."""
     found = _Measurements()
@@ -103,18 +107,19 @@ def fit_to_files(
         for recipe in training:
             found.add_grid(steps, recipe.constants.get("affine"), recipe.kind)
     if steps.normalize == "ct" and runner:
-        found.sketches = _read_all(steps, training, FileSamples, runner).sketches
+        found.sketches = _read_all(steps, judge, training, FileSamples, runner).sketches
     return replace(steps, figures=found.figures(steps, has_voxels=runner is not None))
 
 
 def fit_to_samples(
     steps: Preprocess,
+    judge: Judge,
     training: Sequence[Member],
     unread: Callable[[Sequence[Member]], UnreadSamples],
     runner: TaskRunner,
 ) -> Preprocess:
     """For a source without headers, whose training samples must all be read."""
-    return replace(steps, figures=_read_all(steps, training, unread, runner).figures(steps))
+    return replace(steps, figures=_read_all(steps, judge, training, unread, runner).figures(steps))
 
 
 @dataclass
@@ -167,6 +172,7 @@ class _Measure:
     """A sample that cannot be read has no say. It is reported when it is converted."""
 
     preprocess: Preprocess
+    judge: Judge
     samples: UnreadSamples
     quantiles: int
 
@@ -183,11 +189,12 @@ class _Measure:
 
     def _one(self, loaded: Any, kind: Any) -> _Measurements:
         found, steps = _Measurements(), self.preprocess
-        sample, kind = as_arrays(loaded, kind, steps)
+        sample, fields = Finisher(self.judge).arrays(loaded, kind)
+        kind = kind or kind_of(fields)
         if steps.spacing == MEDIAN:
             found.add_grid(steps, sample.get("affine"), kind)
         if steps.normalize == "ct":
-            for name, channels in steps.labelled_values(sample, kind).items():
+            for name, channels in steps.labelled_values(sample, fields, kind).items():
                 for index, values in enumerate(channels):
                     sketch = Sketch.of(values.real, self.quantiles)
                     found.sketches[name, index] = [sketch] if sketch else []
@@ -196,6 +203,7 @@ class _Measure:
 
 def _read_all(
     steps: Preprocess,
+    judge: Judge,
     training: Sequence[Member],
     unread: Callable[[Sequence[Member]], UnreadSamples],
     runner: TaskRunner,
@@ -204,7 +212,7 @@ def _read_all(
     quantiles = min(max(_QUANTILES_IN_ALL // (count or 1), _FEWEST_QUANTILES), _MOST_QUANTILES)
     size = math.ceil(count / _TASKS) or 1
     starts = range(0, count, size)
-    tasks = [_Measure(steps, unread(training[at : at + size]), quantiles) for at in starts]
+    tasks = [_Measure(steps, judge, unread(training[at : at + size]), quantiles) for at in starts]
     found = _Measurements()
     with progress_bar("measuring", count, "samples") as advance:
         for part in runner.run(tasks, advance):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.preprocess.intensity import MODALITY_PRESENT
+from shardloader.schema import MODALITY_PRESENT
 from shardloader.sources.formats import ArrayInfo, Header, Item
 from shardloader.sources.layouts.cases import Layout
 from shardloader.sources.listing import some

@@ -14,7 +14,7 @@ from shardloader.conversion.cells import Row
 from shardloader.conversion.changes import Changes
 from shardloader.conversion.plan.headers import FileState
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.preprocess.finishing import Finisher
 from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import UserCode
 from shardloader.conversion.withdrawals import Withdrawals
@@ -137,6 +137,7 @@ class ConversionPlan:
     """`source` goes into the manifest. `exact` says whether `nbytes` can be relied on."""
 
     cohort: Cohort
+    finisher: Finisher  # Its steps have the figures of the training split.
     shards: list[PlannedShard] = field(default_factory=list)
     streams: Mapping[str | None, Any] = field(default_factory=dict)  # Sources without a length.
     fields: dict[str, Field] = field(default_factory=dict)
@@ -146,7 +147,7 @@ class ConversionPlan:
     problems: list[Problem] = field(default_factory=list)
     leftovers: list[FileSamples] = field(default_factory=list)  # Readable files of refused cases.
     ignored: list[tuple[Path, str]] = field(default_factory=list)
-    preprocess: Preprocess | None = None  # With the figures of the training split.
+    forecast: dict[str, Field] = field(default_factory=dict)  # `fields`, settled from headers.
     exact: bool = False
     largest_sample: int = 0
     source_bytes: int = 0  # Of the files that samples are made from.

@@ -10,41 +10,44 @@ from pathlib import Path
 import numpy as np
 
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.preprocess import masks
+from shardloader.conversion.preprocess.finishing import Finisher, masks_to_index
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK
-from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value
+from shardloader.roles.guess import Hints, same_in_most, settled
+from shardloader.roles.names import MASK
+from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Field, as_value, foreground_key
+from shardloader.shards.settling import SAMPLES_COMPARED
 from shardloader.sources.layouts.cases import Layout
 from shardloader.sources.listing import some
 
 
 def sample_fields(
-    layout: Layout, recipes: Mapping[str, Recipe], preprocess: Preprocess | None
+    layout: Layout, recipes: Mapping[str, Recipe], finisher: Finisher
 ) -> dict[str, dict[str, Field]]:
     """Each sample's fields before any transform. One that cannot be preprocessed is refused."""
     predictions = {}
     for key, recipe in recipes.items():
         try:
-            predictions[key] = _fields(recipe, preprocess)
+            predictions[key] = _fields(recipe, finisher)
         except (SourceError, ValueError) as error:
             layout.refuse(key, f"{recipe.title}: {str(error).rstrip('.')}.")
     return predictions
 
 
-def _fields(recipe: Recipe, preprocess: Preprocess | None) -> dict[str, Field]:
+def _fields(recipe: Recipe, finisher: Finisher) -> dict[str, Field]:
     found = {"key": Field("string")}
     found |= {name: Field.of(as_value(value)) for name, value in recipe.constants.items()}
     affine = recipe.constants.get("affine")
     arrays = {name: (info.shape, info.dtype) for name, info in recipe.arrays.items()}
+    with_affine = arrays if affine is None else {"affine": (affine.shape, affine.dtype), **arrays}
+    judged, preprocess = finisher.judge.fields(with_affine, recipe.kind), finisher.steps
     if preprocess:
-        arrays = preprocess.predict_fields(arrays, affine, recipe.kind)
+        arrays |= preprocess.predict(judged, affine, recipe.kind)
     found |= {name: Field.of_array(dtype, shape) for name, (shape, dtype) in arrays.items()}
     fields = {name: found[name] for name in recipe.names}
-    mask, image = arrays.get(MASK), arrays["image"][0] if "image" in arrays else ()
-    if mask and masks.is_indexable(mask[1], mask[0], image, recipe.kind):
-        fields[FOREGROUND] = Field.of_array(np.int64, (0, 2))
+    for name in masks_to_index(judged):
+        fields[foreground_key(name)] = Field.of_array(np.int64, (0, 2))
     has_affine = "affine" in fields and fields["affine"].shape == (4, 4)
     if preprocess and preprocess.changes_grid and has_affine:
         fields[SOURCE_AFFINE] = Field.of_array(np.float64, (4, 4))
@@ -74,6 +77,17 @@ def merge(layout: Layout, predictions: Mapping[str, Mapping[str, Field]]) -> dic
     return merged
 
 
+def forecast(
+    fields: Mapping[str, Field], predictions: Mapping[str, Mapping[str, Field]], hints: Hints
+) -> dict[str, Field]:
+    """The merged fields, as they will be settled once they are written."""
+    by_names: dict[frozenset[str], list[dict[str, tuple[int, ...]]]] = defaultdict(list)
+    for own in predictions.values():
+        if len(examples := by_names[frozenset(own)]) < SAMPLES_COMPARED:
+            examples.append({name: field.max_shape for name, field in own.items()})
+    return settled(fields, hints, same_in_most([one for few in by_names.values() for one in few]))
+
+
 def stored_size(own: Mapping[str, Field], merged: Mapping[str, Field]) -> int:
     """A sample keeps its own shapes, but takes the types that hold every sample."""
     return sum(replace(field, dtype=merged[name].dtype).max_nbytes for name, field in own.items())
@@ -88,7 +102,7 @@ def starting_fields(
     fields: Mapping[str, Field], example: Recipe, settings: ConversionSettings
 ) -> dict[str, Field] | None:
     """What a shard's writer starts from, to be spared a rewrite. Nothing that could be too wide."""
-    if settings.transform is not None:
+    if settings.transform is not None or settings.roles:  # Either may change shapes or types.
         return None
     if not is_bound(settings.preprocess):
         return dict(fields)

@@ -11,11 +11,11 @@ import numpy as np
 
 from shardloader.conversion.c_order import copy_into
 from shardloader.conversion.plan.grids import Turn, VoxelGrid, turn_onto
-from shardloader.conversion.preprocess.intensity import MODALITY_PRESENT
 from shardloader.conversion.preprocess.masks import as_grey, as_mask
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK
-from shardloader.schema import Array, common_dtype, exact_cast
+from shardloader.roles.guess import how_to_state, lead_field
+from shardloader.roles.names import IMAGE, MASK
+from shardloader.schema import MODALITY_PRESENT, VOXEL_ROLES, Array, Role, common_dtype, exact_cast
 from shardloader.sources.formats import ArrayInfo, Header, Item, read
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Case
@@ -31,6 +31,7 @@ class Part:
     rgb: bool = False  # An image is made RGB; a mask has colour channels to lose.
     turn: Turn | None = None
     add_axis: bool = False
+    is_mask: bool = False  # It is read as class numbers, and checked.
 
 
 @dataclass
@@ -102,25 +103,25 @@ class Recipe:
 
     def _filled_channels(self, name: str) -> Array | None:
         """Which of a field's channels its files give. None if they give all."""
-        present = self.constants.get(MODALITY_PRESENT) if name == "image" else None
+        present = self.constants.get(MODALITY_PRESENT) if name == IMAGE else None
         return present if isinstance(present, np.ndarray) and not present.all() else None
 
 
 def _read(name: str, part: Part) -> dict[str, Array]:
-    arrays = read(part.item, rgb=part.rgb and name != MASK, raw_palette=name == MASK)
+    arrays = read(part.item, rgb=part.rgb and not part.is_mask, raw_palette=part.is_mask)
     if len(arrays) > 1:
         return {_field_name(name, inner): array for inner, array in arrays.items()}
     (array,) = arrays.values()
     array = array[None] if part.add_axis else array
     array = part.turn.apply(array) if part.turn else array
-    if name != MASK:
+    if not part.is_mask:
         return {name: array}
     try:
         return {name: as_mask(as_grey(array) if part.rgb else array)}
     except ValueError as error:
         raise SourceError(
             f"{part.item.path} cannot be a mask: {error}. Save it as whole class numbers, or "
-            "give it another name with --field."
+            f"say {how_to_state(name, 'target')}."
         ) from None
 
 
@@ -145,16 +146,23 @@ def grid_of(header: Header) -> VoxelGrid:
 
 
 def write_recipe(
-    case: Case, headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]], warnings: list[str]
+    case: Case,
+    headers: Mapping[Item, Header],
+    to_rgb: set[tuple[str, int]],
+    roles: Mapping[str, Role],
+    warnings: list[str],
 ) -> Recipe:
     """Raises SourceError if the case's files do not fit together."""
-    main = next((items[0] for name, items in case.items.items() if name != MASK), case.first)
+    lead = lead_field(case.items, roles) or next((n for n in case.items if n != MASK), None)
+    main = case.items[lead][0] if lead else case.first
     recipe = Recipe(case.key, headers[main].kind)
     if headers[main].affine is not None:
         recipe.constants["affine"] = headers[main].affine
     for name, items in case.items.items():
+        # A mask that is merely guessed by its name may hold probabilities, and is stored as it is.
+        is_mask = roles.get(name, name) == MASK
         several = [item for item in items if len(headers[item].arrays) > 1]
-        if several and (case.is_stack(name) or name == MASK):
+        if several and (case.is_stack(name) or is_mask):
             raise SourceError(
                 f"{several[0].path} holds several arrays, so it cannot be a mask or a channel. "
                 "Pass --layout files to make a field of each."
@@ -162,18 +170,19 @@ def write_recipe(
         if several:
             parts = [Part(items[0])]
             arrays = {_field_name(name, k): v for k, v in headers[items[0]].arrays.items()}
-        elif name == MASK:
-            part, info = _mask(items, main, headers)
-            parts, arrays = [part], {name: info}
+        elif is_mask:
+            parts, info = _masks(name, items, main, headers, may_have_channels=name in roles)
+            arrays = {name: info}
             if items[0].format == "jpeg":
                 warnings.append(
                     f"{items[0].path} is a JPEG mask, so its compression noise becomes classes. "
                     "Threshold it in a transform, or save it as PNG."
                 )
         else:
-            parts, info = _channels(case, name, headers, to_rgb)
+            is_on_grid = on_one_grid([headers[main], headers[items[0]]])
+            parts, info = _channels(case, name, main if is_on_grid else items[0], headers, to_rgb)
             arrays = {name: info}
-            if items[0] is not main and not on_one_grid([headers[main], headers[items[0]]]):
+            if not is_on_grid and roles.get(name, "image") in VOXEL_ROLES:
                 warnings.append(f"{items[0].path} lies on another grid than `affine` describes.")
         if taken := arrays.keys() & {"key", *recipe.arrays, *recipe.constants}:
             raise SourceError(f"{items[0].path} holds an array {min(taken)!r}. Rename that array.")
@@ -211,9 +220,14 @@ def _misfit(item: Item, target: Item, how: str) -> SourceError:
 
 
 def _channels(
-    case: Case, name: str, headers: Mapping[Item, Header], to_rgb: set[tuple[str, int]]
+    case: Case,
+    name: str,
+    target: Item,
+    headers: Mapping[Item, Header],
+    to_rgb: set[tuple[str, int]],
 ) -> tuple[list[Part], ArrayInfo]:
-    items, parts, infos = case.items[name], [], []
+    """Each file is turned onto the grid of `target`."""
+    parts, infos = [], []
     for place, item in case.by_place(name).items():
         header = headers[item]
         (info,) = header.arrays.values()
@@ -224,7 +238,8 @@ def _channels(
             shape = (1, *shape)
         elif rgb:
             shape = (3, *shape[1:])
-        turn = None if item is items[0] else _turn(item, items[0], headers)
+        if turn := None if item is target else _turn(item, target, headers):
+            shape = (shape[0], *grid_of(headers[target]).shape)
         parts.append(Part(item, rgb, turn, add_axis))
         infos.append(ArrayInfo(shape, info.dtype))
     if len(infos) == 1:
@@ -233,28 +248,42 @@ def _channels(
     return parts, ArrayInfo(stacked, common_dtype(*(info.dtype for info in infos)))
 
 
+def _masks(
+    name: str,
+    items: Sequence[Item],
+    image: Item,
+    headers: Mapping[Item, Header],
+    *,
+    may_have_channels: bool,
+) -> tuple[list[Part], ArrayInfo]:
+    parts, shapes = zip(
+        *(_mask(item, image, headers, len(items) > 1) for item in items), strict=True
+    )
+    shape = shapes[0] if len(parts) == 1 else (sum(one[0] for one in shapes), *shapes[0][1:])
+    has_channels = len(parts) > 1 or (headers[items[0]].kind != "array" and shape[0] > 1)
+    if has_channels and not may_have_channels:
+        raise SourceError(
+            f"{items[0].path} gives a mask with several channels. Merge them into class numbers. "
+            f"Or, if each channel is a class, say {how_to_state(name, 'mask')}."
+        )
+    return list(parts), ArrayInfo(shape, np.dtype(np.uint8))
+
+
 def _mask(
-    items: Sequence[Item], image: Item, headers: Mapping[Item, Header]
-) -> tuple[Part, ArrayInfo]:
-    item, header = items[0], headers[items[0]]
+    item: Item, image: Item, headers: Mapping[Item, Header], is_stacked: bool
+) -> tuple[Part, tuple[int, ...]]:
+    header = headers[item]
     shape, target = next(iter(header.arrays.values())).shape, grid_of(headers[image]).shape
     in_colour = header.picture_mode is not None and shape[0] > 1
-    if len(items) > 1 or (header.kind != "array" and shape[0] > 1 and not in_colour):
-        raise SourceError(
-            f"{item.path} gives a mask with several channels. Merge them into class numbers, or "
-            "give the field another name than mask with --field."
-        )
-    part = Part(item, rgb=in_colour)
+    channels = 1 if in_colour else shape[0]
     if header.kind != "array" and headers[image].kind != "array":
-        part, shape = Part(item, in_colour, _turn(item, image, headers)), (1, *target)
-    else:
-        # A bare array's axes have no meaning, so the image's channels may be at either end.
-        mine = [size for size in grid_of(header).shape if size > 1]
-        theirs = [size for size in target if size > 1]
-        if mine not in (theirs, theirs[1:], theirs[:-1]):
-            raise _misfit(item, image, f"shape {shape} against {target}")
-        if header.kind != "array":
-            shape = (1, *shape[1:])
-        elif headers[image].kind != "array" and shape == target:
-            part, shape = Part(item, add_axis=True), (1, *shape)
-    return part, ArrayInfo(shape, np.dtype(np.uint8))
+        return Part(item, in_colour, _turn(item, image, headers), is_mask=True), (channels, *target)
+    # A bare array's axes have no meaning, so the image's channels may be at either end.
+    mine = [size for size in grid_of(header).shape if size > 1]
+    theirs = [size for size in target if size > 1]
+    if mine not in (theirs, theirs[1:], theirs[:-1]):
+        raise _misfit(item, image, f"shape {shape} against {target}")
+    if header.kind != "array":
+        return Part(item, in_colour, is_mask=True), (channels, *shape[1:])
+    add_axis = is_stacked or (headers[image].kind != "array" and shape == target)
+    return Part(item, add_axis=add_axis, is_mask=True), (1, *shape) if add_axis else shape

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.conversion import cells
-from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array
+from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, Field
 from shardloader.shards.manifest import Manifest
 
 _DESCRIPTIONS = ("bare_arrays", "channels", "mask_classes", "figures")
@@ -45,6 +45,12 @@ class StoredDataset:
     @property
     def classes(self) -> list[str]:
         return list(self.dataset.classes)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """What they were settled as, unless a transform may have changed that."""
+        stored = self.dataset.snapshot().shards.reader.fields
+        return {} if self.dataset.transform else {n: stored[n] for n in self.dataset.fields}
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import entries, field_sets, fitting, labels, modalities, predict
 from shardloader.conversion.plan.hashes import transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
+from shardloader.conversion.plan.meaning import finisher_for
 from shardloader.conversion.plan.plan import ConversionPlan, FileSamples, Previous
 from shardloader.conversion.plan.recipes import (
     Part,
@@ -35,16 +37,19 @@ from shardloader.conversion.plan.roster import Roster
 from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.plan.tree_shards import cut_shards, file_samples
 from shardloader.conversion.plan.update_checks import check_update, known_classes
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.preprocess.finishing import Finisher
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.errors import SourceError
-from shardloader.schema import Field
+from shardloader.roles.guess import Hints, require_fields
+from shardloader.roles.names import IMAGE
+from shardloader.schema import Field, Role
+from shardloader.shards.settling import hints_in
 from shardloader.sizes import format_size
 from shardloader.sources import layouts, subjects
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree
+from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree, annotations_in
 from shardloader.sources.listing import some
 
 _WITHDRAWN = "removed earlier"
@@ -63,7 +68,7 @@ class _TreeSamples:
     roster: Roster
     recipes: Mapping[str, Recipe]
     shapes: Mapping[str, Mapping[str, Field]]
-    preprocess: Preprocess | None
+    finisher: Finisher
     classes: list[str]
     table: Path | None
     steering: Mapping[str, Row]
@@ -89,9 +94,8 @@ def plan_tree(
         return on_one_grid([probes[item].header for item in items if item in probes])
 
     headers = {item: probe.header for item, probe in probes.items()}
-    tree = SourceTree(
-        root, found.items, share_a_grid, headers, settings.missing_modality == "zeros"
-    )
+    allows_gaps = settings.missing_modality == "zeros"
+    tree = SourceTree(root, found.items, share_a_grid, headers, allows_gaps, settings.roles)
     layout = Layout(settings.layout)
     try:
         layout = layouts.arrange(tree, settings.layout, settings.fields)
@@ -123,17 +127,44 @@ def _samples(
     table, steering = labels.join_table(root, layout, settings)
     roster.identify(previous.withdrawn, layout.warnings if settings.deals else [])
     _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
-    recipes = _write_recipes(layout, probes, max_bytes)
+    recipes = _write_recipes(layout, probes, settings.roles, max_bytes)
     known = known_classes(previous, settings, layout.cases)
     classes, corrections = labels.add_labels(layout, recipes, roster, table, known)
-    steps = fitting.previous_figures(settings.preprocess, previous)
-    shapes = predict.sample_fields(layout, recipes, steps)
+    if recipes and settings.transform is None:
+        require_fields(
+            settings.roles, dict.fromkeys(n for one in recipes.values() for n in one.names)
+        )
+    finisher = finisher_for(_hints(layout, recipes, probes, settings), settings.like)
+    finisher = replace(finisher, steps=fitting.previous_figures(settings.preprocess, previous))
+    shapes = predict.sample_fields(layout, recipes, finisher)
     layout.cases = [case for case in layout.cases if case.key in shapes]
-    field_sets.separate(layout, recipes)
+    field_sets.separate(layout, recipes, annotations_in(settings.roles) | {"label"})
     usable = {case.key: recipes[case.key] for case in layout.cases}
     return _TreeSamples(
-        layout, probes, roster, usable, shapes, steps, classes, table, steering, corrections
+        layout, probes, roster, usable, shapes, finisher, classes, table, steering, corrections
     )
+
+
+def _hints(
+    layout: Layout,
+    recipes: Mapping[str, Recipe],
+    probes: Mapping[Item, Probe],
+    settings: ConversionSettings,
+) -> Hints:
+    hints = hints_in(settings.to_json(), _described(layout, recipes))
+    firsts = next(iter(recipes.values())).parts if recipes else {}
+    in_files = {n: probes[parts[0].item].header.channels for n, parts in firsts.items()}
+    named = {name: channels for name, channels in hints.channels.items() if channels}
+    return replace(hints, channels=in_files | named)
+
+
+def _described(layout: Layout, recipes: Mapping[str, Recipe]) -> dict[str, Any]:
+    return {
+        "layout": layout.name,
+        "bare_arrays": all(recipe.kind == "array" for recipe in recipes.values()),
+        "channels": layout.channels,
+        "mask_classes": layout.mask_classes,
+    }
 
 
 def _cohort(
@@ -144,7 +175,7 @@ def _cohort(
 ) -> TreeCohort:
     code = transform_digest(settings.transform)
     planned = [
-        entries.entry_of(candidate, recipe, samples.probes, settings, code)
+        entries.entry_of(candidate, recipe, samples.probes, settings, code, samples.finisher.orders)
         for candidate in samples.roster.candidates
         if (recipe := samples.recipes.get(candidate.case.key))
     ]
@@ -161,15 +192,16 @@ def _cohort(
 
 def _fitted(samples: _TreeSamples, cohort: TreeCohort, runner: TaskRunner | None) -> _TreeSamples:
     """With the figures of the training split, if preprocessing needs any."""
-    steps = samples.preprocess
+    steps, judge = samples.finisher.steps, samples.finisher.judge
     if not (steps and steps.needs_figures and samples.recipes):
         return samples
     by_split = defaultdict(list)
     for entry in cohort.in_source:
         by_split[entry.row.get("split")].append(samples.recipes[entry.key])
-    steps = fitting.fit_to_files(steps, fitting.training_members(by_split), runner)
-    shapes = predict.sample_fields(samples.layout, samples.recipes, steps)
-    return replace(samples, preprocess=steps, shapes=shapes)
+    steps = fitting.fit_to_files(steps, judge, fitting.training_members(by_split), runner)
+    finisher = replace(samples.finisher, steps=steps)
+    shapes = predict.sample_fields(samples.layout, samples.recipes, finisher)
+    return replace(samples, finisher=finisher, shapes=shapes)
 
 
 def _plan(
@@ -179,16 +211,15 @@ def _plan(
     settings: ConversionSettings,
     found: Survey,
 ) -> ConversionPlan:
-    layout, steps, recipes = samples.layout, samples.preprocess, samples.recipes.values()
+    layout, steps, recipes = samples.layout, samples.finisher.steps, samples.recipes.values()
     fields = predict.merge(layout, samples.shapes)
     in_table = {name for recipe in recipes for name in entries.fields_in_table(recipe, settings)}
     if settings.transform is None:
         in_table.add("key")
+    order = samples.finisher.orders.get(IMAGE, range(len(layout.channels)))
     described = {
-        "layout": layout.name,
-        "bare_arrays": all(recipe.kind == "array" for recipe in recipes),
-        "channels": layout.channels,
-        "mask_classes": layout.mask_classes,
+        **_described(layout, samples.recipes),
+        "channels": [layout.channels[place] for place in order if layout.channels],
         "table": samples.table and samples.table.name,
         "figures": steps and steps.figures and steps.figures.to_json(),
         "transform": settings.transform and transform_digest(settings.transform),
@@ -196,14 +227,15 @@ def _plan(
     table = samples.table and Path(os.path.abspath(samples.table))
     plan = ConversionPlan(
         cohort,
+        samples.finisher,
         fields=fields,
+        forecast=predict.forecast(fields, samples.shapes, samples.finisher.judge.hints),
         table_fields=[name for name in fields if name in in_table],
         classes=samples.classes,
         source={name: value for name, value in described.items() if value},
         problems=problems,
         leftovers=_leftovers(layout, samples.probes) if problems else [],
         ignored=[entry for entry in found.ignored + layout.ignored if entry[0] != table],
-        preprocess=steps,
         exact=not (settings.transform or settings.codec or predict.is_bound(steps)),
     )
     cut_shards(plan, cohort, samples.recipes, samples.shapes, samples.probes, settings)
@@ -252,7 +284,7 @@ def _leftovers(layout: Layout, probes: Mapping[Item, Probe]) -> list[FileSamples
 
 
 def _write_recipes(
-    layout: Layout, probes: Mapping[Item, Probe], max_bytes: int
+    layout: Layout, probes: Mapping[Item, Probe], roles: Mapping[str, Role], max_bytes: int
 ) -> dict[str, Recipe]:
     headers = {item: probe.header for item, probe in probes.items()}
     to_rgb = mixed_colours(layout.cases, headers)
@@ -262,7 +294,7 @@ def _write_recipes(
             continue
         layout.warnings += [text for item in case.all_items for text in headers[item].warnings]
         try:
-            recipe = write_recipe(case, headers, to_rgb, layout.warnings)
+            recipe = write_recipe(case, headers, to_rgb, roles, layout.warnings)
         except SourceError as error:
             layout.refuse(case.key, str(error))
             continue

@@ -183,7 +183,7 @@ class TreeCohort:
                 pairs.append((entry.old, row))
         if version:
             changes.compare(pairs, version.manifest.classes, self.classes)
-            changes.migrated = version.manifest.table is None
+            changes.migrated = version.needs_migration
         return rows, changes
 
 

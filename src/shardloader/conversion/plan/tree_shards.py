@@ -20,7 +20,7 @@ from shardloader.conversion.plan.plan import (
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.schema import Field
+from shardloader.schema import FOREGROUND, Field
 from shardloader.sources.formats import Item
 
 # Opening and decoding a file takes about as long as writing this many bytes.
@@ -48,11 +48,14 @@ def cut_shards(
     limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
     code = transform_digest(settings.transform)
     first_number, options = cohort.previous.first_number, settings.to_json()
-    if plan.preprocess and plan.preprocess.figures:
-        options["figures"] = plan.preprocess.figures.to_json()
+    if "figures" in plan.source:
+        options["figures"] = plan.source["figures"]
+    options |= {"channel orders": plan.finisher.orders} if plan.finisher.orders else {}
     for split, keys in splits.items():
         fields = {name: plan.fields[name] for name in shapes[keys[0]]}
         starting = predict.starting_fields(fields, recipes[keys[0]], settings)
+        # Format 1 recorded a digest of the hashes below, so their form must stay.
+        hashed = starting and {n: f for n, f in starting.items() if f"{FOREGROUND}." not in n}
         for run in cut([max(sizes[key], least) for key in keys], limit):
             batch = [recipes[key] for key in keys[run]]
             inputs = [_inputs(recipe, probes) for recipe in batch]
@@ -62,8 +65,7 @@ def cut_shards(
                     file_samples(batch, probes),
                     sum(sizes[key] for key in keys[run]),
                     starting,
-                    # Format 1 recorded a digest of these, so their form must stay.
-                    code and digest([code, options, split, starting, inputs]),
+                    code and digest([code, options, split, hashed, inputs]),
                     in_table=entries.fields_in_table(batch[0], settings),
                 )
             )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shardloader.conversion.cells import FILES
 from shardloader.conversion.plan.entries import Entry
 from shardloader.conversion.plan.headers import Survey
+from shardloader.conversion.plan.meaning import require_same_meaning
 from shardloader.conversion.plan.plan import ConversionPlan, Previous
 from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.previous_version import PreviousVersion
@@ -29,7 +29,7 @@ def known_classes(
     manifest = previous.version.manifest
     if previous.keep:
         return manifest.classes
-    is_tree = FILES in previous.version.table.column_names
+    is_tree = previous.version.knows_its_files
     is_same_task = any(label in manifest.classes for label in {case.label for case in cases})
     was_extended = manifest.classes != sorted(manifest.classes)
     return manifest.classes if is_tree and is_same_task and was_extended else []
@@ -47,7 +47,7 @@ def check_update(
         _require_labels(version, in_source)
         _require_same_kind_of_label(version, plan, settings)
         if len(in_source) < len(cohort.entries):
-            _require_alike(version.manifest, plan, settings, cohort.gone)
+            _require_alike(version, plan, settings, cohort.gone)
 
 
 def _same_label(manifest: Manifest, settings: ConversionSettings) -> bool:
@@ -83,16 +83,22 @@ def _require_same_kind_of_label(
 
 
 def _require_alike(
-    manifest: Manifest, plan: ConversionPlan, settings: ConversionSettings, gone: Sequence[str]
+    version: PreviousVersion,
+    plan: ConversionPlan,
+    settings: ConversionSettings,
+    gone: Sequence[str],
 ) -> None:
     """Samples that cannot be read again must still mean the same as the others."""
+    manifest = version.manifest
     label_kinds_differ = "label" in manifest.fields and bool(manifest.classes) != bool(plan.classes)
     changed = ["label"] * (label_kinds_differ or not _same_label(manifest, settings))
-    compared = ("channels", "transform") if manifest.table else ("channels",)
+    compared = ("channels", "transform") if version.knows_its_files else ("channels",)
     changed += [name for name in compared if manifest.source.get(name) != plan.source.get(name)]
+    way_out = f"Restore {some(gone, 5)}, or pass --prune." if gone else "Mend the bad files."
     if changed:
-        way_out = f"Restore {some(gone, 5)}, or pass --prune." if gone else "Mend the bad files."
         raise ShardLoaderError(
             f"The {changed[0]} would change, but some stored samples cannot be read again, and "
             f"would keep the old {changed[0]}. {way_out}"
         )
+    subject = f"The source and the samples of {version.folder} that cannot be read again"
+    require_same_meaning(manifest.fields, plan.forecast, subject, way_out)

@@ -3,76 +3,153 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardloader.conversion.c_order import in_c_order
-from shardloader.conversion.preprocess import masks
+from shardloader.conversion.preprocess.judge import Judge, array_in
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK
-from shardloader.schema import FOREGROUND, SOURCE_AFFINE, SOURCE_SHAPE, Array, as_value
+from shardloader.roles import doubts
+from shardloader.roles.grid import Grid
+from shardloader.roles.labelled import foreground_index
+from shardloader.schema import (
+    FOREGROUND,
+    MAIN_GRID,
+    SOURCE_AFFINE,
+    SOURCE_SHAPE,
+    Array,
+    Field,
+    foreground_key,
+)
 from shardloader.sources.formats.item import Kind
 
 
-def finish(
-    loaded: Any, kind: Kind | None, preprocess: Preprocess | None, transform: Transform | None
-) -> dict[str, Any]:
-    """`kind` is None for a sample from Python. Raises SourceError, without naming the sample."""
-    stored_grid = {}
-    if isinstance(loaded, dict) and SOURCE_AFFINE in loaded:  # It comes from other shards.
-        stored_grid = {name: loaded[name] for name in (SOURCE_AFFINE, SOURCE_SHAPE)}
-        loaded = {name: value for name, value in loaded.items() if name not in stored_grid}
-    may_move = transform is not None or (preprocess is not None and preprocess.changes_grid)
-    source_grid = _grid(loaded) if may_move else {}
-    had_affine = may_move and bool(source_grid or _grid(loaded, any_rank=True))
-    if preprocess:
+class Finished(NamedTuple):
+    """`fields` are those of its arrays. `names` has any that the transform dropped, too."""
+
+    sample: dict[str, Any]
+    fields: Mapping[str, Field]
+    names: list[str]
+    doubts: list[str]
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """`orders` has a new order for the channels of some fields, from --preprocess-like."""
+
+    judge: Judge
+    steps: Preprocess | None = None
+    orders: Mapping[str, list[int]] = field(default_factory=dict)
+
+    def finish(
+        self, loaded: Any, kind: Kind | None, transform: Transform | None, *, doubt: bool = False
+    ) -> Finished:
+        """`kind` is None for a sample from Python. Raises SourceError, without naming the sample.
+
+        With `doubt`, it also looks whether the voxels contradict their roles.
+        """
+        stored_grid = {}
+        if isinstance(loaded, dict) and SOURCE_AFFINE in loaded:  # It comes from other shards.
+            stored_grid = {name: loaded[name] for name in (SOURCE_AFFINE, SOURCE_SHAPE)}
+            loaded = {name: value for name, value in loaded.items() if name not in stored_grid}
+        may_move = transform is not None or (self.steps is not None and self.steps.changes_grid)
+        had_affine = may_move and isinstance(loaded, Mapping) and _has_affine(loaded)
+        source_grid = self._source_grid(loaded, kind) if had_affine else {}
+        names, found = [], []
         try:
-            loaded = preprocess.apply(*as_arrays(loaded, kind, preprocess))
+            if self.steps or self.orders:
+                loaded, fields = self.arrays(loaded, kind)
+                names, found = list(loaded), list(_doubts(loaded, fields) if doubt else ())
+                loaded = self.steps.apply(loaded, fields, kind) if self.steps else loaded
+            if transform is not None:
+                loaded = _transformed(loaded, transform)
+                kind = kind if kind == "array" else None  # It may have moved the channels.
+            sample, fields = self.judge.conformed(_as_dict(loaded), kind)
         except ValueError as error:
             raise SourceError(str(error)) from None
-    if transform is not None:
-        try:
-            loaded = transform(loaded)
-        except Exception as error:
-            raise SourceError(f"The transform raised {describe(error)}") from error
-    sample = {
-        name: in_c_order(value) if type(value) is np.ndarray else value
-        for name, value in _as_dict(loaded).items()
-    }
-    mask, image = _array(sample, MASK), _array(sample, "image")
-    image_shape = () if image is None else image.shape
-    if mask is not None and masks.is_indexable(mask.dtype, mask.shape, image_shape, kind):
-        sample[FOREGROUND] = masks.foreground(mask)
-    if had_affine and "affine" in sample:
-        # A picture among volumes has no grid to go back to, but needs the fields that they have.
-        sample |= source_grid or _grid(sample, any_rank=True)
-    return sample | stored_grid if "affine" in sample else sample
+        if doubt and not names:
+            found = list(_doubts(sample, fields))
+        sample = {n: in_c_order(v) if type(v) is np.ndarray else v for n, v in sample.items()}
+        for name in masks_to_index(fields):
+            sample[foreground_key(name)] = foreground_index(array_in(sample, name), fields[name])
+        if "affine" in sample and (stored_grid or had_affine):
+            # A picture among volumes has no grid to go back to, but needs the same fields.
+            sample |= stored_grid or source_grid or self._source_grid(sample, kind, any_rank=True)
+        return Finished(sample, fields, [*names, *sample], found)
+
+    def arrays(self, loaded: Any, kind: Kind | None) -> tuple[dict[str, Any], Mapping[str, Field]]:
+        """A sample as `Preprocess` takes it. Raises SourceError or ValueError."""
+        sample, fields = self.judge.conformed(_as_dict(loaded), kind)
+        sample |= {name: array_in(sample, name) for name in fields}
+        sample |= {
+            name: sample[name][order] for name, order in self.orders.items() if name in sample
+        }
+        return sample, fields
+
+    def _source_grid(
+        self, sample: Mapping[str, Any], kind: Kind | None, *, any_rank: bool = False
+    ) -> dict[str, Array]:
+        """The sample's affine and the extent of its volume, if it has both."""
+        fields = self.judge.before_transform(sample, kind)
+        placed = [one for one in fields.values() if one.has_affine and (any_rank or one.rank == 3)]
+        if not _has_affine(sample) or not (placed or any_rank):
+            return {}
+        extent = (*(placed[0].max_shape[-3:] if placed else ()), 1, 1, 1)[:3]
+        affine = array_in(sample, "affine").astype(np.float64)
+        return {SOURCE_AFFINE: affine, SOURCE_SHAPE: np.array(extent, np.int64)}
 
 
-def as_arrays(
-    loaded: Any, kind: Kind | None, preprocess: Preprocess
-) -> tuple[dict[str, Any], Kind]:
-    """A sample as `Preprocess` takes it. Raises SourceError or ValueError."""
-    values = _as_dict(loaded)
-    for name, value in values.items():
-        with suppress(ValueError):  # The transform may yet make it storable.
-            values[name] = as_value(value)
-    if kind is not None:
-        return values, kind
-    kind = _kind_of(values)
-    if kind == "picture" and values.get("affine") is not None and preprocess.changes_grid:
-        raise ValueError("it has an affine, but its image is not (C, X, Y, Z). Add the C axis.")
-    return values, kind
+def masks_to_index(fields: Mapping[str, Field]) -> list[str]:
+    return [
+        name
+        for name, one in fields.items()
+        if one.role == "mask" and one.grid == MAIN_GRID and len(one.shape) > 1
+    ]
+
+
+def doubts_about(fields: Mapping[str, Field], steps: Preprocess | None) -> Iterator[str]:
+    """What the names and shapes of a folder's fields say against their roles."""
+    for name, one in fields.items():
+        if one.channel_axis == "last":
+            yield doubts.about_channels_last(name, one)
+    if not (steps and (grid := Grid.of(fields))):
+        return
+    if steps.changes_grid:
+        yield from doubts.when_moved(fields, grid)
+    if steps.orient:
+        yield from doubts.when_turned(fields, grid)
+    if steps.normalize or steps.clip:
+        yield from doubts.when_rescaled(fields, grid)
 
 
 def form_of(sample: Mapping[str, Any]) -> dict[str, str]:
     """What must be alike in all samples of a split, whichever shards they fall into."""
     return {name: _form(value) for name, value in sample.items()}
+
+
+def in_form(sample: Mapping[str, Any], form: Mapping[str, str] | None) -> Mapping[str, Any]:
+    """Raises SourceError unless it has that form. A mask off its image's grid gets no index."""
+    if not form or form_of(sample) == form:
+        return sample
+    blank = {name: np.empty((0, 2), np.int64) for name in form if name.startswith(FOREGROUND)}
+    sample = blank | {n: v for n, v in sample.items() if n in form or not n.startswith(FOREGROUND)}
+    if (found := form_of(sample)) != form:
+        raise SourceError(
+            f"It has the fields {_public(found)}, but the first sample has {_public(form)}. Give "
+            "every sample the same fields."
+        )
+    return sample
+
+
+def describe(error: Exception) -> str:
+    """An exception from the user's code, and where it was raised, as one line."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."
 
 
 def _form(value: object) -> str:
@@ -81,18 +158,21 @@ def _form(value: object) -> str:
     return "bytes" if isinstance(value, bytes) else "numbers"
 
 
-def check_form(sample: Mapping[str, Any], form: Mapping[str, str] | None) -> None:
-    if form and (found := form_of(sample)) != form:
-        raise SourceError(
-            f"It has the fields {found}, but the first sample has {form}. Give every sample the "
-            "same fields."
-        )
+def _public(form: Mapping[str, str]) -> dict[str, str]:
+    return {name: kind for name, kind in form.items() if not name.startswith(FOREGROUND)}
 
 
-def describe(error: Exception) -> str:
-    """An exception from the user's code, and where it was raised, as one line."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."
+def _transformed(sample: Any, transform: Transform) -> Any:
+    try:
+        return transform(sample)
+    except Exception as error:
+        raise SourceError(f"The transform raised {describe(error)}") from error
+
+
+def _doubts(sample: Mapping[str, Any], fields: Mapping[str, Field]) -> Iterator[str]:
+    for name, one in fields.items():
+        if doubts.may_be_mask(name, one):
+            yield from doubts.about_values(name, array_in(sample, name))
 
 
 def _as_dict(sample: object) -> dict[str, Any]:
@@ -108,30 +188,5 @@ def _as_dict(sample: object) -> dict[str, Any]:
     )
 
 
-def _array(sample: Mapping[str, Any], name: str) -> Array | None:
-    with suppress(KeyError, ValueError):
-        if isinstance(value := as_value(sample[name]), np.ndarray):
-            return value
-    return None
-
-
-def _grid(sample: object, *, any_rank: bool = False) -> dict[str, Array]:
-    """The sample's affine and the extent of its volume, if it has both."""
-    if not isinstance(sample, Mapping):
-        return {}
-    affine = _array(sample, "affine")
-    if affine is None or affine.shape != (4, 4):
-        return {}
-    arrays = (_array(sample, name) for name in ("image", MASK, *sample))
-    shapes = [array.shape for array in arrays if array is not None]
-    extent: tuple[int, ...] | None = next((shape[1:] for shape in shapes if len(shape) == 4), None)
-    if any_rank:
-        extent = extent or (*shapes[0][-3:], 1, 1, 1)[:3]
-    if extent is None:
-        return {}
-    return {SOURCE_AFFINE: affine.astype(np.float64), SOURCE_SHAPE: np.array(extent, np.int64)}
-
-
-def _kind_of(sample: Mapping[str, Any]) -> Kind:
-    kinds: dict[int, Kind] = {3: "picture", 4: "volume"}
-    return kinds.get(np.ndim(sample.get("image", 0)), "array")
+def _has_affine(sample: Mapping[str, Any]) -> bool:
+    return "affine" in sample and np.shape(sample["affine"]) == (4, 4)

@@ -10,9 +10,6 @@ from shardloader.conversion.preprocess.figures import Foreground
 from shardloader.conversion.preprocess.options import window_of
 from shardloader.schema import Array, exact_cast
 
-# One flag for each channel of `image`. A channel that was filled in with zeros stays zeros.
-MODALITY_PRESENT = "modality_present"
-
 
 def rescale(
     values: Array,

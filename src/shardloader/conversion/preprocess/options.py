@@ -56,7 +56,9 @@ def clip(given: Any) -> tuple[float, ...]:
     return bounds
 
 
-def normalize(given: str) -> str:
+def normalize(given: Any) -> str:
+    if not isinstance(given, str):
+        raise TypeError(f"normalize is {given!r}. Give one method, such as 'zscore'.")
     window_of(given)
     return given
 

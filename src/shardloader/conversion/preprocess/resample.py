@@ -87,6 +87,8 @@ def resize_picture(picture: Array, shape: Sequence[int], cubic: bool) -> Array:
 
     if picture.shape[1:] == tuple(shape):
         return picture
+    if picture.dtype.kind == "c":
+        raise ValueError("complex values cannot be resized. Take their magnitude first.")
     working = np.uint8 if picture.dtype == np.uint8 else np.float32
     planes = [Image.fromarray(np.ascontiguousarray(plane, working)) for plane in picture]
     size = (shape[1], shape[0])

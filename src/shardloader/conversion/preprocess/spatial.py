@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardloader.conversion.preprocess import resample
-from shardloader.mask_names import is_mask
-from shardloader.schema import Array
+from shardloader.roles.coordinates import moved
+from shardloader.roles.labelled import labelled
+from shardloader.schema import Array, Field
 
 
 @dataclass
 class Spatial:
-    """Arrays whose last `rank` axes are one grid, and where that grid lies."""
+    """The `arrays` whose last `rank` axes are one grid, and the points and boxes that lie on it."""
 
     arrays: dict[str, Array]
+    coordinates: dict[str, Array]
+    fields: Mapping[str, Field]
     affine: Any  # None for pictures and plain arrays.
     rank: int
 
@@ -30,31 +34,36 @@ class Spatial:
         for name, array in self.arrays.items():
             mirrored = np.flip(array, tuple(axis - 3 for axis in flipped))
             self.arrays[name] = np.moveaxis(mirrored, [axis - 3 for axis in order], [-3, -2, -1])
-        self.affine = self.affine @ to_old
+        self._follow(to_old)
 
     def respace(self, spacing: Sequence[float], cubic: bool) -> None:
         shape, to_old = resample.grid_for_spacing(self.shape, self.affine, spacing)
         for name, array in self.arrays.items():
-            if is_mask(name):
+            if self.fields[name].role == "mask":
                 self.arrays[name] = resample.nearest(array, shape, np.diag(to_old)[:3].tolist())
             else:
                 volume = array.reshape(-1, *array.shape[-3:])
                 channels = resample.interpolate(volume, shape, to_old, cubic)
                 self.arrays[name] = channels.reshape(*array.shape[:-3], *shape)
-        self.affine = self.affine @ to_old
+        self._follow(to_old)
 
-    def resize(self, size: Sequence[int], cubic: bool) -> None:
-        steps = [have / want for have, want in zip(self.shape, size, strict=True)]
+    def resize(self, size: Sequence[int], flat_axis: int | None, cubic: bool) -> None:
+        """A picture, or a volume that is one voxel thick along `flat_axis`."""
+        steps = np.divide(self.shape, size)
+        in_plane = [axis for axis in range(self.rank) if axis != flat_axis]
+        plane, new_plane = [self.shape[a] for a in in_plane], [size[a] for a in in_plane]
         for name, array in self.arrays.items():
-            if is_mask(name):
-                self.arrays[name] = resample.nearest(array, size, steps)
+            if self.fields[name].role == "mask":
+                self.arrays[name] = resample.nearest(array, size, steps.tolist())
             else:
-                self.arrays[name] = resample.resize_picture(array, size, cubic)
+                resized = resample.resize_picture(array.reshape(-1, *plane), new_plane, cubic)
+                self.arrays[name] = resized.reshape(*array.shape[: -self.rank], *size)
+        self._follow(_to_old(steps, (steps - 1) / 2))
 
     def crop(self, box: Sequence[slice]) -> None:
         index: Any = (..., *box)
         self.arrays = {name: array[index] for name, array in self.arrays.items()}
-        self._shift([side.start for side in box])
+        self._follow(_to_old(np.ones(self.rank), [side.start for side in box]))
 
     def pad(self, size: Sequence[int]) -> None:
         missing = [want - have for have, want in zip(self.shape, size, strict=True)]
@@ -62,13 +71,26 @@ class Spatial:
             sides = [(count // 2, count - count // 2) for count in missing]
             for name, array in self.arrays.items():
                 self.arrays[name] = np.pad(array, [(0, 0)] * (array.ndim - self.rank) + sides)
-            self._shift([-before for before, _ in sides])
+            self._follow(_to_old(np.ones(self.rank), [-before for before, _ in sides]))
 
-    def _shift(self, first_voxel: Sequence[int]) -> None:
+    def _follow(self, to_old: Array) -> None:
+        """The arrays have just moved. `to_old` takes their new voxel indices to the old ones."""
         if self.affine is not None:
-            to_old = np.eye(4)
-            to_old[:3, 3] = first_voxel
             self.affine = self.affine @ to_old
+        for name, values in self.coordinates.items():
+            to_new = partial(_mapped, np.linalg.inv(to_old))
+            new = moved(values, self.fields[name].role, to_new, self.shape)
+            self.coordinates[name] = new.astype(values.dtype)
+
+
+def _mapped(matrix: Array, points: Array) -> Array:
+    return np.asarray(points @ matrix[:-1, :-1].T + matrix[:-1, -1])
+
+
+def _to_old(steps: Array, first_voxel: Array | Sequence[int]) -> Array:
+    matrix = np.diag([*steps, 1.0])
+    matrix[:-1, -1] = first_voxel
+    return matrix
 
 
 def reorientation(
@@ -88,10 +110,12 @@ def foreground_box(grid: Spatial) -> list[slice]:
     """Around every voxel that is labelled or is not background. All of the grid if none is."""
     occupied = np.zeros(grid.shape, bool)
     for name, array in grid.arrays.items():
+        if grid.fields[name].role == "mask":
+            occupied |= labelled(array, grid.fields[name])
+            continue
         for index in np.ndindex(array.shape[: -grid.rank]):
             channel = array[index]
-            background = 0 if is_mask(name) else resample.background_of(channel)
-            occupied |= (channel != background) & ~np.isnan(channel)
+            occupied |= (channel != resample.background_of(channel)) & ~np.isnan(channel)
     box = []
     for axis, length in enumerate(grid.shape):
         hits = np.flatnonzero(occupied.any(axis=tuple(set(range(grid.rank)) - {axis})))

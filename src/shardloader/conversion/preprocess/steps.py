@@ -1,31 +1,33 @@
 """The optional steps between reading a sample and storing it.
 
 They run in one order: orient, spacing, crop to the foreground, crop or resize to `size`, clip,
-normalise, pad to `size`, cast. Every array on the image's grid moves with it, and the affine
-follows.
+normalise, pad to `size`, cast. Every array on the image's grid moves with it, and the affine,
+points and boxes follow.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from shardloader.conversion.preprocess import intensity, options, resample
 from shardloader.conversion.preprocess.figures import Figures, Foreground
+from shardloader.conversion.preprocess.judge import Shaped
 from shardloader.conversion.preprocess.spatial import (
     Spatial,
     foreground_box,
     reorientation,
 )
-from shardloader.mask_names import MASK, is_mask
-from shardloader.schema import Array, is_internal
-
-Shaped = tuple[tuple[int, ...], np.dtype[Any]]
+from shardloader.roles import doubts
+from shardloader.roles.grid import Grid
+from shardloader.roles.guess import how_to_state, regridded, same_in_most
+from shardloader.roles.labelled import labelled
+from shardloader.roles.names import IMAGE, MASK
+from shardloader.schema import MAIN_GRID, MODALITY_PRESENT, Array, Field
+from shardloader.sources.formats.item import Kind
 
 
 @dataclass(frozen=True)
@@ -73,69 +75,64 @@ class Preprocess:
         return bool(self.orient or self.spacing or self.crop_foreground or self.size)
 
     def predict(
-        self,
-        shape: tuple[int, ...],
-        dtype: DTypeLike,
-        affine: Array | None,
-        kind: str,
-        is_mask: bool,
-    ) -> Shaped:
-        """A spatial field's shape and type after `apply`; as if crop_foreground cut nothing."""
-        if not shape:
-            return shape, np.dtype(dtype)
-        self._check_geometry(affine, kind)
-        rank = self._grid_rank(shape, kind)
-        channels, grid = shape[: len(shape) - rank], shape[len(shape) - rank :]
-        if affine is not None and self.orient:
-            order, _, to_old = reorientation(grid, affine, self.orient)
-            grid, affine = tuple(grid[axis] for axis in order), affine @ to_old
-        if affine is not None and self.spacing:
-            # A plan predicts once more when it has measured the median.
-            is_unmeasured = self.spacing == options.MEDIAN and self.figures is None
-            if not is_unmeasured:
-                grid = resample.grid_for_spacing(grid, affine, self._millimetres())[0]
-            dtype = dtype if is_mask else resample.interpolated_dtype(dtype)
-        if self.size:
-            grid = self._target_size(grid, kind)
-        if not is_mask:
-            dtype = self.dtype or (np.float32 if self.normalize or self.clip else dtype)
-        return (*channels, *grid), np.dtype(dtype)
-
-    def predict_fields(
-        self, fields: Mapping[str, Shaped], affine: Array | None, kind: str
+        self, fields: Mapping[str, Field], affine: Array | None, kind: Kind
     ) -> dict[str, Shaped]:
-        """`predict` for all of a sample's arrays, telling masks and bystanders as `apply` does."""
-        names, _ = self._on_the_grid({name: shape for name, (shape, _) in fields.items()}, kind)
-        predicted = {n: self.predict(*fields[n], affine, kind, is_mask(n)) for n in names}
-        return {**fields, **predicted}
+        """The shapes and types that `apply` changes; as if crop_foreground cut nothing."""
+        self._check_geometry(affine, kind)
+        fields, grid = self._grid(fields, kind)
+        shape = fields[grid.main].max_shape[-grid.rank :]
+        if affine is not None and self.orient:
+            order, _, to_old = reorientation(shape, affine, self.orient)
+            shape, affine = tuple(shape[axis] for axis in order), affine @ to_old
+        # A plan predicts once more when it has measured the median.
+        is_unmeasured = self.spacing == options.MEDIAN and self.figures is None
+        if affine is not None and self.spacing and not is_unmeasured:
+            shape = resample.grid_for_spacing(shape, affine, self._millimetres())[0]
+        if self.size:
+            shape = self._target_size(shape, kind, _flat_axis(shape, kind))
+        return {
+            name: ((*fields[name].max_shape[: -grid.rank], *shape), self._type_of(fields[name]))
+            for name in grid.voxels
+        }
 
-    def apply(self, sample: dict[str, Any], kind: str) -> dict[str, Any]:
+    def apply(
+        self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind | None
+    ) -> dict[str, Any]:
         """A new sample. Raises ValueError with the cause; the caller knows the sample's name."""
         if not (self.changes_grid or self.normalize or self.clip or self.dtype):
             return sample
+        kind = kind or kind_of(fields)
+        if kind == "picture" and self.changes_grid and any(f.has_affine for f in fields.values()):
+            raise ValueError("it has an affine, but its image is not (C, X, Y, Z). Add the C axis.")
         self._check_geometry(sample.get("affine"), kind)
-        grid, cubic = self._spatial_part(sample, kind), self.interpolation == "cubic"
+        grid, cubic = self._spatial_part(sample, fields, kind), self.interpolation == "cubic"
         if self.orient:
             grid.reorient(self.orient)
         if self.spacing:
             grid.respace(self._millimetres(), cubic)
+        flat_axis = _flat_axis(grid.shape, kind)
         if self.crop_foreground:
             grid.crop(foreground_box(grid))
-        size = self._target_size(grid.shape, kind) if self.size else None
-        if size and kind == "picture":
-            grid.resize(size, cubic)
+        size = self._target_size(grid.shape, kind, flat_axis) if self.size else None
+        if size and (kind == "picture" or self.resizes_slice(flat_axis)):
+            grid.resize(size, flat_axis, cubic)
         elif size:
             starts = [max(have - want, 0) // 2 for have, want in zip(grid.shape, size, strict=True)]
             grid.crop([slice(start, start + n) for start, n in zip(starts, size, strict=True)])
         for name, array in grid.arrays.items():
-            if not is_mask(name):
+            if grid.fields[name].role == "image":
                 grid.arrays[name] = self._values(name, array, _channels(sample, name, kind))
         if size:
             grid.pad(size)  # Last, so that padding is 0 and has no say in the statistics.
-        result = sample | grid.arrays
+        result = sample | grid.arrays | grid.coordinates
         if grid.affine is not None:
             result["affine"] = grid.affine
         return result
+
+    def resizes_slice(self, flat_axis: int | None) -> bool:
+        """A one-slice volume is resized like a picture, unless its voxel size is asked for."""
+        has_three_sizes = isinstance(self.size, tuple) and len(self.size) == 3
+        return flat_axis is not None and bool(self.size) and not (self.spacing or has_three_sizes)
 
     def voxel_size(self, affine: Array | None, kind: str) -> Array:
         """Millimetres along each axis, after `orient`. Raises ValueError if there are none."""
@@ -145,18 +142,27 @@ class Preprocess:
         sizes: Array = np.linalg.norm(affine[:3, :3], axis=0)[order]
         return sizes
 
-    def labelled_values(self, sample: dict[str, Any], kind: str) -> dict[str, list[Array]]:
+    def labelled_values(
+        self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind
+    ) -> dict[str, list[Array]]:
         """For each image field, the values under the mask: an array for each of its `_channels`."""
-        grid = self._spatial_part(sample, kind)
-        masks = [MASK] if MASK in grid.arrays else list(filter(is_mask, grid.arrays))
-        labelled = np.zeros(grid.shape, bool)
-        for name in masks:
-            labelled |= (grid.arrays[name] > 0).reshape(-1, *grid.shape).any(axis=0)
+        grid = self._spatial_part(sample, fields, kind)
+        masks = [name for name in grid.arrays if grid.fields[name].role == "mask"]
+        inside = np.zeros(grid.shape, bool)
+        for name in [MASK] if MASK in masks else masks:
+            inside |= labelled(grid.arrays[name], grid.fields[name])
         return {
-            name: [image[at][..., labelled] for at in _channels(sample, name, kind)]
+            name: [image[at][..., inside] for at in _channels(sample, name, kind)]
             for name, image in grid.arrays.items()
-            if not is_mask(name)
+            if grid.fields[name].role == "image"
         }
+
+    def _type_of(self, field: Field) -> np.dtype[Any]:
+        if field.role == "image" and (self.dtype or self.normalize or self.clip):
+            return np.dtype(self.dtype or np.float32)
+        if field.role != "mask" and self.spacing:
+            return resample.interpolated_dtype(field.dtype)
+        return np.dtype(field.dtype)
 
     def _millimetres(self) -> tuple[float, ...]:
         if isinstance(self.spacing, tuple):
@@ -165,7 +171,18 @@ class Preprocess:
             raise ValueError("no median spacing is recorded. Convert the training data again.")
         return self.figures.spacing
 
-    def _target_size(self, shape: tuple[int, ...], kind: str) -> tuple[int, ...]:
+    def _target_size(
+        self, shape: tuple[int, ...], kind: Kind, flat_axis: int | None
+    ) -> tuple[int, ...]:
+        given = len(self.size) if isinstance(self.size, tuple) else 1
+        if flat_axis is not None and given < 3:
+            before, after = shape[:flat_axis], shape[flat_axis + 1 :]
+            plane = self._target_size(before + after, "volume" if self.spacing else "picture", None)
+            return (*plane[:flat_axis], 1, *plane[flat_axis:])
+        if given not in (1, len(shape)):
+            raise ValueError(
+                f"--size has {given} numbers, but this {kind} has {len(shape)} spatial axes."
+            )
         if not isinstance(self.size, str):
             return _per_axis(self.size or shape, len(shape))
         if kind != "picture":
@@ -203,63 +220,76 @@ class Preprocess:
         if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
             raise ValueError(f"its affine is singular. Repair its header, or leave out {option}.")
 
-    def _grid_rank(self, shape: tuple[int, ...], kind: str) -> int:
-        """How many of the last axes are spatial."""
-        given = len(self.size) if isinstance(self.size, tuple) else 0
-        if kind != "array":
-            rank = len(shape) - 1
-        elif given > 1:
-            rank = min(given, len(shape))
-        else:
-            rank = min(3, len(shape))
-            if given and rank == 3 and min(shape[-3], shape[-1]) <= 4:
-                raise ValueError(
-                    f"its shape {shape} may include channels. Give --size one number per axis."
-                )
-        if given not in (0, 1, rank):
-            raise ValueError(
-                f"--size has {given} numbers, but this {kind} has {rank} spatial axes."
-            )
-        return rank
-
-    def _on_the_grid(
-        self, shapes: Mapping[str, tuple[int, ...]], kind: str
-    ) -> tuple[list[str], int]:
-        """The arrays that share the image's grid, and that grid's rank."""
-        main = shapes.get("image") or max(shapes.values(), key=math.prod, default=())
-        if not main:
+    def _grid(self, fields: Mapping[str, Field], kind: Kind) -> tuple[Mapping[str, Field], Grid]:
+        """The fields that are preprocessed. A plain array's axes are as many as --size has."""
+        if (grid := Grid.of(fields)) is None:
             raise ValueError("it has no image to preprocess.")
-        rank = self._grid_rank(main, kind)
-        names = [name for name, shape in shapes.items() if shape[-rank:] == main[-rank:]]
-        for name, shape in shapes.items():
+        rank = self._array_rank(grid.main, fields[grid.main]) if kind == "array" else grid.rank
+        if rank != grid.rank:
+            shapes = {name: field.max_shape for name, field in fields.items()}
+            fields = regridded(fields, grid, rank, same_in_most([shapes]))
+            grid = Grid.of(fields) or grid
+        shape = fields[grid.main].max_shape
+        misfits = [n for n in grid.voxels if fields[n].max_shape[-rank:] != shape[-rank:]]
+        for name, field in fields.items():
             # Left as it is, it would no longer fit the image or the affine.
-            stranded = name not in names and len(shape) >= max(rank, 2)
-            if stranded and self.changes_grid and (kind == "volume" or is_mask(name)):
+            is_stranded = field.has_voxels and name not in grid and len(field.shape) >= grid.rank
+            matters = self.changes_grid and (kind == "volume" or field.role == "mask")
+            if matters and (name in misfits or is_stranded):
                 raise ValueError(
-                    f"its {name!r} is {shape}, but its image is {main}. Put them on one grid first."
+                    f"its {name!r} is {field.max_shape}, but its image is {shape}. Put them on one "
+                    f"grid first, or say {how_to_state(name, 'other')}."
                 )
-        return names, rank
+        return fields, replace(grid, voxels=tuple(n for n in grid.voxels if n not in misfits))
 
-    def _spatial_part(self, sample: dict[str, Any], kind: str) -> Spatial:
-        shapes = {
-            name: value.shape
-            for name, value in sample.items()
-            if isinstance(value, np.ndarray) and name != "affine" and not is_internal(name)
-        }
-        names, rank = self._on_the_grid(shapes, kind)
-        affine = sample.get("affine") if rank == 3 else None
-        return Spatial({name: sample[name] for name in names}, affine, rank)
+    def _array_rank(self, name: str, field: Field) -> int:
+        shape, given = field.max_shape, len(self.size) if isinstance(self.size, tuple) else 0
+        if field.channel_axis == "last":
+            if self.size and given != len(shape):
+                raise ValueError(doubts.about_channels_last(name, field))
+            return len(shape)
+        if given == 1 and len(shape) >= 3 and min(shape[-3], shape[-1]) <= 4:
+            raise ValueError(
+                f"its shape {shape} may include channels. Give --size one number per axis."
+            )
+        return min(given, len(shape)) if given > 1 else min(field.rank, 3)
+
+    def _spatial_part(
+        self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind
+    ) -> Spatial:
+        fields, grid = self._grid(fields, kind)
+        return Spatial(
+            {name: sample[name] for name in grid.voxels},
+            {name: sample[name] for name in grid.coordinates},
+            fields,
+            sample["affine"] if grid.rank == 3 and grid.has_affine else None,
+            grid.rank,
+        )
 
 
-def _channels(sample: Mapping[str, Any], name: str, kind: str) -> list[Any]:
+def kind_of(fields: Mapping[str, Field]) -> Kind:
+    """What a sample from Python is preprocessed as."""
+    main = next((one for one in fields.values() if one.is_main and one.grid == MAIN_GRID), None)
+    if main and main.rank == 3 and (main.channel_axis == "first" or main.has_affine):
+        return "volume"
+    return "picture" if main and main.rank == 2 and main.channel_axis == "first" else "array"
+
+
+def _flat_axis(shape: tuple[int, ...], kind: Kind) -> int | None:
+    """The axis across a volume that is a single slice, such as a radiograph."""
+    return shape.index(1) if kind == "volume" and shape.count(1) == 1 else None
+
+
+def _channels(sample: Mapping[str, Any], name: str, kind: Kind) -> list[Any]:
     """An index for each part of an image that is normalised by itself.
 
     A volume's channels are modalities, with a scale each. A picture's colours share one. A missing
     modality is in no part, and so stays zeros.
     """
-    present = sample.get(intensity.MODALITY_PRESENT) if name == "image" else None
+    present = sample.get(MODALITY_PRESENT) if name == IMAGE else None
     if not isinstance(present, np.ndarray) or present.shape != sample[name].shape[:1]:
-        return list(range(len(sample[name]))) if kind == "volume" else [...]
+        has_modalities = kind == "volume" and sample[name].ndim > 3
+        return list(range(len(sample[name]))) if has_modalities else [...]
     if kind == "volume":
         return [index if real else slice(0) for index, real in enumerate(present)]
     return [present.astype(bool)]

@@ -31,7 +31,7 @@ def why_stale(
     if broken := version.broken_files():
         return f"{broken[0]} is missing or has the wrong size", None
     changed = f"the source{' or transform' * bool(settings.transform)} has changed"
-    if manifest.table is None:
+    if version.needs_migration:
         same = not update and manifest.source.get("fingerprint") == migration.plan_hash(plan)
         return None if same else changed, None
     skipped = manifest.source.get("skipped", [])

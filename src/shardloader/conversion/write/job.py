@@ -14,6 +14,7 @@ from shardloader.conversion.changes import Changes
 from shardloader.conversion.messages import log, progress_bar, refusal, warn
 from shardloader.conversion.plan.plan import ConversionPlan, Previous
 from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.preprocess.finishing import doubts_about
 from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings, differences, obstacles_to_update
@@ -26,6 +27,7 @@ from shardloader.conversion.write.shard import CheckTask, ShardRules, ShardTask
 from shardloader.conversion.write.stream import write_iterables
 from shardloader.conversion.write.workspace import ShardResult
 from shardloader.errors import FormatError, ShardLoaderError, SourceError
+from shardloader.roles.guess import require_fields
 from shardloader.shards.quality import count_findings
 from shardloader.sizes import format_size
 from shardloader.sources.layouts.cases import Problem
@@ -55,6 +57,7 @@ class Conversion:
             output.check_space(self.folder, plan.likely_bytes(plan.nbytes, self.settings.codec))
         except ShardLoaderError as error:
             warn([str(error)])
+        warn(doubts_about(plan.forecast, plan.finisher.steps))
         return summary.of_plan(self.folder, plan, self.settings)
 
     def run(self, planner: Planner, runner: TaskRunner) -> Summary:
@@ -175,13 +178,15 @@ class Conversion:
         workspace = out.begin(record, self.overwrite)
         # A tree's plan has left the withdrawn out already.
         withdrawn = Withdrawals() if self.root else previous.withdrawn
-        settings = replace(self.settings, transform=None, preprocess=plan.preprocess)
-        rules = ShardRules(workspace, settings, self.skip, withdrawn)
+        settings = replace(self.settings, transform=None)
+        rules = ShardRules(workspace, settings, plan.finisher, self.skip, withdrawn)
         results = self._write(plan, rules, out, runner)
         transform = self.settings.transform
         results += write_iterables(plan.streams, rules, transform, previous.first_number)
         next_version, changes = self._next_version(plan, previous, results)
         manifest = commit(migration.linked(next_version, previous), out, workspace, runner)
+        warn(doubt for result in results for doubt in result.doubts)
+        warn(doubts_about(manifest.fields, plan.finisher.steps))
         _warn_of_moves(changes)
         if previous.keep:
             made = summary.of_manifest(self.folder, manifest, "updated", plan, changes)
@@ -241,6 +246,9 @@ class Conversion:
             table_fields += [] if self.root else kept.table_fields
             names = [*kept.manifest.fields, *names]
         names = [*(() if self.settings.transform else plan.fields), *names]
+        # A transform may drop a field whose role preprocessing has needed.
+        if not (self.settings.transform and self.settings.preprocess and not self.root):
+            require_fields(self.settings.roles, dict.fromkeys([*names, *plan.fields]))
         source = (kept.manifest.source if kept and not self.root else {}) | plan.source
         source |= {"skipped": self._skipped(plan, problems)}
         source |= {
@@ -257,6 +265,8 @@ class Conversion:
             plan.classes,
             self.settings.to_json(),
             {name: value for name, value in source.items() if value},
+            plan.finisher.judge.hints.filled_from(kept.manifest.fields if kept else {}),
+            kept.manifest.fields if kept else {},
         )
         return next_version, changes
 

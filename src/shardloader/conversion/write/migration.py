@@ -29,7 +29,7 @@ def plan_hash(plan: ConversionPlan) -> str:
 def linked(next_version: NextVersion, previous: Previous) -> NextVersion:
     """Mark the new shards that hold just an old one's samples, so that loader states still fit."""
     old = previous.kept
-    if not old or old.manifest.table or "key" not in old.table.column_names:
+    if not old or not old.needs_migration or "key" not in old.table.column_names:
         return next_version
     old_shards = old.manifest.shards
     old_keys = _keys_by_shard(old.table, [shard.samples for shard in old_shards])

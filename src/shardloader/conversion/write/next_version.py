@@ -23,12 +23,15 @@ from shardloader.conversion.run.task import Attempt, TaskRunner
 from shardloader.conversion.write.folder import OutputFolder, check_space, manifest_bytes
 from shardloader.conversion.write.workspace import ShardResult, Workspace
 from shardloader.errors import FormatError, SourceError
-from shardloader.schema import Array, Field, public
+from shardloader.roles.guess import Hints, settled
+from shardloader.schema import FOREGROUND, Array, Field, public
 from shardloader.shards.encodings.choice import under_codec
 from shardloader.shards.manifest import SUFFIXES, Manifest
+from shardloader.shards.settling import StoredExtents
 from shardloader.shards.table import STORED_ROW, write_table
 from shardloader.shards.writer import ShardWriter, WrittenShard, merged_fields
 from shardloader.sizes import format_size
+from shardloader.storage.locations import as_store
 
 _HOPED_FOR_COMPRESSION = 5
 
@@ -37,7 +40,8 @@ _HOPED_FOR_COMPRESSION = 5
 class NextVersion:
     """`table` is in sample order. Its stored rows count through `shards`, which lie in `origin`.
 
-    `table_fields` are the columns that are fields of a sample, and `names` orders all fields.
+    `table_fields` are the columns that are fields of a sample, and `names` orders all fields. Those
+    that are `settled` already keep their meaning, and `hints` has what is known of the others.
     """
 
     table: pa.Table
@@ -50,6 +54,8 @@ class NextVersion:
     classes: list[str]
     settings: dict[str, Any]
     source: dict[str, Any]
+    hints: Hints
+    settled: Mapping[str, Field]
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class _ShardUse:
     def fields(self) -> dict[str, Field]:
         if self.labels is None:
             return self.written.fields
-        return {**self.written.fields, "label": Field(self.labels.dtype.name, role="other")}
+        return {**self.written.fields, "label": Field(self.labels.dtype.name)}
 
     @property
     def holds_array_labels(self) -> bool:
@@ -99,7 +105,7 @@ def commit(
     entry, types = write_table(output.path, table, table_fields, classes)
     # Copying may have chosen another encoding.
     fields = merged_fields([written.fields for written in shards])
-    fields |= {name: replace(field, role="other") for name, field in types.items()}
+    fields |= types
     manifest = Manifest(
         next_version.container,
         {name: fields[name] for name in [*next_version.names, *fields] if name in fields},
@@ -109,8 +115,24 @@ def commit(
         _with_class_counts(next_version.source, table, next_version.classes),
         entry,
     )
+    manifest = replace(manifest, fields=_settled(manifest, next_version, output.path))
     output.commit(workspace, manifest)
     return manifest
+
+
+def _settled(manifest: Manifest, next_version: NextVersion, folder: Path) -> dict[str, Field]:
+    same_extent = StoredExtents(as_store(folder), manifest)
+    fields = settled(manifest.fields, next_version.hints, same_extent)
+    for name, now in fields.items():
+        if before := next_version.settled.get(name):
+            kept = now.meaning_as(before)
+            kept = replace(kept, channels=now.channels, classes=now.classes, ignore=now.ignore)
+            if len(before.shape) == len(now.shape) and kept.is_consistent:
+                fields[name] = kept
+    masks = [name for name, field in fields.items() if field.role == "mask"]
+    if next_version.hints.ignore_label is not None and not masks:
+        raise ValueError("--ignore-label needs a mask, but no field is one. Name it with --role.")
+    return fields
 
 
 def _with_labels(parts: Sequence[_ShardUse], table: pa.Table) -> list[_ShardUse]:
@@ -132,8 +154,10 @@ def _require_same_fields(
 
     `homes` has the shard of each row. Every row is compared with the first of its split.
     """
-    kinds = list(dict.fromkeys(frozenset(part.fields) for part in shards))
-    marks = [np.array([kinds.index(frozenset(part.fields)) for part in shards])[homes]]
+    # A mask's index may be missing, as it is in older shards.
+    own = [{name for name in part.fields if not name.startswith(FOREGROUND)} for part in shards]
+    kinds = list(dict.fromkeys(map(frozenset, own)))
+    marks = [np.array([kinds.index(frozenset(names)) for names in own])[homes]]
     marks += [table[name].is_valid().to_numpy() for name in table_fields]
     splits = np.zeros(table.num_rows, np.int32)
     if "split" in table.column_names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from shardloader.errors import SourceError
 from shardloader.shards.encodings.pictures import keep_file
 
 
-def with_picture_files(sample: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+def with_picture_files(sample: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
     """Swaps in each file that still gives its field, after preprocessing and the transform."""
     kept = {}
     for name, parts in recipe.parts.items():
@@ -26,4 +27,4 @@ def with_picture_files(sample: dict[str, Any], recipe: Recipe) -> dict[str, Any]
             raise SourceError(f"It cannot be read a second time: {error.strerror}.") from None
         if picture := keep_file(data, pixels):
             kept[name] = picture
-    return sample | kept
+    return {**sample, **kept}

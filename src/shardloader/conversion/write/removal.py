@@ -27,6 +27,7 @@ from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
+from shardloader.roles.guess import Hints
 from shardloader.schema import Array
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.layouts.words import subject_in
@@ -74,10 +75,11 @@ def remove(
 
 
 def _remove_from(folder: Path, subjects: list[str], keys: list[str], dry_run: bool) -> Summary:
-    manifest = Manifest.load(folder)  # Before a lock makes a work folder in a stranger's.
+    Manifest.load(folder)  # Before a lock makes a work folder in a stranger's.
     if dry_run:
-        _, changes = _without(PreviousVersion.load(folder), subjects, keys)
-        return summary.of_manifest(folder, manifest, "planned", changes=changes)
+        version = PreviousVersion.load(folder)
+        _, changes = _without(version, subjects, keys)
+        return summary.of_manifest(folder, version.manifest, "planned", changes=changes)
     with output.explaining_write_errors(folder), output.locked(folder) as out:
         version = PreviousVersion.load(folder)
         next_version, changes = _without(version, subjects, keys)
@@ -139,8 +141,10 @@ def _without(
         manifest.classes,
         manifest.settings,
         {name: value for name, value in source.items() if value},
+        Hints().filled_from(manifest.fields),
+        manifest.fields,
     )
-    return next_version, Changes(removed=removed, migrated=manifest.table is None)
+    return next_version, Changes(removed=removed, migrated=version.needs_migration)
 
 
 def _among(column: Sequence[str | None], names: Sequence[str]) -> Array:
@@ -182,7 +186,7 @@ def _require_known(
     present = dict.fromkeys(name for name in known if name is not None)
     if unknown := [name for name in names if name not in present and not withdrawn.has(kind, name)]:
         examples = f"It has {some(present, 5)}." if present else f"Its samples have no {kind}s."
-        if kind == "subject" and version.manifest.table is None:
+        if kind == "subject" and version.needs_migration:
             examples += " Format 1 records no subjects: convert with --update first, or use --key."
         raise SourceError(
             f"{version.folder} has no {kind} {some(map(repr, unknown))}, so nothing was removed. "

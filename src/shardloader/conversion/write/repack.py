@@ -14,6 +14,8 @@ from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.errors import ShardLoaderError
+from shardloader.roles.guess import Hints
+from shardloader.shards.folder import ShardFolder
 from shardloader.shards.manifest import Manifest
 
 _STORAGE_SETTINGS = ("to", "codec")
@@ -36,7 +38,7 @@ def repack(
             "a ShardDataset."
         )
     if dry_run:
-        planned = _with_storage(Manifest.load(root), settings)
+        planned = _with_storage(ShardFolder(root).manifest, settings)
         return summary.of_manifest(folder, planned, "planned")
     with output.explaining_write_errors(folder), output.locked(folder) as out:
         version = PreviousVersion.load(root)
@@ -56,6 +58,8 @@ def repack(
             old.classes,
             old.settings,
             {name: value for name, value in old.source.items() if name != "fingerprint"},
+            Hints().filled_from(old.fields),
+            old.fields,
         )
         workspace = out.begin({"source": str(root), **asked}, overwrite)
         manifest = commit(next_version, out, workspace, runner)
@@ -69,7 +73,7 @@ def _with_storage(manifest: Manifest, settings: ConversionSettings) -> Manifest:
 
 
 def _already_copied(folder: Path, wanted: Manifest) -> Summary:
-    found = Manifest.load(folder)
+    found = ShardFolder(folder).manifest
 
     def contents(manifest: Manifest) -> tuple[object, ...]:
         shards = [shard.replaces or shard.checksum for shard in manifest.shards]

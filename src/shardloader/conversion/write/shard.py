@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,14 @@ import pyarrow as pa
 from shardloader.conversion import cells
 from shardloader.conversion.cells import Row
 from shardloader.conversion.plan.plan import FileSamples, PlannedShard, UnreadSamples
-from shardloader.conversion.preprocess.finishing import check_form, finish, form_of
-from shardloader.conversion.roles import roles_of
-from shardloader.conversion.run.task import Attempt, crash_message
+from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.preprocess.finishing import Finished, Finisher, form_of, in_form
+from shardloader.conversion.run.task import Attempt, Transform, crash_message
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write.picture_files import with_picture_files
 from shardloader.conversion.write.workspace import ShardResult, Workspace
 from shardloader.errors import SourceError
-from shardloader.schema import Role
 from shardloader.shards.quality import quick_figures
 from shardloader.shards.writer import ShardWriter
 from shardloader.sources.formats.item import Kind
@@ -31,6 +29,8 @@ from shardloader.sources.subjects import subject_ids_of_sample
 _ROWS_AT_ONCE = 16384
 # How often a task asks whether its conversion still runs.
 _CHECKS_OF_CLAIM = 64
+# The voxels of this many samples of each shard are held against their roles.
+_SAMPLES_DOUBTED = 8
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class ShardRules:
 
     workspace: Workspace
     settings: ConversionSettings
+    finisher: Finisher
     skip: bool
     withdrawn: Withdrawals
 
@@ -57,14 +58,23 @@ class ShardBuilder:
             del fields["label"]
         path = rules.workspace.draft(shard.number, rules.settings.to)
         self.writer = ShardWriter(path, fields, codec=rules.settings.codec)
-        self._roles: dict[str, Role] = {}
+        self._names: dict[str, None] = {}
+        self._doubts: dict[str, None] = {}
         self._moves_label = False
         self._rows: list[Row] = []
         self._packed: list[pa.Table] = []
 
-    def add(self, sample: Mapping[str, Any], kind: Kind | None, known: Row) -> None:
+    def finished(self, loaded: Any, kind: Kind | None, transform: Transform | None) -> Finished:
+        is_early = self.writer.samples < _SAMPLES_DOUBTED
+        return self._rules.finisher.finish(loaded, kind, transform, doubt=is_early)
+
+    def add(self, finished: Finished, known: Row, recipe: Recipe | None = None) -> None:
         """Raises SourceError, and stores nothing, if the sample cannot join the others."""
-        check_form(sample, self.form)
+        figures = quick_figures(finished.sample, finished.fields)
+        known = known | {name: np.int64(figure) for name, figure in figures.items()}
+        sample = in_form(finished.sample, self.form)
+        if recipe and self._rules.settings.codec:
+            sample = with_picture_files(sample, recipe)
         stored = {n: value for n, value in sample.items() if n not in self._shard.in_table}
         row = cells.cells_in(stored)
         if self._rules.withdrawn and self._is_withdrawn(row):
@@ -84,9 +94,8 @@ class ShardBuilder:
             del stored["label"]
         self.writer.add(stored)
         self.form = self.form or form_of(sample)
-        if not self._roles:
-            shapes = {name: _shape(value) for name, value in sample.items()}
-            self._roles = roles_of(shapes, has_channels=kind != "array")
+        self._names = self._names or dict.fromkeys(sample)
+        self._doubts |= dict.fromkeys(finished.doubts)
         self._rows.append(row | known)
         if len(self._rows) == _ROWS_AT_ONCE:
             self._packed.append(cells.table_of(self._rows))
@@ -96,23 +105,14 @@ class ShardBuilder:
         if not self.writer.samples:
             return ShardResult(None, problems)
         written = self.writer.finish()
-        fields = {n: replace(field, role=self._roles[n]) for n, field in written.fields.items()}
         table = cells.joined([*self._packed, cells.table_of(self._rows)])
-        result = ShardResult(replace(written, fields=fields), problems, table, list(self._roles))
+        result = ShardResult(written, problems, table, list(self._names), list(self._doubts))
         return self._rules.workspace.deliver(result, self._shard.number, self._shard.shard_hash)
 
     def _is_withdrawn(self, row: Row) -> bool:
         withdrawn = self._rules.withdrawn
         subject_ids = subject_ids_of_sample(row.get("key"), row.get("subject"))
         return withdrawn.has("key", row.get("key")) or withdrawn.has("clue", *subject_ids)
-
-
-def quality_cells(sample: Mapping[str, Any]) -> Row:
-    return {name: np.int64(figure) for name, figure in quick_figures(sample).items()}
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
 
 
 @dataclass(frozen=True)
@@ -149,12 +149,10 @@ class ShardTask:
         samples = self.shard.samples
         sample, kind = _load(samples, step, attempt)
         try:
-            sample = finish(sample, kind, self.rules.settings.preprocess, attempt.user.transform)
+            finished = builder.finished(sample, kind, attempt.user.transform)
             attempt.end(step)
-            known = samples.cells(step) | quality_cells(sample)
-            if self.rules.settings.codec and isinstance(samples, FileSamples):
-                sample = with_picture_files(sample, samples.recipes[step])
-            builder.add(sample, kind, known)
+            recipe = samples.recipes[step] if isinstance(samples, FileSamples) else None
+            builder.add(finished, samples.cells(step), recipe)
         except SourceError as error:
             raise SourceError(f"{samples.name(step)[1]}: {error}") from error.__cause__
 

@@ -10,11 +10,11 @@ from shardloader.conversion.messages import progress_bar
 from shardloader.conversion.plan.dataset_cohort import origin_cells, require_columns
 from shardloader.conversion.plan.datasets import DatasetSamples, is_map_style, sample_name
 from shardloader.conversion.plan.plan import LARGEST_DEFAULT_SHARD, PlannedShard
-from shardloader.conversion.preprocess.finishing import finish
 from shardloader.conversion.run.task import Advance, Transform
-from shardloader.conversion.write.shard import ShardBuilder, ShardRules, quality_cells
+from shardloader.conversion.write.shard import ShardBuilder, ShardRules
 from shardloader.conversion.write.workspace import ShardResult
 from shardloader.errors import SourceError
+from shardloader.roles.guess import require_fields
 from shardloader.sources.layouts.cases import Problem
 
 
@@ -48,10 +48,12 @@ def _fill(
     for index, loaded in samples:
         before = builder.writer.nbytes
         try:
-            sample = finish(loaded, None, rules.settings.preprocess, transform)
+            finished = builder.finished(loaded, None, transform)
             if builder.form is None:
-                require_columns(sample, rules.settings)
-            builder.add(sample, None, origin_cells(part, index) | quality_cells(sample))
+                require_columns(finished.sample, rules.settings)
+                if part is None:  # Another part may have a field that this one lacks.
+                    require_fields(rules.settings.roles, dict.fromkeys(finished.names))
+            builder.add(finished, origin_cells(part, index))
         except SourceError as error:
             key, title = sample_name(part, index)
             if not rules.skip:

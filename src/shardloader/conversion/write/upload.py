@@ -144,9 +144,8 @@ class Upload:
         except FormatError:
             return  # The work says so, or replaces it.
         sizes = self._sizes(manifest.files)
-        wanted = list(sizes)
-        if manifest.table is not None and not self.reads_shards:  # Version 1's table is its shards.
-            wanted = [name for name in sizes if name == manifest.table.file]
+        needed = set(manifest.files if self.reads_shards else manifest.table_files)
+        wanted = [name for name in sizes if name in needed]
         output.check_space(folder, sum(sizes[name] for name in wanted))
         for name in sizes.keys() - wanted:
             with (folder / name).open("wb") as file:

@@ -30,6 +30,7 @@ class ShardResult:
     problems: list[Problem] = field(default_factory=list)
     cells: pa.Table = field(default_factory=lambda: pa.table({}))
     names: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Workspace:
                 "written": written.to_json(),
                 "problems": result.problems,
                 "names": result.names,
+                "doubts": result.doubts,
             }
             table = result.cells.replace_schema_metadata({"notes": json.dumps(notes)})
             path = self._receipt(number, shard_hash)
@@ -103,5 +105,6 @@ def _read_receipt(path: Path, home: Path) -> ShardResult | None:
         stat = (home / written.shard.file).stat()
         if (stat.st_size, stat.st_mtime_ns) == (written.shard.nbytes, notes["modified"]):
             problems = [Problem(*entry) for entry in notes["problems"]]
-            return ShardResult(written, problems, table.replace_schema_metadata(), notes["names"])
+            cells = table.replace_schema_metadata()
+            return ShardResult(written, problems, cells, notes["names"], notes["doubts"])
     return None

@@ -69,6 +69,7 @@ class Header:
     affine: Array | None = None
     warnings: tuple[str, ...] = ()
     picture_mode: str | None = None  # grey, grey-alpha, rgb, rgba, cmyk or palette
+    channels: tuple[str, ...] = ()  # Their names, if the file gives any.
 
     @property
     def nbytes(self) -> int:

@@ -19,6 +19,7 @@ from shardloader.sources.formats.item import Colours, Header, Item, Refusal
 
 _SILENT = logging.Logger("nibabel's header repairs", logging.CRITICAL + 1)
 _CIFTI_INTENTS = range(3000, 3100)
+_VECTOR_INTENTS = (1006, 1007, 2006)  # A displacement, any vector, and FSL's warp.
 _SAME_PLACE_MM = 0.5
 _UNITS = {1: ("metres", 1000.0), 3: ("micrometres", 0.001)}
 
@@ -46,6 +47,8 @@ def read_header(item: Item) -> Header:
     dtype = volumes.scaled_dtype(voxels.dtype) if voxels.scaling else voxels.dtype
     if isinstance(header, nibabel.Nifti1Header):
         described = volumes.volume_header(shape, dtype, *_nifti_affine(header))
+        if int(header["intent_code"]) in _VECTOR_INTENTS:
+            described = volumes.as_vectors(described)
     else:
         described = volumes.volume_header(shape, dtype, *_analyze_affine(header, item))
     contents.check_length(voxels.path, voxels.offset + voxels.nbytes, voxels.gzipped)

@@ -37,7 +37,9 @@ def read_header(item: Item) -> Header:
     order, rank = _axis_order(header)
     sizes = [int(header["sizes"][axis]) for axis in order]
     shape = (*volumes.at_least_3d(sizes[:rank]), *sizes[rank:])
-    return volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank]))
+    described = volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank]))
+    holds_vectors = any(kind.lower().endswith("vector") for kind in header.get("kinds", ()))
+    return volumes.as_vectors(described) if holds_vectors else described
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardloader.roles.doubts import VECTOR_CHANNELS
 from shardloader.schema import Array
 from shardloader.sources.formats.item import ArrayInfo, Header, Refusal
 
@@ -75,6 +77,13 @@ def affine_from_axes(axes: Array, origin: Array) -> Array:
     if steps.shape == (2, 3) and normal.any():
         affine[:3, 2] = normal / np.linalg.norm(normal)
     return affine
+
+
+def as_vectors(header: Header) -> Header:
+    """For a file that says so. ITK says so of colours too, but those are integers."""
+    image = header.arrays["image"]
+    is_direction = image.shape[0] in (2, 3) and image.dtype.kind == "f"
+    return replace(header, channels=VECTOR_CHANNELS[: image.shape[0]]) if is_direction else header
 
 
 def volume_header(

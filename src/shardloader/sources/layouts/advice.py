@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
 
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK
+from shardloader.roles.names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import patterns, words
 from shardloader.sources.layouts.cases import SourceTree, folders_of, shared_start, stem_of

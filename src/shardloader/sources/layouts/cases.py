@@ -9,6 +9,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from shardloader.roles.names import MASK
+from shardloader.schema import Role
 from shardloader.sources.formats import Header, Item
 from shardloader.sources.listing import some
 
@@ -23,13 +25,14 @@ ZEROS_HINT = "To keep a case that lacks a modality, pass --missing-modality zero
 
 @dataclass(frozen=True)
 class SourceTree:
-    """All that a layout may go by: the files, their headers, and --missing-modality."""
+    """All that a layout may go by: the files, their headers, --missing-modality and --role."""
 
     root: Path
     items: Sequence[Item]
     on_one_grid: OnOneGrid
     headers: Mapping[Item, Header]  # Unreadable files have none.
     allow_missing_modality: bool = False
+    roles: Mapping[str, Role] = field(default_factory=dict)
 
     def path_of(self, item: Item) -> str:
         return "/".join(item.path.parts[len(self.root.parts) :]) or "."
@@ -90,6 +93,11 @@ class Layout:
 
     def refuse(self, key: str, message: str) -> None:
         self.problems.append(Problem(key, message))
+
+
+def annotations_in(roles: Mapping[str, Role]) -> set[str]:
+    """The fields that a case may lack, as those of a test set do."""
+    return {MASK} | {name for name, role in roles.items() if role not in ("image", "other")}
 
 
 def folders_of(item: Item) -> tuple[str, ...]:

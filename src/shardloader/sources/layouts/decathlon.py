@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK
+from shardloader.roles.names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import (

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import (
     ZEROS_HINT,
     Case,
     Layout,
     SourceTree,
+    annotations_in,
     paths,
     shorten_keys,
 )
@@ -84,7 +84,7 @@ def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
                 f"whole path under it, such as {examples}."
             )
     for key, files in found.items():
-        if case := _case(layout, key, wanted, files, tree.allow_missing_modality):
+        if case := _case(layout, key, wanted, files, tree):
             case.split, case.label = values[key].get("split"), values[key].get("label")
             if "subject" in values[key]:
                 case.subjects.append(values[key]["subject"])
@@ -100,12 +100,12 @@ def _case(
     key: str,
     wanted: Sequence[tuple[str, str]],
     files: Mapping[int, list[Item]],
-    allow_missing_modality: bool,
+    tree: SourceTree,
 ) -> Case | None:
     case = Case(key, {})
     present = tuple(at in files for at, (name, _) in enumerate(wanted) if name == "image")
     is_stack = len(present) > 1 and any(present)
-    case.present = present if is_stack and allow_missing_modality else ()
+    case.present = present if is_stack and tree.allow_missing_modality else ()
     for at, (name, text) in enumerate(wanted):
         items = files.get(at, [])
         if len(items) > 1:
@@ -113,7 +113,7 @@ def _case(
             return None
         if items:
             case.items.setdefault(name, []).extend(items)
-        elif name != MASK and not (name == "image" and case.present):
+        elif name not in annotations_in(tree.roles) and not (name == "image" and case.present):
             others = paths(item for items in files.values() for item in items)
             hint = f" {ZEROS_HINT}" if name == "image" and is_stack else ""
             layout.refuse(key, f"Case {key} has {others}, but nothing that matches {text!r}.{hint}")

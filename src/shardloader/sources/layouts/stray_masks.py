@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK, is_mask
+from shardloader.roles.names import IMAGE, MASK, is_mask
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import advice, suffixes, words
 from shardloader.sources.layouts.cases import (
@@ -20,7 +20,6 @@ from shardloader.sources.layouts.cases import (
     wrapper_depth,
 )
 from shardloader.sources.layouts.voxel_check import plain_images, unnamed_masks
-from shardloader.sources.layouts.words import IMAGE
 from shardloader.sources.listing import some
 
 # Photos and scanner series have such words in their names for other reasons: a face mask, or a
@@ -114,7 +113,7 @@ def _leave_out_nested(tree: SourceTree, layout: Layout, nested: dict[Item, list[
 
 def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
     wrapper = wrapper_depth(tree.items)
-    images = [item for case in layout.cases for item in case.items[IMAGE]]
+    images = [item for case in layout.cases for item in case.items.get(IMAGE, ())]
     suspects = [item for item in images if _is_named_like_a_mask(item, wrapper)]
     if not suspects:
         return
@@ -129,7 +128,7 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
         )
     cases, layout.cases = layout.cases, []
     for case in cases:
-        if masks := [item for item in case.items[IMAGE] if item in strays]:
+        if masks := [item for item in case.items.get(IMAGE, ()) if item in strays]:
             cause = f"{paths(masks)} is named like a mask, but is not the one mask of any image."
             layout.refuse(case.key, f"{cause} {_AS_IMAGES}")
         else:
@@ -138,7 +137,7 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
 
 def _refuse_unnamed_masks(tree: SourceTree, layout: Layout) -> None:
     """liver beside ct would be one more channel, and a1_liver beside a1 one more sample."""
-    images = [item for case in layout.cases for item in case.items[IMAGE]]
+    images = [item for case in layout.cases for item in case.items.get(IMAGE, ())]
     if image_of := unnamed_masks(tree, [i for i in images if i.format not in _RARELY_MASKS]):
         masks = list(image_of)
         raise SourceError(

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from shardloader.mask_names import MASK
+from shardloader.roles.names import IMAGE, MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import (
@@ -23,7 +23,6 @@ from shardloader.sources.layouts.cases import (
     wrapper_depth,
 )
 from shardloader.sources.layouts.folders import one_case_per_item
-from shardloader.sources.layouts.words import IMAGE
 from shardloader.sources.listing import some
 
 Folders: TypeAlias = tuple[str, ...]
@@ -44,8 +43,8 @@ _WAY_OUT = "Name the files with --field, or pass --layout files to make each a s
 def guess(tree: SourceTree) -> Layout:
     """Group files if their names show that they belong together. Else each is a case."""
     parallel = _parallel(tree.items)
-    groups = _group(tree.items, parallel)
-    masked = [roles for roles in groups.values() if MASK in roles]
+    groups = _group(tree.items, parallel, own := _own_fields(tree))
+    masked = [roles for roles in groups.values() if roles.keys() & {MASK, *own}]
     paired = sum(len(roles) > 1 for roles in masked)
     if parallel or (paired and 2 * paired >= len(masked)):
         return _build(tree, groups)
@@ -64,7 +63,7 @@ def guess(tree: SourceTree) -> Layout:
 
 
 def pairs(tree: SourceTree) -> Layout:
-    return _build(tree, _group(tree.items, _parallel(tree.items)))
+    return _build(tree, _group(tree.items, _parallel(tree.items), _own_fields(tree)))
 
 
 def subjects(tree: SourceTree) -> Layout:
@@ -72,17 +71,23 @@ def subjects(tree: SourceTree) -> Layout:
     by_folder = defaultdict(list)
     for item in tree.items:
         by_folder[folders_of(item)].append(item)
-    return _build(tree, {(folder, ""): _as_one_case(files) for folder, files in by_folder.items()})
+    own = _own_fields(tree)
+    return _build(tree, {(at, ""): _as_one_case(files, own) for at, files in by_folder.items()})
 
 
 def paired_files(items: Sequence[Item]) -> list[tuple[list[Item], list[Item]]]:
     """The images and masks that their names put together."""
-    groups = _group(items, _parallel(items)).values()
+    groups = _group(items, _parallel(items), []).values()
     return [
         ([item for item in _flat(roles) if item not in roles[MASK]], roles[MASK])
         for roles in groups
         if MASK in roles and len(roles) > 1
     ]
+
+
+def _own_fields(tree: SourceTree) -> list[str]:
+    """A file whose name ends in one of these is a field of its own, and no channel of `image`."""
+    return [name for name in tree.roles if name not in (IMAGE, MASK)]
 
 
 def _flat(roles: Roles) -> list[Item]:
@@ -134,21 +139,22 @@ def _parallel(items: Sequence[Item]) -> dict[Item, Place]:
     return places if beside_images or 2 * len(masks & others) >= len(masks) else {}
 
 
-def _group(items: Sequence[Item], parallel: Mapping[Item, Place]) -> Groups:
+def _group(items: Sequence[Item], parallel: Mapping[Item, Place], own: Sequence[str]) -> Groups:
     by_folder: dict[Folders, dict[str, Roles]] = defaultdict(dict)
     for item in items:
         folder = folders_of(item)
-        case_id, role = words.role_of_file(stem_of(item))
+        case_id, role = words.role_of_file(stem_of(item), own)
         if parallel:
             folder, _, folder_role = parallel[item]
-            role = role if folder_role in ("", IMAGE) or role == MASK else folder_role
+            role = role if folder_role in ("", IMAGE) or role in (MASK, *own) else folder_role
         by_folder[folder].setdefault(case_id, {}).setdefault(role, []).append(item)
     uses = Counter(case_id for cases in by_folder.values() for case_id in cases)
     groups: Groups = {}
     for folder, cases in by_folder.items():
         own_id = words.role_of_file(folder[-1]).case_id if folder else ""
         if not parallel and _is_one_case(own_id, cases, uses):
-            groups[folder, ""] = _as_one_case([i for roles in cases.values() for i in _flat(roles)])
+            files = [item for roles in cases.values() for item in _flat(roles)]
+            groups[folder, ""] = _as_one_case(files, own)
         else:
             for case_id, roles in cases.items():
                 is_folder = len(cases) == 1 and case_id == own_id
@@ -174,15 +180,16 @@ def _is_one_case(own_id: str, cases: dict[str, Roles], uses: Counter[str]) -> bo
     )
 
 
-def _as_one_case(items: Sequence[Item]) -> Roles:
+def _as_one_case(items: Sequence[Item], own: Sequence[str]) -> Roles:
     """Name each image by its modality, or else by what tells its name from the others'."""
-    found = {item: words.role_of_file(stem_of(item)).role for item in items}
-    names = {i: re.split(r"[-_. ]", stem_of(i).lower()) for i in items if found[i] != MASK}
+    found = {item: words.role_of_file(stem_of(item), own).role for item in items}
+    images = [item for item in items if found[item] not in (MASK, *own)]
+    names = {item: re.split(r"[-_. ]", stem_of(item).lower()) for item in images}
     start = shared_start([name[:-1] for name in names.values()])
     counts = Counter(found.values())
     roles: Roles = {}
     for item, role in found.items():
-        if role != MASK and (role in ("", IMAGE) or counts[role] > 1):
+        if item in names and (role in ("", IMAGE) or counts[role] > 1):
             role = "_".join(names[item][start:])
         roles.setdefault(role, []).append(item)
     return roles
@@ -191,7 +198,8 @@ def _as_one_case(items: Sequence[Item]) -> Roles:
 def _build(tree: SourceTree, groups: Groups) -> Layout:
     in_folders = all(folder and not case_id for folder, case_id in groups)
     layout = Layout("subjects" if in_folders else "pairs")
-    images = [[role for role in roles if role != MASK] for roles in groups.values()]
+    apart = [MASK, *_own_fields(tree)]
+    images = [[role for role in roles if role not in apart] for roles in groups.values()]
     if any(len(roles) > 1 for roles in images):
         counts = Counter(role for roles in images for role in roles)
         most = max(counts.values())
@@ -201,7 +209,8 @@ def _build(tree: SourceTree, groups: Groups) -> Layout:
             if 2 * count >= most or (tree.allow_missing_modality and words.modality_of(role))
         )
     for (folder, case_id), roles in groups.items():
-        names = {words.without_suffixes(stem_of(item)) for item in _flat(roles)}
+        files = [item for role, items in roles.items() if role not in apart[1:] for item in items]
+        names = {words.without_suffixes(stem_of(item)) for item in files}
         name = names.pop() if case_id and len(names) == 1 else case_id
         key = "/".join((*folder, name)).strip("/") or _flat(roles)[0].name
         if case := _case(tree, layout, key, roles):
@@ -213,12 +222,14 @@ def _build(tree: SourceTree, groups: Groups) -> Layout:
 
 
 def _case(tree: SourceTree, layout: Layout, key: str, roles: Roles) -> Case | None:
-    present = [role for role in roles if role != MASK]
+    own = [name for name in _own_fields(tree) if name in roles]
+    present = [role for role in roles if role not in (MASK, *own)]
     wanted = layout.channels or present
     is_stack = len(wanted) > 1 and any(role in roles for role in wanted)
     gaps_allowed = is_stack and tree.allow_missing_modality
-    if not present:
-        layout.refuse(key, f"{paths(roles[MASK])} is a mask without an image. {_WAY_OUT}")
+    if not present and not any(tree.roles[name] == IMAGE for name in own):
+        what = "is a mask" if MASK in roles else "is"
+        layout.refuse(key, f"{paths(_flat(roles))} {what} without an image. {_WAY_OUT}")
     elif not gaps_allowed and (missing := [r or "unnamed" for r in wanted if r not in roles]):
         layout.refuse(
             key,
@@ -235,7 +246,8 @@ def _case(tree: SourceTree, layout: Layout, key: str, roles: Roles) -> Case | No
         for role in sorted(set(present) - set(wanted)):
             layout.warnings.append(f"{paths(roles[role])} is left out: few cases have its like.")
             layout.ignored.append((roles[role][0].path, "modality that few cases have"))
-        case = Case(key, {IMAGE: [roles[role][0] for role in wanted if role in roles]})
+        stack = [roles[role][0] for role in wanted if role in roles]
+        case = Case(key, ({IMAGE: stack} if stack else {}) | {name: roles[name] for name in own})
         case.present = tuple(role in roles for role in wanted) if gaps_allowed else ()
         if MASK in roles:
             case.items[MASK] = roles[MASK]

@@ -10,7 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from shardloader.errors import SourceError
-from shardloader.mask_names import MASK_WORDS
+from shardloader.roles.names import MASK_WORDS
 from shardloader.schema import Array
 from shardloader.sources.formats import Item, read
 from shardloader.sources.layouts import words

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardloader.mask_names import MASK, MASK_WORDS
-
-IMAGE = "image"
+from shardloader.roles.names import IMAGE, MASK, MASK_WORDS
 
 _IMAGE = r"images?|imgs?|imaging|volumes?|vol|scans?|raw|data|mri?"
 _MODALITY = r"t1[wcn]?|t1ce|t1gd|t2[wf]?|t1wce|flair|pdw?|adc|dwi|hbv|swi|mra|ct|pet|suv"
@@ -43,8 +42,14 @@ class FolderRole(NamedTuple):
     role: str
 
 
-def role_of_file(stem: str) -> FileRole:
-    """Split a name such as b1_t2 into the case's id and the file's role."""
+def role_of_file(stem: str, own: Collection[str] = ()) -> FileRole:
+    """Split a name such as b1_t2 into the case's id and the file's role.
+
+    `own` are further roles, which the user has named with --role.
+    """
+    for name in sorted(own, key=len, reverse=True):
+        if match := re.search(rf"(?:^|[-_. ]){re.escape(name)}$", stem, re.IGNORECASE):
+            return FileRole(role_of_file(stem[: match.start()]).case_id, name)
     if match := _NUMBERED_MASK.search(stem):
         return FileRole(role_of_file(stem[: match.start()]).case_id, MASK)
     if match := _SUFFIX.search(stem):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from shardloader.mask_names import MASK
+from shardloader.roles.names import MASK
 from shardloader.sources.layouts.advice import best_flags, generalise
 from shardloader.sources.layouts.bids.names import BidsFile, kind_of, varying_entities
 from shardloader.sources.layouts.cases import SourceTree, shared_start

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from shardloader.mask_names import MASK
+from shardloader.roles.names import MASK
 from shardloader.sources.layouts.bids import advice
 from shardloader.sources.layouts.bids.names import BidsFile
 from shardloader.sources.layouts.cases import Case, Layout, SourceTree

@@ -10,7 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from shardloader.errors import SourceError
-from shardloader.mask_names import is_mask
+from shardloader.roles.names import is_mask
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.bids.names import BidsFile
 from shardloader.sources.layouts.cases import Layout, SourceTree

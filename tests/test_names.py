@@ -1,6 +1,6 @@
 import pytest
 
-from shardloader.mask_names import is_mask
+from shardloader.roles.names import is_mask
 
 
 @pytest.mark.parametrize(
