@@ -16,6 +16,9 @@ from shardloader.datasets.snapshot import Snapshot
 from shardloader.ring.allocator import HEAP
 from shardloader.schema import Array
 
+# Read off the class, so that a flag which Snapshot gains holds for its subsets too.
+_SNAPSHOT_FLAGS = [name for name, default in vars(Snapshot).items() if isinstance(default, bool)]
+
 
 class _Frozen(NamedTuple):
     settings: tuple[Any, ...]
@@ -78,7 +81,10 @@ class ShardView(Dataset[Any]):
 
 
 def snapshot_of(dataset: Any, previous: Snapshot | None = None) -> Snapshot | None:
-    """Of a ShardView or of Subsets of one, else None. It is `previous` if nothing has changed."""
+    """The dataset as it is now, or `previous` if nothing has changed.
+
+    None unless it is a ShardView, or Subsets of one.
+    """
     view, index_lists = _peel(dataset)
     if not isinstance(view, ShardView):
         return None
@@ -125,8 +131,8 @@ class SubsetSnapshot(Snapshot):
     def __init__(self, whole: Snapshot, length: int, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
         self._whole, self._length = whole, length
-        self.is_random, self.pads_samples = whole.is_random, whole.pads_samples
-        self.is_augmented, self.does_real_work = whole.is_augmented, whole.does_real_work
+        for flag in _SNAPSHOT_FLAGS:
+            setattr(self, flag, getattr(whole, flag))
         # Copies, to notice a list that is shuffled in place.
         self._index_lists = [
             indices.copy() if type(indices) is list else np.asarray(indices).copy()
