@@ -75,6 +75,7 @@ def make_schedule(
     weights: Any,
     drop_last: bool,
     even_batches: bool,
+    distributed: bool | None,
 ) -> Schedule:
     require_count("batch_size", batch_size, 1)
     orders = {"sampler": sampler, "batch_sampler": batch_sampler, "weights": weights}
@@ -89,17 +90,19 @@ def make_schedule(
     if batch_sampler is not None:
         if batch_size != 1 or drop_last:
             raise ValueError("batch_sampler is mutually exclusive with batch_size and drop_last.")
-        return SamplerSchedule(batch_sampler, None, False)
+        return SamplerSchedule(dataset, None, False, batch_sampler)
     if batch_size is None and drop_last:
         raise ValueError("batch_size=None turns batching off, and excludes drop_last.")
     size = int(batch_size or 1)
     if isinstance(dataset, IterableDataset):
+        if distributed:
+            raise ValueError("An IterableDataset is never split by rank. Split it in __iter__.")
         return StreamSchedule(dataset, size, drop_last)
     if sampler is not None:
-        return SamplerSchedule(sampler, size, drop_last)
+        return SamplerSchedule(dataset, size, drop_last, sampler)
     drawn_by = None if weights is None else Weights(weights, dataset)
     return ComputedSchedule(
-        size, "blocks" if in_blocks else bool(shuffle), drawn_by, drop_last, even_batches
+        dataset, size, drop_last, "blocks" if in_blocks else bool(shuffle), drawn_by, even_batches
     )
 
 

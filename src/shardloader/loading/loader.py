@@ -26,12 +26,7 @@ from shardloader.loading.iterator import BatchIterator
 from shardloader.loading.order import ranks
 from shardloader.loading.order.distribution import Distribution
 from shardloader.loading.order.resuming import describe_dataset, why_inexact
-from shardloader.loading.order.schedule import (
-    ComputedSchedule,
-    PassSpec,
-    SamplerSchedule,
-    StreamSchedule,
-)
+from shardloader.loading.order.schedule import PassSpec
 from shardloader.loading.order.state import Position, Progress, from_state, to_state
 from shardloader.loading.pipeline import Pipeline, PipelineOptions, choose_workers
 from shardloader.loading.resources import Resources
@@ -137,9 +132,8 @@ class ShardLoader:
             weights=weights,
             drop_last=drop_last,
             even_batches=even_batches,
+            distributed=distributed,
         )
-        if distributed and isinstance(self._schedule, StreamSchedule):
-            raise ValueError("An IterableDataset is never split by rank. Split it in __iter__.")
         arguments.require_count("prefetch_factor", prefetch_factor, 1)
 
         # DataLoader's attributes. Those not in _FIXED may be changed, and count from the next pass.
@@ -159,9 +153,7 @@ class ShardLoader:
         self._memory_limit = None if memory_limit is None else parse_size(memory_limit)
         self._slot_size = None if slot_size is None else parse_size(slot_size)
         keeps_step = self._skip and even_batches
-        self._distribution = Distribution(
-            dataset, self._schedule, rank, world_size, distributed, keeps_step
-        )
+        self._distribution = Distribution(self._schedule, rank, world_size, distributed, keeps_step)
         drawn_seed = 0 if seed is not None else _draw_seed(generator)
         self._progress = Progress(None if seed is None else operator.index(seed), drawn_seed)
         self._stats, self._repeats = Stats(), RepeatWatch()
@@ -224,8 +216,7 @@ class ShardLoader:
             epoch: Counted from 0. Without this call, each pass is the next epoch.
         """
         self._guard.run(self._progress.set_epoch, operator.index(epoch))
-        if isinstance(self._schedule, SamplerSchedule):
-            self._schedule.set_epoch(epoch)
+        self._schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Seed, epoch and samples delivered, as a small dict that any rank can load."""
@@ -233,7 +224,7 @@ class ShardLoader:
         state = to_state(position, seed, self._identity())
         pipeline, snapshot = self._pipeline, self._snapshot()
         exact = pipeline is None or pipeline.in_order or position.finished or not position.delivered
-        state["resumable"] = exact and not isinstance(self._schedule, StreamSchedule)
+        state["resumable"] = exact and self._schedule.can_resume
         if snapshot is not None and snapshot.options:
             state["options"] = snapshot.options
         return state
@@ -245,7 +236,7 @@ class ShardLoader:
             state: What `state_dict` returned, on any rank.
         """
         position, seed = from_state(state, self._identity())
-        if isinstance(self._schedule, StreamSchedule):
+        if not self._schedule.can_resume:
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
             position = Position(position.epoch)
         elif position.delivered and not position.finished:
@@ -339,12 +330,9 @@ class ShardLoader:
 
     def _options(self, world_size: int) -> PipelineOptions:
         batch_size = 1 if self.batch_sampler is not None else self.batch_size
-        most_samples = None if self.batch_sampler is not None else batch_size or 1
-        if most_samples and isinstance(self._schedule, ComputedSchedule):
-            most_samples = min(most_samples, len(self.dataset) or 1)
         return PipelineOptions(
             batching=Batching(batch_size, self.drop_last, self.collate_fn, self._skip),
-            batch_size=most_samples,
+            largest_batch=self._schedule.largest_batch(),
             num_workers=self._num_workers,
             expects_workers=self._expects_workers,
             cores=ranks.cores_per_rank(world_size),
@@ -365,10 +353,10 @@ class ShardLoader:
         return self._distribution.spec(start, self._progress, self._snapshot())
 
     def _samples_on_this_rank(self) -> int:
-        if not isinstance(self._schedule, ComputedSchedule):
-            return len(self.dataset)
         spec = self._spec(Position())
-        return self._schedule.shares(spec).samples(spec.rank if spec.split else 0)
+        if shares := self._schedule.shares(spec):
+            return shares.samples(spec.rank if spec.split else 0)
+        return len(self.dataset)
 
     def _identity(self) -> dict[str, str]:
         order = self._schedule.describe(self._distribution.ranks()[1])

@@ -13,21 +13,17 @@ from typing import Any
 
 from shardloader.datasets.augmented import for_batches_of
 from shardloader.datasets.snapshot import Snapshot
-from shardloader.loading.batch.build import Builder
 from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
-from shardloader.loading.batch.from_shards import ShardBatchBuilder, SnapshotBuilder
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.device.ahead import TransferAhead
 from shardloader.loading.device.finish import Finish
 from shardloader.loading.order.coming import ColdWatch, with_coming_batches, with_coming_blocks
-from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule, Step
+from shardloader.loading.order.schedule import PassSpec, Schedule, Step
 from shardloader.loading.prefetch import InProcess, Prefetcher, TinyBatches, Workers
 from shardloader.loading.resources import Resources, WorkerOptions
 from shardloader.loading.stats import Stats
-from shardloader.shards.reader import SMALL_ROW_BYTES
 
-_TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
 _MAX_COPYING_WORKERS = 8  # Plain copies fill the memory bus well before this.
 _MAX_WORKERS = 16
 _HELD_BY_CONSUMER = 2  # A for loop still holds one batch while it asks for the next.
@@ -38,7 +34,7 @@ class PipelineOptions:
     """The loader's arguments, as they are when a pass begins. None stands for a default."""
 
     batching: Batching
-    batch_size: int | None  # The most samples in a batch, where that is known.
+    largest_batch: int | None  # The most samples in a batch, where that is known.
     num_workers: int | None
     expects_workers: bool  # Whether an argument was given that only workers have a use for.
     cores: int
@@ -60,7 +56,8 @@ def choose_workers(dataset: Any, snapshot: Snapshot | None, options: PipelineOpt
     builder = choose_builder(dataset, snapshot, options.batching, {})
     if builder.runs_user_code or snapshot.does_real_work:
         return min(options.cores, _MAX_WORKERS)
-    if _is_tiny(builder, options) and not options.expects_workers:
+    is_tiny = options.largest_batch and builder.is_tiny(options.largest_batch)
+    if is_tiny and not options.expects_workers:
         return 0
     if snapshot.shards.cache_bytes:  # Fetching and checking take a core for each few hundred MB/s.
         return min(options.cores, _MAX_WORKERS)
@@ -89,9 +86,8 @@ class Pipeline:
         builder = choose_builder(dataset, snapshot, options.batching, late_casts)
         self.workers = choose_workers(dataset, snapshot, options)
         depth = self.workers * (options.prefetch_factor or 2)
-        own_order = isinstance(schedule, ComputedSchedule)
         self.cache, self._in_flight = ColdWatch(), max(depth, 1)
-        self._can_fetch_ahead = isinstance(builder, SnapshotBuilder)
+        self._looks_ahead = schedule.can_run_ahead and builder.wants_lookahead
 
         # The user may change their code's state between passes, and expects the next to see it.
         self.persistent = options.persistent_workers
@@ -99,14 +95,19 @@ class Pipeline:
             self.persistent = not builder.runs_user_code
         self.in_order = options.in_order or self.workers < 2
         self._runs_into_next_pass = (
-            own_order and self.persistent and self.in_order and not builder.runs_user_code
+            schedule.can_run_ahead
+            and self.persistent
+            and self.in_order
+            and not builder.runs_user_code
         )
 
         transfers = resources.transfer is not None
         resources.arena.serve(max(depth, transfers) + _HELD_BY_CONSUMER, self.workers)
-        if nbytes := options.slot_size or _exact_batch_bytes(builder, options):
+        size = options.largest_batch
+        if nbytes := options.slot_size or (size and builder.exact_bytes(size)):
             resources.arena.fit(nbytes, headroom=1)
 
+        can_prepare = schedule.can_run_ahead and not transfers  # A transfer needs slots.
         self.prefetcher: Prefetcher
         if self.workers:
             init = options.worker_init_fn
@@ -114,9 +115,7 @@ class Pipeline:
             context = options.multiprocessing_context
             workers = WorkerOptions(self.workers, depth, self.in_order, options.timeout, context)
             self.prefetcher = Workers(filler, resources, workers, repeats)
-        # A user's sampler is never run far ahead, and a transfer needs slots.
-        elif own_order and not transfers and _gathers_small_rows(builder, options):
-            assert isinstance(builder, ShardBatchBuilder)
+        elif can_prepare and size and builder.gains_from_preparing(size):
             self.prefetcher = TinyBatches(builder)
         else:
             self.prefetcher = InProcess(builder, resources)
@@ -138,7 +137,7 @@ class Pipeline:
         prefetched, self._prefetched = self._prefetched, None
         if spec == prefetched:
             return
-        if self._runs_into_next_pass and isinstance(self._schedule, ComputedSchedule):
+        if self._runs_into_next_pass:
             steps = self._schedule.endless_steps(spec)
         else:
             steps = self._schedule.steps(spec)
@@ -161,39 +160,10 @@ class Pipeline:
             self.prefetcher.stop()
 
     def _with_coming(self, steps: Iterator[Step], spec: PassSpec) -> Iterator[Step]:
-        """Behind a cache, name what to fetch ahead. A user's sampler is never run far ahead."""
-        schedule, shards = self._schedule, spec.snapshot.shards if spec.snapshot else None
-        if not (shards and shards.cache_bytes and isinstance(schedule, ComputedSchedule)):
+        """Behind a cache, name what to fetch for later batches."""
+        if not self._looks_ahead or spec.snapshot is None:
             return steps
-        if not self._can_fetch_ahead:
-            return steps
-        if blocks := schedule.blocks(spec):
+        shards, size = spec.snapshot.shards, self._schedule.batch_size or 1
+        if blocks := self._schedule.blocks(spec):
             return with_coming_blocks(steps, shards, blocks, self.cache)
-        return with_coming_batches(steps, shards, schedule.batch_size, self._in_flight, self.cache)
-
-
-def _exact_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
-    """Known in advance only where nothing but fixed shapes decides what a batch holds."""
-    known = isinstance(builder, SnapshotBuilder) and builder.snapshot.has_fixed_shapes
-    return _most_batch_bytes(builder, options) if known else None
-
-
-def _most_batch_bytes(builder: Builder, options: PipelineOptions) -> int | None:
-    if not isinstance(builder, SnapshotBuilder) or builder.runs_user_code or not options.batch_size:
-        return None
-    return builder.snapshot.batch_bytes(options.batch_size, builder.casts)
-
-
-def _is_tiny(builder: Builder, options: PipelineOptions) -> bool:
-    nbytes = _most_batch_bytes(builder, options)
-    if nbytes is None or not isinstance(builder, SnapshotBuilder):
-        return False
-    return nbytes + builder.snapshot.text_bytes * (options.batch_size or 1) <= _TINY_BATCH_BYTES
-
-
-def _gathers_small_rows(builder: Builder, options: PipelineOptions) -> bool:
-    if not isinstance(builder, ShardBatchBuilder) or not _is_tiny(builder, options):
-        return False
-    snapshot = builder.snapshot
-    small = all(field.max_nbytes < SMALL_ROW_BYTES for field in snapshot.fields.values())
-    return small and snapshot.has_fixed_shapes and not (snapshot.is_random or snapshot.pads_samples)
+        return with_coming_batches(steps, shards, size, self._in_flight, self.cache)

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from shardloader.errors import ShardLoaderError
 from shardloader.loading.batch.build import Batch, Builder
 from shardloader.loading.batch.exceptions import Failure
-from shardloader.loading.batch.from_shards import Located, ShardBatchBuilder
 from shardloader.loading.batch.pack import is_worth_lending, unpack
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.seeds import Seeder
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.order.schedule import BatchRequest, Step
 from shardloader.loading.resources import Resources, WorkerOptions
-from shardloader.ring.allocator import HEAP, SMALL_BYTES, SlotAllocator
+from shardloader.ring.allocator import SMALL_BYTES, SlotAllocator
 from shardloader.ring.slots import Slot
 
-_LOCATED_AT_ONCE = 32
+_PREPARED_AT_ONCE = 32
 
 
 class Delivery(NamedTuple):
@@ -59,7 +57,7 @@ class InProcess:
 
     def start(self, steps: Iterator[Step], worker_seed: int) -> None:
         self._steps = steps
-        if self._builder.runs_user_code and self._builder.is_map_style:
+        if self._builder.runs_user_code and self._builder.is_repeatable:
             self._seeder = Seeder(self._builder.dataset, self._builder.collate_fn)
 
     def take(self) -> Delivery | None:
@@ -78,7 +76,7 @@ class InProcess:
                 batch = self._builder.build(step.request, allocator)
         except Exception as error:
             return Delivery(step, Batch(), error=error)
-        if not (batch.samples or self._builder.is_map_style):
+        if batch.exhausted:
             self._steps = iter(())
             return None
         self._resources.note_batch_size(allocator.needed)
@@ -93,25 +91,22 @@ class InProcess:
 
 
 class TinyBatches:
-    """For shard batches that cost more to locate than to copy: locates many, and needs no slots."""
+    """For batches that cost more to locate than to copy: prepares many, and needs no slots."""
 
-    def __init__(self, builder: ShardBatchBuilder) -> None:
+    def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._located: Iterator[tuple[Step, Located | None]] = iter(())
+        self._prepared: Iterator[tuple[Step, Callable[[], Batch]]] = iter(())
 
     def start(self, steps: Iterator[Step], worker_seed: int) -> None:
-        self._located = _locate_ahead(self._builder, steps)
+        self._prepared = _prepare(self._builder, steps)
 
     def take(self) -> Delivery | None:
         start = time.perf_counter()
-        if (found := next(self._located, None)) is None:
+        if (prepared := next(self._prepared, None)) is None:
             return None
-        step, located = found
+        step, build = prepared
         try:
-            if located is None:
-                batch = self._builder.build(step.request, HEAP)
-            else:
-                batch = self._builder.build_located(step.request, located)
+            batch = build()
         except Exception as error:
             return Delivery(step, Batch(), error=error)
         return Delivery(step, batch, time.perf_counter() - start)
@@ -120,18 +115,12 @@ class TinyBatches:
         return True
 
     def stop(self) -> None:
-        self._located = iter(())
+        self._prepared = iter(())
 
 
-def _locate_ahead(
-    builder: ShardBatchBuilder, steps: Iterator[Step]
-) -> Iterator[tuple[Step, Located | None]]:
-    while some := list(islice(steps, _LOCATED_AT_ONCE)):
-        located: list[Located] = []
-        # A lost shard must fail only the batches that need it. Each then locates itself, and says.
-        with suppress(ShardLoaderError):
-            located = builder.locate([step.request for step in some])
-        yield from zip_longest(some, located)
+def _prepare(builder: Builder, steps: Iterator[Step]) -> Iterator[tuple[Step, Callable[[], Batch]]]:
+    while some := list(islice(steps, _PREPARED_AT_ONCE)):
+        yield from zip(some, builder.prepare([step.request for step in some]), strict=True)
 
 
 @dataclass(eq=False)
@@ -181,7 +170,7 @@ class Workers:
             # Out of order, a batch still moves the position on as the oldest step would have.
             step = self._sent.popleft()._replace(request=ticket.request)
             delivery = self._receive(ticket, step)
-            if delivery.error or delivery.batch.samples or self._filler.builder.is_map_style:
+            if not delivery.batch.exhausted:
                 self._submit()
                 return delivery
             if ticket.worker in self._turns:  # Its part of the IterableDataset has ended.

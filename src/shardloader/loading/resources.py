@@ -90,7 +90,7 @@ class Resources:
             options.count,
             options.context or multiprocessing,
             options.timeout,
-            self._count_restart if filler.builder.is_map_style else None,
+            self._count_restart if filler.builder.is_repeatable else None,
             self._while_waiting,
         )
         self.pool.start()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch.utils.data
@@ -11,7 +12,7 @@ import torch.utils.data
 from shardloader.errors import DamagedSample, ShardLoaderError, StorageError
 from shardloader.loading.batch.exceptions import with_note
 from shardloader.loading.order.schedule import BatchRequest
-from shardloader.ring.allocator import Allocator
+from shardloader.ring.allocator import HEAP, Allocator
 
 MAX_LISTED = 32
 Collate: TypeAlias = Callable[[Any], Any]
@@ -21,19 +22,23 @@ _Loaded = TypeVar("_Loaded")
 
 class Batch(NamedTuple):
     data: Any = None
-    samples: int = 0  # 0 means no batch: all were skipped, or an IterableDataset has ended.
+    samples: int = 0  # 0 means no batch: all were skipped, or the builder is exhausted.
     skipped: Sequence[str] = ()
     substituted: bool = False
     transform_seconds: float = 0.0
     fetch_seconds: float = 0.0
     fetched_bytes: int = 0
+    exhausted: bool = False  # Whether the builder has no more batches in this pass.
 
 
 class Builder(ABC):
     """Turns a request into a batch. `batched` is False where one sample is the whole batch."""
 
     runs_user_code = True
-    is_map_style = True  # So a batch can be seeded by its position, and redone by another worker.
+    # Whether the request alone decides a batch, so that it can be seeded by its position, and
+    # redone by another worker.
+    is_repeatable = True
+    wants_lookahead = False  # Whether it fetches what a request names for later batches.
 
     def __init__(self, dataset: Any, collate_fn: Collate | None, batched: bool) -> None:
         self.dataset, self.collate_fn, self.batched = dataset, collate_fn, batched
@@ -44,6 +49,22 @@ class Builder(ABC):
     @abstractmethod
     def describe(self, request: BatchRequest) -> str:
         """For errors: which samples the request is for."""
+
+    def exact_bytes(self, batch_size: int) -> int | None:
+        """The size of a batch's arrays, if that is known in advance."""
+        return None
+
+    def is_tiny(self, batch_size: int) -> bool:
+        """Whether a batch is sure to be built sooner than a worker could be asked for it."""
+        return False
+
+    def gains_from_preparing(self, batch_size: int) -> bool:
+        """Whether `prepare` is quicker than one `build` for each request."""
+        return False
+
+    def prepare(self, requests: Sequence[BatchRequest]) -> list[Callable[[], Batch]]:
+        """Do the work that these share. For each, give a call that builds its batch on the heap."""
+        return [partial(self.build, request, HEAP) for request in requests]
 
     @abstractmethod
     def _stack(self, samples: Any, allocator: Allocator) -> Any:

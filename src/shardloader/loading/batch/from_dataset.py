@@ -87,7 +87,7 @@ class MapDatasetBuilder(IndexedBuilder):
 class IterableDatasetBuilder(Builder):
     """A request's `position` is the number of the pass, and asks for one more batch of it."""
 
-    is_map_style = False
+    is_repeatable = False
 
     def __init__(
         self, dataset: Any, collate_fn: Collate | None, batch_size: int | None, drop_last: bool
@@ -111,7 +111,7 @@ class IterableDatasetBuilder(Builder):
         except Exception as error:
             raise noted(error, f"while loading {self.describe(request)}")  # noqa: B904
         if not samples:
-            return Batch()
+            return Batch(exhausted=True)
         return Batch(self._collate(samples, request, allocator), len(samples))
 
     def describe(self, request: BatchRequest) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +22,12 @@ from shardloader.per_process import PerProcess
 from shardloader.ring.allocator import HEAP, Allocator
 from shardloader.sampling.order import hashed
 from shardloader.schema import Array
+from shardloader.shards.reader import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL
 from shardloader.storage.ahead import FetchAhead
 from shardloader.storage.fetcher import seconds_waited, traffic
 
-Located: TypeAlias = tuple[Cut, slice]  # A batch's samples within a cut.
+_TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
 
 
 class SnapshotBuilder(IndexedBuilder):
@@ -44,6 +45,7 @@ class SnapshotBuilder(IndexedBuilder):
         super().__init__(dataset, collate_fn, batched, skip)
         self.snapshot, self.casts = snapshot, casts
         self.runs_user_code = snapshot.runs_user_code or collate_fn is not None
+        self.wants_lookahead = snapshot.shards.cache_bytes > 0
         self._ahead: PerProcess[FetchAhead] = PerProcess()
         self._has_waited = False
 
@@ -51,6 +53,17 @@ class SnapshotBuilder(IndexedBuilder):
         if not self.snapshot.shards.cache_bytes:
             return super().build(request, allocator)
         return self._through_cache(request, partial(super().build, request, allocator))
+
+    def exact_bytes(self, batch_size: int) -> int | None:
+        if self.runs_user_code or not self.snapshot.has_fixed_shapes:
+            return None
+        return self.snapshot.batch_bytes(batch_size, self.casts)
+
+    def is_tiny(self, batch_size: int) -> bool:
+        if self.runs_user_code:
+            return False
+        array_bytes = self.snapshot.batch_bytes(batch_size, self.casts)
+        return array_bytes + self.snapshot.text_bytes * batch_size <= _TINY_BATCH_BYTES
 
     def _through_cache(self, request: BatchRequest, build: Callable[[], Batch]) -> Batch:
         """Start fetching what comes later, and count what `build` has to wait for."""
@@ -97,19 +110,32 @@ class SnapshotBuilder(IndexedBuilder):
 class ShardBatchBuilder(SnapshotBuilder):
     """No user code runs, so each field is copied once: from the shards into the batch."""
 
-    def locate(self, requests: Sequence[BatchRequest]) -> list[Located]:
-        """Find several batches of the loader's own order at once, if nothing is drawn."""
-        indices = [request.indices for request in requests]
-        cut = self.snapshot.cut(np.concatenate(indices), None)
-        ends = accumulate(map(len, indices), initial=0)
-        return [(cut, slice(first, end)) for first, end in pairwise(ends)]
+    def gains_from_preparing(self, batch_size: int) -> bool:
+        """Small rows cost more to locate than to copy."""
+        snapshot = self.snapshot
+        if snapshot.is_random or snapshot.pads_samples or not snapshot.has_fixed_shapes:
+            return False
+        small_rows = all(field.max_nbytes < SMALL_ROW_BYTES for field in snapshot.fields.values())
+        return small_rows and self.is_tiny(batch_size)
 
-    def build_located(self, request: BatchRequest, located: Located) -> Batch:
-        """Like `build` on the heap, for a request that `locate` has found."""
+    def prepare(self, requests: Sequence[BatchRequest]) -> list[Callable[[], Batch]]:
+        """Locates them all in one cut. Only for the loader's own order, and if nothing is drawn."""
+        indices = [request.indices for request in requests]
+        try:
+            cut = self.snapshot.cut(np.concatenate(indices), None)
+        except ShardLoaderError:  # A lost shard must fail only the batches that need it.
+            return super().prepare(requests)
+        ends = accumulate(map(len, indices), initial=0)
+        return [
+            partial(self._build_located, request, cut, slice(first, end))
+            for request, (first, end) in zip(requests, pairwise(ends), strict=True)
+        ]
+
+    def _build_located(self, request: BatchRequest, cut: Cut, span: slice) -> Batch:
         try:
             if not self.snapshot.shards.cache_bytes:
-                return self._read_located(*located)
-            return self._through_cache(request, partial(self._read_located, *located))
+                return self._read_located(cut, span)
+            return self._through_cache(request, partial(self._read_located, cut, span))
         except StorageError:  # A second try would wait out the same outage.
             raise
         except ShardLoaderError:

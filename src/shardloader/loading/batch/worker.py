@@ -91,7 +91,7 @@ class BatchFiller:
             self.builder = choose_builder(dataset, snapshot, self.batching, self.late_casts)
             seeder = Seeder(*user_code)
         # Seeding each batch would disturb an IterableDataset that seeds itself in __iter__.
-        if self.builder.runs_user_code and self.builder.is_map_style:
+        if self.builder.runs_user_code and self.builder.is_repeatable:
             self._seeder, self._owned = seeder, OwnedGenerators(user_code, seeder.generators)
 
 

@@ -3,12 +3,11 @@
 import logging
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading import trainers
 from shardloader.loading.order.ranks import find_rank
-from shardloader.loading.order.schedule import ComputedSchedule, PassSpec, Schedule
+from shardloader.loading.order.schedule import PassSpec, Schedule
 from shardloader.loading.order.state import Position, Progress
 
 _log = logging.getLogger("shardloader")
@@ -18,7 +17,6 @@ _log = logging.getLogger("shardloader")
 class Distribution:
     """The ranks are looked up anew each time, since a loader may be made before they are joined."""
 
-    dataset: Any
     schedule: Schedule
     rank: int | None
     world_size: int | None
@@ -33,36 +31,27 @@ class Distribution:
     def seed(self, progress: Progress) -> int:
         if (seed := progress.seed) is not None:
             return seed
-        # Ranks must agree on the loader's own order, and cannot be asked without communicating.
-        must_agree = isinstance(self.schedule, ComputedSchedule) and self.ranks()[1] > 1
-        return 0 if must_agree else progress.drawn_seed
+        return self.schedule.default_seed(progress.drawn_seed, self.ranks()[1])
 
     def spec(self, start: Position, progress: Progress, snapshot: Snapshot | None) -> PassSpec:
         rank, world_size = self.ranks()
-        own_order = isinstance(self.schedule, ComputedSchedule)
         may_split = world_size > 1 and self.distributed is not False
+        needs_spares = may_split and self.keeps_step
+        spec = PassSpec(self.seed(progress), start, rank, world_size, needs_spares, snapshot)
+        spec = self.schedule.fill_in(spec, may_split=may_split)
         was_asked = self.distributed is not None or self.rank is not None
-        if may_split and own_order and snapshot is None and not was_asked:
+        if spec.split and snapshot is None and not was_asked:
             raise ValueError(
-                f"There are {world_size} ranks, and this {type(self.dataset).__name__} may be "
-                "split among them already. Pass distributed=True to have it split, or "
+                f"There are {world_size} ranks, and this {type(self.schedule.dataset).__name__} "
+                "may be split among them already. Pass distributed=True to have it split, or "
                 "distributed=False to read all of it on each rank."
             )
-        return PassSpec(
-            seed=self.seed(progress),
-            start=start,
-            rank=rank,
-            world_size=world_size,
-            split=may_split and own_order,
-            needs_spares=may_split and self.keeps_step,
-            samples=len(self.dataset) if own_order else 0,
-            snapshot=snapshot,
-            sampler_share=self.schedule.share_under_a_trainer(self.dataset) if may_split else None,
-        )
+        return spec
 
     def announce(self, loader: object, spec: PassSpec, progress: Progress) -> None:
         """Log this rank's share once, and warn of what is odd about the pass that begins."""
-        if spec.world_size == 1 or not isinstance(self.schedule, ComputedSchedule):
+        shares = self.schedule.shares(spec)
+        if spec.world_size == 1 or shares is None:
             return
         if not self.announced:
             self.announced = True
@@ -79,7 +68,7 @@ class Distribution:
                 "Unless all ranks did the same, they now disagree. Call set_epoch on every rank.",
                 stacklevel=6,
             )
-        if repeats := self.schedule.shares(spec).repeats:
+        if repeats := shares.repeats:
             warnings.warn(
                 f"{repeats} samples are repeated so that all {spec.world_size} ranks get a last "
                 "batch. For exact metrics, pass even_batches=False.",

@@ -7,7 +7,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -57,10 +57,11 @@ class PassSpec(NamedTuple):
     start: Position
     rank: int  # In the job. It seeds augmentation, even when the samples are not split.
     world_size: int
-    split: bool  # Whether the loader deals the samples to ranks.
     needs_spares: bool
-    samples: int  # The dataset's length, where the order is the loader's own.
-    snapshot: Snapshot | None  # The dataset's snapshot. It may know a shuffle that reads faster.
+    snapshot: Snapshot | None  # It may know a shuffle that reads faster.
+    # The schedule fills in the rest.
+    split: bool = False  # Whether the loader deals the samples to ranks.
+    samples: int = 0  # The dataset's length, where the order is the loader's own.
     sampler_share: Any = None  # Stands in for a user's sampler that a trainer would have split.
 
     @property
@@ -71,8 +72,16 @@ class PassSpec(NamedTuple):
         return self._replace(start=Position(self.start.epoch + 1))
 
 
+@dataclass
 class Schedule(ABC):
     """Turns the spec of a pass into its steps."""
+
+    dataset: Any
+    batch_size: int | None  # None if a batch sampler decides.
+    drop_last: bool
+
+    can_resume = True  # Whether a pass can begin in the middle of an epoch.
+    can_run_ahead = False  # Whether later batches can be planned without the user noticing.
 
     @abstractmethod
     def describe(self, world_size: int) -> str:
@@ -84,13 +93,35 @@ class Schedule(ABC):
     @abstractmethod
     def steps(self, spec: PassSpec) -> Iterator[Step]: ...
 
+    def endless_steps(self, spec: PassSpec) -> Iterator[Step]:
+        """This pass and any that can be foreseen, so that prefetching never stalls between them."""
+        return self.steps(spec)
+
     def end(self, spec: PassSpec, reached: Position) -> Position:
         """Where all ranks stand after the pass, also one that had no last batch."""
         return reached._replace(finished=True)
 
-    def share_under_a_trainer(self, dataset: Any) -> Any:
-        """The spec's `sampler_share`."""
+    def fill_in(self, spec: PassSpec, *, may_split: bool) -> PassSpec:
+        """`spec`, with whatever else this order depends on."""
+        return spec
+
+    def shares(self, spec: PassSpec) -> Shares | None:
+        """What each rank gets. None if the user's code decides that."""
         return None
+
+    def blocks(self, spec: PassSpec) -> StoredBlocks | None:
+        """The order of this pass under shuffle="blocks"."""
+        return None
+
+    def largest_batch(self) -> int | None:
+        """The most samples in a batch, where that is known."""
+        return self.batch_size
+
+    def set_epoch(self, epoch: int) -> None:  # noqa: B027
+        """Tell whoever keeps an epoch of their own."""
+
+    def default_seed(self, drawn_seed: int, world_size: int) -> int:
+        return drawn_seed
 
     def worker_seed(self, spec: PassSpec) -> int:
         """The base of the seeds that get_worker_info() shows."""
@@ -104,9 +135,10 @@ class ComputedSchedule(Schedule):
     batch_size: int
     shuffle: bool | Literal["blocks"]
     weights: Weights | None
-    drop_last: bool
     even_batches: Evenness
     _blocks: tuple[Snapshot, StoredBlocks] | None = field(default=None, init=False, repr=False)
+
+    can_run_ahead = True
 
     def describe(self, world_size: int) -> str:
         if self.weights is not None:
@@ -115,8 +147,17 @@ class ComputedSchedule(Schedule):
             return "shuffled in blocks"
         return "shuffled" if self.shuffle else "sequential"
 
+    def fill_in(self, spec: PassSpec, *, may_split: bool) -> PassSpec:
+        return spec._replace(split=may_split, samples=len(self.dataset))
+
+    def largest_batch(self) -> int:
+        return min(self.batch_size, len(self.dataset) or 1)
+
+    def default_seed(self, drawn_seed: int, world_size: int) -> int:
+        # Ranks must agree on the order, and cannot be asked without communicating.
+        return 0 if world_size > 1 else drawn_seed
+
     def blocks(self, spec: PassSpec) -> StoredBlocks | None:
-        """The order of this pass under shuffle="blocks"."""
         if self.shuffle != "blocks" or spec.snapshot is None or not spec.samples:
             return None
         if self._blocks is None or self._blocks[0] is not spec.snapshot:
@@ -160,7 +201,6 @@ class ComputedSchedule(Schedule):
         return Position(spec.start.epoch, shares.end(shares.steps - 1), True)
 
     def endless_steps(self, spec: PassSpec) -> Iterator[Step]:
-        """This pass and those expected after it, so that prefetching never stalls between them."""
         weights = self._weights(spec)  # Once: a change to the dataset must not reach this pass.
         while self.length(spec):
             yield from self._steps(spec, weights)
@@ -200,8 +240,6 @@ class SamplerSchedule(Schedule):
     """A user's order. `sampler` yields indices, or whole batches if `batch_size` is None."""
 
     sampler: Any
-    batch_size: int | None
-    drop_last: bool
 
     @property
     def is_stateful(self) -> bool:
@@ -215,13 +253,16 @@ class SamplerSchedule(Schedule):
         sampler = self.sampler if spec.sampler_share is None else spec.sampler_share
         return _batch_count(len(sampler), self.batch_size, self.drop_last)
 
-    def share_under_a_trainer(self, dataset: Any) -> Any:
+    def fill_in(self, spec: PassSpec, *, may_split: bool) -> PassSpec:
+        if not may_split:
+            return spec
         yields_batches = self.batch_size is None
-        return trainers.lightning_share(dataset, self.sampler, yields_batches=yields_batches)
+        share = trainers.lightning_share(self.dataset, self.sampler, yields_batches=yields_batches)
+        return spec._replace(sampler_share=share)
 
     def steps(self, spec: PassSpec) -> Iterator[Step]:
         if spec.sampler_share is not None:
-            share = SamplerSchedule(spec.sampler_share, self.batch_size, self.drop_last)
+            share = replace(self, sampler=spec.sampler_share)
             yield from share.steps(spec._replace(sampler_share=None))
             return
         start = spec.start
@@ -266,10 +307,9 @@ class SamplerSchedule(Schedule):
 class StreamSchedule(Schedule):
     """An IterableDataset orders itself: every step asks for one more batch of the same pass."""
 
-    dataset: Any
-    batch_size: int
-    drop_last: bool
     passes: int = 0
+
+    can_resume = False
 
     def describe(self, world_size: int) -> str:
         return "an IterableDataset"
