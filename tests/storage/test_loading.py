@@ -53,7 +53,7 @@ def epoch(source, batch_size=2, shuffle=True, **options):
 
 def wait_for_fetching_ahead():
     for thread in threading.enumerate():
-        if thread.name == "shardloader-ahead":
+        if thread.name == "shardloader-prefetch":
             thread.join()
 
 
@@ -186,7 +186,7 @@ def test_blocks_read_each_byte_about_once_through_a_small_cache(small, tmp_path,
         (thread := threading.Thread(target=ahead._serve)).start()
         thread.join()
 
-    monkeypatch.setattr("shardloader.storage.ahead.FetchAhead.submit", fetch_at_once)
+    monkeypatch.setattr("shardloader.storage.prefetch.PrefetchThreads.submit", fetch_at_once)
     fetched, cached = {}, {"cache": tmp_path, "cache_size": "5MB", "fields": ["image"]}
     for shuffle in (True, "blocks"):
         loader = ShardLoader(small, 50, shuffle, seed=1, num_workers=0, **cached)

@@ -112,12 +112,12 @@ class AcceleratedLoader:
         """Move the loader to that batch or a little before it, reading nothing. Returns which."""
         if isinstance(self.dataset, IterableDataset):
             return 0
-        # Without even_batches, the last two steps may be short.
+        # Without even_batches, the last two batches may be short.
         whole = len(self) if self._accelerator.even_batches else max(len(self) - 2, 0)
         batch = min(batch, whole)
         position = {
             "epoch": self.loader.epoch,
-            "delivered": batch * self._split.delivered_per_step,
+            "delivered": batch * self._split.delivered_per_batch,
             "finished": False,
             "sampler_state": None,
         }

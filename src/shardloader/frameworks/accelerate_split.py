@@ -34,7 +34,7 @@ class AccelerateSplit:
         own_batch_size = None if loader.batch_size is None else batch_size
         self.total_batch_size = batch_size * world_size
 
-        self.delivered_per_step = 1  # What a step adds to `delivered` in the loader's state.
+        self.delivered_per_batch = 1  # What a batch adds to `delivered` in the loader's state.
         self.must_share_seed = False
         self.changes: dict[str, Any] = {"rank": rank, "world_size": world_size}
         if accelerator.device_placement:
@@ -44,7 +44,7 @@ class AccelerateSplit:
         elif self._sampler is None and loader.batch_sampler is None:
             even = "pad" if accelerator.even_batches else False
             self.changes.update(batch_size=own_batch_size, distributed=True, even_batches=even)
-            self.delivered_per_step = self.total_batch_size
+            self.delivered_per_batch = self.total_batch_size
             # Processes that form a single rank would each draw a default seed of their own.
             self.must_share_seed = world_size == 1 and accelerator.num_processes > 1
         elif stock.batch_sampler is None:  # Each item of the sampler is a whole batch.
@@ -61,7 +61,7 @@ class AccelerateSplit:
 
     @property
     def remainder(self) -> int:
-        """How many samples of the last step, over all processes, are not padding. 0 means all."""
+        """How many samples of the last batch, over all processes, are not padding. 0 means all."""
         loader, batches = self._loader, self._batch_sampler
         samples, drop_last = loader.dataset, loader.drop_last
         if batches is not None:

@@ -11,7 +11,7 @@ from typing import Any
 from shardloader.errors import WorkerError
 from shardloader.loading.guard import CallGuard
 from shardloader.loading.order.schedule import PassSpec, Schedule
-from shardloader.loading.order.state import Progress
+from shardloader.loading.order.state import Bookmark
 from shardloader.loading.pipeline import Pipeline
 from shardloader.loading.prefetch import Delivery
 from shardloader.loading.stats import Stats
@@ -31,12 +31,12 @@ class BatchIterator(Iterator[Any]):
         begin: Callable[[], tuple[Pipeline, PassSpec]],
         length: Callable[[], int],
         schedule: Schedule,
-        progress: Progress,
+        bookmark: Bookmark,
         stats: Stats,
         guard: CallGuard,
     ) -> None:
         self._begin, self._length, self._schedule = begin, length, schedule
-        self._progress, self._stats, self._guard = progress, stats, guard
+        self._bookmark, self._stats, self._guard = bookmark, stats, guard
         self._pipeline: Pipeline | None = None
         self._token: object = None
         self._more_to_come, self._exhausted = True, False
@@ -76,22 +76,20 @@ class BatchIterator(Iterator[Any]):
                 continue
             data = delivery.batch.data
             if pipeline.finish:
-                data = pipeline.finish(data, delivery.step.request)
-            if delivery.batch.fetched_bytes:
-                pipeline.cache.note_fetch()
+                data = pipeline.finish(data, delivery.planned.request)
             self._count(delivery, called_at)
-            self._progress.advance(delivery.step.after)
+            self._bookmark.advance(delivery.planned.after)
             return data
         self._exhausted = True
-        self._progress.advance(self._schedule.end(self._spec, self._progress.position))
+        self._bookmark.advance(self._schedule.end(self._spec, self._bookmark.position))
         raise StopIteration
 
     def _take(self, pipeline: Pipeline) -> Delivery | None:
         try:
             delivery = pipeline.prefetcher.take()
-            if delivery is None or delivery.step.last:
+            if delivery is None or delivery.planned.last:
                 self._more_to_come = False
-                self._progress.complete_pass()
+                self._bookmark.complete_pass()
                 pipeline.complete(self._spec, had_batches=delivery is not None)
         except BaseException:  # Such as Ctrl-C between two lines: trust no worker's queue now.
             pipeline.abort()

@@ -27,7 +27,7 @@ from shardloader.loading.order import ranks
 from shardloader.loading.order.distribution import Distribution
 from shardloader.loading.order.resuming import describe_dataset, why_inexact
 from shardloader.loading.order.schedule import PassSpec
-from shardloader.loading.order.state import Position, Progress, from_state, to_state
+from shardloader.loading.order.state import Bookmark, Position, from_state, to_state
 from shardloader.loading.pipeline import Pipeline, PipelineOptions, choose_workers
 from shardloader.loading.resources import Resources
 from shardloader.loading.stats import Stats
@@ -71,7 +71,7 @@ class ShardLoader:
         memory_limit: Ceiling on the batches in flight, in bytes or as "2GB". Default: a quarter of
             the available memory, shared between the ranks of a node.
         slot_size: Room for one batch from the start. Without it, slots grow to fit the batches.
-        distributed: Whether to split the samples over ranks. Default: shard-backed sources do.
+        distributed: Whether to split the samples over ranks. Default: shard-backed datasets do.
         rank: Default: from torch.distributed, else the RANK variable.
         world_size: Default: from torch.distributed, else the WORLD_SIZE variable.
         even_batches: Repeat the fewest samples needed to give all ranks equally many batches.
@@ -152,10 +152,12 @@ class ShardLoader:
         self._device_transform = device_transform
         self._memory_limit = None if memory_limit is None else parse_size(memory_limit)
         self._slot_size = None if slot_size is None else parse_size(slot_size)
-        keeps_step = self._skip and even_batches
-        self._distribution = Distribution(self._schedule, rank, world_size, distributed, keeps_step)
+        wants_spares = self._skip and even_batches
+        self._distribution = Distribution(
+            self._schedule, rank, world_size, distributed, wants_spares
+        )
         drawn_seed = 0 if seed is not None else _draw_seed(generator)
-        self._progress = Progress(None if seed is None else operator.index(seed), drawn_seed)
+        self._bookmark = Bookmark(None if seed is None else operator.index(seed), drawn_seed)
         self._stats, self._repeats = Stats(), RepeatWatch()
         self._last_snapshot: Snapshot | None = None
         self._resources: Resources | None = None
@@ -184,7 +186,7 @@ class ShardLoader:
     def __iter__(self) -> Iterator[Any]:
         """A pass, which starts at its first `next()`. Each pass is a new epoch."""
         return BatchIterator(
-            self._begin_pass, self.__len__, self._schedule, self._progress, self._stats, self._guard
+            self._begin_pass, self.__len__, self._schedule, self._bookmark, self._stats, self._guard
         )
 
     @property
@@ -207,7 +209,7 @@ class ShardLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next pass. After load_state_dict, the one to carry on with."""
-        return self._progress.upcoming.epoch
+        return self._bookmark.upcoming.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`, or at a just-loaded position in it.
@@ -215,13 +217,13 @@ class ShardLoader:
         Args:
             epoch: Counted from 0. Without this call, each pass is the next epoch.
         """
-        self._guard.run(self._progress.set_epoch, operator.index(epoch))
+        self._guard.run(self._bookmark.set_epoch, operator.index(epoch))
         self._schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Seed, epoch and samples delivered, as a small dict that any rank can load."""
-        position, seed = self._progress.position, self._distribution.seed(self._progress)
-        state = to_state(position, seed, self._identity())
+        position, seed = self._bookmark.position, self._distribution.seed(self._bookmark)
+        state = to_state(position, seed, self._dataset_and_order())
         pipeline, snapshot = self._pipeline, self._snapshot()
         exact = pipeline is None or pipeline.in_order or position.finished or not position.delivered
         state["resumable"] = exact and self._schedule.can_resume
@@ -235,7 +237,7 @@ class ShardLoader:
         Args:
             state: What `state_dict` returned, on any rank.
         """
-        position, seed = from_state(state, self._identity())
+        position, seed = from_state(state, self._dataset_and_order())
         if not self._schedule.can_resume:
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
             position = Position(position.epoch)
@@ -243,10 +245,10 @@ class ShardLoader:
             order = self._sampler if self.batch_sampler is None else self.batch_sampler
             if reason := why_inexact(state, order, self._snapshot()):
                 warnings.warn(reason, stacklevel=2)
-        self._guard.run(self._progress.load, position, seed)
+        self._guard.run(self._bookmark.load, position, seed)
 
     def stats(self) -> Stats:
-        """A snapshot of times, counts and memory. Print it for advice."""
+        """A copy of the current times, counts and memory. Print it for advice."""
         stats = dataclasses.replace(self._stats)
         if self._resources:
             arena = self._resources.arena
@@ -278,13 +280,13 @@ class ShardLoader:
         if self.batch_sampler is not None:
             current["batch_size"] = 1
         other = ShardLoader(**{**current, **changes})
-        other._progress, other._stats = self._progress, self._stats
+        other._bookmark, other._stats = self._bookmark, self._stats
         return other
 
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
-        spec = self._spec(self._progress.upcoming)
+        spec = self._spec(self._bookmark.upcoming)
         snapshot = spec.snapshot
-        self._distribution.announce(self, spec, self._progress)
+        self._distribution.announce(self, spec, self._bookmark)
         resources, options = self._open_resources(spec), self._options(spec.world_size)
         pipeline = self._pipeline
         if pipeline and not pipeline.can_serve(snapshot, options):
@@ -301,7 +303,7 @@ class ShardLoader:
                 self._stats,
             )
             self._stats.workers, self._stats.cores = pipeline.workers, options.cores
-        self._progress.begin_pass()
+        self._bookmark.begin_pass()
         pipeline.begin(spec)
         return pipeline, spec
 
@@ -350,7 +352,7 @@ class ShardLoader:
         return choose_workers(self.dataset, self._snapshot(), self._options(world_size))
 
     def _spec(self, start: Position) -> PassSpec:
-        return self._distribution.spec(start, self._progress, self._snapshot())
+        return self._distribution.spec(start, self._bookmark, self._snapshot())
 
     def _samples_on_this_rank(self) -> int:
         spec = self._spec(Position())
@@ -358,7 +360,8 @@ class ShardLoader:
             return shares.samples(spec.rank if spec.split else 0)
         return len(self.dataset)
 
-    def _identity(self) -> dict[str, str]:
+    def _dataset_and_order(self) -> dict[str, str]:
+        """In words. A saved state fits only a loader that gives the same."""
         order = self._schedule.describe(self._distribution.ranks()[1])
         return {"dataset": describe_dataset(self.dataset, self._snapshot()), "order": order}
 

@@ -1,6 +1,6 @@
 """Put the stages together for a dataset as it is now, and start and stop passes through them.
 
-builder  ->  prefetcher (in process, or workers)  ->  transfer  ->  finish
+builder  ->  prefetcher (on demand, or workers)  ->  transfer  ->  finish
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.worker import BatchFiller
-from shardloader.loading.device.ahead import TransferAhead
 from shardloader.loading.device.finish import Finish
-from shardloader.loading.order.coming import ColdWatch, with_coming_batches, with_coming_blocks
-from shardloader.loading.order.schedule import PassSpec, Schedule, Step
-from shardloader.loading.prefetch import InProcess, Prefetcher, TinyBatches, Workers
+from shardloader.loading.device.transfer_prefetcher import TransferPrefetcher
+from shardloader.loading.order import lookahead
+from shardloader.loading.order.schedule import PassSpec, PlannedBatch, Schedule
+from shardloader.loading.prefetch import OnDemand, Prefetcher, TinyBatches, Workers
 from shardloader.loading.resources import Resources, WorkerOptions
 from shardloader.loading.stats import Stats
 
@@ -86,7 +86,7 @@ class Pipeline:
         builder = choose_builder(dataset, snapshot, options.batching, late_casts)
         self.workers = choose_workers(dataset, snapshot, options)
         depth = self.workers * (options.prefetch_factor or 2)
-        self.cache, self._in_flight = ColdWatch(), max(depth, 1)
+        self._cache, self._in_flight = lookahead.watch_node_cache(stats), max(depth, 1)
         self._looks_ahead = schedule.can_run_ahead and builder.wants_lookahead
 
         # The user may change their code's state between passes, and expects the next to see it.
@@ -94,12 +94,8 @@ class Pipeline:
         if self.persistent is None:
             self.persistent = not builder.runs_user_code
         self.in_order = options.in_order or self.workers < 2
-        self._runs_into_next_pass = (
-            schedule.can_run_ahead
-            and self.persistent
-            and self.in_order
-            and not builder.runs_user_code
-        )
+        is_foreseeable = schedule.can_run_ahead and not builder.runs_user_code
+        self._runs_into_next_pass = is_foreseeable and self.persistent and self.in_order
 
         transfers = resources.transfer is not None
         resources.arena.serve(max(depth, transfers) + _HELD_BY_CONSUMER, self.workers)
@@ -118,9 +114,9 @@ class Pipeline:
         elif can_prepare and size and builder.gains_from_preparing(size):
             self.prefetcher = TinyBatches(builder)
         else:
-            self.prefetcher = InProcess(builder, resources)
+            self.prefetcher = OnDemand(builder, resources)
         if resources.transfer:
-            self.prefetcher = TransferAhead(self.prefetcher, resources.transfer, stats)
+            self.prefetcher = TransferPrefetcher(self.prefetcher, resources.transfer, stats)
 
         self.finish: Finish | None = None
         if device or options.device_transform:
@@ -138,11 +134,12 @@ class Pipeline:
         if spec == prefetched:
             return
         if self._runs_into_next_pass:
-            steps = self._schedule.endless_steps(spec)
+            plan = self._schedule.endless_plan(spec)
         else:
-            steps = self._schedule.steps(spec)
+            plan = self._schedule.plan(spec)
         try:
-            self.prefetcher.start(self._with_coming(steps, spec), self._schedule.worker_seed(spec))
+            plan = self._with_lookahead(plan, spec)
+            self.prefetcher.start(plan, self._schedule.worker_seed(spec))
         except BaseException:
             self.abort()
             raise
@@ -159,11 +156,13 @@ class Pipeline:
         if self.pid == os.getpid():
             self.prefetcher.stop()
 
-    def _with_coming(self, steps: Iterator[Step], spec: PassSpec) -> Iterator[Step]:
+    def _with_lookahead(
+        self, plan: Iterator[PlannedBatch], spec: PassSpec
+    ) -> Iterator[PlannedBatch]:
         """Behind a cache, name what to fetch for later batches."""
         if not self._looks_ahead or spec.snapshot is None:
-            return steps
+            return plan
         shards, size = spec.snapshot.shards, self._schedule.batch_size or 1
         if blocks := self._schedule.blocks(spec):
-            return with_coming_blocks(steps, shards, blocks, self.cache)
-        return with_coming_batches(steps, shards, size, self._in_flight, self.cache)
+            return lookahead.by_blocks(plan, shards, blocks, self._cache)
+        return lookahead.by_batches(plan, shards, size, self._in_flight, self._cache)

@@ -1,4 +1,4 @@
-"""Host batches for a stream of steps: built on the spot, or ahead of time by workers."""
+"""Host batches for a plan: built on the spot, or ahead of time by workers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from shardloader.loading.batch.pack import is_worth_lending, unpack
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.seeds import Seeder
 from shardloader.loading.batch.worker import BatchFiller
-from shardloader.loading.order.schedule import BatchRequest, Step
+from shardloader.loading.order.schedule import BatchRequest, PlannedBatch
 from shardloader.loading.resources import Resources, WorkerOptions
 from shardloader.ring.allocator import SMALL_BYTES, SlotAllocator
 from shardloader.ring.slots import Slot
@@ -26,7 +26,7 @@ _PREPARED_AT_ONCE = 32
 
 
 class Delivery(NamedTuple):
-    step: Step
+    planned: PlannedBatch
     batch: Batch
     seconds: float = 0.0  # Spent building it.
     lent: bool = False  # Whether it is a view of a slot.
@@ -34,11 +34,11 @@ class Delivery(NamedTuple):
 
 
 class Prefetcher(Protocol):
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
-        """Drop whatever was prefetched and go on with these steps."""
+    def start(self, plan: Iterator[PlannedBatch], worker_seed: int) -> None:
+        """Drop whatever was prefetched and go on with this plan."""
 
     def take(self) -> Delivery | None:
-        """The next step's outcome, or None when there are no more."""
+        """The next batch or its error, or None when there are no more."""
 
     def ready(self) -> bool:
         """Whether `take` would return without waiting for another process."""
@@ -47,21 +47,21 @@ class Prefetcher(Protocol):
         """End the workers, whatever state they are in. `start` makes new ones."""
 
 
-class InProcess:
+class OnDemand:
     """Builds each batch when it is asked for, in a slot if one can be lent."""
 
     def __init__(self, builder: Builder, resources: Resources) -> None:
         self._builder, self._resources, self._arena = builder, resources, resources.arena
-        self._steps: Iterator[Step] = iter(())
+        self._plan: Iterator[PlannedBatch] = iter(())
         self._seeder: Seeder | None = None
 
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
-        self._steps = steps
+    def start(self, plan: Iterator[PlannedBatch], worker_seed: int) -> None:
+        self._plan = plan
         if self._builder.runs_user_code and self._builder.is_repeatable:
             self._seeder = Seeder(self._builder.dataset, self._builder.collate_fn)
 
     def take(self) -> Delivery | None:
-        if (step := next(self._steps, None)) is None:
+        if (planned := next(self._plan, None)) is None:
             return None
         start, lease = time.perf_counter(), None
         if slot := self._arena.assign():
@@ -72,21 +72,21 @@ class InProcess:
         try:
             with self._seeder.preserved() if self._seeder else nullcontext():
                 if self._seeder:
-                    self._seeder.seed(step.request.key)
-                batch = self._builder.build(step.request, allocator)
+                    self._seeder.seed(planned.request.key)
+                batch = self._builder.build(planned.request, allocator)
         except Exception as error:
-            return Delivery(step, Batch(), error=error)
+            return Delivery(planned, Batch(), error=error)
         if batch.exhausted:
-            self._steps = iter(())
+            self._plan = iter(())
             return None
         self._resources.note_batch_size(allocator.needed)
-        return Delivery(step, batch, time.perf_counter() - start, allocator.used > 0)
+        return Delivery(planned, batch, time.perf_counter() - start, allocator.used > 0)
 
     def ready(self) -> bool:
         return True
 
     def stop(self) -> None:
-        self._steps = iter(())
+        self._plan = iter(())
         self._arena.release_unlent()
 
 
@@ -95,21 +95,21 @@ class TinyBatches:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._prepared: Iterator[tuple[Step, Callable[[], Batch]]] = iter(())
+        self._prepared: Iterator[tuple[PlannedBatch, Callable[[], Batch]]] = iter(())
 
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
-        self._prepared = _prepare(self._builder, steps)
+    def start(self, plan: Iterator[PlannedBatch], worker_seed: int) -> None:
+        self._prepared = _prepare(self._builder, plan)
 
     def take(self) -> Delivery | None:
         start = time.perf_counter()
         if (prepared := next(self._prepared, None)) is None:
             return None
-        step, build = prepared
+        planned, build = prepared
         try:
             batch = build()
         except Exception as error:
-            return Delivery(step, Batch(), error=error)
-        return Delivery(step, batch, time.perf_counter() - start)
+            return Delivery(planned, Batch(), error=error)
+        return Delivery(planned, batch, time.perf_counter() - start)
 
     def ready(self) -> bool:
         return True
@@ -118,9 +118,11 @@ class TinyBatches:
         self._prepared = iter(())
 
 
-def _prepare(builder: Builder, steps: Iterator[Step]) -> Iterator[tuple[Step, Callable[[], Batch]]]:
-    while some := list(islice(steps, _PREPARED_AT_ONCE)):
-        yield from zip(some, builder.prepare([step.request for step in some]), strict=True)
+def _prepare(
+    builder: Builder, plan: Iterator[PlannedBatch]
+) -> Iterator[tuple[PlannedBatch, Callable[[], Batch]]]:
+    while some := list(islice(plan, _PREPARED_AT_ONCE)):
+        yield from zip(some, builder.prepare([planned.request for planned in some]), strict=True)
 
 
 @dataclass(eq=False)
@@ -145,12 +147,12 @@ class Workers:
     ) -> None:
         self._filler, self._resources, self._arena = filler, resources, resources.arena
         self._options, self._repeats = options, repeats
-        self._steps: Iterator[Step] = iter(())
-        self._sent: deque[Step] = deque()
+        self._plan: Iterator[PlannedBatch] = iter(())
+        self._sent: deque[PlannedBatch] = deque()
         self._tickets: deque[_Ticket] = deque()
         self._turns: deque[int] = deque()
 
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+    def start(self, plan: Iterator[PlannedBatch], worker_seed: int) -> None:
         if self._resources.pool is None:
             self._filler.base_seed = worker_seed
             self._pool = self._resources.start_workers(self._filler, self._options)
@@ -159,7 +161,7 @@ class Workers:
             ticket = self._tickets.popleft()
             self._pool.result(ticket.worker, None)
             self._arena.release(ticket.slot)
-        self._steps, self._sent, self._turns = steps, deque(), deque(range(self._options.count))
+        self._plan, self._sent, self._turns = plan, deque(), deque(range(self._options.count))
 
     def take(self) -> Delivery | None:
         while True:
@@ -167,9 +169,9 @@ class Workers:
             if not self._tickets:
                 return None
             ticket = self._next_ticket()
-            # Out of order, a batch still moves the position on as the oldest step would have.
-            step = self._sent.popleft()._replace(request=ticket.request)
-            delivery = self._receive(ticket, step)
+            # Out of order, a batch still moves the position on as the oldest one would have.
+            planned = self._sent.popleft()._replace(request=ticket.request)
+            delivery = self._receive(ticket, planned)
             if not delivery.batch.exhausted:
                 self._submit()
                 return delivery
@@ -181,7 +183,7 @@ class Workers:
         return bool(self._tickets) and self._pool.has_result(self._tickets[0].worker)
 
     def stop(self) -> None:
-        self._steps, self._turns = iter(()), deque()
+        self._plan, self._turns = iter(()), deque()
         self._tickets.clear()
         self._resources.stop_workers()
 
@@ -191,13 +193,13 @@ class Workers:
             if slot is None and (self._tickets or not at_least_one):
                 return
             slot = slot or self._arena.assign_empty()
-            if (step := next(self._steps, None)) is None:
+            if (planned := next(self._plan, None)) is None:
                 self._arena.release(slot)
                 return
             worker = self._next_worker()
-            self._sent.append(step)
-            self._tickets.append(_Ticket(step.request, worker, slot))
-            self._pool.submit(worker, tuple(step.request), slot)
+            self._sent.append(planned)
+            self._tickets.append(_Ticket(planned.request, worker, slot))
+            self._pool.submit(worker, tuple(planned.request), slot)
 
     def _next_worker(self) -> int:
         worker = self._turns[0]
@@ -214,11 +216,11 @@ class Workers:
         self._tickets.remove(ticket)
         return ticket
 
-    def _receive(self, ticket: _Ticket, step: Step) -> Delivery:
+    def _receive(self, ticket: _Ticket, planned: PlannedBatch) -> Delivery:
         result: Any = self._pool.result(ticket.worker, partial(self._enlarge, ticket))
         if isinstance(result, Failure):
             self._arena.release(ticket.slot)
-            return Delivery(step, Batch(), error=result.rebuild())
+            return Delivery(planned, Batch(), error=result.rebuild())
         (packed, *rest), seconds, streams = result
         lease = self._resources.lend(ticket.slot) if is_worth_lending(packed) else None
         batch = Batch(unpack(packed, ticket.slot.memory, lease), *rest)
@@ -227,7 +229,7 @@ class Workers:
         self._resources.note_batch_size(0)  # Even one that needs no room counts as the first.
         if streams:
             self._repeats.note(streams)
-        return Delivery(step, batch, seconds, lease is not None)
+        return Delivery(planned, batch, seconds, lease is not None)
 
     def _enlarge(self, ticket: _Ticket, nbytes: int) -> Slot:
         self._resources.note_batch_size(nbytes)

@@ -139,10 +139,10 @@ class ChunkDecoder(Decoder):
             if len(numbers) <= 1:
                 self._copy_chunks(row, box, out, self._levels(row, numbers[0]) if numbers else None)
                 return
-            for step, number in enumerate(numbers):
-                channel = slice(box[0].start + step, box[0].start + step + 1)
+            for offset, number in enumerate(numbers):
+                channel = slice(box[0].start + offset, box[0].start + offset + 1)
                 levels = self._levels(row, number)
-                self._copy_chunks(row, (channel, *box[1:]), out[step : step + 1], levels)
+                self._copy_chunks(row, (channel, *box[1:]), out[offset : offset + 1], levels)
 
     def read_box(self, row: int, box: Box) -> Array:
         out = np.empty([side.stop - side.start for side in box], self._dtype)

@@ -33,7 +33,7 @@ _COPY_BYTES = 4 << 20
 _FILTERS = {"deflate": "gzip", "zstd": 32015, "lz4": 32004}
 
 
-class _Spool:
+class _PendingColumn:
     """A column of unknown length. HDF5 must know a contiguous dataset's size before writing it."""
 
     def __init__(self, file: IO[bytes], first: Array) -> None:
@@ -48,18 +48,18 @@ class _Spool:
         shape = (self.rows, *self._row_shape)
         dataset = hdf5.create_dataset(name, shape, self._dtype, track_times=False)
         nbytes = self._dtype.itemsize * math.prod(self._row_shape)
-        step = max(_COPY_BYTES // nbytes, 1)
+        at_once = max(_COPY_BYTES // nbytes, 1)
         self._file.seek(0)
-        for start in range(0, self.rows, step):
-            rows = np.frombuffer(self._file.read(step * nbytes), self._dtype)
-            dataset[start : start + step] = rows.reshape(-1, *self._row_shape)
+        for start in range(0, self.rows, at_once):
+            rows = np.frombuffer(self._file.read(at_once * nbytes), self._dtype)
+            dataset[start : start + at_once] = rows.reshape(-1, *self._row_shape)
         self._file.close()
 
 
 class Container:
     def __init__(self, path: Path, fields: Mapping[str, Field]) -> None:
         self._path, self._fields = path, fields
-        self._spools: dict[tuple[str, str], _Spool] = {}
+        self._pending: dict[tuple[str, str], _PendingColumn] = {}
         self._files = ExitStack()
 
     def append(self, block: Mapping[str, Sequence[Any]]) -> None:
@@ -68,16 +68,16 @@ class Container:
                 columns, counted = self._write_chunks(name, field, block[name]), "index"
             else:
                 columns, counted = to_columns(field, block[name]), "values"
-            if (name, "offsets") in self._spools:  # Continue the count of the blocks before.
-                columns["offsets"] = columns["offsets"][1:] + self._spools[name, counted].rows
+            if (name, "offsets") in self._pending:  # Continue the count of the blocks before.
+                columns["offsets"] = columns["offsets"][1:] + self._pending[name, counted].rows
             for column, rows in columns.items():
-                if (name, column) not in self._spools:
-                    self._spools[name, column] = _Spool(self._open_spool(), rows)
-                self._spools[name, column].append(rows)
+                if (name, column) not in self._pending:
+                    self._pending[name, column] = _PendingColumn(self._temporary_file(), rows)
+                self._pending[name, column].append(rows)
 
     def finish(self) -> None:
-        for (name, column), spool in self._spools.items():
-            spool.move_to(self._hdf5, _dataset_name(name, self._fields[name], column))
+        for (name, column), pending in self._pending.items():
+            pending.move_to(self._hdf5, _dataset_name(name, self._fields[name], column))
         for name, field in self._fields.items():
             if field.is_encoded:
                 self._hdf5[_escaped(name)].attrs["dtype"] = np.bytes_(field.dtype)
@@ -97,7 +97,7 @@ class Container:
         return self._files.enter_context(h5py.File(raw, "w", **options))
 
     def _write_chunks(self, name: str, field: Field, arrays: Sequence[ChunkedArray]) -> Columns:
-        earlier = self._spools[name, "shape"].rows if (name, "shape") in self._spools else 0
+        earlier = self._pending[name, "shape"].rows if (name, "shape") in self._pending else 0
         codec, starts = str(field.encoding.codec), []
         for row, array in enumerate(arrays, earlier):
             chunking, group = array.chunking, _escaped(name)
@@ -127,7 +127,7 @@ class Container:
         dataset.id.chunk_iter(lambda info: places.update({info.chunk_offset: info.byte_offset}))
         return [places[corner] for corner in corners]
 
-    def _open_spool(self) -> IO[bytes]:
+    def _temporary_file(self) -> IO[bytes]:
         return self._files.enter_context(tempfile.TemporaryFile(prefix=".", dir=self._path.parent))
 
 

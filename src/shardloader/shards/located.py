@@ -8,7 +8,7 @@ import numpy as np
 
 from shardloader.errors import DamagedSample
 from shardloader.schema import Array
-from shardloader.shards import readahead
+from shardloader.shards import page_hints
 from shardloader.shards.samples import ALL
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ class LocatedRows:
             if len(ranges[0]):
                 self._gate(ranges[0], ranges[1], ranges[2], for_later)
         if self._is_cold:
-            readahead.request_ranges(starts + self.window.address, sizes)
+            page_hints.request_ranges(starts + self.window.address, sizes)
 
     def announce_views(self, views: dict[int, Array], for_later: bool) -> None:
         """Like `announce`, for a box cut from each of these rows' raw arrays."""
-        runs = [readahead.runs_under(view) for view in views.values()]
+        runs = [page_hints.runs_under(view) for view in views.values()]
         counts = [len(addresses) for addresses, _ in runs]
         starts = np.concatenate([addresses for addresses, _ in runs]) - self.window.address
         sizes = np.repeat([nbytes for _, nbytes in runs], counts)

@@ -12,7 +12,7 @@ import numpy as np
 from shardloader.errors import FormatError
 from shardloader.machine import available_memory
 from shardloader.schema import Array, Field, Value
-from shardloader.shards import readahead
+from shardloader.shards import page_hints
 from shardloader.shards.cached import CachedShards
 from shardloader.shards.columns import NO_AXIS, element_type, row_bytes
 from shardloader.shards.decoding import DECODERS, Decoder
@@ -22,8 +22,8 @@ from shardloader.shards.local import LocalShards
 from shardloader.shards.located import LocatedRows
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
 from shardloader.shards.samples import ALL, Box, Shape, copy_array, first_value, whole
-from shardloader.storage.ahead import is_fetching_ahead
 from shardloader.storage.locations import as_store
+from shardloader.storage.prefetch import is_prefetching
 from shardloader.storage.stores import Store
 
 # Rows below this size are gathered in one call, through a buffer that stays in the CPU's cache.
@@ -63,7 +63,7 @@ class ShardReader:
         self.sample_bytes = total // max(self._length, 1)
         # Small samples share pages, so if they all fit in memory, reading around them is no waste.
         wants_advice = self.sample_bytes >= SMALL_ROW_BYTES or total > available_memory() // 2
-        self.cache = readahead.CacheWatch() if wants_advice else None
+        self.cache = page_hints.watch_page_cache() if wants_advice else None
         self.recent_chunks = RecentChunks()
 
     def __len__(self) -> int:
@@ -154,7 +154,7 @@ class Selection:
         return [view.shape for view in self._views(name)]
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        self._announce(name, boxes, for_later=is_fetching_ahead())
+        self._announce(name, boxes, for_later=is_prefetching())
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         self._announce(name, {row: box})
@@ -190,10 +190,10 @@ class Selection:
             for done, start in zip(range(0, len(into), width), starts.tolist(), strict=True):
                 into[done : done + width] = source[start : start + width]
             return out
-        rows, step = window.rows(width), _GATHER_BYTES // width
-        for first in range(0, len(starts), step):
-            gathered = rows[starts[first : first + step]].view(np.uint8)
-            target[first * width : (first + step) * width] = gathered
+        rows, at_once = window.rows(width), _GATHER_BYTES // width
+        for first in range(0, len(starts), at_once):
+            gathered = rows[starts[first : first + at_once]].view(np.uint8)
+            target[first * width : (first + at_once) * width] = gathered
         return out
 
     def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:

@@ -41,7 +41,7 @@ def mirror_bytes(nbytes: int) -> int:
 
 
 def mirror_name(file: RemoteFile) -> str:
-    return f"{file.identity}-{mirror_bytes(file.nbytes)}.mirror"
+    return f"{file.content_id}-{mirror_bytes(file.nbytes)}.mirror"
 
 
 class Mirror:

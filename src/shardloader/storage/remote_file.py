@@ -45,9 +45,9 @@ class RemoteFile:
         else:
             words = f"{checksum} {page_checksums}"
         # The same wherever equal bytes lie, and never the same for other bytes.
-        self.identity = xxhash.xxh3_128_hexdigest(f"{nbytes} {words}".encode())
+        self.content_id = xxhash.xxh3_128_hexdigest(f"{nbytes} {words}".encode())
         # The number of the lock for writing its mirror. Those of its pages follow.
-        self.write_lock = int(self.identity[:15], 16) + (1 << 60)
+        self.write_lock = int(self.content_id[:15], 16) + (1 << 60)
 
     def tag(self, page: int) -> int:
         """A number for this page among all pages of all files."""

@@ -29,7 +29,7 @@ class Batching:
 def choose_builder(
     dataset: Any, snapshot: Snapshot | None, batching: Batching, late_casts: Casts
 ) -> Builder:
-    """`snapshot` is the dataset's, if it has one. `late_casts` are left for the device."""
+    """`snapshot` is None unless the dataset is shard-backed. `late_casts` wait for the device."""
     batched = batching.batch_size is not None
     collate_fn = _users_collate(batching.collate_fn, snapshot) if batched else batching.collate_fn
     if isinstance(dataset, IterableDataset):

@@ -23,7 +23,7 @@ from shardloader.ring.allocator import Allocator
 
 
 class MapDatasetBuilder(IndexedBuilder):
-    """`snapshot` is given for a subclass of ours with its own __getitem__. It still gets padded."""
+    """A ShardView's subclass with its own __getitem__ has a `snapshot`, which pads its batches."""
 
     def __init__(
         self,

@@ -24,14 +24,14 @@ from shardloader.sampling.order import hashed
 from shardloader.schema import Array
 from shardloader.shards.reader import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL
-from shardloader.storage.ahead import FetchAhead
 from shardloader.storage.fetcher import seconds_waited, traffic
+from shardloader.storage.prefetch import PrefetchThreads
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
 
 
 class SnapshotBuilder(IndexedBuilder):
-    """`snapshot` is that of `dataset`. `casts` are those not left for the device."""
+    """Reads the dataset through its `snapshot`. `casts` are those not left for the device."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class SnapshotBuilder(IndexedBuilder):
         self.snapshot, self.casts = snapshot, casts
         self.runs_user_code = snapshot.runs_user_code or collate_fn is not None
         self.wants_lookahead = snapshot.shards.cache_bytes > 0
-        self._ahead: PerProcess[FetchAhead] = PerProcess()
+        self._threads: PerProcess[PrefetchThreads] = PerProcess()
         self._has_waited = False
 
     def build(self, request: BatchRequest, allocator: Allocator) -> Batch:
@@ -66,11 +66,11 @@ class SnapshotBuilder(IndexedBuilder):
         return array_bytes + self.snapshot.text_bytes * batch_size <= _TINY_BATCH_BYTES
 
     def _through_cache(self, request: BatchRequest, build: Callable[[], Batch]) -> Batch:
-        """Start fetching what comes later, and count what `build` has to wait for."""
+        """Start prefetching for later batches, and count what `build` has to wait for."""
         # After a wait, expect another: ask for all of this batch at once, and not row by row.
         own = [tuple(request)] if self._has_waited else []
-        for coming in (*own, *request.coming):
-            self._ahead.get(FetchAhead).submit(partial(self._fetch, coming))
+        for wanted in (*own, *request.lookahead):
+            self._threads.get(PrefetchThreads).submit(partial(self._prefetch, wanted))
         before = seconds_waited()
         batch = build()
         waited, nbytes = seconds_waited() - before, traffic().take_unreported()
@@ -79,11 +79,11 @@ class SnapshotBuilder(IndexedBuilder):
             return batch
         return batch._replace(fetch_seconds=waited, fetched_bytes=nbytes)
 
-    def _fetch(self, coming: Array | tuple[Any, ...]) -> None:
-        if isinstance(coming, tuple):
-            self.snapshot.expect(*self._indices_and_draws(BatchRequest(*coming)))
+    def _prefetch(self, wanted: Array | tuple[Any, ...]) -> None:
+        if isinstance(wanted, tuple):
+            self.snapshot.expect(*self._indices_and_draws(BatchRequest(*wanted)))
         else:
-            self.snapshot.expect_whole(coming)
+            self.snapshot.expect_whole(wanted)
 
     def _indices_and_draws(
         self, request: BatchRequest, places: Places | None = None
@@ -168,9 +168,9 @@ class ShardSampleBuilder(SnapshotBuilder):
         finish, casts = self.snapshot.finish, self.casts
         finished: list[Any] = []
         skipped: list[str] = []
-        seconds, count, step = 0.0, len(request.indices), self.snapshot.samples_at_once
-        for first in range(0, count, step):
-            places: Places = range(first, min(first + step, count))
+        seconds, count, at_once = 0.0, len(request.indices), self.snapshot.samples_at_once
+        for first in range(0, count, at_once):
+            places: Places = range(first, min(first + at_once, count))
             try:
                 samples: list[Sample] | None = read(places)
             except Exception as error:

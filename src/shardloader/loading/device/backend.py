@@ -123,7 +123,9 @@ class Backend:
         # Not `device`: under Ascend's transfer_to_npu, "cuda" is another name for an NPU.
         self.device: torch.device = self._stream.device
         self._delay = _delay.get()
-        self._steps: deque[Any] = deque()  # Events on the consumer's stream, one for each batch.
+        self._batch_events: deque[Any] = (
+            deque()
+        )  # Events on the consumer's stream, one for each batch.
 
     @property
     def can_register(self) -> bool:
@@ -175,10 +177,10 @@ class Backend:
             tensor.record_stream(current)
         # A batch's memory is free only once that stream has passed it. A loop that never waits
         # for the device would otherwise fill it with batches.
-        self._steps.append(self._module.Event())
-        self._steps[-1].record(current)
-        if len(self._steps) > MAX_BATCHES_BEHIND:
-            self._steps.popleft().synchronize()
+        self._batch_events.append(self._module.Event())
+        self._batch_events[-1].record(current)
+        if len(self._batch_events) > MAX_BATCHES_BEHIND:
+            self._batch_events.popleft().synchronize()
 
     def _register(self, memory: Array) -> str | None:
         span = address_of(memory), memory.nbytes

@@ -8,7 +8,7 @@ from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading import trainers
 from shardloader.loading.order.ranks import find_rank
 from shardloader.loading.order.schedule import PassSpec, Schedule
-from shardloader.loading.order.state import Position, Progress
+from shardloader.loading.order.state import Bookmark, Position
 
 _log = logging.getLogger("shardloader")
 
@@ -21,23 +21,23 @@ class Distribution:
     rank: int | None
     world_size: int | None
     distributed: bool | None
-    keeps_step: bool  # Whether a batch that is skipped whole would put the ranks out of step.
+    wants_spares: bool  # Whether a batch that is skipped whole would put the ranks out of step.
     announced: bool = False
 
     def ranks(self) -> tuple[int, int]:
         """This rank, and how many there are."""
         return find_rank(self.rank, self.world_size)
 
-    def seed(self, progress: Progress) -> int:
-        if (seed := progress.seed) is not None:
+    def seed(self, bookmark: Bookmark) -> int:
+        if (seed := bookmark.seed) is not None:
             return seed
-        return self.schedule.default_seed(progress.drawn_seed, self.ranks()[1])
+        return self.schedule.default_seed(bookmark.drawn_seed, self.ranks()[1])
 
-    def spec(self, start: Position, progress: Progress, snapshot: Snapshot | None) -> PassSpec:
+    def spec(self, start: Position, bookmark: Bookmark, snapshot: Snapshot | None) -> PassSpec:
         rank, world_size = self.ranks()
         may_split = world_size > 1 and self.distributed is not False
-        needs_spares = may_split and self.keeps_step
-        spec = PassSpec(self.seed(progress), start, rank, world_size, needs_spares, snapshot)
+        needs_spares = may_split and self.wants_spares
+        spec = PassSpec(self.seed(bookmark), start, rank, world_size, needs_spares, snapshot)
         spec = self.schedule.fill_in(spec, may_split=may_split)
         was_asked = self.distributed is not None or self.rank is not None
         if spec.split and snapshot is None and not was_asked:
@@ -48,7 +48,7 @@ class Distribution:
             )
         return spec
 
-    def announce(self, loader: object, spec: PassSpec, progress: Progress) -> None:
+    def announce(self, loader: object, spec: PassSpec, bookmark: Bookmark) -> None:
         """Log this rank's share once, and warn of what is odd about the pass that begins."""
         shares = self.schedule.shares(spec)
         if spec.world_size == 1 or shares is None:
@@ -57,12 +57,12 @@ class Distribution:
             self.announced = True
             share = f"its share, one of {spec.world_size}" if spec.split else "every sample"
             seed = f"The seed is {spec.seed}"
-            if progress.seed is None:
+            if bookmark.seed is None:
                 seed += ", the default on several ranks: pass seed= to vary order and augmentation"
             _log.info("Rank %d reads %s. %s.", spec.rank, share, seed)
             if spec.split:
                 trainers.warn_if_unprepared(loader)
-        if spec.split and progress.would_skip_unasked:
+        if spec.split and bookmark.would_skip_unasked:
             warnings.warn(
                 f"The last pass was left unfinished, and this one is epoch {spec.start.epoch}. "
                 "Unless all ranks did the same, they now disagree. Call set_epoch on every rank.",

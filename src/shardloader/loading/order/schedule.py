@@ -1,4 +1,4 @@
-"""The steps of a pass: which samples make each batch, and where the loader stands after it."""
+"""The plan of a pass: which samples make each batch, and where the loader stands after it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class BatchRequest(NamedTuple):
     position: int
     rank: int
     spares: Any = ()  # Stand-ins, should every sample fail while ranks must stay in step.
-    coming: Any = ()  # What to fetch for later batches: see coming.py.
+    lookahead: Any = ()  # What to fetch for later batches: see lookahead.py.
 
     @property
     def key(self) -> int:
@@ -44,7 +44,9 @@ class BatchRequest(NamedTuple):
         return mix(self.epoch_key, self.position, self.rank)
 
 
-class Step(NamedTuple):
+class PlannedBatch(NamedTuple):
+    """A request, and the position that a checkpoint records once its batch is delivered."""
+
     request: BatchRequest
     after: Position
     last: bool  # Of this rank's pass.
@@ -74,7 +76,7 @@ class PassSpec(NamedTuple):
 
 @dataclass
 class Schedule(ABC):
-    """Turns the spec of a pass into its steps."""
+    """Turns the spec of a pass into its plan."""
 
     dataset: Any
     batch_size: int | None  # None if a batch sampler decides.
@@ -91,11 +93,11 @@ class Schedule(ABC):
     def length(self, spec: PassSpec) -> int: ...
 
     @abstractmethod
-    def steps(self, spec: PassSpec) -> Iterator[Step]: ...
+    def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]: ...
 
-    def endless_steps(self, spec: PassSpec) -> Iterator[Step]:
+    def endless_plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         """This pass and any that can be foreseen, so that prefetching never stalls between them."""
-        return self.steps(spec)
+        return self.plan(spec)
 
     def end(self, spec: PassSpec, reached: Position) -> Position:
         """Where all ranks stand after the pass, also one that had no last batch."""
@@ -173,26 +175,25 @@ class ComputedSchedule(Schedule):
     def length(self, spec: PassSpec) -> int:
         return self.shares(spec).batches(spec.rank if spec.split else 0)
 
-    def steps(self, spec: PassSpec) -> Iterator[Step]:
-        return self._steps(spec, self._weights(spec))
+    def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
+        return self._plan(spec, self._weights(spec))
 
     def _weights(self, spec: PassSpec) -> Array | None:
         return self.weights.cumulative() if self.weights and self.length(spec) else None
 
-    def _steps(self, spec: PassSpec, weights: Array | None) -> Iterator[Step]:
+    def _plan(self, spec: PassSpec, weights: Array | None) -> Iterator[PlannedBatch]:
         shares, count = self.shares(spec), self.length(spec)
-        key, epoch, last_step = spec.epoch_key, spec.start.epoch, shares.steps - 1
+        key, epoch, last_number = spec.epoch_key, spec.start.epoch, shares.steps - 1
         order = partial(self._indices, spec, key, weights)
-        for step, (position, indices, end) in enumerate(self._batches(spec, shares, order)):
+        for number, (position, indices, end) in enumerate(self._batches(spec, shares, order)):
             spares: Any = ()
             if spec.needs_spares:
                 # Spread over the epoch, since neighbours often share a damaged file.
                 following = position + np.arange(1, _SPARES) * max(shares.total // _SPARES, 1)
                 spares = order(following).tolist()
-            after = Position(epoch, end, step == last_step)
-            yield Step(
-                BatchRequest(indices, key, position, spec.rank, spares), after, step == count - 1
-            )
+            after = Position(epoch, end, number == last_number)
+            request = BatchRequest(indices, key, position, spec.rank, spares)
+            yield PlannedBatch(request, after, number == count - 1)
 
     def end(self, spec: PassSpec, reached: Position) -> Position:
         if spec.start.finished:
@@ -200,10 +201,10 @@ class ComputedSchedule(Schedule):
         shares = self.shares(spec)
         return Position(spec.start.epoch, shares.end(shares.steps - 1), True)
 
-    def endless_steps(self, spec: PassSpec) -> Iterator[Step]:
+    def endless_plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         weights = self._weights(spec)  # Once: a change to the dataset must not reach this pass.
         while self.length(spec):
-            yield from self._steps(spec, weights)
+            yield from self._plan(spec, weights)
             spec = spec.next_epoch()
 
     def _batches(
@@ -212,16 +213,16 @@ class ComputedSchedule(Schedule):
         rank, size, stride = spec.rank if spec.split else 0, self.batch_size, shares.global_batch
         per_block = max(_POSITIONS_AT_ONCE // size, 1)
         for first in range(0, shares.full_steps, per_block):
-            steps = np.arange(first, min(first + per_block, shares.full_steps), dtype=np.int64)
-            starts = shares.start + steps * stride + rank * size
+            numbers = np.arange(first, min(first + per_block, shares.full_steps), dtype=np.int64)
+            starts = shares.start + numbers * stride + rank * size
             positions = np.add.outer(starts, np.arange(size)).reshape(-1)
             rows = order(positions).reshape(-1, size)
             ends = starts + (stride - rank * size)
             yield from zip(starts.tolist(), rows, ends.tolist(), strict=True)
-        for step in range(shares.full_steps, shares.batches(rank)):
-            span = shares.positions(step, rank)
+        for number in range(shares.full_steps, shares.batches(rank)):
+            span = shares.positions(number, rank)
             positions = np.arange(span.start, span.stop, dtype=np.int64)
-            yield span.start, order(positions), shares.end(step)
+            yield span.start, order(positions), shares.end(number)
 
     def _indices(self, spec: PassSpec, key: int, weights: Array | None, positions: Array) -> Array:
         if weights is not None:
@@ -260,10 +261,10 @@ class SamplerSchedule(Schedule):
         share = trainers.lightning_share(self.dataset, self.sampler, yields_batches=yields_batches)
         return spec._replace(sampler_share=share)
 
-    def steps(self, spec: PassSpec) -> Iterator[Step]:
+    def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         if spec.sampler_share is not None:
             share = replace(self, sampler=spec.sampler_share)
-            yield from share.steps(spec._replace(sampler_share=None))
+            yield from share.plan(spec._replace(sampler_share=None))
             return
         start = spec.start
         if start.finished:
@@ -275,15 +276,14 @@ class SamplerSchedule(Schedule):
         recent: deque[Any] = deque(maxlen=_SPARES)
         indices, number = next(batches, None), start.delivered
         while indices is not None:
-            # Prefetching runs the sampler ahead, so each step carries the state as of itself.
+            # Prefetching runs the sampler ahead, so each batch carries the state as of itself.
             state, following = self._state(), next(batches, None)
             last = following is None
             after = Position(start.epoch, number + 1, last, self._state() if last else state)
             spares = [*recent, *(following or ())] if spec.needs_spares else ()
             position = (number * spec.world_size + spec.rank) << 24  # Room for any batch's samples.
-            yield Step(
-                BatchRequest(indices, spec.epoch_key, position, spec.rank, spares), after, last
-            )
+            request = BatchRequest(indices, spec.epoch_key, position, spec.rank, spares)
+            yield PlannedBatch(request, after, last)
             recent.extend(indices[:1])
             indices, number = following, number + 1
 
@@ -305,7 +305,7 @@ class SamplerSchedule(Schedule):
 
 @dataclass
 class StreamSchedule(Schedule):
-    """An IterableDataset orders itself: every step asks for one more batch of the same pass."""
+    """An IterableDataset orders itself: every request asks for one more batch of the same pass."""
 
     passes: int = 0
 
@@ -317,10 +317,10 @@ class StreamSchedule(Schedule):
     def length(self, spec: PassSpec) -> int:
         return _batch_count(len(self.dataset), self.batch_size, self.drop_last)
 
-    def steps(self, spec: PassSpec) -> Iterator[Step]:
+    def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         self.passes += 1
         request = BatchRequest(None, spec.epoch_key, self.passes, spec.rank)
-        return itertools.repeat(Step(request, spec.start, False))
+        return itertools.repeat(PlannedBatch(request, spec.start, False))
 
     def worker_seed(self, spec: PassSpec) -> int:
         """The same on all ranks: streams shuffle their files by it, and then deal them out."""

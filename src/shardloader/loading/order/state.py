@@ -17,7 +17,9 @@ class Position(NamedTuple):
         return Position(self.epoch + 1, sampler_state=self.sampler_state) if self.finished else self
 
 
-class Progress:
+class Bookmark:
+    """What a loader remembers between batches and between passes."""
+
     def __init__(self, seed: int | None, drawn_seed: int) -> None:
         self.seed = seed  # As given or loaded.
         self.drawn_seed = drawn_seed  # The default, where ranks need not agree.
@@ -37,7 +39,7 @@ class Progress:
         self._chosen = True
 
     def load(self, position: Position, seed: int) -> None:
-        self.position, self.seed = position, seed  # In one step, for a checkpoint from a handler.
+        self.position, self.seed = position, seed  # At once, for a checkpoint from a handler.
         self._loaded = position
         self.upcoming = position.resumed()
         self._chosen = True
@@ -60,14 +62,14 @@ class Progress:
         self._pass_complete = True
 
 
-def to_state(position: Position, seed: int, identity: Mapping[str, Any]) -> dict[str, Any]:
-    return {"version": STATE_VERSION, "seed": seed, **position._asdict(), **identity}
+def to_state(position: Position, seed: int, must_match: Mapping[str, Any]) -> dict[str, Any]:
+    return {"version": STATE_VERSION, "seed": seed, **position._asdict(), **must_match}
 
 
-def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[Position, int]:
-    """The position and seed in `state`, if it was saved by a loader with the same `identity`."""
+def from_state(state: Mapping[str, Any], must_match: Mapping[str, Any]) -> tuple[Position, int]:
+    """The position and seed in `state`, if it was saved with the same entries in `must_match`."""
     _require_version(state)
-    for name, mine in identity.items():
+    for name, mine in must_match.items():
         if state.get(name) != mine:
             raise ValueError(
                 f"The state was saved with {name} = {state.get(name)!r}, but this loader has "

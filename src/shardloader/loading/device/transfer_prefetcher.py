@@ -7,23 +7,23 @@ from typing import Any
 import torch
 
 from shardloader.loading.device.transfer import Transfer
-from shardloader.loading.order.schedule import Step
+from shardloader.loading.order.schedule import PlannedBatch
 from shardloader.loading.prefetch import Delivery, Prefetcher
 from shardloader.loading.stats import Stats
 
 _Underway = tuple[Delivery, Callable[[], Any] | None]  # With the call that gives the moved batch.
 
 
-class TransferAhead:
+class TransferPrefetcher:
     """A prefetcher that moves the batches of `host`."""
 
     def __init__(self, host: Prefetcher, transfer: Transfer, stats: Stats) -> None:
         self._host, self._transfer, self._stats = host, transfer, stats
         self._ahead: _Underway | None = None
 
-    def start(self, steps: Iterator[Step], worker_seed: int) -> None:
+    def start(self, plan: Iterator[PlannedBatch], worker_seed: int) -> None:
         self._drop()
-        self._host.start(steps, worker_seed)
+        self._host.start(plan, worker_seed)
 
     def take(self) -> Delivery | None:
         self._transfer.retire(wait=not self.ready())

@@ -11,8 +11,9 @@ import numpy as np
 
 from shardloader.mapping import address_of, advise
 from shardloader.schema import Array
+from shardloader.storage.prefetch import ColdWatch
 
-_STEP = 128 << 10  # The kernel cuts each request down to the device's readahead size.
+_HINT_BYTES = 128 << 10  # The kernel cuts each request down to the device's readahead size.
 _PAGE = 4096
 _QUIET_READS = 3
 
@@ -29,23 +30,14 @@ else:
         return usage.ru_inblock + usage.ru_majflt
 
 
-class CacheWatch:
-    def __init__(self) -> None:
-        self._activity = -1
-        self._quiet_reads = 0
-
-    def is_cold(self) -> bool:
-        """Call once before each read."""
-        activity = _disk_activity()
-        self._quiet_reads = self._quiet_reads + 1 if activity == self._activity else 0
-        self._activity = activity
-        return self._quiet_reads < _QUIET_READS
+def watch_page_cache() -> ColdWatch:
+    return ColdWatch(_disk_activity, _QUIET_READS)
 
 
 def request_ranges(addresses: Array, sizes: Array) -> None:
     for address, nbytes in zip(addresses.tolist(), sizes.tolist(), strict=True):
-        for done in range(0, nbytes, _STEP):
-            advise(address + done, min(_STEP, nbytes - done), "MADV_WILLNEED")
+        for done in range(0, nbytes, _HINT_BYTES):
+            advise(address + done, min(_HINT_BYTES, nbytes - done), "MADV_WILLNEED")
 
 
 def runs_under(view: Array) -> tuple[Array, int]:
