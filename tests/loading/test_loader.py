@@ -236,6 +236,13 @@ def test_loopback_tcp_with_curve_serves_where_ipc_is_missing(shards, monkeypatch
     assert checked_labels(ShardLoader(shards, 4, num_workers=2)) == [*range(40)]
 
 
+def test_a_transform_that_was_replaced_is_not_pickled_with_the_loader(shards):
+    data = ShardDataset(shards, transform=lambda sample: sample)
+    loader = ShardLoader(data, 4, num_workers=0)
+    data.transform = None
+    assert checked_labels(pickle.loads(pickle.dumps(loader))) == [*range(40)]
+
+
 def test_a_running_loader_can_be_pickled_for_another_process(shards):
     loader = ShardLoader(shards, 4, True, num_workers=1)
     list(loader)

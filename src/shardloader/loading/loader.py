@@ -270,7 +270,7 @@ class ShardLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        made_anew = dict.fromkeys(("_resources", "_pipeline", "_last_source"))
+        made_anew = dict.fromkeys(("_resources", "_pipeline", "_last_snapshot"))
         return {**vars(self), **made_anew, "_guard": CallGuard(self._guard.closed)}
 
     def __replace__(self, **changes: Any) -> ShardLoader:
