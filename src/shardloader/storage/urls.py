@@ -230,6 +230,7 @@ def _kind_of(error: Exception) -> str:
     name = type(error).__name__
     if isinstance(error, FileNotFoundError) or status == 404:
         return "missing"
+    # fsspec has no error for a range past the end, and s3fs's has no status: only its words tell.
     if status == 416 or "not satisfiable" in str(error).lower():
         return "short"
     if isinstance(error, PermissionError) or status in (401, 403):
