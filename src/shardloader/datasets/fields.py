@@ -12,7 +12,7 @@ from shardloader.datasets.cuts import Cut
 from shardloader.datasets.tensors import NUMPY_TYPES, empty
 from shardloader.ring.allocator import HEAP, Allocator
 from shardloader.schema import Array, Field, shape_key
-from shardloader.shards.reader import SMALL_ROW_BYTES
+from shardloader.shards.located import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL, Shape
 
 Sample: TypeAlias = dict[str, Any]

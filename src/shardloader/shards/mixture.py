@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from shardloader.roles.matching import IndexMatch, Match, matched
 from shardloader.schema import Array, Field, Value, foreground_key
 from shardloader.shards.folder import FolderReader
-from shardloader.shards.reader import SMALL_ROW_BYTES
+from shardloader.shards.located import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL, Box, Overlay, Samples, Shape, first_value, read_only
 from shardloader.shards.table import as_unicode, named_labels
 

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from shardloader.errors import FormatError
-from shardloader.machine import available_memory
 from shardloader.schema import Array, Field, Value
-from shardloader.shards import page_hints
-from shardloader.shards.cached import CachedShards
-from shardloader.shards.columns import NO_AXIS, element_type, row_bytes
+from shardloader.shards.columns import NO_AXIS, element_type
 from shardloader.shards.decoding import DECODERS, Decoder
 from shardloader.shards.encodings.cache import RecentChunks
 from shardloader.shards.encodings.pictures import Picture
-from shardloader.shards.local import LocalShards
-from shardloader.shards.located import LocatedRows
-from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard
+from shardloader.shards.located import SMALL_ROW_BYTES, LocatedRows, Locator
+from shardloader.shards.manifest import Manifest, Shard
 from shardloader.shards.samples import ALL, Box, Shape, copy_array, first_value, whole
 from shardloader.storage.locations import as_store
 from shardloader.storage.prefetch import is_prefetching
 from shardloader.storage.stores import Store
 
-# Rows below this size are gathered in one call, through a buffer that stays in the CPU's cache.
-SMALL_ROW_BYTES = 8 << 10
+# Small rows are gathered through a buffer of this size, which stays in the CPU's cache.
 _GATHER_BYTES = 256 << 10
 
 
@@ -43,48 +36,27 @@ class ShardReader:
             for name, field in manifest.fields.items()
             if all(name in shard.extents for shard in shards)
         }
-        store = as_store(folder)
-        self.files = _open_files(store, shards)
-        counts = np.fromiter(chain.from_iterable(shard.blocks for shard in shards), np.int64)
-        self.block_ends = np.cumsum(counts)
-        self.block_starts = self.block_ends - counts
-        self.block_shards = np.repeat(np.arange(len(shards)), [len(s.blocks) for s in shards])
-        self._length = int(counts.sum())
-        # A coarse table from index to block. Searching costs several times more on shuffled input.
-        self._shift = max(self._length // min(32 * len(counts) + 1, 1 << 16), 1).bit_length() - 1
-        firsts = np.arange(0, self._length, 1 << self._shift)
-        self._coarse = self.block_ends.searchsorted(firsts, "right")
-        self.offsets: dict[tuple[str, str], Array] = {}
-        self.lengths: dict[tuple[str, str], Array] = {}
-        for name, field in self.fields.items():
-            for column, width in row_bytes(field).items():
-                self._load_extents(store, shards, counts, name, column, width)
-        total = sum(shard.nbytes for shard in shards)
-        self.sample_bytes = total // max(self._length, 1)
-        # Small samples share pages, so if they all fit in memory, reading around them is no waste.
-        wants_advice = self.sample_bytes >= SMALL_ROW_BYTES or total > available_memory() // 2
-        self.cache = page_hints.watch_page_cache() if wants_advice else None
+        self.locator = Locator(as_store(folder), shards, self.fields)
+        self.files, self.sample_bytes = self.locator.files, self.locator.sample_bytes
         self.recent_chunks = RecentChunks()
 
     def __len__(self) -> int:
-        return self._length
+        return self.locator.samples
 
     def mean_bytes(self, name: str) -> int:
         """What one sample's values of this field take on average, as stored."""
-        return int(self.lengths[name, "values"].sum()) // max(self._length, 1)
+        return int(self.locator.lengths[name, "values"].sum()) // max(self.locator.samples, 1)
 
     def select(self, indices: Array) -> Selection:
         """`indices` is int64, each from 0 to len - 1. The caller has checked that."""
         return Selection(self, indices)
 
-    def blocks_of(self, indices: Array) -> Array:
-        blocks: Array = self._coarse[indices >> self._shift]
-        if (beyond := indices >= self.block_ends[blocks]).any():
-            blocks[beyond] = self.block_ends.searchsorted(indices[beyond], "right")
-        return blocks
-
     def value(self, name: str, index: int) -> Value:
         return first_value(self._one(index), name, self.fields[name])
+
+    def key(self, index: int) -> Value | None:
+        has_keys = "key" in self.fields and self.fields["key"].is_text
+        return self.value("key", index) if has_keys else None
 
     def storable(self, name: str, index: int) -> Value | Picture:
         """The value as a ShardWriter should get it: a picture still as its file's bytes."""
@@ -92,43 +64,7 @@ class ShardReader:
         return self.value(name, index) if picture is None else picture
 
     def _one(self, index: int) -> Selection:
-        return self.select(np.array([range(self._length)[index]], np.int64))
-
-    def _load_extents(
-        self,
-        store: Store,
-        shards: Sequence[Shard],
-        counts: Array,
-        name: str,
-        column: str,
-        width: int | None,
-    ) -> None:
-        try:
-            flat = chain.from_iterable(shard.extents[name][column] for shard in shards)
-            offsets, lengths = np.fromiter(flat, np.int64).reshape(len(counts), 2).T.copy()
-        except (KeyError, OverflowError, TypeError, ValueError) as error:
-            raise FormatError(
-                f"{store.describe(MANIFEST_NAME)} is damaged in the extents of field {name!r} "
-                f"({error!r}). Copy or convert again."
-            ) from None
-        sizes = np.array([shard.nbytes for shard in shards], np.int64)[self.block_shards]
-        wrong = (offsets < 0) | (lengths < 0) | (lengths > sizes - offsets)
-        if width is not None:
-            wrong |= (lengths % width != 0) | (lengths // width != counts + (column == "offsets"))
-        if wrong.any():
-            block = int(wrong.argmax())
-            raise FormatError(
-                f"{self.files.paths[self.block_shards[block]]} has {sizes[block]} bytes, but the "
-                f"manifest puts {lengths[block]} bytes for {counts[block]} samples of field "
-                f"{name!r} at offset {offsets[block]}. Copy or convert it again."
-            )
-        self.offsets[name, column], self.lengths[name, column] = offsets, lengths
-
-
-def _open_files(store: Store, shards: Sequence[Shard]) -> CachedShards | LocalShards:
-    if store.cache is not None:
-        return CachedShards(store, store.cache, shards)
-    return LocalShards(Path(store.path), shards)
+        return self.select(np.array([range(self.locator.samples)[index]], np.int64))
 
 
 class Selection:
@@ -136,7 +72,7 @@ class Selection:
 
     def __init__(self, reader: ShardReader, indices: Array) -> None:
         self._fields, self._recent_chunks = reader.fields, reader.recent_chunks
-        self._rows = LocatedRows(reader, indices)
+        self._rows = LocatedRows(reader.locator, indices, reader.key)
         self._arrays: dict[str, list[Array]] = {}
         self._fixed_starts: dict[str, Array] = {}
         self._decoders: dict[str, Decoder] = {}

@@ -22,7 +22,7 @@ from shardloader.per_process import PerProcess
 from shardloader.ring.allocator import HEAP, Allocator
 from shardloader.sampling.order import hashed
 from shardloader.schema import Array
-from shardloader.shards.reader import SMALL_ROW_BYTES
+from shardloader.shards.located import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL
 from shardloader.storage.fetcher import seconds_waited, traffic
 from shardloader.storage.prefetch import PrefetchThreads
