@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 
 from shardloader.conversion.cells import cells_in, table_of
-from shardloader.conversion.preprocess.finishing import Finisher
+from shardloader.conversion.preprocess.finishing import Finisher, with_indexes
 from shardloader.conversion.preprocess.judge import Judge
 from shardloader.roles.guess import Hints, settled
 from shardloader.shards.manifest import SUFFIXES, Manifest
@@ -29,7 +29,8 @@ def write_shards(
     hints, rows = Hints(roles or {}), []
     finisher, splits = Finisher(Judge(hints)), _by_split(samples)
     for split, members in splits.items():
-        splits[split] = [finisher.finish(sample, None, None).sample for sample in members]
+        finished = [finisher.finish(sample, None, None).sample for sample in members]
+        splits[split] = [with_indexes(sample, finished[0]) for sample in finished]
         rows += [cells_in({**sample, "split": split}) for sample in members]
     fields, shards = _write(folder, splits, container, per_shard, codec)
     table = table_of(rows) if any(rows) else pa.table({STORED_ROW: range(len(rows))})

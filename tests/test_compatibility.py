@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from shardloader import ShardDataset
+from shardloader import RandomPatches, ShardDataset
 from shardloader.cli.main import main
 from shardloader.loading.order.state import STATE_VERSION
 from shardloader.shards.manifest import FORMAT_VERSION, Manifest
-from tests.fixtures import cohort
+from tests.fixtures import cohort, plans
 from tests.fixtures.generate import HERE, loaders, next_batch, sample
 
 VERSION_2 = HERE / "shards-v2"
@@ -61,6 +61,18 @@ def test_pictures_of_version_2_open_whole(container):
     assert Manifest.load(folder).fields["image"].encoding.name == "picture"
     assert np.array_equal(exact, cohort.picture())
     np.testing.assert_allclose(lossy.astype(int), cohort.picture(), atol=12)
+
+
+def test_the_roles_of_version_3_still_hold():
+    data = open_verified(HERE / "shards-v3/plans", 3)
+    fields = data.snapshot().fields
+    assert {name: fields[name].role for name in plans.ROLES} == plans.ROLES
+    assert fields["image"].channels == ("t1", "t2")
+    for number, found in enumerate(data, 1):
+        found["t1"], found["t2"] = found["image"]
+        for name, array in plans.plan(number).items():
+            assert np.array_equal(found[name].reshape(array.shape), array)
+    assert {patch["gtv"].item() for patch in RandomPatches(data, 1, 20, foreground=1)} == {1}
 
 
 @pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))

@@ -290,6 +290,10 @@ def foreground_key(mask: str) -> str:
     return FOREGROUND if mask == "mask" else f"{FOREGROUND}.{mask}"
 
 
+def is_index(name: object) -> bool:
+    return str(name).startswith(FOREGROUND)
+
+
 def shape_key(name: str) -> str:
     """Where the true shapes of a varying field go, in a batch and in an Arrow shard."""
     return f"{name}_shape"

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from shardloader.conversion.preprocess.figures import Figures, Foreground, Sketch, pool_sketches
 from shardloader.conversion.preprocess.steps import Preprocess
+from tests.conversion.preprocessing import applied
 
 
 def brain():
@@ -15,7 +16,7 @@ def brain():
 
 
 def processed(image, kind="volume", **options):
-    return Preprocess(**options).apply({"image": image}, kind)["image"]
+    return applied(Preprocess(**options), {"image": image}, kind)["image"]
 
 
 def test_nonzero_zscore_is_monais():

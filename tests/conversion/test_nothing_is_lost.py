@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 from shardloader import FormatError, ShardLoaderError, convert, remove
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE
 from shardloader.shards.folder import ShardFolder
+from shardloader.shards.manifest import FORMAT_VERSION
 from tests.conversion.cohorts import Study, in_one_process, state  # noqa: F401
 from tests.conversion.trees import (
     AFFINE,
@@ -157,7 +158,7 @@ def test_an_update_migrates_format_1_with_its_splits_and_loader_states(format_1)
 
     before = repr(stored(format_1.out)), identities()
     assert format_1.convert(update=True).changes.migrated
-    assert ShardFolder(format_1.out).manifest.version == 2
+    assert ShardFolder(format_1.out).manifest.version == FORMAT_VERSION
     assert (repr(stored(format_1.out)), identities()) == before
     assert not list(format_1.out.glob("train-*"))
 

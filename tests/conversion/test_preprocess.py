@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 from shardloader import convert
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.sources.formats import find_items, read, read_header
+from tests.conversion.preprocessing import applied, predicted
 from tests.conversion.trees import stored, tree, without_spawning  # noqa: F401
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
@@ -69,12 +70,10 @@ COMBINATIONS = [c for count in (1, 2, 5) for c in itertools.combinations(STEPS, 
 @pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
 def test_nothing_moves_in_the_world_and_headers_foretell_the_result(names):
     steps, before = Preprocess(**{name: STEPS[name] for name in names}), blob()
-    after = steps.apply(before, "volume")
+    after = applied(steps, before, "volume")
     for name in ("image", "mask"):
         assert_allclose(centre(after, name), centre(before, name), atol=0.02)
-        shape, dtype = steps.predict(
-            before[name].shape, before[name].dtype, OBLIQUE, "volume", name == "mask"
-        )
+        shape, dtype = predicted(steps, before, "volume")[name]
         assert after[name].dtype == dtype
         assert np.less_equal(after[name].shape, shape).all()
         assert after[name].shape == shape or "crop_foreground" in names
@@ -86,7 +85,7 @@ def test_nothing_moves_in_the_world_and_headers_foretell_the_result(names):
 @pytest.mark.parametrize("code", ["RAS", "LPS", "SLA", "PIR"])
 def test_orientation_is_monais(sample, code):
     monai = pytest.importorskip("monai")
-    ours = Preprocess(orient=code.lower()).apply(sample, "volume")
+    ours = applied(Preprocess(orient=code.lower()), sample, "volume")
     tensor = monai.data.MetaTensor(sample["image"].astype(np.float32), affine=sample["affine"])
     theirs = monai.transforms.Orientation(code, labels=("LR", "PA", "IS"))(tensor)
     assert "".join(aff2axcodes(ours["affine"])) == code
@@ -97,7 +96,7 @@ def test_orientation_is_monais(sample, code):
 @pytest.mark.parametrize("spacing", [(0.93,), (2.31, 1.17, 3.71)])
 def test_resampling_is_monais_on_the_same_grid(sample, spacing):
     monai = pytest.importorskip("monai")
-    ours = Preprocess(spacing=spacing).apply(sample, "volume")
+    ours = applied(Preprocess(spacing=spacing), sample, "volume")
     assert_allclose(np.linalg.norm(ours["affine"][:3, :3], axis=0), np.resize(spacing, 3))
     target = monai.data.MetaTensor(ours["image"], affine=ours["affine"])
     for name, mode in (("image", "bilinear"), ("mask", "nearest")):
@@ -109,7 +108,7 @@ def test_resampling_is_monais_on_the_same_grid(sample, spacing):
 def test_the_new_grid_is_torchios():
     torchio = pytest.importorskip("torchio")
     upright = np.diag([1, 1.5, 2.5, 1])
-    ours = Preprocess(spacing=(0.5, 3, 2)).apply({**blob(), "affine": upright}, "volume")
+    ours = applied(Preprocess(spacing=(0.5, 3, 2)), {**blob(), "affine": upright}, "volume")
     source = torchio.ScalarImage(tensor=blob()["image"].astype(np.float32), affine=upright)
     theirs = torchio.Resample((0.5, 3, 2))(source)
     assert_allclose(ours["affine"], theirs.affine, atol=1e-6)
@@ -117,14 +116,14 @@ def test_the_new_grid_is_torchios():
 
 
 def test_the_spacing_it_has_changes_no_value():
-    after = Preprocess(spacing=(1.0000001, 1.5, 2.5)).apply(blob(), "volume")
+    after = applied(Preprocess(spacing=(1.0000001, 1.5, 2.5)), blob(), "volume")
     assert_array_equal(after["image"], blob()["image"])
     assert_array_equal(after["affine"], OBLIQUE)
 
 
 def test_one_slice_stays_one_slice_in_its_plane():
     before = {"image": np.ones((1, 4, 4, 1)), "affine": np.diag([1, 1, 5, 1])}
-    after = Preprocess(spacing=0.5).apply(before, "volume")
+    after = applied(Preprocess(spacing=0.5), before, "volume")
     assert after["image"].shape == (1, 8, 8, 1) and after["affine"][2, 3] == 0
 
 
@@ -133,19 +132,24 @@ def test_the_foreground_includes_every_labelled_voxel(background):
     before = blob()
     before["image"] = np.where(before["image"], before["image"] - 80.5, background)
     before["mask"][0, 19, 5, 5] = 2
-    after = Preprocess(crop_foreground=True).apply(before, "volume")
+    after = applied(Preprocess(crop_foreground=True), before, "volume")
     assert_array_equal(after["mask"], before["mask"][:, 5:20, 4:13, 3:9])
 
 
 def test_an_empty_volume_is_left_whole():
     before = {"image": np.zeros((1, 3, 4, 5)), "affine": OBLIQUE}
-    assert Preprocess(crop_foreground=True).apply(before, "volume")["image"].shape == (1, 3, 4, 5)
+    assert applied(Preprocess(crop_foreground=True), before, "volume")["image"].shape == (
+        1,
+        3,
+        4,
+        5,
+    )
 
 
 def test_zscore_is_per_channel_and_padding_has_no_say():
     before = blob()
     before["image"][1] *= 7
-    image = Preprocess(size=(23, 18, 12), normalize="zscore").apply(before, "volume")["image"]
+    image = applied(Preprocess(size=(23, 18, 12), normalize="zscore"), before, "volume")["image"]
     assert_allclose(image[:, 1:-1].mean(axis=(1, 2, 3)), 0, atol=1e-6)
     assert_allclose(image[:, 1:-1].std(axis=(1, 2, 3)), 1, atol=1e-5)
     assert not image[:, [0, -1]].any()
@@ -165,15 +169,15 @@ def test_zscore_is_per_channel_and_padding_has_no_say():
     ],
 )
 def test_values_are_defined_for_any_input(options, values, expected):
-    image = Preprocess(**options).apply({"image": np.asarray(values)}, "array")["image"]
+    image = applied(Preprocess(**options), {"image": np.asarray(values)}, "array")["image"]
     assert image.tolist() == expected
 
 
 def test_pictures_are_resized_as_pillow_does_and_their_masks_never_blended():
     rgb = np.random.default_rng(0).integers(0, 256, (30, 50, 3), dtype=np.uint8)
     mask = (rgb[None, ..., 0] > 128).astype(np.uint8) * 255
-    after = Preprocess(size=(12, 17)).apply(
-        {"image": rgb.transpose(2, 0, 1), "mask": mask}, "picture"
+    after = applied(
+        Preprocess(size=(12, 17)), {"image": rgb.transpose(2, 0, 1), "mask": mask}, "picture"
     )
     expected = Image.fromarray(rgb).resize((17, 12), Image.Resampling.BILINEAR)
     assert_array_equal(after["image"].transpose(1, 2, 0), np.asarray(expected), strict=True)
@@ -183,10 +187,9 @@ def test_pictures_are_resized_as_pillow_does_and_their_masks_never_blended():
 def test_a_files_other_arrays_move_with_the_largest_or_pass_through():
     before = {"raw": np.ones((6, 7, 8)), "label": np.ones((6, 7, 8), "u2"), "um": np.ones(3)}
     steps = Preprocess(size=5, normalize="minmax")
-    after = {name: (a.shape, a.dtype) for name, a in steps.apply(before, "array").items()}
+    after = {name: (a.shape, a.dtype) for name, a in applied(steps, before, "array").items()}
     assert after == {"raw": ((5,) * 3, "f4"), "label": ((5,) * 3, "u2"), "um": ((3,), "f8")}
-    fields = {name: (array.shape, array.dtype) for name, array in before.items()}
-    assert steps.predict_fields(fields, None, "array") == after
+    assert predicted(steps, before, "array") == after
 
 
 @pytest.mark.parametrize(
@@ -232,7 +235,7 @@ def test_bad_options_are_refused_at_once(options):
 )
 def test_a_sample_that_cannot_be_preprocessed_says_why(options, changes, kind, cause):
     with pytest.raises(ValueError, match=cause):
-        Preprocess(**options).apply({**blob(), **changes}, kind)
+        applied(Preprocess(**options), {**blob(), **changes}, kind)
 
 
 @pytest.mark.parametrize("options", [{"transform": dict}, {"size": 4}])

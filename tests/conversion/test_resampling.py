@@ -5,11 +5,12 @@ from PIL import Image
 from scipy import ndimage
 
 from shardloader.conversion.preprocess.steps import Preprocess
+from tests.conversion.preprocessing import applied, predicted
 
 
 def resampled(voxels, spacing, interpolation="cubic", **options):
     steps = Preprocess(spacing=spacing, interpolation=interpolation, **options)
-    return steps.apply({"image": voxels[None], "affine": np.eye(4)}, "volume")["image"][0]
+    return applied(steps, {"image": voxels[None], "affine": np.eye(4)}, "volume")["image"][0]
 
 
 @pytest.mark.parametrize("spacing", [(0.5, 0.5, 0.5), (2, 3, 2), (0.75, 1, 4)])
@@ -50,11 +51,11 @@ def test_the_short_side_is_set_and_the_aspect_ratio_kept(shape, expected, interp
     rgb = np.random.default_rng(0).integers(0, 256, (*shape, 3), dtype=np.uint8)
     steps = Preprocess(size="short:12", interpolation=interpolation)
     before = {"image": rgb.transpose(2, 0, 1), "mask": np.ones((1, *shape), np.uint8)}
-    after = steps.apply(before, "picture")
+    after = applied(steps, before, "picture")
     kernel = Image.Resampling[f"BI{interpolation.upper()}"]
     theirs = np.asarray(Image.fromarray(rgb).resize(expected[::-1], kernel))
     assert_array_equal(after["image"].transpose(1, 2, 0), theirs, strict=True)
-    assert after["mask"].shape == steps.predict((1, *shape), "u1", None, "picture", True)[0]
+    assert after["mask"].shape == predicted(steps, before, "picture")["mask"][0]
 
 
 @pytest.mark.parametrize(
@@ -63,4 +64,4 @@ def test_the_short_side_is_set_and_the_aspect_ratio_kept(shape, expected, interp
 )
 def test_the_short_side_is_only_for_ordinary_pictures(shape, kind, cause):
     with pytest.raises(ValueError, match=cause):
-        Preprocess(size="short:256").predict(shape, "u1", None, kind, False)
+        predicted(Preprocess(size="short:256"), {"image": np.empty(shape, "u1")}, kind)

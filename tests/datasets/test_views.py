@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from shardloader import FormatError, ShardDataset
 from shardloader.shards.table import STORED_ROW
-from tests.builders import write_shards
+from tests.builders import write_format_1, write_shards
 from tests.shards.cohorts import cohort, visits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -172,9 +172,9 @@ def test_a_folder_without_folds_is_not_left_out_in_silence(adni, oasis):
 
 
 def test_a_replaced_folder_of_version_1_is_never_filtered_by_its_old_table(tmp_path):
-    data = ShardDataset(write_shards(tmp_path / "s", [{"x": 0}, {"x": 1}]))
+    data = ShardDataset(write_format_1(tmp_path / "s", [{"x": 0}, {"x": 1}]))
     assert len(data.where(x=1)) == 1
-    for path in write_shards(tmp_path / "new", [{"x": 1}, {"x": 0}]).iterdir():
+    for path in write_format_1(tmp_path / "new", [{"x": 1}, {"x": 0}]).iterdir():
         path.replace(tmp_path / "s" / path.name)
     with pytest.raises(FormatError, match="was updated"):
         data.where(x=1)

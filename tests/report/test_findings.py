@@ -12,6 +12,7 @@ from shardloader.cli.main import main
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.quality import DIGEST, FLAGS, count_findings, quick_figures
 from tests.builders import write_shards
+from tests.conversion.preprocessing import fields_of
 from tests.report.cases import kinds_by_key, planted, report, sound_case, with_value
 from tests.shards.cohorts import cohort, edit_manifest, visits
 
@@ -43,7 +44,7 @@ def test_compressed_shards_give_the_same_report(cases, tmp_path):
 def test_conversion_counts_the_gravest_from_its_quick_figures(cases):
     planted(cases[:12], cases[12:])
     cases[14]["image"] = cases[15]["image"]
-    figures = [quick_figures(case) for case in cases]
+    figures = [quick_figures(case, fields_of(case, "volume")) for case in cases]
     columns = {name: [one.get(name) for one in figures] for name in (DIGEST, FLAGS)}
     table = pa.table(columns | {"split": ["train"] * 12 + ["test"] * 4})
     assert count_findings(table) == {
@@ -95,7 +96,7 @@ def test_declared_mask_classes_decide_what_is_stray(cases, tmp_path):
     with_value(cases[0]["mask"], 2)
     with_value(cases[1]["mask"], 3)
     folder = write_shards(tmp_path / "s", cases[:6])
-    edit_manifest(folder, lambda m: m["source"].update(mask_classes={"1": "ball", "2": "rare"}))
+    edit_manifest(folder, lambda m: m["fields"]["mask"].update(classes={"1": "ball", "2": "rare"}))
     assert kinds_by_key(report(folder)) == {"case1": ["stray mask values"]}
 
 

@@ -11,6 +11,7 @@ from shardloader import FormatError, SourceError
 from shardloader.schema import NUMBER_TYPES
 from shardloader.shards import window, writer
 from shardloader.shards.encodings import choice
+from shardloader.schema import public
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.verify import verify_shard
@@ -69,7 +70,7 @@ def test_every_type_comes_back_as_scalar_fixed_and_varying(store, dtype):
     samples = [{"a": values(), "b": values(2, 3), "c": values(2, i % 4)} for i in range(17)]
     folder = store(samples)
     assert_holds(folder, samples)
-    assert {field.dtype for field in open_reader(folder).fields.values()} == {dtype}
+    assert {field.dtype for field in public(open_reader(folder).fields).values()} == {dtype}
 
 
 def test_text_and_odd_field_names_come_back_unchanged(store):
@@ -185,7 +186,7 @@ def test_a_shard_cut_after_opening_is_an_error_and_no_bus_error(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=3), "format version 3.*Upgrade"),
+        (lambda m: m.update(version=9), "format version 9.*Upgrade"),
         (lambda m: m["fields"]["x"].update(encoding="zstd"), "'x' with encoding 'zstd'"),
         (lambda m: m["fields"]["y"].update(dtype="int32"), "field 'y'"),
         (lambda m: m["shards"][1]["extents"]["x"]["values"].__setitem__(0, 2**40), "00001"),

@@ -22,7 +22,7 @@ _GAP = 10
 def contact_sheet(folder: ShardFolder) -> Image.Image:
     cards = list(_cards(folder))
     if not cards:
-        raise ShardLoaderError(f"{folder.path} has no image, mask or target to draw.")
+        raise ShardLoaderError(f"{folder.path} has no image with two or more axes to draw.")
     return laid_out(cards)
 
 

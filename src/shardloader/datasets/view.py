@@ -14,6 +14,7 @@ from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import Sample
 from shardloader.datasets.snapshot import Snapshot
 from shardloader.ring.allocator import HEAP
+from shardloader.roles.matching import differences
 from shardloader.schema import Array
 
 # Read off the class, so that a flag which Snapshot gains holds for its subsets too.
@@ -52,6 +53,13 @@ class ShardView(Dataset[Any]):
                 f"These datasets number their classes differently: {list(differing[0])} and "
                 f"{list(differing[1])}. Joined with +, one label stands for two classes. Use "
                 "ShardDataset([first_folder, second_folder]), which matches classes by name.",
+                stacklevel=2,
+            )
+        views = [part.snapshot() for part in _parts(both) if isinstance(part, ShardView)]
+        for reason in differences([view.fields for view in views if view.transform is None], []):
+            warnings.warn(
+                f"These datasets {reason}. Joined with +, they stay so. Use "
+                "ShardDataset([first_folder, second_folder]), which matches them by name.",
                 stacklevel=2,
             )
         return both
@@ -183,17 +191,23 @@ class SubsetSnapshot(Snapshot):
         return self._as_given
 
 
-def _class_lists(dataset: Any) -> Iterator[tuple[str, ...]]:
+def _parts(dataset: Any) -> Iterator[Any]:
     dataset, _ = _peel(dataset)
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
-            yield from _class_lists(part)
-    elif isinstance(dataset, ShardView):
-        reader = dataset.snapshot().shards.reader
-        if "label" in reader.fields:
-            yield tuple(reader.classes)
-    elif isinstance(classes := getattr(dataset, "classes", None), list | tuple):
-        yield tuple(map(str, classes))
+            yield from _parts(part)
+    else:
+        yield dataset
+
+
+def _class_lists(dataset: Any) -> Iterator[tuple[str, ...]]:
+    for part in _parts(dataset):
+        if isinstance(part, ShardView):
+            reader = part.snapshot().shards.reader
+            if "label" in reader.fields:
+                yield tuple(reader.classes)
+        elif isinstance(classes := getattr(part, "classes", None), list | tuple):
+            yield tuple(map(str, classes))
 
 
 def _peel(dataset: Any, accepts: Callable[[Any], bool] = lambda _: True) -> tuple[Any, list[Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -71,6 +71,25 @@ def matched(name: str, fields: Sequence[Field], doubts: list[str]) -> tuple[Fiel
     is_indexed = all(one.is_indexed for one in fields) and not any(orders)
     joint = replace(joint, channels=channels, classes=classes, ignore=ignore, is_indexed=is_indexed)
     return joint, list(map(Match, orders, numbers))
+
+
+def differences(sides: Sequence[Mapping[str, Field]], doubts: list[str]) -> Iterator[str]:
+    """Why these samples cannot be put side by side as they are. Each continues "They ..."."""
+    for name in dict.fromkeys(name for side in sides for name in side):
+        fields = [side[name] for side in sides if name in side and side[name].has_voxels]
+        try:
+            matches = matched(name, fields, doubts)[1] if fields else []
+        except ValueError as error:
+            yield f"disagree about {name!r}: {error}"
+            continue
+        if any(matches):
+            listed = " and ".join(dict.fromkeys(map(_names_in, fields)))
+            yield f"order the channels or number the classes of {name!r} differently: {listed}"
+
+
+def _names_in(field: Field) -> str:
+    ignore = {} if field.ignore is None else {field.ignore: "ignore"}
+    return str(list(field.channels) or {**field.classes, **ignore})
 
 
 def channel_order(name: str, wanted: Sequence[str], found: Field, doubts: list[str]) -> list[int]:

@@ -79,7 +79,7 @@ class DatasetCohort:
     def _with_brought_columns(self, table: pa.Table) -> pa.Table:
         if not self.columns:
             return table
-        rows = {part: cells.rows_of(columns) for part, columns in self.columns.items()}
+        rows = {part: cells.rows_of(columns) for part, columns in self.columns.items() if columns}
         places = zip(cells.cells_of(table, _PART), table[_INDEX].to_pylist(), strict=True)
         brought = cells.table_of([rows[part][i] if part in rows else {} for part, i in places])
         for name in brought.column_names:

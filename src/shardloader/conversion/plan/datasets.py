@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any
 
 import pyarrow as pa
@@ -21,7 +20,11 @@ from shardloader.conversion.plan.dataset_cohort import (
     place_name,
     require_columns,
 )
-from shardloader.conversion.plan.meaning import finisher_for, require_same_meaning
+from shardloader.conversion.plan.meaning import (
+    finisher_for,
+    require_roles_to_fit,
+    require_same_meaning,
+)
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
     PlannedShard,
@@ -35,8 +38,8 @@ from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Attempt, TaskRunner, UserCode
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
-from shardloader.roles.guess import Hints, require_fields
-from shardloader.schema import Value, as_value
+from shardloader.roles.guess import Hints
+from shardloader.schema import Field, Value, as_value
 from shardloader.shards.settling import hints_in
 from shardloader.sources.splits import check_split_name
 
@@ -102,7 +105,7 @@ def sample_name(part: str | None, index: int) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class _Weigh:
-    """The mean size of a few samples, the first one's form, and the names of their fields.
+    """The mean size of a few samples, the first one's form, and their fields.
 
     Bad ones are reported later.
     """
@@ -114,15 +117,15 @@ class _Weigh:
     def steps(self) -> int:
         return len(self.samples)
 
-    def __call__(self, attempt: Attempt) -> tuple[int, dict[str, str] | None, list[str]]:
-        sizes, form, names = [], None, list[str]()
+    def __call__(self, attempt: Attempt) -> tuple[int, dict[str, str] | None, dict[str, Field]]:
+        sizes, form, fields = [], None, dict[str, Field]()
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
                 loaded, _ = self.samples.load(step, attempt.user)
                 done = self.finisher.finish(loaded, None, attempt.user.transform)
                 sizes.append(sum(_nbytes(as_value(value)) for value in done.sample.values()))
-                form, names = form or form_of(done.sample), names + done.names
-        return sum(sizes) // (len(sizes) or 1), form, names
+                form, fields = form or form_of(done.sample), fields | done.seen
+        return sum(sizes) // (len(sizes) or 1), form, fields
 
 
 def _nbytes(value: Value) -> int:
@@ -152,12 +155,12 @@ def plan_datasets(
     if len(lengths) < len(parts):
         plan.streams = parts
         return plan
-    seen: list[list[str]] = []
+    seen: list[dict[str, Field]] = []
     for part, count in lengths.items():
         spread = range(0, count, math.ceil(count / _SAMPLES_TO_WEIGH) or 1)
         weigh = _Weigh(DatasetSamples(part, spread), plan.finisher)
-        size, form, names = runner.run([weigh], _quiet)[0]
-        seen.append(names)
+        size, form, fields = runner.run([weigh], _quiet)[0]
+        seen.append(fields)
         if form:
             brought = columns[part].column_names if part in columns else []
             require_columns([*form, *brought], settings)
@@ -168,7 +171,7 @@ def plan_datasets(
             number = previous.first_number + len(plan.shards)
             plan.shards.append(PlannedShard(number, samples, len(samples) * size, form=form))
     if all(seen):
-        require_fields(settings.roles, dict.fromkeys(name for names in seen for name in names))
+        require_roles_to_fit(settings, {n: one for fields in seen for n, one in fields.items()})
     return plan
 
 
@@ -183,9 +186,8 @@ def _hints(
     sides = {name or "the source": dataset.fields for name, dataset in stored.items()}
     if previous.kept:
         sides = {str(previous.kept.folder): previous.kept.manifest.fields, **sides}
-    for (first, ours), (second, theirs) in combinations(sides.items(), 2):
-        way_out = "Open their folders as one ShardDataset([...]), which matches them by name."
-        require_same_meaning(ours, theirs, f"{first} and {second}", way_out)
+    way_out = "Open their folders as one ShardDataset([...]), which matches them by name."
+    require_same_meaning(sides, way_out)
     for fields in sides.values():
         hints = hints.filled_from(fields)
     return hints

@@ -8,9 +8,10 @@ from dataclasses import replace
 from shardloader.conversion.messages import warn
 from shardloader.conversion.preprocess.finishing import Finisher
 from shardloader.conversion.preprocess.judge import Judge
+from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
-from shardloader.roles.guess import Hints
-from shardloader.roles.matching import channel_order, matched
+from shardloader.roles.guess import Hints, require_fields
+from shardloader.roles.matching import channel_order, differences
 from shardloader.roles.names import IMAGE
 from shardloader.schema import MODALITY_PRESENT, Field
 
@@ -36,24 +37,16 @@ def finisher_for(hints: Hints, like: Mapping[str, Field]) -> Finisher:
     return Finisher(Judge(hints), orders=orders)
 
 
-def require_same_meaning(
-    ours: Mapping[str, Field], theirs: Mapping[str, Field], subject: str, way_out: str
-) -> None:
-    """For samples that are stored side by side as they are. `subject` names the two sides."""
-    for name in [name for name in ours if name in theirs and ours[name].has_voxels]:
-        doubts: list[str] = []
-        try:
-            matches = matched(name, [ours[name], theirs[name]], doubts)[1]
-        except ValueError as error:
-            raise SourceError(f"{subject} disagree about {name!r}: {error}.") from None
-        if any(matches):
-            raise SourceError(
-                f"{subject} order the channels or number the classes of {name!r} differently: "
-                f"{_names(ours[name])} and {_names(theirs[name])}. {way_out}"
-            )
-        warn(f"{subject}: {doubt}" for doubt in doubts)
+def require_roles_to_fit(settings: ConversionSettings, fields: Mapping[str, Field]) -> None:
+    """Raises ValueError if --role or --ignore-label is for a field that is not there."""
+    require_fields(settings.roles, fields)
+    if settings.ignore_label is not None and not any(f.role == "mask" for f in fields.values()):
+        raise ValueError("--ignore-label needs a mask, but no field is one. Name it with --role.")
 
 
-def _names(field: Field) -> object:
-    ignore = {} if field.ignore is None else {field.ignore: "ignore"}
-    return list(field.channels) or {**field.classes, **ignore}
+def require_same_meaning(sides: Mapping[str, Mapping[str, Field]], way_out: str) -> None:
+    """For samples that are stored side by side as they are. The keys say what each side is."""
+    subject, doubts = " and ".join(sides), list[str]()
+    for reason in differences(list(sides.values()), doubts):
+        raise SourceError(f"{subject} {reason}. {way_out}")
+    warn(f"{subject}: {doubt}" for doubt in doubts)

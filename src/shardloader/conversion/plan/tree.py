@@ -24,7 +24,7 @@ from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import entries, field_sets, fitting, labels, modalities, predict
 from shardloader.conversion.plan.hashes import transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey
-from shardloader.conversion.plan.meaning import finisher_for
+from shardloader.conversion.plan.meaning import finisher_for, require_roles_to_fit
 from shardloader.conversion.plan.plan import ConversionPlan, FileSamples, Previous
 from shardloader.conversion.plan.recipes import (
     Part,
@@ -42,7 +42,7 @@ from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.errors import SourceError
-from shardloader.roles.guess import Hints, require_fields
+from shardloader.roles.guess import Hints
 from shardloader.roles.names import IMAGE
 from shardloader.schema import Field, Role
 from shardloader.shards.settling import hints_in
@@ -110,6 +110,8 @@ def plan_tree(
         raise SourceError(f"{error}\nAlso {others}") from error
     finally:
         warn(layout.warnings)
+    if plan.forecast and settings.transform is None and not previous.kept:
+        require_roles_to_fit(settings, plan.forecast)
     check_update(plan, cohort, settings, found)
     return plan
 
@@ -130,10 +132,6 @@ def _samples(
     recipes = _write_recipes(layout, probes, settings.roles, max_bytes)
     known = known_classes(previous, settings, layout.cases)
     classes, corrections = labels.add_labels(layout, recipes, roster, table, known)
-    if recipes and settings.transform is None:
-        require_fields(
-            settings.roles, dict.fromkeys(n for one in recipes.values() for n in one.names)
-        )
     finisher = finisher_for(_hints(layout, recipes, probes, settings), settings.like)
     finisher = replace(finisher, steps=fitting.previous_figures(settings.preprocess, previous))
     shapes = predict.sample_fields(layout, recipes, finisher)

@@ -100,5 +100,5 @@ def _require_alike(
             f"The {changed[0]} would change, but some stored samples cannot be read again, and "
             f"would keep the old {changed[0]}. {way_out}"
         )
-    subject = f"The source and the samples of {version.folder} that cannot be read again"
-    require_same_meaning(manifest.fields, plan.forecast, subject, way_out)
+    unread = f"The samples of {version.folder} that cannot be read again"
+    require_same_meaning({unread: manifest.fields, "the source": plan.forecast}, way_out)

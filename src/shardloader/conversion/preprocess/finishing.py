@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,23 +18,25 @@ from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
 from shardloader.roles.labelled import foreground_index
 from shardloader.schema import (
-    FOREGROUND,
     MAIN_GRID,
     SOURCE_AFFINE,
     SOURCE_SHAPE,
     Array,
     Field,
     foreground_key,
+    is_index,
 )
 from shardloader.sources.formats.item import Kind
 
+_ANY = Field("bytes")  # Stands for what has no axes, and so no role.
+
 
 class Finished(NamedTuple):
-    """`fields` are those of its arrays. `names` has any that the transform dropped, too."""
+    """`fields` are those of its arrays. `seen` adds the rest, and any that a transform dropped."""
 
     sample: dict[str, Any]
     fields: Mapping[str, Field]
-    names: list[str]
+    seen: dict[str, Field]
     doubts: list[str]
 
 
@@ -60,11 +62,11 @@ class Finisher:
         may_move = transform is not None or (self.steps is not None and self.steps.changes_grid)
         had_affine = may_move and isinstance(loaded, Mapping) and _has_affine(loaded)
         source_grid = self._source_grid(loaded, kind) if had_affine else {}
-        names, found = [], []
+        before, found = dict[str, Field](), []
         try:
             if self.steps or self.orders:
                 loaded, fields = self.arrays(loaded, kind)
-                names, found = list(loaded), list(_doubts(loaded, fields) if doubt else ())
+                before, found = dict(fields), list(_doubts(loaded, fields) if doubt else ())
                 loaded = self.steps.apply(loaded, fields, kind) if self.steps else loaded
             if transform is not None:
                 loaded = _transformed(loaded, transform)
@@ -72,7 +74,7 @@ class Finisher:
             sample, fields = self.judge.conformed(_as_dict(loaded), kind)
         except ValueError as error:
             raise SourceError(str(error)) from None
-        if doubt and not names:
+        if doubt and not before:
             found = list(_doubts(sample, fields))
         sample = {n: in_c_order(v) if type(v) is np.ndarray else v for n, v in sample.items()}
         for name in masks_to_index(fields):
@@ -80,7 +82,7 @@ class Finisher:
         if "affine" in sample and (stored_grid or had_affine):
             # A picture among volumes has no grid to go back to, but needs the same fields.
             sample |= stored_grid or source_grid or self._source_grid(sample, kind, any_rank=True)
-        return Finished(sample, fields, [*names, *sample], found)
+        return Finished(sample, fields, {**dict.fromkeys(sample, _ANY), **before, **fields}, found)
 
     def arrays(self, loaded: Any, kind: Kind | None) -> tuple[dict[str, Any], Mapping[str, Field]]:
         """A sample as `Preprocess` takes it. Raises SourceError or ValueError."""
@@ -129,21 +131,22 @@ def doubts_about(fields: Mapping[str, Field], steps: Preprocess | None) -> Itera
 
 def form_of(sample: Mapping[str, Any]) -> dict[str, str]:
     """What must be alike in all samples of a split, whichever shards they fall into."""
-    return {name: _form(value) for name, value in sample.items()}
+    return {name: _form(value) for name, value in sample.items() if not is_index(name)}
 
 
-def in_form(sample: Mapping[str, Any], form: Mapping[str, str] | None) -> Mapping[str, Any]:
-    """Raises SourceError unless it has that form. A mask off its image's grid gets no index."""
-    if not form or form_of(sample) == form:
-        return sample
-    blank = {name: np.empty((0, 2), np.int64) for name in form if name.startswith(FOREGROUND)}
-    sample = blank | {n: v for n, v in sample.items() if n in form or not n.startswith(FOREGROUND)}
-    if (found := form_of(sample)) != form:
+def check_form(sample: Mapping[str, Any], form: Mapping[str, str] | None) -> None:
+    if form and (found := form_of(sample)) != form:
         raise SourceError(
-            f"It has the fields {_public(found)}, but the first sample has {_public(form)}. Give "
-            "every sample the same fields."
+            f"It has the fields {found}, but the first sample has {form}. Give every sample the "
+            "same fields."
         )
-    return sample
+
+
+def with_indexes(sample: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+    """With just the indexes among `names`. A mask that is off its image's grid has none itself."""
+    blank = {name: np.empty((0, 2), np.int64) for name in names if is_index(name)}
+    own = {name: value for name, value in sample.items() if name in blank or not is_index(name)}
+    return own | {name: value for name, value in blank.items() if name not in own}
 
 
 def describe(error: Exception) -> str:
@@ -156,10 +159,6 @@ def _form(value: object) -> str:
     if isinstance(value, str):
         return "text"
     return "bytes" if isinstance(value, bytes) else "numbers"
-
-
-def _public(form: Mapping[str, str]) -> dict[str, str]:
-    return {name: kind for name, kind in form.items() if not name.startswith(FOREGROUND)}
 
 
 def _transformed(sample: Any, transform: Transform) -> Any:

@@ -101,9 +101,12 @@ class Preprocess:
         """A new sample. Raises ValueError with the cause; the caller knows the sample's name."""
         if not (self.changes_grid or self.normalize or self.clip or self.dtype):
             return sample
-        kind = kind or kind_of(fields)
-        if kind == "picture" and self.changes_grid and any(f.has_affine for f in fields.values()):
-            raise ValueError("it has an affine, but its image is not (C, X, Y, Z). Add the C axis.")
+        if kind is None:
+            kind = kind_of(fields)
+            if kind == "picture" and self.changes_grid and "affine" in fields:
+                raise ValueError(
+                    "it has an affine, but its image is not (C, X, Y, Z). Add the C axis."
+                )
         self._check_geometry(sample.get("affine"), kind)
         grid, cubic = self._spatial_part(sample, fields, kind), self.interpolation == "cubic"
         if self.orient:

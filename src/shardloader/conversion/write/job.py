@@ -246,8 +246,8 @@ class Conversion:
             table_fields += [] if self.root else kept.table_fields
             names = [*kept.manifest.fields, *names]
         names = [*(() if self.settings.transform else plan.fields), *names]
-        # A transform may drop a field whose role preprocessing has needed.
-        if not (self.settings.transform and self.settings.preprocess and not self.root):
+        # Only now is it known what a transform makes, or what the last part of a stream has.
+        if not kept and (self.root or not (self.settings.transform and self.settings.preprocess)):
             require_fields(self.settings.roles, dict.fromkeys([*names, *plan.fields]))
         source = (kept.manifest.source if kept and not self.root else {}) | plan.source
         source |= {"skipped": self._skipped(plan, problems)}

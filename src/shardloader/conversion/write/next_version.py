@@ -24,7 +24,7 @@ from shardloader.conversion.write.folder import OutputFolder, check_space, manif
 from shardloader.conversion.write.workspace import ShardResult, Workspace
 from shardloader.errors import FormatError, SourceError
 from shardloader.roles.guess import Hints, settled
-from shardloader.schema import FOREGROUND, Array, Field, public
+from shardloader.schema import Array, Field, is_index, public
 from shardloader.shards.encodings.choice import under_codec
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.settling import StoredExtents
@@ -129,9 +129,6 @@ def _settled(manifest: Manifest, next_version: NextVersion, folder: Path) -> dic
             kept = replace(kept, channels=now.channels, classes=now.classes, ignore=now.ignore)
             if len(before.shape) == len(now.shape) and kept.is_consistent:
                 fields[name] = kept
-    masks = [name for name, field in fields.items() if field.role == "mask"]
-    if next_version.hints.ignore_label is not None and not masks:
-        raise ValueError("--ignore-label needs a mask, but no field is one. Name it with --role.")
     return fields
 
 
@@ -155,7 +152,7 @@ def _require_same_fields(
     `homes` has the shard of each row. Every row is compared with the first of its split.
     """
     # A mask's index may be missing, as it is in older shards.
-    own = [{name for name in part.fields if not name.startswith(FOREGROUND)} for part in shards]
+    own = [{name for name in part.fields if not is_index(name)} for part in shards]
     kinds = list(dict.fromkeys(map(frozenset, own)))
     marks = [np.array([kinds.index(frozenset(names)) for names in own])[homes]]
     marks += [table[name].is_valid().to_numpy() for name in table_fields]

@@ -12,7 +12,13 @@ from shardloader.conversion import cells
 from shardloader.conversion.cells import Row
 from shardloader.conversion.plan.plan import FileSamples, PlannedShard, UnreadSamples
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.preprocess.finishing import Finished, Finisher, form_of, in_form
+from shardloader.conversion.preprocess.finishing import (
+    Finished,
+    Finisher,
+    check_form,
+    form_of,
+    with_indexes,
+)
 from shardloader.conversion.run.task import Attempt, Transform, crash_message
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.withdrawals import Withdrawals
@@ -72,7 +78,8 @@ class ShardBuilder:
         """Raises SourceError, and stores nothing, if the sample cannot join the others."""
         figures = quick_figures(finished.sample, finished.fields)
         known = known | {name: np.int64(figure) for name, figure in figures.items()}
-        sample = in_form(finished.sample, self.form)
+        check_form(finished.sample, self.form)
+        sample = with_indexes(finished.sample, self._shard.fields or self._names or finished.sample)
         if recipe and self._rules.settings.codec:
             sample = with_picture_files(sample, recipe)
         stored = {n: value for n, value in sample.items() if n not in self._shard.in_table}

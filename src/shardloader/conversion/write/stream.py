@@ -9,12 +9,12 @@ from typing import Any
 from shardloader.conversion.messages import progress_bar
 from shardloader.conversion.plan.dataset_cohort import origin_cells, require_columns
 from shardloader.conversion.plan.datasets import DatasetSamples, is_map_style, sample_name
+from shardloader.conversion.plan.meaning import require_roles_to_fit
 from shardloader.conversion.plan.plan import LARGEST_DEFAULT_SHARD, PlannedShard
 from shardloader.conversion.run.task import Advance, Transform
 from shardloader.conversion.write.shard import ShardBuilder, ShardRules
 from shardloader.conversion.write.workspace import ShardResult
 from shardloader.errors import SourceError
-from shardloader.roles.guess import require_fields
 from shardloader.sources.layouts.cases import Problem
 
 
@@ -52,7 +52,7 @@ def _fill(
             if builder.form is None:
                 require_columns(finished.sample, rules.settings)
                 if part is None:  # Another part may have a field that this one lacks.
-                    require_fields(rules.settings.roles, dict.fromkeys(finished.names))
+                    require_roles_to_fit(rules.settings, finished.seen)
             builder.add(finished, origin_cells(part, index))
         except SourceError as error:
             key, title = sample_name(part, index)
