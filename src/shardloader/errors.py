@@ -9,6 +9,16 @@ class SourceError(ShardLoaderError):
     """A source file, table or sample cannot be converted."""
 
 
+class MissingExtra(SourceError):
+    """An optional package is needed. `extra` names the extra that has it."""
+
+    extra = ""
+
+
+class NoSpace(ShardLoaderError):
+    """A disk has too little room for what is about to be written."""
+
+
 class FormatError(ShardLoaderError):
     """A shard folder is unfinished, damaged or written by a newer release."""
 

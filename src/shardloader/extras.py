@@ -1,10 +1,9 @@
 """Optional dependencies, and how to get them."""
 
-import re
 from importlib import import_module
 from types import ModuleType
 
-from shardloader.errors import SourceError
+from shardloader.errors import MissingExtra
 
 # The extras of pyproject.toml. A test keeps the two the same.
 PACKAGES = {
@@ -32,18 +31,21 @@ def how_to_install(extra: str) -> str:
     return f"To install the {extra} extra, run: pip install {packages}"
 
 
-def extra_named_in(message: str) -> str | None:
-    """The extra that a message says to install."""
-    found = re.search(r"To install the (\w+) extra", message)
-    return found[1] if found else None
-
-
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or raise SourceError naming the command that installs it."""
     try:
         return import_module(module)
     except ImportError as error:
-        raise SourceError(
+        missing = MissingExtra(
             f"{module.partition('.')[0]} is needed but cannot be imported ({error}). "
             + how_to_install(extra)
-        ) from None
+        )
+        missing.extra = extra
+        raise missing from None
+
+
+def extra_behind(error: BaseException | None) -> str:
+    """The extra whose lack has led to this error, or else nothing."""
+    while error is not None and not isinstance(error, MissingExtra):
+        error = error.__cause__ or error.__context__
+    return error.extra if error else ""

@@ -123,9 +123,10 @@ def test_tiny_batches_made_in_runs_equal_those_made_one_by_one(tmp_path, as_tupl
 
 @workers
 def test_a_damaged_sample_among_tiny_batches_can_be_skipped(tmp_path, workers):
-    folder = numbered_shards(tmp_path / "s", width=2)
+    samples = [{**one, "note": f"note{one['label']}"} for one in Numbered(width=2)]
+    folder = write_shards(tmp_path / "s", samples)
     path = folder / "00001.arrow"
-    path.write_bytes(path.read_bytes().replace(b"case17", b"\xffase17"))
+    path.write_bytes(path.read_bytes().replace(b"note17", b"\xffote17"))
     assert checked_labels(ShardLoader(folder, 4, num_workers=workers, on_error="skip")) == [
         *range(17),
         *range(18, 40),

@@ -52,11 +52,16 @@ def test_joined_folders_give_one_order_and_one_numbering(folder, compress):
         assert (patch["image"].flatten() // 1000).tolist() == [0, 1, 2]
 
 
-def test_a_class_whose_number_is_taken_gets_a_new_one(folder):
-    kidneys = folder("b", labels={"background": 0, "kidney": 1}, mask=cube())
-    with pytest.warns(UserWarning, match=r"'liver' in one folder and for 'kidney'.* as 4"):
-        data = ShardDataset([folder("a"), kidneys])
-    assert_array_equal(data[1]["mask"][0], cube(4))
+def test_a_new_class_gets_a_new_number_if_its_own_is_surely_taken(folder):
+    labels = {"background": 0, "kidney": 1, "liver": 2}
+    data = ShardDataset([folder("a"), folder("b", labels=labels, mask=cube(1) + cube(2, 7))])
+    assert_array_equal(data[1]["mask"][0], cube(4) + cube(1, 7))
+
+
+def test_a_class_that_may_only_be_spelled_otherwise_keeps_its_number(folder):
+    other = folder("b", labels={"background": 0, "Leber": 1}, mask=cube())
+    with pytest.warns(UserWarning, match="class 1 is 'liver' in one folder and 'Leber'"):
+        assert_array_equal(ShardDataset([folder("a"), other])[1]["mask"][0], cube())
 
 
 def test_channels_that_cannot_be_matched_are_named(folder):
@@ -86,7 +91,7 @@ def test_roles_that_differ_are_refused_until_one_is_named(tmp_path):
         convert([sample], tmp_path / "a", roles={"gtv": "mask"}),
         convert([sample], tmp_path / "b"),
     ]
-    with pytest.raises(ValueError, match='roles={"gtv": "mask"}'):
+    with pytest.raises(ValueError, match="--role gtv=mask"):
         ShardDataset(both)
     assert len(ShardDataset(both, roles={"gtv": "mask"})) == 2
 

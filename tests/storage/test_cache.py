@@ -256,8 +256,8 @@ def test_mirrors_are_unmapped_when_the_address_space_runs_out(folder, cache, mon
         maps.append(weakref.ref(memory))
         return memory
 
-    monkeypatch.setattr(mirror, "map_descriptor", map_only_one)
     reader = open_reader(folder, cache=cache, cache_size=FITS)
+    monkeypatch.setattr(mirror, "map_descriptor", map_only_one)
     for index in (0, 8, 16, 1):
         check(reader, [index])
     assert len(maps) == 4

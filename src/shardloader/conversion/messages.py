@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shardloader.errors import SourceError
-from shardloader.extras import extra_named_in
 from shardloader.sources.layouts.cases import Problem
 
 log = logging.getLogger("shardloader.conversion")
@@ -43,10 +42,10 @@ def warn(messages: Iterable[str]) -> None:
 
 def refusal(problems: Sequence[Problem], note: str = "") -> SourceError:
     """Lists every problem, but only the first of those that one missing extra causes."""
-    messages = dict.fromkeys(printable(problem.message) for problem in problems)
+    messages = {printable(problem.message): problem.missing_extra for problem in problems}
     lines, lacking = [], Counter[str]()
-    for message in messages:
-        if extra := extra_named_in(message):
+    for message, extra in messages.items():
+        if extra:
             lacking[extra] += 1
         if not extra or lacking[extra] == 1:
             lines.append(f"  {message}")

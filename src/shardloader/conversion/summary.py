@@ -91,7 +91,7 @@ def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> S
         plan.likely_bytes(plan.nbytes, settings.codec),
         settings.to_json(),
         plan.source | ({"class_counts": class_counts} if class_counts else {}),
-        list(plan.problems),
+        [(problem.key, problem.message) for problem in plan.problems],
         plan.ignored,
         plan.source_bytes,
         changes if plan.cohort.previous.keep else None,

@@ -148,15 +148,17 @@ def _joint_classes(
     for one in fields:
         own = {} if one.ignore is None or ignore is None else {one.ignore: ignore}
         known = {_spelling(title): number for number, title in classes.items()}
+        found = {value: known.get(_spelling(title)) for value, title in one.classes.items()}
         for value, title in one.classes.items():
-            own[value] = known.get(_spelling(title), value)
-            if _spelling(title) not in known and (value in classes or value == ignore):
+            own[value] = found[value] or value
+            if not found[value] and value in (ignore, *found.values()):  # Surely another class.
                 taken = {*classes, *one.classes, ignore}
                 own[value] = next(number for number in count(1) if number not in taken)
+            elif not found[value] and value in classes:
                 doubts.append(
-                    f"In {name!r}, {value} stands for {classes.get(value, 'ignore')!r} in one "
-                    f"folder and for {title!r} in another, where it now comes as {own[value]}. If "
-                    "they are one class, spell them alike in dataset.json and convert again."
+                    f"In {name!r}, class {value} is {classes[value]!r} in one folder and {title!r} "
+                    "in another, and they are taken for one. If they are, spell them alike in "
+                    "dataset.json. If not, give them different numbers. Then convert again."
                 )
             classes.setdefault(own[value], title)
         numbers.append({old: new for old, new in own.items() if old != new})

@@ -12,12 +12,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shardloader.conversion.messages import progress_bar, warn
 from shardloader.conversion.run.pool import TaskPool
-from shardloader.conversion.run.task import Attempt, crash_message
+from shardloader.conversion.run.task import Attempt, Crash
 from shardloader.errors import SourceError
 from shardloader.sources.formats import Found, Header, Item, find_items, read_header, read_tags
 from shardloader.sources.formats.claims import unbacked_claims
 from shardloader.sources.formats.item import name_under
 from shardloader.sources.formats.signatures import extension_of
+from shardloader.sources.layouts.cases import Problem
 from shardloader.sources.listing import some
 from shardloader.sources.walk import walk
 
@@ -56,13 +57,13 @@ class Probe:
 
 @dataclass
 class Survey:
-    """Unreadable files are items too, with a message for a probe.
+    """Unreadable files are items too, with a problem for a probe.
 
     The layout thus sees the tree as it was meant, and a broken mask fails its whole case.
     """
 
     items: list[Item] = field(default_factory=list)
-    probes: dict[Item, Probe | str] = field(default_factory=dict)
+    probes: dict[Item, Probe | Problem] = field(default_factory=dict)
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     unlistable: list[tuple[Path, str]] = field(default_factory=list)
 
@@ -78,19 +79,22 @@ def survey(
     result = Survey(ignored=tree.ignored, unlistable=tree.unreadable)
     findings = _ask_all(pool, partial(find_items, root), tree.folders, "listing", "folders")
     for files, found in zip(tree.folders, findings, strict=True):
-        if not isinstance(found, Found):
-            result.unlistable.append((files[0].parent, crash_message(files[0].parent, found)))
+        if isinstance(found, Crash):
+            result.unlistable.append((files[0].parent, found.blaming(files[0].parent)))
             continue
         result.items += found.items
         result.ignored += found.ignored
         for path, reason in found.problems:
             item = Item("unreadable", name_under(root, path, extension_of(path)), path, (path,))
-            result.probes[item] = f"{path} {reason}"
+            extra = found.missing_extras.get(path, "")
+            result.probes[item] = Problem(item.name, f"{path} {reason}", extra)
     _place_localizers(result, [f.localizers for f in findings if isinstance(f, Found)])
     warn(_scattered_series(result.items))
     probes = _ask_all(pool, partial(_probe, max_bytes, tags), result.items, "planning", "files")
     for item, probe in zip(result.items, probes, strict=True):
-        result.probes[item] = crash_message(item.path, probe) if isinstance(probe, Crash) else probe
+        if isinstance(probe, Crash):
+            probe = Problem(item.name, probe.blaming(item.path))
+        result.probes[item] = probe
     _refuse_unbacked_claims(result)
     result.items = sorted(result.probes, key=lambda item: (item.name, item.path.name))
     return result
@@ -100,7 +104,8 @@ def _refuse_unbacked_claims(result: Survey) -> None:
     readable = {item: probe for item, probe in result.probes.items() if isinstance(probe, Probe)}
     headers = {item: probe.header for item, probe in readable.items()}
     sizes = {item: sum(state.size for state in probe.states) for item, probe in readable.items()}
-    result.probes.update(unbacked_claims(headers, sizes))
+    for item, message in unbacked_claims(headers, sizes).items():
+        result.probes[item] = Problem(item.name, message)
 
 
 def _place_localizers(result: Survey, by_folder: Sequence[Sequence[Item]]) -> None:
@@ -132,18 +137,14 @@ def _scattered_series(items: Sequence[Item]) -> list[str]:
     ]
 
 
-class Crash(str):
-    """How a worker died, in words that follow its name."""
-
-
-def _probe(max_bytes: int, tags: Sequence[str], item: Item) -> Probe | str:
+def _probe(max_bytes: int, tags: Sequence[str], item: Item) -> Probe | Problem:
     try:
         states = tuple(map(FileState.of, item.files))  # First, so that no change goes unseen.
         return Probe(read_header(item, max_bytes), read_tags(item, tags), states)
     except SourceError as error:
-        return str(error)
+        return Problem.of(item.name, error)
     except OSError as error:
-        return f"{item.path} cannot be opened ({error})."
+        return Problem(item.name, f"{item.path} cannot be opened ({error}).")
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,7 @@ class _Questions(Generic[Question, Answer]):
         answers: list[Answer | Crash] = []
         for step, question in enumerate(self.questions):
             attempt.begin(step)
-            crash = attempt.crashed.get(step)
-            answers.append(Crash(crash) if crash else self.ask(question))
+            answers.append(attempt.crashed.get(step) or self.ask(question))
             attempt.end(step)
         return answers
 

@@ -72,12 +72,12 @@ class Recipe:
                 try:
                     pieces.append(_read(name, part))
                 except SourceError as error:
-                    failures.append(str(error))
+                    failures.append(error)
             if not failures:
                 whole = len(parts) == 1 and self._filled_channels(name) is None
                 sample |= pieces[0] if whole else {name: self._stack(name, pieces)}
         if failures:
-            raise SourceError(" ".join(failures))
+            raise SourceError(" ".join(map(str, failures))) from failures[0]
         for name, info in self.arrays.items():
             if name not in sample or sample[name].shape != info.shape:
                 raise SourceError(

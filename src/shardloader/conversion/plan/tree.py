@@ -262,9 +262,9 @@ def _problems(root: Path, layout: Layout, found: Survey) -> list[Problem]:
     unused = {path for path, _ in layout.ignored}
     problems = [Problem(p.relative_to(root).as_posix(), text) for p, text in found.unlistable]
     problems += [
-        Problem(item.name, probe)
+        probe
         for item, probe in found.probes.items()
-        if isinstance(probe, str) and item.path not in unused
+        if isinstance(probe, Problem) and item.path not in unused
     ]
     return sorted(problems + layout.problems)
 

@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 
 from shardloader import processes
-from shardloader.conversion.run.task import Advance, Attempt, Result, Task, UserCode
+from shardloader.conversion.run.task import Advance, Attempt, Crash, Result, Task, UserCode
 from shardloader.errors import ShardLoaderError, WorkerError
 from shardloader.machine import oom_kills
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KILLED = -9  # The exit code after SIGKILL, which Windows has no name for.
 # A fork needs no __main__ guard and no pickling, but is safe only on Linux.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
@@ -77,7 +78,7 @@ class TaskPool:
     def _run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
         waiting, done = deque(range(len(tasks))), 0
         results: dict[int, Result] = {}
-        crashed: dict[int, dict[int, str]] = defaultdict(dict)
+        crashed: dict[int, dict[int, Crash]] = defaultdict(dict)
         deaths: Counter[tuple[int, int | None]] = Counter()
         busy: dict[_TaskWorker, int] = {}
         while waiting or busy:
@@ -95,11 +96,12 @@ class TaskPool:
                     self._workers.remove(worker)
                     waiting.appendleft(index)
                     step = worker.progress.done if worker.progress.is_reading else None
+                    (crash,) = death.args
                     deaths[index, step] += 1
                     if deaths[index, step] > 1:  # Once may be the work of someone else.
                         if step is None:
-                            raise _no_source_to_blame(str(death)) from None
-                        crashed[index][step] = str(death)
+                            raise _no_source_to_blame(crash.cause) from None
+                        crashed[index][step] = crash
             advance(done + sum(worker.progress.done for worker in busy))
         return [results[index] for index in range(len(tasks))]
 
@@ -146,7 +148,7 @@ class _TaskWorker:
             ) from error
         theirs.close()
 
-    def send(self, task: Task[Any], crashed: dict[int, str]) -> None:
+    def send(self, task: Task[Any], crashed: dict[int, Crash]) -> None:
         self.progress.note(0, False)
         with suppress(OSError):  # If it has died, `receive` will say so.
             self.pipe.send((task, crashed))
@@ -169,11 +171,11 @@ class _TaskWorker:
             raise error
         return result
 
-    def reap(self) -> str:
+    def reap(self) -> Crash:
         """End the process if it still runs, and say how it ended."""
         exit_code = processes.end_child(self.process)
         self.pipe.close()
-        return processes.cause_of_death(exit_code, self._oom_kills)
+        return Crash(processes.cause_of_death(exit_code, self._oom_kills), exit_code == _KILLED)
 
 
 def _serve(pipe: Any, progress: _Progress, user: UserCode, signals: frozenset[int]) -> None:

@@ -19,6 +19,20 @@ class UserCode:
     datasets: Mapping[str | None, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Crash:
+    """How a worker died. `cause` continues a sentence that starts with its name."""
+
+    cause: str
+    was_killed: bool  # From outside, as when memory runs out.
+
+    def blaming(self, subject: object) -> str:
+        hint = "Try fewer --jobs" if self.was_killed else "The file may be damaged"
+        return (
+            f"{subject} crashed the process that read it, twice. The process {self.cause}. {hint}."
+        )
+
+
 def _ignore(done: int, is_reading: bool) -> None:
     """Nobody is watching."""
 
@@ -33,7 +47,7 @@ class Attempt:
     """
 
     user: UserCode
-    crashed: Mapping[int, str] = field(default_factory=dict)
+    crashed: Mapping[int, Crash] = field(default_factory=dict)
     watcher: Callable[[int, bool], None] = _ignore
 
     def begin(self, step: int) -> None:
@@ -61,8 +75,3 @@ class Task(Protocol[Result]):
 class TaskRunner(Protocol):
     def run(self, tasks: Sequence[Task[Result]], advance: Advance) -> list[Result]:
         """The tasks' results in order. `advance` hears how many steps are done."""
-
-
-def crash_message(subject: object, cause: str) -> str:
-    hint = "Try fewer --jobs" if "SIGKILL" in cause else "The file may be damaged"
-    return f"{subject} crashed the process that read it, twice. The process {cause}. {hint}."

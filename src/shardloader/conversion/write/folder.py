@@ -28,7 +28,7 @@ from typing import Any
 
 from shardloader.conversion.settings import differences
 from shardloader.conversion.write.workspace import RECEIPT_SUFFIX, Workspace
-from shardloader.errors import FormatError, ShardLoaderError, SourceError
+from shardloader.errors import FormatError, NoSpace, ShardLoaderError, SourceError
 from shardloader.shards.files import publish
 from shardloader.shards.manifest import FORMAT_NAME, MANIFEST_NAME, Manifest
 from shardloader.sizes import format_size
@@ -93,7 +93,7 @@ def check_usable(folder: Path) -> None:
 def check_space(folder: Path, needed: int) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if needed > (free := shutil.disk_usage(existing).free):
-        raise ShardLoaderError(
+        raise NoSpace(
             f"The shards need {format_size(needed)}, but {existing} has only {format_size(free)} "
             "of free space. Free some, or choose another place with -o."
         )

@@ -86,8 +86,10 @@ class Conversion:
                     f"Another conversion has just changed {self.folder}. Run the command again."
                 ) from None
             if not self.overwrite:
-                advice = "" if "--overwrite" in str(error) else " To replace it, pass --overwrite."
-                raise FormatError(f"{error}{advice}") from None
+                raise FormatError(
+                    f"{error} Replacing the folder, with --overwrite, erases the samples whose "
+                    "source is gone."
+                ) from None
             return Previous(self._salvaged(manifest), withdrawn)
         if not self.overwrite:
             self._require_compatible(version.manifest.settings)
@@ -278,7 +280,7 @@ class Conversion:
         return [
             {"key": key, "reason": message.replace(prefix, "")}
             | ({"stamp": sample_hash} if (sample_hash := hashes.get(key)) else {})
-            for key, message in problems
+            for key, message, _ in problems
         ]
 
 

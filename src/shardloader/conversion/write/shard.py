@@ -19,7 +19,7 @@ from shardloader.conversion.preprocess.finishing import (
     form_of,
     with_indexes,
 )
-from shardloader.conversion.run.task import Attempt, Transform, crash_message
+from shardloader.conversion.run.task import Attempt, Transform
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write.picture_files import with_picture_files
@@ -147,7 +147,7 @@ class ShardTask:
                     attempt.end(step)
                     if not self.rules.skip and not isinstance(samples, FileSamples):
                         raise  # A dataset's bug would otherwise be listed once per sample.
-                    problems.append(Problem(samples.name(step)[0], str(error)))
+                    problems.append(Problem.of(samples.name(step)[0], error))
             if problems and not self.rules.skip:
                 return ShardResult(None, problems)
             return builder.finish(problems)
@@ -180,12 +180,12 @@ class CheckTask:
             try:
                 _load(self.samples, step, attempt)
             except SourceError as error:
-                problems.append(Problem(self.samples.name(step)[0], str(error)))
+                problems.append(Problem.of(self.samples.name(step)[0], error))
         return problems
 
 
 def _load(samples: UnreadSamples, step: int, attempt: Attempt) -> tuple[Any, Kind | None]:
     if step in attempt.crashed:
-        raise SourceError(crash_message(samples.name(step)[1], attempt.crashed[step]))
+        raise SourceError(attempt.crashed[step].blaming(samples.name(step)[1]))
     attempt.begin(step)
     return samples.load(step, attempt.user)

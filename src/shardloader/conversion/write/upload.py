@@ -26,7 +26,7 @@ from shardloader.conversion.messages import log, progress_bar
 from shardloader.conversion.paths import local_path
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write import folder as output
-from shardloader.errors import FormatError, ShardLoaderError
+from shardloader.errors import FormatError, NoSpace, ShardLoaderError
 from shardloader.shards.files import checksum
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard, TableEntry
 from shardloader.storage.cache import make_private_folder
@@ -159,7 +159,7 @@ class Upload:
         try:
             return replace(work(folder), path=self.store.path)
         except ShardLoaderError as error:
-            if "free space" in str(error) or isinstance(error.__cause__, OSError):
+            if isinstance(error, NoSpace) or isinstance(error.__cause__, OSError):
                 message = f"{error} The shards wait there for their upload; --staging moves that."
             else:
                 message = str(error).replace(str(folder), self.store.path)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shardloader.errors import SourceError
+from shardloader.errors import MissingExtra
 from shardloader.extras import require
 from shardloader.sources.formats import contents, detached, signatures
 from shardloader.sources.formats.item import GET_IT_AGAIN, Found, Item, Refusal, name_under
@@ -110,8 +110,9 @@ def _add_series(found: Found, root: Path, files: list[Path]) -> None:
     with quiet_decoders():
         try:
             require("pydicom", "dicom")
-        except SourceError as error:
+        except MissingExtra as error:
             found.problems.append((files[0].parent, f"holds DICOM files, for which {error}"))
+            found.missing_extras[files[0].parent] = error.extra
             return
         from shardloader.sources.formats.dicom.grouping import group_series
 

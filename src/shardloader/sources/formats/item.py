@@ -38,6 +38,7 @@ class Found:
     localizers: list[Item] = field(default_factory=list)  # One for each file.
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     problems: list[tuple[Path, str]] = field(default_factory=list)
+    missing_extras: dict[Path, str] = field(default_factory=dict)  # Behind some of the problems.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from shardloader.extras import extra_behind
 from shardloader.roles.names import MASK
 from shardloader.schema import Role
 from shardloader.sources.formats import Header, Item
@@ -43,6 +44,11 @@ class Problem(NamedTuple):
 
     key: str
     message: str
+    missing_extra: str = ""  # If installing that would mend it.
+
+    @classmethod
+    def of(cls, key: str, error: Exception) -> Problem:
+        return cls(key, str(error), extra_behind(error))
 
 
 @dataclass
@@ -90,8 +96,10 @@ class Layout:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     ignored: list[tuple[Path, str]] = field(default_factory=list)
+    refused: dict[Item, int] = field(default_factory=dict)  # The place of each one's problem.
 
-    def refuse(self, key: str, message: str) -> None:
+    def refuse(self, key: str, message: str, items: Iterable[Item] = ()) -> None:
+        self.refused |= dict.fromkeys(items, len(self.problems))
         self.problems.append(Problem(key, message))
 
 

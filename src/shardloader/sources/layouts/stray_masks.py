@@ -130,7 +130,7 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
     for case in cases:
         if masks := [item for item in case.items.get(IMAGE, ()) if item in strays]:
             cause = f"{paths(masks)} is named like a mask, but is not the one mask of any image."
-            layout.refuse(case.key, f"{cause} {_AS_IMAGES}")
+            layout.refuse(case.key, f"{cause} {_AS_IMAGES}", masks)
         else:
             layout.cases.append(case)
 
@@ -152,7 +152,7 @@ def _is_named_like_a_mask(item: Item, wrapper: int) -> bool:
 
 
 def _advise_on_refused_masks(tree: SourceTree, layout: Layout) -> None:
-    """Add flags to type to the first problem that names an unused mask. Once is enough."""
+    """Add flags to type to the problem of the first unused mask. Once is enough."""
     wrapper, used = wrapper_depth(tree.items), {i for c in layout.cases for i in c.all_items}
     masks = {
         item: None
@@ -164,11 +164,10 @@ def _advise_on_refused_masks(tree: SourceTree, layout: Layout) -> None:
     mask = next((item for item in masks if item not in used), None)
     if mask is None or not images:
         return
-    for index, (key, message) in enumerate(layout.problems):
-        if str(mask.path) in message:
-            way_out = _how_to_pair(tree, _nearest(mask, images), [mask, *masks])
-            layout.problems[index] = Problem(key, f"{message} {way_out}")
-            return
+    if (place := layout.refused.get(mask)) is not None:
+        key, message, _ = layout.problems[place]
+        way_out = _how_to_pair(tree, _nearest(mask, images), [mask, *masks])
+        layout.problems[place] = Problem(key, f"{message} {way_out}")
 
 
 def _nearest(mask: Item, images: Sequence[Item]) -> Item:

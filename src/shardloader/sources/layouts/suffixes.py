@@ -229,18 +229,22 @@ def _case(tree: SourceTree, layout: Layout, key: str, roles: Roles) -> Case | No
     gaps_allowed = is_stack and tree.allow_missing_modality
     if not present and not any(tree.roles[name] == IMAGE for name in own):
         what = "is a mask" if MASK in roles else "is"
-        layout.refuse(key, f"{paths(_flat(roles))} {what} without an image. {_WAY_OUT}")
+        layout.refuse(
+            key, f"{paths(_flat(roles))} {what} without an image. {_WAY_OUT}", _flat(roles)
+        )
     elif not gaps_allowed and (missing := [r or "unnamed" for r in wanted if r not in roles]):
         layout.refuse(
             key,
             f"Case {key} has no {some(missing)} file, only {paths(_flat(roles))}. {_WAY_OUT}"
             + (f" {ZEROS_HINT}" if is_stack else ""),
+            _flat(roles),
         )
     elif rivals := [role for role, items in roles.items() if len(items) > 1]:
         layout.refuse(
             key,
             f"{paths(roles[rivals[0]])} could each be the {rivals[0] or IMAGE} of case {key}. "
             + _WAY_OUT,
+            roles[rivals[0]],
         )
     else:
         for role in sorted(set(present) - set(wanted)):
