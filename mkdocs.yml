@@ -37,6 +37,7 @@ nav:
       - reference/sources.md
       - reference/dicom.md
       - reference/layouts.md
+      - reference/roles.md
       - reference/tables.md
       - reference/splits.md
       - reference/preprocessing.md

@@ -24,7 +24,7 @@ PAGES = sorted(
 TESTED_APART = ["README.md", "docs/tutorial.md", "docs/how-to/changing-cohort.md"]
 FROM_FILES = [
     f"docs/reference/{name}.md"
-    for name in ("converters", "converting", "layouts", "preprocessing", "tables")
+    for name in ("converters", "converting", "layouts", "preprocessing", "roles", "tables")
 ]
 
 
@@ -86,6 +86,9 @@ def test_a_page_that_starts_from_files_runs(page, tmp_path):
     for name in ("brains", "livers"):
         tree(tmp_path / name, [case + end for case in "abcd" for end in ("", "_seg")])
     tree(tmp_path / "new-scans", "x")
+    tree(tmp_path / "plans", [f"{n}/{name}" for n in "ab" for name in ("ct", "dose")], (12, 12, 12))
+    for case in "ab":
+        save(tmp_path / f"plans/{case}/gtv.nii", np.ones((12, 12, 12), np.uint8))
     Path("visits.csv").write_text("id,dx,age\n" + "".join(f"{case},AD,70\n" for case in "abcd"))
     workbook = pytest.importorskip("openpyxl").Workbook()
     for row in [("id", "diagnosis", "age"), *((case, "AD", 70) for case in "abcd")]:

@@ -8,10 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardloader import FormatError, SourceError
-from shardloader.schema import NUMBER_TYPES
+from shardloader.schema import NUMBER_TYPES, public
 from shardloader.shards import window, writer
 from shardloader.shards.encodings import choice
-from shardloader.schema import public
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.verify import verify_shard
