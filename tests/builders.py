@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from shardloader.conversion.cells import cells_in, table_of
+from shardloader.cohort.cells import cells_in, table_of
 from shardloader.conversion.preprocess.finishing import Finisher, with_indexes
 from shardloader.conversion.preprocess.judge import Judge
 from shardloader.roles.guess import Hints, settled

@@ -1,5 +1,8 @@
 """The errors this package raises for bad data. Bad arguments raise ValueError or TypeError."""
 
+# How every message names this flag, so that none advises it without its price.
+OVERWRITE = "--overwrite, which erases the stored samples whose source is gone"
+
 
 class ShardLoaderError(Exception):
     """Base of every error defined here."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
@@ -248,6 +248,19 @@ def common_dtype(*dtypes: DTypeLike) -> np.dtype[Any]:
         return np.result_type(*inexact, *([np.float32] if len(inexact) < len(types) else []))
     common = np.result_type(*types)
     return np.dtype(np.int64) if common.kind == "f" else common  # uint64 beside a signed type
+
+
+def may_round(source: str, target: str) -> bool:
+    return target in ("float32", "complex64") and source in ("int32", "uint32", "int64", "uint64")
+
+
+def dtype_holding(dtype: DTypeLike, arrays: Iterable[Any]) -> np.dtype[Any]:
+    """`dtype`, or its double precision if single would round an integer in one of the arrays."""
+    target = np.dtype(dtype)
+    for array in map(np.asarray, arrays):
+        if may_round(array.dtype.name, target.name) and (array.astype(np.float32) != array).any():
+            return np.result_type(target, np.float64)
+    return target
 
 
 def exact_cast(array: Array, dtype: DTypeLike) -> Array:

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from shardloader import SourceError, convert
+from shardloader.cohort.splits import Member, SplitRules, assign
 from shardloader.shards.folder import ShardFolder
-from shardloader.sources.splits import Member, SplitRules, assign
 from tests.conversion.cohorts import Study, in_one_process  # noqa: F401
 from tests.conversion.trees import column, stored, tree
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardloader import SourceError, convert
-from shardloader.sources.splits import Member, SplitRules, assign, deal, parse_shares
+from shardloader.cohort.splits import Member, SplitRules, assign, deal, parse_shares
 from tests.conversion.trees import (
     by_key,
     class_names,

@@ -52,19 +52,12 @@ def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
     return roles
 
 
-def _folder(_context: Any, _argument: Any, source: Path) -> Path:
-    if problem := why_not_a_folder(source):
-        raise click.BadParameter(problem)
-    return source
-
-
 @click.command("convert-dataset", context_settings=HELP_FLAGS)
-@click.argument("source", type=click.Path(exists=True, path_type=Path), callback=_folder)
+@click.argument("source", type=click.Path(path_type=Path))
 @click.option(
     "--to",
-    required=True,
     type=click.Choice(["arrow", "hdf5"]),
-    help="The format of the shards: Arrow IPC or HDF5 files.",
+    help="The format of the shards: Arrow IPC or HDF5 files.  [required, unless --update finds it]",
 )
 @click.option(
     "-o",
@@ -76,13 +69,15 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 @STAGING
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print the plan.")
 @click.option(
-    "--overwrite", is_flag=True, help="Replace a shard folder, once the new one is complete."
+    "--overwrite",
+    is_flag=True,
+    help="Replace a shard folder once the new one is whole. Erases cases whose source is gone.",
 )
 @click.option(
     "--update",
     is_flag=True,
     help="Take the source's changes into its shard folder: new and changed cases, labels, columns "
-    "and folds. Subjects keep their splits.",
+    "and folds. Subjects keep their splits, and options that you leave out are the stored ones.",
 )
 @click.option("--prune", is_flag=True, help="With --update, erase the cases whose source is gone.")
 @click.option(
@@ -267,9 +262,16 @@ def _folder(_context: Any, _argument: Any, source: Path) -> Path:
 def main(**options: Any) -> None:
     """Convert the images or arrays under SOURCE into shards for ShardLoader.
 
-    If SOURCE is a shard folder, it is copied in another container or compression. Run the same
-    command again to resume. Exits 0 on success, 1 on bad data, 2 on bad usage.
+    If SOURCE is a shard folder, it is copied in another container, compression or shard size.
+    Run the same command again to resume. Exits 0 on success, 1 on bad data, 2 on bad usage.
     """
+    source, context = options["source"], click.get_current_context()
+    if options["to"] is None and not options["update"]:
+        raise click.MissingParameter(
+            param=next(p for p in context.command.params if p.name == "to")
+        )
+    if (problem := why_not_a_folder(source)) and (source.exists() or not options["update"]):
+        raise click.BadParameter(problem, param_hint="'SOURCE'")
     with reporting(after_interrupt="Run the same command again to resume."):
         from shardloader.cli.describe import as_text
         from shardloader.conversion import convert

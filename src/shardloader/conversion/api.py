@@ -9,36 +9,29 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import DTypeLike
 
+from shardloader.conversion import keywords
 from shardloader.conversion.paths import local_path
-from shardloader.conversion.plan import datasets, fitting
-from shardloader.conversion.plan.headers import survey
-from shardloader.conversion.plan.plan import ConversionPlan, Previous
-from shardloader.conversion.plan.tree import plan_tree
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.plan import datasets
+from shardloader.conversion.plan.datasets import PythonSource
+from shardloader.conversion.plan.plan import Source
+from shardloader.conversion.plan.tree import TreeSource
 from shardloader.conversion.run.executors import OnExecutor, dask_executor
 from shardloader.conversion.run.pool import InProcess, TaskPool
 from shardloader.conversion.run.task import TaskRunner, Transform, UserCode
 from shardloader.conversion.settings import (
-    ConversionSettings,
-    as_list,
-    one_or_several,
     require_choice,
 )
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.write.folder import check_usable, is_output
+from shardloader.conversion.write.folder import check_usable, is_output, manifest_bytes
 from shardloader.conversion.write.job import Conversion
 from shardloader.conversion.write.repack import repack
 from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
-from shardloader.machine import available_memory, usable_cores
-from shardloader.roles.guess import checked_roles
-from shardloader.schema import Field, Role
-from shardloader.shards.encodings.choice import DEFAULT_CODECS
+from shardloader.machine import usable_cores
+from shardloader.schema import Role
 from shardloader.sizes import parse_size
-from shardloader.sources.splits import parse_shares
 from shardloader.sources.walk import why_not_a_folder
 from shardloader.storage.locations import url_of
 
@@ -46,7 +39,7 @@ from shardloader.storage.locations import url_of
 def convert(
     source: Any,
     output: str | os.PathLike[str] | None = None,
-    to: Literal["arrow", "hdf5"] = "arrow",
+    to: Literal["arrow", "hdf5"] | None = None,
     *,
     layout: str = "auto",
     fields: Mapping[str, str | Sequence[str]] | None = None,
@@ -99,10 +92,11 @@ def convert(
 
     Args:
         source: A folder of files, a map-style dataset, an iterable of dicts, or a dict of datasets
-            or iterables by split. A shard folder is copied, in another container or compression.
+            or iterables by split. A shard folder is copied, in another container, compression or
+            shard size.
         output: The folder to write, or a URL such as "s3://bucket/mri.shards". For a folder of
             files, the default is NAME.shards in the current folder.
-        to: The container of the shards.
+        to: The container of the shards. The default is "arrow".
         layout: How files form samples: "files", "classes", "pairs", "subjects", "decathlon" or
             "bids". By default it is guessed.
         fields: The layout spelled out, as in `{"mask": "{id}/seg.nii.gz"}`. Several patterns for
@@ -147,10 +141,11 @@ def convert(
             from 16 MB to 512 MB.
         max_sample_size: A header that claims a larger sample is refused.
         on_error: Whether bad samples fail the conversion, or are left out and listed.
-        overwrite: Replace a shard folder, once the new one is complete. With the same `split` and
-            `seed`, its subjects keep their splits and folds.
+        overwrite: Replace a shard folder, once the new one is complete. Samples whose source is
+            gone are erased. With the same `split` and `seed`, subjects keep their splits and folds.
         update: Take the source's changes into a shard folder: add new samples, redo changed ones,
-            and correct labels, columns and folds without touching voxels.
+            and correct labels, columns and folds without touching voxels. Settings that you leave
+            out are the stored ones.
         prune: In an update, erase the samples whose source is gone. By default they are kept.
         dry_run: Read only headers, write nothing, and say what would be done.
         jobs: The number of processes. For a folder the default is the usable cores. A Python
@@ -169,46 +164,7 @@ def convert(
         ShardLoaderError: The output cannot be written, or holds something else.
         ValueError: An argument is wrong. One of the wrong type may raise TypeError.
     """
-    as_given: dict[str, Any] = {
-        "orient": orient,
-        "spacing": spacing,
-        "interpolation": interpolation,
-        "crop_foreground": crop_foreground,
-        "size": size,
-        "clip": clip,
-        "normalize": normalize,
-        "dtype": dtype,
-    }
-    steps = Preprocess(**as_given)  # Which checks them, and gives each one spelling.
-    like: Mapping[str, Field] = {}
-    if preprocess_like is not None:
-        steps, like = fitting.recorded_steps(preprocess_like, steps, transform)
-    settings = ConversionSettings(
-        to=to,
-        codec=codec or (DEFAULT_CODECS.get(to) if compress else None),
-        shard_size=None if shard_size is None else parse_size(shard_size),
-        layout=layout,
-        fields={name: as_list(patterns) for name, patterns in (fields or {}).items()},
-        roles=checked_roles(roles),
-        ignore_label=ignore_label.item() if isinstance(ignore_label, np.integer) else ignore_label,
-        labels=None if labels is None else Path(os.path.expanduser(labels)),
-        id_column=id_column,
-        label_column=one_or_several(label_column),
-        na_values=na_values.split(",") if isinstance(na_values, str) else list(map(str, na_values)),
-        missing_label=missing_label,
-        subject_column=subject_column,
-        columns=as_list(columns),
-        missing_modality=missing_modality,
-        dicom_tags=as_list(dicom_tags),
-        split=None if split is None else parse_shares(split),
-        split_column=split_column,
-        folds=folds,
-        stratify=as_list(stratify),
-        seed=seed,
-        preprocess=None if steps == Preprocess() else steps,
-        like=like,
-        transform=transform,
-    )
+    given = keywords.given_in(locals(), convert.__kwdefaults__ or {})
     require_choice("on_error", on_error, ("fail", "skip"))
     max_bytes = parse_size(max_sample_size)
     if jobs is not None and jobs < 1:
@@ -219,19 +175,30 @@ def convert(
         raise ValueError("--update keeps the stored samples and --overwrite does not. Give one.")
     if prune and not update:
         raise ValueError("--prune works only in an update. Pass --update too.")
-    root = _root(source) if isinstance(source, str | os.PathLike) else None
-    parts = {} if root else _parts(source, settings, dry_run)
+    root = (
+        _root(source, may_be_gone=update and not prune)
+        if isinstance(source, str | os.PathLike)
+        else None
+    )
+    parts = {} if root else _parts(source, given, dry_run)
     if (scheduler or executor) and not all(map(datasets.is_map_style, parts.values())):
         raise ValueError("An iterable is read in this process, so it cannot use an executor.")
-    from_shards = root is not None and is_output(root)
-    if from_shards and (update or output is None):
+    is_shards = root is not None and is_output(root)
+    if is_shards and update:  # Only the table of labels has anything new.
+        output = _same_folder(root, output)
+    elif is_shards and output is None:
         raise ValueError(
             f"{root} is a shard folder already. To change its container or compression, name the "
             "copy with -o. To update it, give the original files as the source."
         )
+    # Wrong arguments are refused before any work, unless the stored settings may complete them.
+    as_given = None if update else keywords.settings_from(given)
 
     def write(folder: Path) -> Summary:
         check_usable(folder)
+        settings = as_given or keywords.settings_from(keywords.completed(given, folder, root))
+        if root and not root.exists() and not (settings.labels and manifest_bytes(folder)):
+            raise SourceError(why_not_a_folder(root))
         user = UserCode(transform, parts)
         with ExitStack() as stack:
             pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
@@ -241,48 +208,47 @@ def convert(
             if scheduler and not dry_run:
                 chosen = stack.enter_context(dask_executor(scheduler))
             runner = OnExecutor(chosen, user, pool) if chosen else local
-            if root and from_shards:
+            if root and is_shards and not update:
                 return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
-            found = survey(root, pool, is_output, max_bytes, settings.dicom_tags) if root else None
-
-            def plan(previous: Previous) -> ConversionPlan:
-                if not (root and found):
-                    return datasets.plan_datasets(parts, settings, local, previous)
-                made = plan_tree(
-                    root, found, settings, max_bytes, None if dry_run else pool, previous
-                )
-                if jobs is None:
-                    pool.jobs = min(pool.jobs, _jobs_that_fit(made))
-                return made
-
-            job = Conversion(root, folder, settings, overwrite, update, prune, on_error == "skip")
-            return job.dry_run(plan) if dry_run else job.run(plan, runner)
+            samples: Source = PythonSource(parts, settings, local)
+            if root:
+                samples = TreeSource(root, settings, pool, max_bytes, not dry_run, jobs is None)
+            job = Conversion(
+                samples, folder, settings, overwrite, update, prune, on_error == "skip"
+            )
+            return job.dry_run() if dry_run else job.run(runner)
 
     if (store := destination(output, staging, storage_options)) is None:
-        return write(_folder(root, output, may_be_root=from_shards and overwrite))
-    is_repeatable = root is not None and not from_shards and transform is None
-    command = repr((root, settings.to_json(), overwrite, update, prune)) if is_repeatable else None
-    upload = Upload(store, staging, command, reads_shards=update, overwrite=overwrite)
+        return write(_folder(root, output, may_be_root=is_shards and (overwrite or update)))
+    is_repeatable = root is not None and not is_shards and transform is None
+    command = repr((root, given, overwrite, update, prune)) if is_repeatable else None
+    upload = Upload(
+        store, staging, command, reads_shards=update and not dry_run, overwrite=overwrite
+    )
     return upload.dry_run(write) if dry_run else upload.run(write)
 
 
-def _jobs_that_fit(plan: ConversionPlan) -> int:
-    """A worker holds a sample about three times: as stored, decoded, and in C order."""
-    return max(available_memory() // (3 * plan.largest_sample + 1), 1)
+def _same_folder(root: Path | None, output: str | os.PathLike[str] | None) -> Path | None:
+    if output is not None and (url_of(output) or local_path(output) != root):
+        raise ValueError(
+            f"{root} is a shard folder. To add its samples to {output}, give convert() its "
+            "ShardDataset. To correct its own labels, leave out -o."
+        )
+    return root
 
 
-def _root(source: str | os.PathLike[str]) -> Path:
+def _root(source: str | os.PathLike[str], may_be_gone: bool) -> Path:
     if url_of(source) is not None:
         raise SourceError("The source is a URL, but must be on a mounted disk. Download it first.")
     root = local_path(source)
-    if problem := why_not_a_folder(root):
+    if (problem := why_not_a_folder(root)) and (root.exists() or not may_be_gone):
         raise SourceError(problem)
     return root
 
 
-def _parts(source: object, settings: ConversionSettings, dry_run: bool) -> dict[str | None, Any]:
+def _parts(source: object, given: Mapping[str, Any], dry_run: bool) -> dict[str | None, Any]:
     parts = datasets.by_split(source)
-    if unusable := settings.folder_options + ["dry_run"] * dry_run:
+    if unusable := [name for name in keywords.FOR_FOLDERS if name in given] + ["dry_run"] * dry_run:
         raise ValueError(f"{', '.join(unusable)} can be used only when the source is a folder.")
     return parts
 

@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion import cells
-from shardloader.conversion.cells import COHORT_COLUMNS, FILES, SUBJECT_IDS, Row
-from shardloader.errors import FormatError
+import shardloader
+from shardloader.cohort import cells
+from shardloader.cohort.cells import COHORT_COLUMNS, FILES, ITEMS, Row
+from shardloader.cohort.dealing import Dealer
+from shardloader.cohort.reconcile import Mode, Stored
+from shardloader.cohort.splits import SplitRules
+from shardloader.cohort.subjects import subject_ids_of
+from shardloader.cohort.withdrawals import Withdrawals
+from shardloader.conversion.settings import ConversionSettings, changed_settings
+from shardloader.errors import OVERWRITE, FormatError
+from shardloader.schema import MODALITY_PRESENT, Field, public
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
 from shardloader.shards.manifest import TABLE_SUFFIX, Manifest
+from shardloader.shards.table import STORED_ROW
 from shardloader.shards.writer import WrittenShard
-from shardloader.sources.subjects import subject_ids_of_sample
+from shardloader.sources.layouts.cases import SettledLayout
 
+# The keys of a manifest's `source` that every change works out anew.
+RENEWED = ("class_counts", "skipped", "withdrawn", "former_subjects", "fingerprint")
+_NOT_FROM_FILES = {"affine", "label", MODALITY_PRESENT}
 _NUMBER_IN_NAME = re.compile(r"(\d+)(?:-[0-9a-f]{16})?\.\w+$")
 
 
@@ -48,7 +62,7 @@ class PreviousVersion:
             require_intact(path / manifest.table.file, manifest.table.checksum)
         in_table = manifest.table.fields if manifest.table else _columns_to_move(manifest, table)
         moved = set(in_table) - {"key"}
-        stored = {name: field.unsettled for name, field in manifest.fields.items()}
+        stored = {name: one.unsettled for name, one in manifest.fields.items()}
         shards = [
             WrittenShard(
                 replace(shard, split=None),
@@ -92,10 +106,125 @@ class PreviousVersion:
         """Whether its rows say which files they were made from."""
         return FILES in self.table.column_names
 
+    def has_same_label(self, settings: ConversionSettings) -> bool:
+        """Naming the column that was guessed before changes nothing."""
+        now = settings.to_json().get("label_column")
+        return bool(self.manifest.settings.get("label_column", now) == now)
+
     def broken_files(self) -> list[str]:
         """The shards that are missing or have the wrong size."""
         paths = ((self.folder / shard.file, shard.nbytes) for shard in self.manifest.shards)
         return [path.name for path, n in paths if not path.exists() or path.stat().st_size != n]
+
+
+@dataclass(frozen=True)
+class Previous:
+    """What the output folder holds already, and what is to become of it.
+
+    Its splits, folds and withdrawals always count. Its samples are `kept` unless it is overwritten.
+    Without `is_asked_for`, an update is only planned to see whether the folder is up to date.
+    """
+
+    version: PreviousVersion | None = None
+    withdrawn: Withdrawals = field(default_factory=Withdrawals)
+    mode: Mode = "overwrite"
+    is_asked_for: bool = False
+
+    @property
+    def kept(self) -> PreviousVersion | None:
+        return None if self.mode == "overwrite" else self.version
+
+    @property
+    def first_number(self) -> int:
+        """For the first new shard."""
+        return self.kept.next_number if self.kept else 0
+
+    @property
+    def first_row(self) -> int:
+        """The stored row of the first new sample. New shards follow those that are kept."""
+        return self.kept.manifest.samples if self.kept else 0
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Only those whose voxels are kept say where these lie."""
+        if self.version is None:
+            return []
+        return cells.rows_of(
+            self.version.table if self.kept else cells.without(self.version.table, STORED_ROW)
+        )
+
+    @property
+    def classes(self) -> list[str]:
+        return self.version.manifest.classes if self.version else []
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self.kept.manifest.fields if self.kept else {}
+
+    @property
+    def has_our_headers(self) -> bool:
+        """Another release may read a header otherwise."""
+        return self.kept is not None and self.kept.manifest.writer == shardloader.__version__
+
+    @property
+    def layout(self) -> SettledLayout:
+        source = self.source_with({})
+        from_folders = "layout" in source and "table" not in source
+        is_guessed = source.get("layout") in ("subjects", "pairs", "bids")
+        return SettledLayout(
+            self.classes if from_folders else (), source.get("channels", ()) if is_guessed else ()
+        )
+
+    def source_with(self, found: Mapping[str, Any]) -> dict[str, Any]:
+        """The manifest's `source`: what is known now, and else what was known before."""
+        before = self.kept.manifest.source if self.kept else {}
+        source = {name: value for name, value in before.items() if name not in RENEWED}
+        # Channels are only numbered once dataset.json has been deleted.
+        if all(map(str.isdigit, found.get("channels", ()))) and len(
+            found.get("channels", ())
+        ) == len(source.get("channels", ())):
+            found = {name: value for name, value in found.items() if name != "channels"}
+        return source | {
+            name: value for name, value in found.items() if value or name != "mask_classes"
+        }
+
+    def described(self, stored: list[Stored]) -> list[Stored]:
+        """With what their shards hold, and whether those are still there."""
+        if kept := self.kept:
+            homes = np.repeat(
+                np.arange(len(kept.shards)), [one.shard.samples for one in kept.shards]
+            )
+            broken = set(kept.broken_files())
+            arrays = [
+                {name for name, one in public(shard.fields).items() if one.shape} - _NOT_FROM_FILES
+                for shard in kept.shards
+            ]
+            for one in stored:
+                home = homes[one.row[STORED_ROW]]
+                one.arrays, one.is_lost = arrays[home], kept.shards[home].shard.file in broken
+        return stored
+
+    def subject_ids(self, *, but_with_files: bool) -> set[str]:
+        rows = (row for row in self.rows if self.kept and not (but_with_files and ITEMS in row))
+        return {one for row in rows for one in subject_ids_of(row)}
+
+    def known_classes(self, settings: ConversionSettings, labels: Collection[object]) -> list[str]:
+        """The classes that keep their numbers. --overwrite drops them only for another task."""
+        if not (self.version and self.version.has_same_label(settings)):
+            return []
+        return self.classes if self.kept or not set(self.classes).isdisjoint(labels) else []
+
+    def dealer(self, settings: ConversionSettings) -> Dealer:
+        rules = SplitRules(settings.split, settings.folds, settings.seed, mend=not self.kept)
+        manifest = self.version and self.version.manifest
+        changed = changed_settings(manifest.settings if manifest else {}, settings.to_json())
+        same_split = {"split", "seed"}.isdisjoint(changed)
+        former = manifest.source.get("former_subjects", {}) if manifest and same_split else {}
+        keeps_splits, keeps_folds = (
+            same_split and bool(settings.split),
+            same_split and "folds" not in changed,
+        )
+        return Dealer(rules, settings.stratify_columns, keeps_splits, keeps_folds, former)
 
 
 def _legible_part(manifest: bytes, name: str) -> dict[str, Any]:
@@ -117,12 +246,6 @@ def _columns_to_move(manifest: Manifest, table: pa.Table) -> list[str]:
     return names if leaves_something else []
 
 
-def subject_ids_of(row: Row) -> list[str]:
-    if SUBJECT_IDS in row:
-        return [subject_id for subject_id in row[SUBJECT_IDS].split("\n") if subject_id]
-    return subject_ids_of_sample(row.get("key"), row.get("subject"))
-
-
 def number_of(file: str) -> int:
     match = _NUMBER_IN_NAME.search(file)
     return int(match[1]) if match else 0
@@ -134,5 +257,5 @@ def require_intact(path: Path, expected: str) -> None:
     if found != expected:
         raise FormatError(
             f"{path} is damaged: its checksum is {found}, and the manifest says {expected}. Copy "
-            "it again, or convert again with --overwrite."
+            f"it again, or convert again with {OVERWRITE}."
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardloader.conversion.preprocess.options import window_of
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
 from shardloader.schema import CODECS, Field, Role, is_internal
@@ -29,6 +30,7 @@ _FREE_IN_UPDATES = (
 )
 _REPLACEABLE = ("labels", "label_column", "subject_column", "split_column", "folds", "codec")
 _ADDABLE = ("split", "seed")
+_UNORDERED = ("columns", "dicom_tags", "na_values", "stratify")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class ConversionSettings:
     seed: int
     preprocess: Preprocess | None
     like: Mapping[str, Field]  # The fields of the folder that --preprocess-like names.
+    stages: Sequence[dict[str, Any]]  # The stages that came before that folder's own.
     transform: Transform | None
 
     def __post_init__(self) -> None:
@@ -104,15 +107,6 @@ class ConversionSettings:
         """Those besides the label, which always counts."""
         return [name for name in self.stratify if name != "label"]
 
-    @property
-    def folder_options(self) -> list[str]:
-        """The options in use that mean something only for a folder of files."""
-        names = ("fields", "labels", "id_column", "label_column", "subject_column", "columns")
-        more = ("na_values", "missing_label", "dicom_tags")
-        used = [name for name in (*names, *more) if getattr(self, name)]
-        used += ["missing_modality"] * (self.missing_modality != "fail")
-        return used + ["layout"] * (self.layout != "auto")
-
     def to_json(self) -> dict[str, Any]:
         """The options in use, under their keywords."""
         options = {
@@ -123,6 +117,7 @@ class ConversionSettings:
             "seed": self.seed if self.deals else None,
             "preprocess": None,
             "like": None,
+            "stages": None,
             **(self.preprocess.keywords() if self.preprocess else {}),
         }
         if self.transform is not None:
@@ -161,15 +156,29 @@ def as_list(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def one_or_several(names: str | Sequence[str] | None) -> str | list[str] | None:
-    """A list of one is recorded as that name, however it was given."""
-    listed = as_list(names or ())
-    return listed[0] if len(listed) == 1 else listed or None
-
-
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     return [
         f"{name} was {before.get(name, 'unset')} and is now {after.get(name, 'unset')}"
-        for name in {**before, **after}
-        if before.get(name) != after.get(name)
+        for name in changed_settings(before, after)
     ]
+
+
+def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """The names of those that mean something else, however they are spelled."""
+    return [
+        name
+        for name in {**before, **after}
+        if _meaning(name, before.get(name)) != _meaning(name, after.get(name))
+    ]
+
+
+def _meaning(name: str, value: Any) -> Any:
+    if name == "split" and isinstance(value, dict):  # Dividing by their sum has rounded them.
+        return {split: round(share, 9) for split, share in value.items()}
+    if name in _UNORDERED and isinstance(value, list):
+        return set(value)
+    if name == "spacing" and isinstance(value, list) and len(set(value)) == 1:
+        return value[0]
+    if name == "normalize" and isinstance(value, str):
+        return window_of(value) or value
+    return value

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shardloader.conversion.changes import Changes
+from shardloader.cohort.changes import Changes
 from shardloader.conversion.plan.plan import ConversionPlan
-from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import Field, public
 from shardloader.shards.manifest import Manifest
@@ -75,16 +75,19 @@ def of_manifest(
     )
 
 
-def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> Summary:
+def of_plan(
+    path: Path, plan: ConversionPlan, previous: Previous, settings: ConversionSettings
+) -> Summary:
     """For an update, `shards` and `nbytes` count only what would be converted."""
-    assert isinstance(plan.cohort, TreeCohort)
+    assert plan.cohort is not None
     rows, changes = plan.cohort.forecast()
+    changes.migrated = previous.kept is not None and previous.kept.needs_migration
     counts = Counter(row.get("label") for row in rows) if plan.classes else Counter()
     class_counts = [counts[number] for number in range(len(plan.classes))]
     return Summary(
         path,
         "planned",
-        public(plan.forecast),
+        public(plan.forecast or previous.fields),
         plan.classes,
         dict(Counter(row.get("split") for row in rows)),
         len(plan.shards),
@@ -94,5 +97,5 @@ def of_plan(path: Path, plan: ConversionPlan, settings: ConversionSettings) -> S
         [(problem.key, problem.message) for problem in plan.problems],
         plan.ignored,
         plan.source_bytes,
-        changes if plan.cohort.previous.keep else None,
+        changes if previous.kept else None,
     )

@@ -301,14 +301,25 @@ def _checked_source(source: dict[str, Any]) -> dict[str, Any]:
         "bare_arrays": bool,
         "mask_classes": dict,
         "figures": dict,
+        "table_path": str,
+        "former_subjects": dict,
     }
     for key, kind in kinds.items():
         if key in source:
             _member(source, key, kind, "source")
-    lists = {"channels": str, "class_counts": int, "skipped": dict, "withdrawn": str}
+    lists = {
+        "channels": str,
+        "class_counts": int,
+        "skipped": dict,
+        "withdrawn": str,
+        "stages": dict,
+    }
     for key, kind in lists.items():
         if key in source:
             _items(source, key, kind, "source")
+    for places in source.get("former_subjects", {}).values():
+        if type(places) is not list or len(places) != 2:
+            raise ValueError(f"a former subject has the split and fold {reprlib.repr(places)}")
     for entry in source.get("skipped", []):
         _member(entry, "key", str, "a skipped sample")
         _member(entry, "reason", str, "a skipped sample")

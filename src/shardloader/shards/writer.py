@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardloader.errors import SourceError
-from shardloader.schema import Encoding, Field, Value, as_value, shape_key
+from shardloader.schema import Encoding, Field, Value, as_value, dtype_holding, may_round, shape_key
 from shardloader.shards.columns import Stored
 from shardloader.shards.containers import container_module
 from shardloader.shards.encodings.choice import (
@@ -107,9 +107,11 @@ class ShardWriter:
                 values[name] = value if isinstance(value, Picture) else as_value(value)
         found = {name: self._field_of(value) for name, value in values.items()}
         fields = self._fields if found and found == self._last_found else self._widened(found)
+        fields = holding(fields, found, [values])
         values = _cast(values, fields)
         if any(not field.stored_like(fields[name]) for name, field in self._fields.items()):
-            self._start_over(fields)
+            fields = self._start_over(fields)
+            values = _cast(values, fields)
         self._fields, self._last_found = fields, found
         self._append(values)
 
@@ -147,17 +149,20 @@ class ShardWriter:
             return {name: encoded_if_large(field, codec) for name, field in fields.items()}
         return fields
 
-    def _start_over(self, fields: dict[str, Field]) -> None:
+    def _start_over(self, fields: dict[str, Field]) -> dict[str, Field]:
+        """Returns `fields`, or wider ones if the samples so far need them."""
         if not self.samples:
-            return
+            return fields
         folder = self._path.parent
         self._flush()
         earlier = self._seal(self._partial.name)
+        fields = holding(fields, earlier.fields, earlier.samples(folder))
         try:
             self._refill(earlier.samples(folder), fields)
         except SourceError:  # The wider type cannot hold an earlier value: undo.
             self._refill(earlier.samples(folder), earlier.fields)
             raise
+        return fields
 
     def _refill(self, samples: Iterator[Sample], fields: dict[str, Field]) -> None:
         if self._container:
@@ -223,6 +228,21 @@ def merged_fields(schemas: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
                 f"Field {name!r} varies in shape, so the name {shape_key(name)!r} is needed for "
                 "its shapes. Rename that field."
             )
+    return fields
+
+
+def holding(
+    fields: dict[str, Field], found: Mapping[str, Field], samples: Iterable[Mapping[str, Any]]
+) -> dict[str, Field]:
+    """`fields`, in double precision where single would round an integer of these samples.
+
+    `found` are the samples' own fields. The samples are read only if it can happen.
+    """
+    at_risk = [n for n, one in found.items() if may_round(one.dtype, fields[n].dtype)]
+    for sample in samples if at_risk else ():
+        for name in at_risk:
+            dtype = dtype_holding(fields[name].dtype, [sample[name]]).name
+            fields = {**fields, name: replace(fields[name], dtype=dtype)}
     return fields
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardloader.conversion import cells
-from shardloader.conversion.cells import Row
-from shardloader.conversion.plan import fitting
-from shardloader.conversion.plan.dataset_cohort import (
-    DatasetCohort,
+from shardloader.cohort import cells
+from shardloader.cohort.cells import Row
+from shardloader.cohort.splits import check_split_name
+from shardloader.conversion.plan import fitting, stages
+from shardloader.conversion.plan.dataset_table import (
+    DatasetTable,
     origin_cells,
     place_name,
     require_columns,
@@ -27,21 +28,21 @@ from shardloader.conversion.plan.meaning import (
 )
 from shardloader.conversion.plan.plan import (
     ConversionPlan,
+    Outcome,
     PlannedShard,
-    Previous,
     default_shard_size,
 )
 from shardloader.conversion.plan.stored_dataset import StoredDataset
 from shardloader.conversion.preprocess.finishing import Finisher, describe, form_of
 from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.run.task import Attempt, TaskRunner, UserCode
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.roles.guess import Hints
 from shardloader.schema import Field, Value, as_value
 from shardloader.shards.settling import hints_in
-from shardloader.sources.splits import check_split_name
 
 _SAMPLES_TO_WEIGH = 4
 
@@ -132,24 +133,58 @@ def _nbytes(value: Value) -> int:
     return len(value) if isinstance(value, str | bytes) else value.nbytes
 
 
-def plan_datasets(
+@dataclass(frozen=True)
+class PythonSource:
+    """Samples are stored in the source's order. Their splits are dealt once they are all read."""
+
+    parts: Mapping[str | None, Any]
+    settings: ConversionSettings
+    runner: TaskRunner
+    path = ""
+
+    def plan(self, previous: Previous) -> ConversionPlan:
+        return _plan(self.parts, self.settings, self.runner, previous)
+
+    def outcome(
+        self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
+    ) -> Outcome:
+        if has_failures and previous.mode == "prune":
+            raise SourceError("Their keys are unknown, so --prune would take them for gone.")
+        return _table_of(self.parts, self.settings, previous, plan.classes).outcome(written)
+
+
+def _table_of(
+    parts: Mapping[str | None, Any],
+    settings: ConversionSettings,
+    previous: Previous,
+    classes: Sequence[str],
+) -> DatasetTable:
+    lengths = {name: len(part) for name, part in parts.items() if is_map_style(part)}
+    stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
+    columns = {name: part.columns() for name, part in stored.items()}
+    return DatasetTable(settings, previous, classes, lengths, columns)
+
+
+def _plan(
     parts: Mapping[str | None, Any],
     settings: ConversionSettings,
     runner: TaskRunner,
     previous: Previous,
 ) -> ConversionPlan:
-    """Samples are stored in the source's order. Their splits are dealt once they are all read."""
     classes = _continued_classes(classes_of(parts), previous)
-    lengths = {name: len(part) for name, part in parts.items() if is_map_style(part)}
+    table = _table_of(parts, settings, previous, classes)
+    lengths, columns = table.lengths, table.columns
     stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
-    columns = {name: part.columns() for name, part in stored.items()}
-    cohort = DatasetCohort(settings, previous, classes, lengths, columns)
-    source = {name: value for one in stored.values() for name, value in one.description().items()}
-    finisher = finisher_for(_hints(settings, source, stored, previous), settings.like)
-    steps = fitting.previous_figures(settings.preprocess, previous)
+    source = previous.source_with({})
+    for one in stored.values():
+        source |= one.description()
+    finisher = finisher_for(_hints(settings, source, stored, previous), settings.like, {})
+    done = next((one.history() for one in stored.values()), None)
+    steps, source["stages"] = stages.continued(settings.preprocess, settings.stages, previous, done)
     if steps and steps.needs_figures:
-        steps = _fitted(steps, finisher.judge, parts, cohort, runner)
-    plan = ConversionPlan(cohort, replace(finisher, steps=steps), classes=classes, source=source)
+        steps = _fitted(steps, finisher.judge, parts, table, runner)
+    plan = ConversionPlan(replace(finisher, steps=steps), classes=classes, source=source)
+    plan.table_fields = list(previous.kept.table_fields if previous.kept else ())
     if steps and steps.figures:
         plan.source["figures"] = steps.figures.to_json()
     if len(lengths) < len(parts):
@@ -197,11 +232,11 @@ def _fitted(
     steps: Preprocess,
     judge: Judge,
     parts: Mapping[str | None, Any],
-    cohort: DatasetCohort,
+    table: DatasetTable,
     runner: TaskRunner,
 ) -> Preprocess:
     """The figures come from the training split, so the splits are needed before writing."""
-    settings, lengths = cohort.settings, cohort.lengths
+    settings, lengths = table.settings, table.lengths
     samples_decide = bool(settings.split or settings.split_column)  # And not the parts' names.
     names = list(parts)
     if not samples_decide:
@@ -215,7 +250,7 @@ def _fitted(
     if samples_decide:
         tasks = [_ReadCells(DatasetSamples(name, range(lengths[name])), judge) for name in names]
         found = cells.joined(runner.run(tasks, _quiet))
-        places = fitting.training_members(cohort.places_by_split(found))
+        places = fitting.training_members(table.places_by_split(found))
     return fitting.fit_to_samples(steps, judge, places, _ScatteredSamples, runner)
 
 

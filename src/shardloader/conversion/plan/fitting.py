@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.conversion.messages import progress_bar, warn
-from shardloader.conversion.plan.plan import FileSamples, Previous, UnreadSamples
+from shardloader.conversion.plan.plan import FileSamples, UnreadSamples
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.figures import Figures, Foreground, Sketch, pool_sketches
 from shardloader.conversion.preprocess.finishing import Finisher
@@ -21,13 +20,10 @@ from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.options import MEDIAN
 from shardloader.conversion.preprocess.steps import Preprocess, kind_of
 from shardloader.conversion.run.task import Attempt, TaskRunner
-from shardloader.errors import FormatError, SourceError
-from shardloader.schema import Array, Field
-from shardloader.shards.legacy import upgraded
-from shardloader.shards.manifest import Manifest
+from shardloader.errors import SourceError
+from shardloader.schema import Array
 from shardloader.sources.layouts import words
 from shardloader.sources.listing import some
-from shardloader.storage.locations import Location, open_store
 
 Member = TypeVar("Member")
 
@@ -35,57 +31,6 @@ _CT_PERCENTILES = (0.5, 99.5)
 # The quantiles kept of each scan: as many as fit the total, within these bounds.
 _QUANTILES_IN_ALL, _FEWEST_QUANTILES, _MOST_QUANTILES = 10_000_000, 200, 100_000
 _TASKS = 256
-
-
-def recorded_steps(
-    location: Location, given: Preprocess, transform: object
-) -> tuple[Preprocess, dict[str, Field]]:
-    """The preprocessing that made the shards at `location` with its figures, and their fields."""
-    if given != Preprocess():
-        names = some(name for name, value in given.keywords().items() if value)
-        raise ValueError(f"--preprocess-like sets every preprocessing step. Leave out {names}.")
-    store = open_store(os.path.expanduser(location))
-    folder, manifest = store.path, Manifest.load(store)
-    if "transform" in manifest.settings and transform is None:
-        name = manifest.settings["transform"]
-        warn([f"{folder} was made with the transform {name}, which is not stored. Pass it again."])
-    try:
-        used = {
-            name: value for name, value in manifest.settings.items() if name in given.keywords()
-        }
-        return with_recorded_figures(Preprocess(**used), manifest.source), upgraded(manifest).fields
-    except (AttributeError, TypeError, ValueError) as error:
-        raise FormatError(
-            f"The manifest of {folder} does not say how it was preprocessed: {error}"
-        ) from None
-
-
-def with_recorded_figures(steps: Preprocess, source: Mapping[str, Any]) -> Preprocess:
-    """`source` is that part of a manifest. Raises ValueError if its figures are damaged."""
-    if not steps.needs_figures:
-        return steps
-    return replace(steps, figures=Figures.from_json(source.get("figures", {})))
-
-
-def previous_figures(steps: Preprocess | None, previous: Previous) -> Preprocess | None:
-    """An update measures nothing anew, since the stored samples were made with the old figures."""
-    if not (steps and previous.kept):
-        return steps
-    try:
-        recorded = with_recorded_figures(
-            replace(steps, figures=None), previous.kept.manifest.source
-        )
-    except (AttributeError, TypeError, ValueError) as error:
-        raise FormatError(
-            f"The manifest of {previous.kept.folder} has damaged figures: {error}. "
-            "Pass --overwrite."
-        ) from None
-    if steps.figures and steps.figures != recorded.figures:
-        raise SourceError(
-            f"{previous.kept.folder} was made with other figures than --preprocess-like gives now. "
-            "Pass --overwrite to replace it."
-        )
-    return recorded
 
 
 def training_members(by_split: Mapping[str | None, Sequence[Member]]) -> list[Member]:

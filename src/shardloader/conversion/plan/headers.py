@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
+
+import xxhash
 
 from shardloader.conversion.messages import progress_bar, warn
 from shardloader.conversion.run.pool import TaskPool
@@ -26,6 +30,7 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 _MOST_STEPS_A_TASK = 500
+_GLIMPSE_BYTES = 16 << 10
 
 
 class FileState(NamedTuple):
@@ -43,11 +48,23 @@ class FileState(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """An item's header, the DICOM tags asked for, and the state of each of its files."""
+    """An item's header, the DICOM tags asked for, and the state of each of its files.
+
+    `glimpse` is a hash of a few of its bytes. `is_mounted` says that it lies on another disk than
+    the tree's root.
+    """
 
     header: Header
     tags: dict[str, str]
     states: tuple[FileState, ...]
+    glimpse: str
+    first_file: str
+    is_mounted: bool
+
+    @property
+    def likeness(self) -> tuple[object, ...]:
+        """By which it is known again after a move."""
+        return self.first_file, self.glimpse, *self.stamps
 
     @property
     def stamps(self) -> list[tuple[int, int]]:
@@ -67,6 +84,11 @@ class Survey:
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     unlistable: list[tuple[Path, str]] = field(default_factory=list)
 
+    def nothing_found(self, root: Path) -> SourceError:
+        seen = [f"{path.name} ({reason})" for path, reason in self.ignored + self.unlistable]
+        passed = f" Passed over: {some(seen, 10)}." if seen else ""
+        return SourceError(f"{root} holds no image or array files.{passed}")
+
 
 def survey(
     root: Path,
@@ -74,7 +96,11 @@ def survey(
     is_output: Callable[[Path], bool],
     max_bytes: int,
     tags: Sequence[str],
+    known: Mapping[Item, Probe],
 ) -> Survey:
+    """The header of a file that is `known` and unchanged is not read again."""
+    if is_output(root) or not root.exists():  # An update that brings no files.
+        return Survey()
     tree = walk(root, is_output)
     result = Survey(ignored=tree.ignored, unlistable=tree.unreadable)
     findings = _ask_all(pool, partial(find_items, root), tree.folders, "listing", "folders")
@@ -90,14 +116,29 @@ def survey(
             result.probes[item] = Problem(item.name, f"{path} {reason}", extra)
     _place_localizers(result, [f.localizers for f in findings if isinstance(f, Found)])
     warn(_scattered_series(result.items))
-    probes = _ask_all(pool, partial(_probe, max_bytes, tags), result.items, "planning", "files")
-    for item, probe in zip(result.items, probes, strict=True):
+    result.probes |= _unchanged(result.items, known, tags)
+    unknown = [item for item in result.items if item not in result.probes]
+    probe_one = partial(_probe, max_bytes, tags, root.stat().st_dev)
+    probes = _ask_all(pool, probe_one, unknown, "planning", "files")
+    for item, probe in zip(unknown, probes, strict=True):
         if isinstance(probe, Crash):
             probe = Problem(item.name, probe.blaming(item.path))
         result.probes[item] = probe
     _refuse_unbacked_claims(result)
     result.items = sorted(result.probes, key=lambda item: (item.name, item.path.name))
     return result
+
+
+def _unchanged(
+    items: Sequence[Item], known: Mapping[Item, Probe], tags: Sequence[str]
+) -> Iterator[tuple[Item, Probe]]:
+    by_name = {(item.format, item.name): probe for item, probe in known.items()}
+    for item in items if by_name else ():
+        if (probe := by_name.get((item.format, item.name))) and list(probe.tags) == list(tags):
+            with suppress(OSError):  # Reading its header will report that.
+                now = replace(probe, states=tuple(map(FileState.of, item.files)))
+                if now.stamps == probe.stamps:
+                    yield item, now
 
 
 def _refuse_unbacked_claims(result: Survey) -> None:
@@ -137,10 +178,15 @@ def _scattered_series(items: Sequence[Item]) -> list[str]:
     ]
 
 
-def _probe(max_bytes: int, tags: Sequence[str], item: Item) -> Probe | Problem:
+def _probe(max_bytes: int, tags: Sequence[str], disk: int, item: Item) -> Probe | Problem:
     try:
         states = tuple(map(FileState.of, item.files))  # First, so that no change goes unseen.
-        return Probe(read_header(item, max_bytes), read_tags(item, tags), states)
+        header, values = read_header(item, max_bytes), read_tags(item, tags)
+        with item.files[-1].open("rb", buffering=0) as file:
+            is_mounted = os.fstat(file.fileno()).st_dev != disk
+            file.seek(max(states[-1].size - _GLIMPSE_BYTES, 0) // 2)
+            glimpse = xxhash.xxh32_hexdigest(file.read(_GLIMPSE_BYTES))
+        return Probe(header, values, states, glimpse, item.files[0].name, is_mounted)
     except SourceError as error:
         return Problem.of(item.name, error)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shardloader.conversion.cells import Row
+from shardloader.cohort.cells import Row
+from shardloader.cohort.splits import check_split_name
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.plan.roster import Roster
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import Case, Label, Layout, folders_of, stem_of
 from shardloader.sources.listing import some
-from shardloader.sources.splits import check_split_name
 from shardloader.sources.tables import bids, matching
 from shardloader.sources.tables.columns import Table, read_table
 
@@ -153,23 +153,18 @@ def _own_table(root: Path, layout: Layout) -> Path | None:
         folder, chains = folder.joinpath(*below.pop()), {chain[1:] for chain in chains}
 
 
-def add_labels(
-    layout: Layout,
-    recipes: Mapping[str, Recipe],
-    roster: Roster,
-    table: Path | None,
-    known_classes: Sequence[str],
-) -> tuple[list[str], dict[str, Row]]:
-    """Put labels and columns into the recipes, and take the stand-ins out of the layout.
+def path_from(root: Path, table: Path) -> str:
+    """Where an update looks for the table. Shards get shared, so this is no absolute path."""
+    return (
+        Path(os.path.relpath(table, root)).as_posix() if table.drive == root.drive else table.name
+    )
 
-    Returns the classes, and the cells that the table has for each stand-in.
-    """
-    joined = {c.key: Recipe(c.key, "array") for c in layout.cases if c.key in roster.stand_ins}
-    everyone = {**recipes, **joined}
-    classes = _keep_class_numbers(_fill_recipes(layout, everyone, table), known_classes, everyone)
-    layout.cases = [case for case in layout.cases if case.key not in roster.stand_ins]
-    layout.problems = [p for p in layout.problems if p.key not in roster.stand_ins]
-    return classes, {key: recipe.constants for key, recipe in joined.items()}
+
+def add_labels(
+    layout: Layout, recipes: Mapping[str, Recipe], table: Path | None, known_classes: Sequence[str]
+) -> list[str]:
+    """Put labels and columns into the recipes. Returns the classes."""
+    return _keep_class_numbers(_fill_recipes(layout, recipes, table), known_classes, recipes)
 
 
 def _keep_class_numbers(
@@ -177,7 +172,8 @@ def _keep_class_numbers(
 ) -> list[str]:
     """The `known` classes keep their numbers, and new ones follow them."""
     if not (classes and known):
-        return classes
+        has_numbers = any("label" in recipe.constants for recipe in recipes.values())
+        return classes if has_numbers else list(known)
     numbers = {name: number for number, name in enumerate(dict.fromkeys([*known, *classes]))}
     for recipe in recipes.values():
         if "label" in recipe.constants:

@@ -16,8 +16,12 @@ from shardloader.roles.names import IMAGE
 from shardloader.schema import MODALITY_PRESENT, Field
 
 
-def finisher_for(hints: Hints, like: Mapping[str, Field]) -> Finisher:
-    """With the roles and the order of channels that a model was trained on, if `like` has any."""
+def finisher_for(hints: Hints, like: Mapping[str, Field], stored: Mapping[str, Field]) -> Finisher:
+    """With the roles and the order of channels of `like`, or else of the `stored` samples."""
+    for name, one in () if like else stored.items():
+        # Other differences are judged later, by whether all samples can be read again.
+        is_reordered = sorted(one.channels) == sorted(hints.channels.get(name, ()))
+        like = {**like, name: one if is_reordered else replace(one, channels=())}
     stated = {name: one.role for name, one in like.items() if one.is_stated}
     channels, orders, doubts = dict(hints.channels), {}, list[str]()
     for name, one in like.items():

@@ -6,18 +6,18 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from shardloader.conversion.cells import Row
-from shardloader.conversion.changes import Changes
+from shardloader.cohort.cells import Row
+from shardloader.cohort.changes import Changes
+from shardloader.cohort.cohort import Cohort
 from shardloader.conversion.plan.headers import FileState
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.finishing import Finisher
-from shardloader.conversion.previous_version import PreviousVersion
+from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.run.task import UserCode
-from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.errors import SourceError
 from shardloader.schema import INTERNAL_PREFIX, Field
 from shardloader.sources.formats.item import Kind
@@ -33,32 +33,28 @@ _WANTED_SHARDS = 128
 CASE = INTERNAL_PREFIX + "case"
 
 
-@dataclass(frozen=True)
-class Previous:
-    """What the output folder holds already, and what is to become of it.
-
-    Its splits, folds and withdrawals always count. Its samples are kept only with `keep`, and
-    with `prune` only those that the source still has.
-    """
-
-    version: PreviousVersion | None = None
-    withdrawn: Withdrawals = field(default_factory=Withdrawals)
-    keep: bool = False
-    prune: bool = False
+class Source(Protocol):
+    """A folder of files, or Python objects."""
 
     @property
-    def kept(self) -> PreviousVersion | None:
-        return self.version if self.keep else None
+    def path(self) -> str:
+        """Where it lies, if anywhere."""
 
-    @property
-    def first_number(self) -> int:
-        """For the first new shard."""
-        return self.kept.next_number if self.kept else 0
+    def plan(self, previous: Previous) -> ConversionPlan:
+        """List and describe its samples as far as that takes no reading, and say which to write."""
 
-    @property
-    def first_row(self) -> int:
-        """The stored row of the first new sample. New shards follow those that are kept."""
-        return self.kept.manifest.samples if self.kept else 0
+    def outcome(
+        self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
+    ) -> Outcome:
+        """`written` has the cells of the samples that were written, in stored order."""
+
+
+class Outcome(NamedTuple):
+    """The next table. `leaving` are the stored rows that it lacks, but for withdrawn subjects'."""
+
+    table: pa.Table
+    changes: Changes
+    leaving: Sequence[Row] = ()
 
 
 class UnreadSamples(Protocol):
@@ -125,19 +121,12 @@ class PlannedShard:
     in_table: frozenset[str] = frozenset()
 
 
-class Cohort(Protocol):
-    """Who the samples are: the part of a plan that becomes the table."""
-
-    def finish(self, written: pa.Table) -> tuple[pa.Table, Changes]:
-        """The new table, given the cells of the samples that were written, in stored order."""
-
-
 @dataclass
 class ConversionPlan:
     """`source` goes into the manifest. `exact` says whether `nbytes` can be relied on."""
 
-    cohort: Cohort
     finisher: Finisher  # Its steps have the figures of the training split.
+    cohort: Cohort | None = None  # None if the samples are known only once they have been read.
     shards: list[PlannedShard] = field(default_factory=list)
     streams: Mapping[str | None, Any] = field(default_factory=dict)  # Sources without a length.
     fields: dict[str, Field] = field(default_factory=dict)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,15 @@ from shardloader.conversion.preprocess.masks import as_grey, as_mask
 from shardloader.errors import SourceError
 from shardloader.roles.guess import how_to_state, lead_field
 from shardloader.roles.names import IMAGE, MASK
-from shardloader.schema import MODALITY_PRESENT, VOXEL_ROLES, Array, Role, common_dtype, exact_cast
+from shardloader.schema import (
+    MODALITY_PRESENT,
+    VOXEL_ROLES,
+    Array,
+    Role,
+    common_dtype,
+    dtype_holding,
+    exact_cast,
+)
 from shardloader.sources.formats import ArrayInfo, Header, Item, read
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Case
@@ -87,7 +94,8 @@ class Recipe:
         return {name: sample[name] for name in self.names}
 
     def _stack(self, name: str, pieces: Sequence[Mapping[str, Array]]) -> Array:
-        arrays, dtype = [piece[name] for piece in pieces], self.arrays[name].dtype
+        arrays = [piece[name] for piece in pieces]
+        dtype = dtype_holding(self.arrays[name].dtype, arrays)
         stack, start = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), dtype), 0
         try:
             for array in arrays:
@@ -127,17 +135,6 @@ def _read(name: str, part: Part) -> dict[str, Array]:
 
 def _field_name(name: str, inner: str) -> str:
     return inner if name == "image" else f"{name}_{inner}"
-
-
-def mixed_colours(cases: Sequence[Case], headers: Mapping[Item, Header]) -> set[tuple[str, int]]:
-    """The fields, and places in their stacks, whose pictures differ in their channel count."""
-    counts = defaultdict(set)
-    for case in cases:
-        for name in case.items:
-            for place, item in case.by_place(name).items():
-                if item in headers and headers[item].picture_mode:
-                    counts[name, place].add(headers[item].arrays["image"].shape[0])
-    return {slot for slot, found in counts.items() if len(found) > 1}
 
 
 def grid_of(header: Header) -> VoxelGrid:

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion import cells
+from shardloader.cohort import cells
+from shardloader.conversion.plan.stages import Record, history_of
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, Field
 from shardloader.shards.manifest import Manifest
 
-_DESCRIPTIONS = ("bare_arrays", "channels", "mask_classes", "figures")
+_DESCRIPTIONS = ("bare_arrays", "channels", "mask_classes")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,13 @@ class StoredDataset:
         """The table's columns that are not fields, and so do not come with the samples."""
         table = cells.without(self.dataset.table, "key", "split", "label", *self.dataset.fields)
         return cells.plain(table.take(self.rows))
+
+    def history(self) -> list[Record]:
+        """The stages of preprocessing that its samples have been through."""
+        first, *others = list(map(history_of, self._manifests())) or [[]]
+        if any(other != first for other in others):
+            return [{"unknown": True}]
+        return first + [{"transform": "of a ShardDataset"}] * bool(self.dataset.transform)
 
     def description(self) -> dict[str, Any]:
         """What the manifests say about the samples, where they agree, and who was withdrawn."""

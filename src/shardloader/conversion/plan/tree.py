@@ -1,316 +1,411 @@
-"""Plan the conversion of a folder from its headers alone, in four stages.
+"""A folder of files as a source. It is planned from its headers alone, in four stages.
 
-1. The layout groups the files into cases.
-2. `_samples` gives each case a label and a recipe, and refuses those that cannot be used.
-3. `_cohort` compares them with the stored samples, and deals the splits and folds.
+1. `_arrange` has the layout group the files into cases, along with the stored files that are gone.
+2. `_describe` gives each case its label, subject and recipe, and refuses those that cannot be used.
+3. `_cohort` reconciles them with the stored samples, and deals the splits and folds.
 4. `_plan` settles the types, and cuts what must be written into shards.
-
-Only the first two change the layout's cases. The others just add warnings.
 """
 
 from __future__ import annotations
 
+import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from shardloader.conversion.cells import Row
+from shardloader.cohort import cells, subjects
+from shardloader.cohort.cells import COHORT_COLUMNS, ITEMS, SAMPLE_HASH, SUBJECT_IDS, Row
+from shardloader.cohort.cohort import Cohort
+from shardloader.cohort.reconcile import Found, reconcile, unpaired
 from shardloader.conversion.messages import refusal, warn
-from shardloader.conversion.plan import entries, field_sets, fitting, labels, modalities, predict
-from shardloader.conversion.plan.hashes import transform_digest
-from shardloader.conversion.plan.headers import Probe, Survey
+from shardloader.conversion.plan import field_sets, fitting, labels, predict, stages, tree_samples
+from shardloader.conversion.plan.hashes import digest, transform_digest
+from shardloader.conversion.plan.headers import Probe, Survey, survey
 from shardloader.conversion.plan.meaning import finisher_for, require_roles_to_fit
-from shardloader.conversion.plan.plan import ConversionPlan, FileSamples, Previous
-from shardloader.conversion.plan.recipes import (
-    Part,
-    Recipe,
-    mixed_colours,
-    on_one_grid,
-    write_recipe,
-)
-from shardloader.conversion.plan.roster import Roster
-from shardloader.conversion.plan.tree_cohort import TreeCohort
-from shardloader.conversion.plan.tree_shards import cut_shards, file_samples
-from shardloader.conversion.plan.update_checks import check_update, known_classes
-from shardloader.conversion.preprocess.finishing import Finisher
-from shardloader.conversion.run.task import TaskRunner
+from shardloader.conversion.plan.plan import CASE, ConversionPlan, Outcome, split_order
+from shardloader.conversion.plan.recipes import Recipe, on_one_grid
+from shardloader.conversion.plan.stored_files import StoredFiles, record_of
+from shardloader.conversion.plan.tree_recipes import leftovers, write_recipes
+from shardloader.conversion.plan.tree_shards import cut_shards
+from shardloader.conversion.plan.update_checks import check_update
+from shardloader.conversion.previous_version import Previous
+from shardloader.conversion.run.pool import TaskPool
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.withdrawals import Withdrawals
+from shardloader.conversion.write.folder import is_output
 from shardloader.errors import SourceError
-from shardloader.roles.guess import Hints
+from shardloader.machine import available_memory
 from shardloader.roles.names import IMAGE
-from shardloader.schema import Field, Role
+from shardloader.schema import is_internal
 from shardloader.shards.settling import hints_in
-from shardloader.sizes import format_size
-from shardloader.sources import layouts, subjects
+from shardloader.shards.table import STORED_ROW
+from shardloader.sources import layouts
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree, annotations_in
+from shardloader.sources.layouts.cases import Layout, Problem, SourceTree, annotations_in
 from shardloader.sources.listing import some
-
-_WITHDRAWN = "removed earlier"
 
 
 @dataclass(frozen=True)
-class _TreeSamples:
-    """The layout's usable cases, with each one's recipe and predicted fields by key.
+class TreeSource:
+    """Without `reads_voxels`, as in a dry run, nothing is measured that needs them.
 
-    `steering` has the cells that only steer the split, and `corrections` those that the table of
-    labels gives stored samples whose files are gone.
+    With `fits_memory`, the pool is made smaller if its samples would not fit.
     """
 
-    layout: Layout
-    probes: Mapping[Item, Probe]
-    roster: Roster
-    recipes: Mapping[str, Recipe]
-    shapes: Mapping[str, Mapping[str, Field]]
-    finisher: Finisher
-    classes: list[str]
-    table: Path | None
-    steering: Mapping[str, Row]
-    corrections: Mapping[str, Row]
+    root: Path
+    settings: ConversionSettings
+    pool: TaskPool
+    max_bytes: int
+    reads_voxels: bool
+    fits_memory: bool
+
+    @property
+    def path(self) -> str:
+        return str(self.root)
+
+    def plan(self, previous: Previous) -> ConversionPlan:
+        plan = _Planner(self, previous).plan()
+        if self.fits_memory:  # A worker holds a sample as stored, decoded, and in C order.
+            fitting_jobs = available_memory() // (3 * plan.largest_sample + 1)
+            self.pool.jobs = min(self.pool.jobs, max(fitting_jobs, 1))
+        return plan
+
+    def outcome(
+        self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
+    ) -> Outcome:
+        assert plan.cohort is not None
+        by_name = {}
+        for number, row in enumerate(cells.rows_of(written), previous.first_row):
+            by_name[row.pop(CASE)] = row | {STORED_ROW: np.int64(number)}
+        rows, changes = plan.cohort.outcome(by_name)
+        return Outcome(cells.table_of(rows), changes, plan.cohort.leaving)
 
 
-def plan_tree(
-    root: Path,
-    found: Survey,
-    settings: ConversionSettings,
-    max_bytes: int,
-    runner: TaskRunner | None,
-    previous: Previous,
-) -> ConversionPlan:
-    """Without a `runner`, as in a dry run, nothing is measured that needs voxels."""
-    if not found.items:
-        seen = [f"{path.name} ({reason})" for path, reason in found.ignored + found.unlistable]
-        passed = f" Passed over: {some(seen, 10)}." if seen else ""
-        raise SourceError(f"{root} holds no image or array files.{passed}")
-    probes = {item: probe for item, probe in found.probes.items() if isinstance(probe, Probe)}
+class _Planner:
+    """Each stage fills in some attributes for the later ones."""
 
-    def share_a_grid(items: Sequence[Item]) -> bool:
-        return on_one_grid([probes[item].header for item in items if item in probes])
+    def __init__(self, source: TreeSource, previous: Previous) -> None:
+        self._source, self._previous = source, previous
+        self._root, self._settings = source.root, source.settings
+        self._layout = Layout(source.settings.layout)
+        self._memory = StoredFiles(source.root, previous.rows)
+        known = self._memory.probes if previous.has_our_headers else {}
+        tags = source.settings.dicom_tags
+        self._survey: Survey = survey(
+            self._root, source.pool, is_output, source.max_bytes, tags, known
+        )
+        self._probes = {i: p for i, p in self._survey.probes.items() if isinstance(p, Probe)}
 
-    headers = {item: probe.header for item, probe in probes.items()}
-    allows_gaps = settings.missing_modality == "zeros"
-    tree = SourceTree(root, found.items, share_a_grid, headers, allows_gaps, settings.roles)
-    layout = Layout(settings.layout)
-    try:
-        layout = layouts.arrange(tree, settings.layout, settings.fields)
-        samples = _samples(root, layout, probes, settings, max_bytes, previous)
-        problems = _unless_withdrawn(_problems(root, layout, found), previous.withdrawn)
-        cohort = _cohort(samples, problems, settings, previous)
-        plan = _plan(_fitted(samples, cohort, runner), cohort, problems, settings, found)
-    except SourceError as error:
-        if not (problems := _problems(root, layout, found)):
-            raise
-        others = refusal(problems, "Only headers were read so far.")
-        raise SourceError(f"{error}\nAlso {others}") from error
-    finally:
-        warn(layout.warnings)
-    if plan.forecast and settings.transform is None and not previous.kept:
-        require_roles_to_fit(settings, plan.forecast)
-    check_update(plan, cohort, settings, found)
-    return plan
-
-
-def _samples(
-    root: Path,
-    layout: Layout,
-    probes: Mapping[Item, Probe],
-    settings: ConversionSettings,
-    max_bytes: int,
-    previous: Previous,
-) -> _TreeSamples:
-    roster = Roster.of(root, layout.cases, probes, previous)
-    layout.cases += roster.stand_ins.values()
-    table, steering = labels.join_table(root, layout, settings)
-    roster.identify(previous.withdrawn, layout.warnings if settings.deals else [])
-    _leave_out(layout, [one.case for one in roster.candidates if one.is_withdrawn])
-    recipes = _write_recipes(layout, probes, settings.roles, max_bytes)
-    known = known_classes(previous, settings, layout.cases)
-    classes, corrections = labels.add_labels(layout, recipes, roster, table, known)
-    finisher = finisher_for(_hints(layout, recipes, probes, settings), settings.like)
-    finisher = replace(finisher, steps=fitting.previous_figures(settings.preprocess, previous))
-    shapes = predict.sample_fields(layout, recipes, finisher)
-    layout.cases = [case for case in layout.cases if case.key in shapes]
-    field_sets.separate(layout, recipes, annotations_in(settings.roles) | {"label"})
-    usable = {case.key: recipes[case.key] for case in layout.cases}
-    return _TreeSamples(
-        layout, probes, roster, usable, shapes, finisher, classes, table, steering, corrections
-    )
-
-
-def _hints(
-    layout: Layout,
-    recipes: Mapping[str, Recipe],
-    probes: Mapping[Item, Probe],
-    settings: ConversionSettings,
-) -> Hints:
-    hints = hints_in(settings.to_json(), _described(layout, recipes))
-    firsts = next(iter(recipes.values())).parts if recipes else {}
-    in_files = {n: probes[parts[0].item].header.channels for n, parts in firsts.items()}
-    named = {name: channels for name, channels in hints.channels.items() if channels}
-    return replace(hints, channels=in_files | named)
-
-
-def _described(layout: Layout, recipes: Mapping[str, Recipe]) -> dict[str, Any]:
-    return {
-        "layout": layout.name,
-        "bare_arrays": all(recipe.kind == "array" for recipe in recipes.values()),
-        "channels": layout.channels,
-        "mask_classes": layout.mask_classes,
-    }
-
-
-def _cohort(
-    samples: _TreeSamples,
-    problems: Sequence[Problem],
-    settings: ConversionSettings,
-    previous: Previous,
-) -> TreeCohort:
-    code = transform_digest(settings.transform)
-    planned = [
-        entries.entry_of(candidate, recipe, samples.probes, settings, code, samples.finisher.orders)
-        for candidate in samples.roster.candidates
-        if (recipe := samples.recipes.get(candidate.case.key))
-    ]
-    cohort = TreeCohort(planned, previous, samples.classes)
-    cohort.take_over(samples.roster, samples.corrections, {problem.key for problem in problems})
-    for entry in cohort.entries:
-        entry.row |= samples.steering.get(entry.key, {})
-    samples.layout.warnings += cohort.deal(settings, samples.roster)
-    found_subjects = {entry.row["subject"] for entry in cohort.in_source}
-    if settings.deals and len(found_subjects) == len(samples.recipes):
-        _warn_of_grouped_names(samples.layout, samples.classes)
-    return cohort
-
-
-def _fitted(samples: _TreeSamples, cohort: TreeCohort, runner: TaskRunner | None) -> _TreeSamples:
-    """With the figures of the training split, if preprocessing needs any."""
-    steps, judge = samples.finisher.steps, samples.finisher.judge
-    if not (steps and steps.needs_figures and samples.recipes):
-        return samples
-    by_split = defaultdict(list)
-    for entry in cohort.in_source:
-        by_split[entry.row.get("split")].append(samples.recipes[entry.key])
-    steps = fitting.fit_to_files(steps, judge, fitting.training_members(by_split), runner)
-    finisher = replace(samples.finisher, steps=steps)
-    shapes = predict.sample_fields(samples.layout, samples.recipes, finisher)
-    return replace(samples, finisher=finisher, shapes=shapes)
-
-
-def _plan(
-    samples: _TreeSamples,
-    cohort: TreeCohort,
-    problems: list[Problem],
-    settings: ConversionSettings,
-    found: Survey,
-) -> ConversionPlan:
-    layout, steps, recipes = samples.layout, samples.finisher.steps, samples.recipes.values()
-    fields = predict.merge(layout, samples.shapes)
-    in_table = {name for recipe in recipes for name in entries.fields_in_table(recipe, settings)}
-    if settings.transform is None:
-        in_table.add("key")
-    order = samples.finisher.orders.get(IMAGE, range(len(layout.channels)))
-    described = {
-        **_described(layout, samples.recipes),
-        "channels": [layout.channels[place] for place in order if layout.channels],
-        "table": samples.table and samples.table.name,
-        "figures": steps and steps.figures and steps.figures.to_json(),
-        "transform": settings.transform and transform_digest(settings.transform),
-    }
-    table = samples.table and Path(os.path.abspath(samples.table))
-    plan = ConversionPlan(
-        cohort,
-        samples.finisher,
-        fields=fields,
-        forecast=predict.forecast(fields, samples.shapes, samples.finisher.judge.hints),
-        table_fields=[name for name in fields if name in in_table],
-        classes=samples.classes,
-        source={name: value for name, value in described.items() if value},
-        problems=problems,
-        leftovers=_leftovers(layout, samples.probes) if problems else [],
-        ignored=[entry for entry in found.ignored + layout.ignored if entry[0] != table],
-        exact=not (settings.transform or settings.codec or predict.is_bound(steps)),
-    )
-    cut_shards(plan, cohort, samples.recipes, samples.shapes, samples.probes, settings)
-    return plan
-
-
-def _leave_out(layout: Layout, withdrawn: Sequence[Case]) -> None:
-    """Not even their faults are reported, since the manifest would record their names."""
-    keys = {case.key for case in withdrawn}
-    layout.cases = [case for case in layout.cases if case.key not in keys]
-    layout.problems = [problem for problem in layout.problems if problem.key not in keys]
-    layout.ignored += [(item.path, _WITHDRAWN) for case in withdrawn for item in case.all_items]
-
-
-def _unless_withdrawn(problems: list[Problem], withdrawn: Withdrawals) -> list[Problem]:
-    return [p for p in problems if not withdrawn.mentioned_in(p.key)] if withdrawn else problems
-
-
-def _warn_of_grouped_names(layout: Layout, classes: Sequence[str]) -> None:
-    if found := subjects.grouped_by_name([case.key for case in layout.cases], len(classes)):
-        layout.warnings.append(f"{found[0]} {subjects.way_to_group(layout.cases, found[1])}")
-
-
-def _problems(root: Path, layout: Layout, found: Survey) -> list[Problem]:
-    """Unreadable files count unless the layout has no use for them."""
-    unused = {path for path, _ in layout.ignored}
-    problems = [Problem(p.relative_to(root).as_posix(), text) for p, text in found.unlistable]
-    problems += [
-        probe
-        for item, probe in found.probes.items()
-        if isinstance(probe, Problem) and item.path not in unused
-    ]
-    return sorted(problems + layout.problems)
-
-
-def _leftovers(layout: Layout, probes: Mapping[Item, Probe]) -> list[FileSamples]:
-    """The files of refused cases, each alone, since they may have faults of their own."""
-    used = {item for case in layout.cases for item in case.all_items}
-    unused = {path for path, _ in layout.ignored}
-    recipes = [
-        Recipe(item.name, probe.header.kind, {"image": [Part(item)]}, probe.header.arrays)
-        for item, probe in probes.items()
-        if item not in used and item.path not in unused
-    ]
-    return [file_samples([recipe], probes) for recipe in recipes]
-
-
-def _write_recipes(
-    layout: Layout, probes: Mapping[Item, Probe], roles: Mapping[str, Role], max_bytes: int
-) -> dict[str, Recipe]:
-    headers = {item: probe.header for item, probe in probes.items()}
-    to_rgb = mixed_colours(layout.cases, headers)
-    recipes = {}
-    for case in layout.cases:
-        if not all(item in probes for item in case.all_items):
-            continue
-        layout.warnings += [text for item in case.all_items for text in headers[item].warnings]
+    def plan(self) -> ConversionPlan:
         try:
-            recipe = write_recipe(case, headers, to_rgb, roles, layout.warnings)
+            self._arrange()
+            self._describe()
+            cohort = self._cohort()
+            plan = self._plan(cohort)
         except SourceError as error:
-            layout.refuse(case.key, str(error))
-            continue
-        if (nbytes := recipe.nbytes) > max_bytes:
-            layout.refuse(
-                case.key,
-                f"{recipe.title} makes a sample of {format_size(nbytes)}, above the limit of "
-                f"{format_size(max_bytes)}. If that is its true size, raise --max-sample-size.",
+            if not (problems := self._problems()):
+                raise
+            others = refusal(problems, "Only headers were read so far.")
+            raise SourceError(f"{error}\nAlso {others}") from error
+        finally:
+            warn(self._layout.warnings)
+        if kept := self._previous.kept:
+            check_update(kept, plan, cohort, self._settings)
+        elif plan.forecast and self._settings.transform is None:
+            require_roles_to_fit(self._settings, plan.forecast)
+        return plan
+
+    def _arrange(self) -> None:
+        present, settings, previous = self._survey.items, self._settings, self._previous
+        if not present and not (previous.mode == "update" and previous.is_asked_for):
+            raise self._survey.nothing_found(self._root)
+        missing = self._memory.missing(present, self._probes, settings.dicom_tags)
+        self._stored = previous.described(self._memory.stored(present, self._probes))
+        gone = missing if previous.mode == "update" else {}
+        self._probes |= gone
+        tree = SourceTree(
+            self._root,
+            sorted([*present, *gone], key=lambda item: (item.name, item.path.name)),
+            self._share_a_grid,
+            {item: probe.header for item, probe in self._probes.items()},
+            settings.missing_modality == "zeros",
+            settings.roles,
+            previous.layout,
+        )
+        if tree.items:
+            self._layout = layouts.arrange(tree, settings.layout, settings.fields)
+
+    def _share_a_grid(self, items: Sequence[Item]) -> bool:
+        return on_one_grid([self._probes[item].header for item in items if item in self._probes])
+
+    def _describe(self) -> None:
+        layout, settings, previous = self._layout, self._settings, self._previous
+        self._found = {case.key: tree_samples.found_in(case, self._probes) for case in layout.cases}
+        row_of = self._memory.row_of
+        # The rows of the cases that have lost some files, and then of those that have no case.
+        self._old_rows = {
+            case.key: row_of[item]
+            for case in layout.cases
+            for item in case.all_items
+            if not item.files
+        }
+        self._add_stand_ins()
+        cases, own_problems = list(layout.cases), len(layout.problems)
+        self._table, self._steering = labels.join_table(self._root, layout, settings)
+        known_ids = previous.subject_ids(but_with_files=previous.mode == "update")
+        warnings = layout.warnings if settings.deals else []
+        tree_samples.identify(
+            cases, self._found, self._old_rows, known_ids, previous.withdrawn, warnings
+        )
+
+        # A stored sample needs no row in the table, and keeps its cells if it has none.
+        joined = {case.key for case in layout.cases}
+        self._unjoined = {
+            case.key
+            for case in cases
+            if case.key in self._old_rows
+            and (
+                case.key not in joined
+                or (case.label is None and "label" in self._old_rows[case.key])
             )
-            continue
-        recipe.constants |= probes[case.first].tags
-        recipes[case.key] = recipe
-    modalities.fill_gaps(layout, recipes, headers)
-    if any("affine" in recipe.constants for recipe in recipes.values()):
-        for recipe in recipes.values():
-            if "affine" not in recipe.names:
-                recipe.constants["affine"] = np.eye(4)
-                layout.warnings.append(
-                    f"{recipe.title} has no geometry, unlike others; its affine is the identity."
-                )
-    return recipes
+        }
+        withdrawn = {key for key, one in self._found.items() if one.is_withdrawn}
+        # Not even the faults of the withdrawn are reported, since the manifest would name them.
+        layout.problems[own_problems:] = [
+            p for p in layout.problems[own_problems:] if p.key not in self._old_rows
+        ]
+        layout.problems = [problem for problem in layout.problems if problem.key not in withdrawn]
+        layout.ignored += [
+            (item.path, "removed earlier")
+            for case in cases
+            if case.key in withdrawn
+            for item in case.all_items
+            if item.files
+        ]
+        layout.cases = [
+            c for c in cases if c.key in joined | self._unjoined and c.key not in withdrawn
+        ]
+        self._write_recipes()
+
+    def _add_stand_ins(self) -> None:
+        if self._previous.mode != "update":
+            return
+        for old in unpaired(self._stored, list(self._found.values())):
+            if ITEMS not in old.row and "key" in old.row and old.row["key"] not in self._found:
+                case, self._found[old.row["key"]] = tree_samples.stand_in(self._root, old.row)
+                self._layout.cases.append(case)
+                self._old_rows[case.key] = old.row
+
+    def _write_recipes(self) -> None:
+        layout, settings, previous = self._layout, self._settings, self._previous
+        recipes = write_recipes(layout, self._probes, settings.roles, self._source.max_bytes)
+        # Where no file is known, a recipe only carries the table's cells.
+        blanks = {c.key: Recipe(c.key, "array") for c in layout.cases if c.first.format == "gone"}
+        known = previous.known_classes(settings, {case.label for case in layout.cases})
+        self._classes = labels.add_labels(layout, recipes | blanks, self._table, known)
+        self._constants = {
+            k: tree_samples.table_constants(one) for k, one in (recipes | blanks).items()
+        }
+        self._described: dict[str, Any] = {
+            "layout": layout.name,
+            "channels": layout.channels,
+            "mask_classes": layout.mask_classes,
+        }
+        if recipes:
+            self._described["bare_arrays"] = all(one.kind == "array" for one in recipes.values())
+        self._described = previous.source_with(self._described if recipes else {})
+        hints = hints_in(settings.to_json(), self._described)
+        first = next(iter(recipes.values())).parts if recipes else {}
+        in_files = {
+            name: self._probes[parts[0].item].header.channels for name, parts in first.items()
+        }
+        hints = replace(
+            hints, channels=in_files | {n: own for n, own in hints.channels.items() if own}
+        )
+        finisher = finisher_for(hints, settings.like, previous.fields)
+        steps, self._described["stages"] = stages.continued(
+            settings.preprocess, settings.stages, previous, []
+        )
+        self._finisher = replace(finisher, steps=steps)
+        self._shapes = predict.sample_fields(layout, recipes, self._finisher)
+        usable = [case for case in layout.cases if case.key in self._shapes or case.key in blanks]
+        layout.cases = [c for c in usable if c.key in recipes and c.key not in self._unjoined]
+        apart = [c for c in usable if c.key in blanks or c.key in self._unjoined]
+        field_sets.separate(layout, recipes, annotations_in(settings.roles) | {"label"})
+        self._cases = {case.key: case for case in [*layout.cases, *apart]}
+        self._recipes = {key: recipes[key] for key in self._cases if key in recipes}
+
+    def _cohort(self) -> Cohort:
+        previous, settings = self._previous, self._settings
+        code = transform_digest(settings.transform)
+        found = [one for one in self._found.values() if one.name in self._cases or one.is_withdrawn]
+        for one in found:
+            if not one.is_withdrawn:
+                self._complete(one, code)
+        unused = {path for path, _ in self._layout.ignored}
+        there = {cells.as_text(item.name) for item in self._survey.items if item.path not in unused}
+        there.update(problem.key for problem in self._problems())
+        for old in self._stored:
+            old.is_unusable = not there.isdisjoint([*old.files, old.row.get("key")])
+        cohort = Cohort(
+            reconcile(self._stored, found, previous.mode), self._classes, previous.classes
+        )
+        self._check_erasures(cohort.leaving)
+        _fill_in_unread(cohort, previous, is_final=settings.transform is not None)
+        if cohort.entries:
+            self._layout.warnings += cohort.deal(previous.dealer(settings))
+        ids = [entry.subject_ids for entry in cohort.entries]
+        names = subjects.name_subjects(ids, [entry.key for entry in cohort.entries])
+        for entry, own, subject in zip(cohort.entries, ids, names, strict=True):
+            entry.row |= {"subject": subject, SUBJECT_IDS: "\n".join(own)}
+        cohort.entries.sort(key=lambda entry: (split_order(entry.row.get("split")), entry.key))
+        if settings.deals and len(set(names)) == len(names):
+            self._warn_of_grouped_names()
+        return cohort
+
+    def _complete(self, found: Found, code: str | None) -> None:
+        """Give it its cells and its hash. `code` is the transform's digest, if it has one."""
+        key, settings, old = found.name, self._settings, self._old_rows.get(found.name, {})
+        case, recipe = self._cases[key], self._recipes.get(key)
+        found.label = case.label
+        found.row |= self._constants[key] | self._steering.get(key, {})
+        if split := old.get("split") if key in self._unjoined else case.split:
+            found.row["split"] = split
+        if recipe is None:
+            found.arrays = ()
+            return
+        found.row[ITEMS] = record_of(self._root, case.all_items, self._probes)
+        found.arrays = recipe.arrays if settings.transform is None else None
+        if code:
+            rest = [
+                *tree_samples.made_from(recipe, self._probes, settings),
+                *self._finisher.orders.items(),
+            ]
+            found.row[SAMPLE_HASH] = digest([code, key, *rest])
+            found.same_as = [found.row[SAMPLE_HASH]]
+            # Another case may have lengthened the keys. That alone changes no voxel.
+            old_key = self._memory.key_of(case.first)
+            if old_key not in (None, key) and settings.transform is None:
+                found.same_as.append(digest([code, old_key, *rest]))
+        if settings.transform and key in self._unjoined:  # What it was given then is not known.
+            found.same_as, found.row[SAMPLE_HASH] = [old.get(SAMPLE_HASH)], old.get(SAMPLE_HASH)
+
+    def _check_erasures(self, leaving: Sequence[Row]) -> None:
+        if self._previous.mode == "prune":
+            if unlistable := self._survey.unlistable:
+                raise SourceError(f"{unlistable[0][1]} --prune would take its samples for gone.")
+            self._memory.require_disks(old.row for old in self._stored)
+        elif leaving:
+            keys = some((str(row.get("key")) for row in leaving), 5)
+            self._layout.warnings.append(
+                f"--overwrite drops {len(leaving):,} stored samples whose source is gone or "
+                f"unusable: {keys}. --update would keep them."
+            )
+
+    def _warn_of_grouped_names(self) -> None:
+        cases = self._layout.cases
+        if found := subjects.grouped_by_name([case.key for case in cases], len(self._classes)):
+            self._layout.warnings.append(f"{found[0]} {subjects.way_to_group(cases, found[1])}")
+
+    def _fit(self, cohort: Cohort) -> None:
+        """Measure the training split, if preprocessing needs its figures."""
+        steps, judge = self._finisher.steps, self._finisher.judge
+        if not (steps and steps.needs_figures and self._recipes):
+            return
+        by_split = defaultdict(list)
+        for entry in cohort.entries:
+            by_split[entry.row.get("split")].append(self._recipes[entry.name])
+        runner = self._source.pool if self._source.reads_voxels else None
+        steps = fitting.fit_to_files(steps, judge, fitting.training_members(by_split), runner)
+        self._finisher = replace(self._finisher, steps=steps)
+        self._shapes = predict.sample_fields(self._layout, self._recipes, self._finisher)
+
+    def _plan(self, cohort: Cohort) -> ConversionPlan:
+        self._fit(cohort)
+        layout, settings, steps = self._layout, self._settings, self._finisher.steps
+        fields = predict.merge(layout, self._shapes)
+        in_table = {
+            n for one in self._recipes.values() for n in tree_samples.fields_in_table(one, settings)
+        }
+        if settings.transform is None:
+            in_table |= {"key", *(name for own in self._constants.values() for name in own)}
+        source = dict(self._described)
+        source["figures"] = steps and steps.figures and steps.figures.to_json()
+        source["transform"] = settings.transform and transform_digest(settings.transform)
+        if order := self._finisher.orders.get(IMAGE):
+            source["channels"] = [source["channels"][place] for place in order]
+        table = self._table and Path(os.path.abspath(self._table))
+        if table:
+            source |= {"table": table.name, "table_path": labels.path_from(self._root, table)}
+        problems = [p for p in self._problems() if not self._previous.withdrawn.mentioned_in(p.key)]
+        plan = ConversionPlan(
+            self._finisher,
+            cohort,
+            fields=fields,
+            forecast=predict.forecast(fields, self._shapes, self._finisher.judge.hints),
+            table_fields=[
+                name
+                for name in [*fields, *sorted(in_table)]
+                if name in in_table and name not in COHORT_COLUMNS
+            ],
+            classes=self._classes,
+            source={name: value for name, value in source.items() if value},
+            problems=problems,
+            leftovers=leftovers(layout, self._probes) if problems else [],
+            ignored=[entry for entry in self._survey.ignored + layout.ignored if entry[0] != table],
+            exact=not (settings.transform or settings.codec or predict.is_bound(steps)),
+        )
+        cut_shards(
+            plan,
+            cohort,
+            self._recipes,
+            self._shapes,
+            self._probes,
+            settings,
+            self._previous.first_number,
+        )
+        return plan
+
+    def _problems(self) -> list[Problem]:
+        """Unreadable files count unless the layout has no use for them."""
+        unused = {path for path, _ in self._layout.ignored}
+        folders = [
+            Problem(p.relative_to(self._root).as_posix(), text)
+            for p, text in self._survey.unlistable
+        ]
+        files = [
+            probe
+            for item, probe in self._survey.probes.items()
+            if isinstance(probe, Problem) and item.path not in unused
+        ]
+        return sorted(folders + files + self._layout.problems)
+
+
+def _fill_in_unread(cohort: Cohort, previous: Previous, *, is_final: bool) -> None:
+    """Samples that cannot be read keep the cells that the table does not give them anew.
+
+    They get blanks in new columns. If `is_final`, a transform has used their cells for good.
+    """
+    if not (kept := previous.kept):
+        return
+    given = {
+        name: cell for entry in cohort.entries if entry.found for name, cell in entry.row.items()
+    }
+    blanks = {
+        name: "" if isinstance(cell, str) else np.float64(math.nan)
+        for name, cell in given.items()
+        if not is_internal(name)
+        and name not in (*COHORT_COLUMNS, "label", *kept.table.column_names)
+    }
+    is_any_read = any(entry.is_read for entry in cohort.entries)
+    dropped = set(kept.table_fields).difference(given, ["label"]) if is_any_read else set()
+    for entry in cohort.entries:
+        if entry.old and not entry.is_read:
+            old = {name: cell for name, cell in entry.old.items() if name not in COHORT_COLUMNS}
+            row = blanks | entry.row | old if is_final else blanks | old | entry.row
+            entry.row = {name: cell for name, cell in row.items() if name not in dropped}

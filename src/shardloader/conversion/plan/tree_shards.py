@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardloader.conversion.plan import entries, predict
+from shardloader.cohort.cohort import Cohort
+from shardloader.conversion.plan import predict, tree_samples
 from shardloader.conversion.plan.hashes import digest, transform_digest
 from shardloader.conversion.plan.headers import FileState, Probe
 from shardloader.conversion.plan.plan import (
@@ -18,7 +19,6 @@ from shardloader.conversion.plan.plan import (
     default_shard_size,
 )
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.plan.tree_cohort import TreeCohort
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.schema import FOREGROUND, Field
 from shardloader.sources.formats import Item
@@ -29,11 +29,12 @@ _LEAST_WEIGHT = 8000
 
 def cut_shards(
     plan: ConversionPlan,
-    cohort: TreeCohort,
+    cohort: Cohort,
     recipes: Mapping[str, Recipe],
     shapes: Mapping[str, Mapping[str, Field]],
     probes: Mapping[Item, Probe],
     settings: ConversionSettings,
+    first_number: int,
 ) -> None:
     """A shard holds samples of one split, since only those surely have the same fields."""
     splits, sizes = defaultdict(list), {}
@@ -47,7 +48,7 @@ def cut_shards(
     least = 0 if settings.shard_size else _LEAST_WEIGHT
     limit = settings.shard_size or default_shard_size(sum(max(n, least) for n in sizes.values()))
     code = transform_digest(settings.transform)
-    first_number, options = cohort.previous.first_number, settings.to_json()
+    options = settings.to_json()
     if "figures" in plan.source:
         options["figures"] = plan.source["figures"]
     options |= {"channel orders": plan.finisher.orders} if plan.finisher.orders else {}
@@ -66,14 +67,14 @@ def cut_shards(
                     sum(sizes[key] for key in keys[run]),
                     starting,
                     code and digest([code, options, split, hashed, inputs]),
-                    in_table=entries.fields_in_table(batch[0], settings),
+                    in_table=tree_samples.fields_in_table(batch[0], settings),
                 )
             )
 
 
 def _inputs(recipe: Recipe, probes: Mapping[Item, Probe]) -> list[Any]:
     constants = {name: str(value) for name, value in recipe.constants.items() if name != "affine"}
-    return [recipe.key, constants, entries.parts_of(recipe, probes)]
+    return [recipe.key, constants, tree_samples.parts_of(recipe, probes)]
 
 
 def file_samples(recipes: Sequence[Recipe], probes: Mapping[Item, Probe]) -> FileSamples:

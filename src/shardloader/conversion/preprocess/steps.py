@@ -32,7 +32,10 @@ from shardloader.sources.formats.item import Kind
 
 @dataclass(frozen=True)
 class Preprocess:
-    """The options of `convert`, under their keywords, and the `figures` that some of them need."""
+    """The options of `convert`, under their keywords, and the `figures` that some of them need.
+
+    `earlier` are stages that come first, for scans that are to be like a folder made from another.
+    """
 
     orient: str | None = None
     spacing: tuple[float, ...] | str | None = None
@@ -43,6 +46,7 @@ class Preprocess:
     clip: tuple[float, ...] | None = None
     interpolation: str | None = None
     figures: Figures | None = None
+    earlier: tuple[Preprocess, ...] = ()
 
     def __post_init__(self) -> None:
         for name, check in options.CHECKS.items():
@@ -59,7 +63,9 @@ class Preprocess:
                 )
 
     def keywords(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "figures"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("figures", "earlier")
+        }
 
     @property
     def needs_figures(self) -> bool:
@@ -68,16 +74,26 @@ class Preprocess:
     @property
     def shapes_depend_on_voxels(self) -> bool:
         """Whether `predict` can only estimate."""
-        return self.crop_foreground and not isinstance(self.size, tuple)
+        is_cropped = any(stage.crop_foreground for stage in (*self.earlier, self))
+        return is_cropped and not isinstance(self.size, tuple)
 
     @property
     def changes_grid(self) -> bool:
-        return bool(self.orient or self.spacing or self.crop_foreground or self.size)
+        own = self.orient or self.spacing or self.crop_foreground or self.size
+        return bool(own) or any(stage.changes_grid for stage in self.earlier)
 
     def predict(
         self, fields: Mapping[str, Field], affine: Array | None, kind: Kind
     ) -> dict[str, Shaped]:
         """The shapes and types that `apply` changes; as if crop_foreground cut nothing."""
+        shaped: dict[str, Shaped] = {}
+        for stage in (*self.earlier, self):
+            shaped, affine = stage._predict(_reshaped(fields, shaped), affine, kind)
+        return shaped
+
+    def _predict(
+        self, fields: Mapping[str, Field], affine: Array | None, kind: Kind
+    ) -> tuple[dict[str, Shaped], Array | None]:
         self._check_geometry(affine, kind)
         fields, grid = self._grid(fields, kind)
         shape = fields[grid.main].max_shape[-grid.rank :]
@@ -87,18 +103,22 @@ class Preprocess:
         # A plan predicts once more when it has measured the median.
         is_unmeasured = self.spacing == options.MEDIAN and self.figures is None
         if affine is not None and self.spacing and not is_unmeasured:
-            shape = resample.grid_for_spacing(shape, affine, self._millimetres())[0]
+            shape, to_old = resample.grid_for_spacing(shape, affine, self._millimetres())
+            affine = affine @ to_old
         if self.size:
             shape = self._target_size(shape, kind, _flat_axis(shape, kind))
         return {
             name: ((*fields[name].max_shape[: -grid.rank], *shape), self._type_of(fields[name]))
             for name in grid.voxels
-        }
+        }, affine
 
     def apply(
         self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind | None
     ) -> dict[str, Any]:
         """A new sample. Raises ValueError with the cause; the caller knows the sample's name."""
+        for stage in self.earlier:
+            sample = stage.apply(sample, fields, kind)
+            fields = _reshaped(fields, {n: (sample[n].shape, sample[n].dtype) for n in fields})
         if not (self.changes_grid or self.normalize or self.clip or self.dtype):
             return sample
         if kind is None:
@@ -276,6 +296,11 @@ def kind_of(fields: Mapping[str, Field]) -> Kind:
     if main and main.rank == 3 and (main.channel_axis == "first" or main.has_affine):
         return "volume"
     return "picture" if main and main.rank == 2 and main.channel_axis == "first" else "array"
+
+
+def _reshaped(fields: Mapping[str, Field], shaped: Mapping[str, Shaped]) -> dict[str, Field]:
+    new = {name: Field.of_array(dtype, shape) for name, (shape, dtype) in shaped.items()}
+    return {name: new.get(name, one).meaning_as(one) for name, one in fields.items()}
 
 
 def _flat_axis(shape: tuple[int, ...], kind: Kind) -> int | None:

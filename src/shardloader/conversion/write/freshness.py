@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from shardloader.conversion.changes import Changes
+from collections.abc import Mapping
+from typing import Any
+
+from shardloader.cohort.changes import Changes
 from shardloader.conversion.plan.hashes import transform_digest
 from shardloader.conversion.plan.plan import ConversionPlan
-from shardloader.conversion.plan.tree_cohort import TreeCohort
-from shardloader.conversion.previous_version import PreviousVersion
-from shardloader.conversion.settings import ConversionSettings
+from shardloader.conversion.previous_version import RENEWED, PreviousVersion
+from shardloader.conversion.settings import ConversionSettings, changed_settings
 from shardloader.conversion.write import migration
 
 NO_TELLING = "there is no telling whether this source or transform has changed"
@@ -15,7 +17,6 @@ NOT_WATCHED = (
     "The transform's own code is unchanged. Installed libraries and the files that it opens are "
     "not watched: if one of those has changed, pass overwrite=True."
 )
-_NOT_PLANNED = ("class_counts", "skipped", "withdrawn")
 
 
 def why_stale(
@@ -26,13 +27,15 @@ def why_stale(
     An update tries skipped samples again, and accepts stored samples whose source is gone.
     """
     cohort, manifest = plan.cohort, version.manifest
-    if not isinstance(cohort, TreeCohort) or transform_digest(settings.transform) is None:
+    if cohort is None or transform_digest(settings.transform) is None:
         return NO_TELLING, None
     if broken := version.broken_files():
         return f"{broken[0]} is missing or has the wrong size", None
     changed = f"the source{' or transform' * bool(settings.transform)} has changed"
     if version.needs_migration:
-        same = not update and manifest.source.get("fingerprint") == migration.plan_hash(plan)
+        same = not update and manifest.source.get("fingerprint") == migration.plan_hash(
+            plan, cohort
+        )
         return None if same else changed, None
     skipped = manifest.source.get("skipped", [])
     failing = frozenset() if update else frozenset(e["stamp"] for e in skipped if "stamp" in e)
@@ -42,7 +45,11 @@ def why_stale(
         not changes.alters_anything
         and (update or not changes.gone)
         and refused == {problem.key for problem in plan.problems}
-        and manifest.settings == settings.to_json()
-        and {n: v for n, v in manifest.source.items() if n not in _NOT_PLANNED} == plan.source
+        and not changed_settings(manifest.settings, settings.to_json())
+        and _planned(manifest.source) == _planned(plan.source)
     )
     return None if same else changed, changes if update else None
+
+
+def _planned(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in source.items() if name not in (*RENEWED, "table_path")}

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardloader.conversion import cells, summary
-from shardloader.conversion.cells import SAMPLE_HASH
-from shardloader.conversion.changes import Changes
+from shardloader.cohort import cells
+from shardloader.cohort.cells import SAMPLE_HASH
+from shardloader.cohort.changes import Changes
+from shardloader.cohort.dealing import former_subjects
+from shardloader.cohort.withdrawals import Withdrawals
+from shardloader.conversion import summary
 from shardloader.conversion.messages import log, progress_bar, refusal, warn
-from shardloader.conversion.plan.plan import ConversionPlan, Previous
-from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.plan.plan import ConversionPlan, Source
 from shardloader.conversion.preprocess.finishing import doubts_about
-from shardloader.conversion.previous_version import PreviousVersion
+from shardloader.conversion.previous_version import Previous, PreviousVersion
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings, differences, obstacles_to_update
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write import freshness, migration
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.conversion.write.shard import CheckTask, ShardRules, ShardTask
 from shardloader.conversion.write.stream import write_iterables
 from shardloader.conversion.write.workspace import ShardResult
-from shardloader.errors import FormatError, ShardLoaderError, SourceError
+from shardloader.errors import OVERWRITE, FormatError, ShardLoaderError, SourceError
 from shardloader.roles.guess import require_fields
 from shardloader.shards.quality import count_findings
 from shardloader.sizes import format_size
@@ -35,14 +36,10 @@ from shardloader.sources.layouts.cases import Problem
 # Up to this size, a tree with bad headers is also decoded, so that one run lists every fault.
 _QUICK_TO_DECODE = 2_000_000_000
 
-Planner = Callable[[Previous], ConversionPlan]
-
 
 @dataclass(frozen=True)
 class Conversion:
-    """`root` is None for a Python source."""
-
-    root: Path | None
+    source: Source
     folder: Path
     settings: ConversionSettings
     overwrite: bool
@@ -50,27 +47,28 @@ class Conversion:
     prune: bool
     skip: bool
 
-    def dry_run(self, planner: Planner) -> Summary:
+    def dry_run(self) -> Summary:
         job = self if self.update else replace(self, overwrite=True)
-        plan = planner(job.previous(output.manifest_bytes(self.folder)))
+        previous = job.previous(output.manifest_bytes(self.folder))
+        plan = self.source.plan(previous)
         try:
             output.check_space(self.folder, plan.likely_bytes(plan.nbytes, self.settings.codec))
         except ShardLoaderError as error:
             warn([str(error)])
         warn(doubts_about(plan.forecast, plan.finisher.steps))
-        return summary.of_plan(self.folder, plan, self.settings)
+        return summary.of_plan(self.folder, plan, previous, self.settings)
 
-    def run(self, planner: Planner, runner: TaskRunner) -> Summary:
+    def run(self, runner: TaskRunner) -> Summary:
         """Planning takes no lock, so that a folder that is up to date may be read-only."""
         seen = output.manifest_bytes(self.folder)
-        previous, plan, done = self._planned(seen, planner, runner)
+        previous, plan, done = self._planned(seen, runner)
         if done and not output.has_leftovers(self.folder):
             return done
         # Any other OSError may well come from the user's own iterable.
-        explaining = output.explaining_write_errors(self.folder, only_full_disk=self.root is None)
+        explaining = output.explaining_write_errors(self.folder, only_full_disk=bool(plan.streams))
         with explaining, output.locked(self.folder) as out:
             if (now := output.manifest_bytes(self.folder)) != seen:  # Another run has finished.
-                previous, plan, done = self._planned(now, planner, runner)
+                previous, plan, done = self._planned(now, runner)
             return done or self._convert(plan, previous, out, runner)
 
     def previous(self, manifest: bytes) -> Previous:
@@ -86,16 +84,12 @@ class Conversion:
                     f"Another conversion has just changed {self.folder}. Run the command again."
                 ) from None
             if not self.overwrite:
-                raise FormatError(
-                    f"{error} Replacing the folder, with --overwrite, erases the samples whose "
-                    "source is gone."
-                ) from None
+                raise FormatError(f"{error} To replace the folder, pass {OVERWRITE}.") from None
             return Previous(self._salvaged(manifest), withdrawn)
         if not self.overwrite:
             self._require_compatible(version.manifest.settings)
-        if not (self.overwrite or self.update or self.root):
-            raise self._occupied(freshness.NO_TELLING, can_update=True)
-        return Previous(version, withdrawn, keep=not self.overwrite, prune=self.prune)
+            return Previous(version, withdrawn, "prune" if self.prune else "update", self.update)
+        return Previous(version, withdrawn)
 
     def _salvaged(self, manifest: bytes) -> PreviousVersion | None:
         version = PreviousVersion.salvage(self.folder, manifest, self.settings.to_json())
@@ -122,25 +116,25 @@ class Conversion:
         if self.update and obstacles:
             raise ShardLoaderError(
                 f"{self.folder} cannot be updated with other settings ({'; '.join(obstacles)}). "
-                "Repeat the options that it was made with, or pass --overwrite to replace it."
+                f"Leave those out, to use the stored ones. To replace it, pass {OVERWRITE}."
             )
         if not self.update and (changed := differences(before, now)):
             reason = f"its settings differ ({'; '.join(changed)})"
             raise self._occupied(reason, can_update=not obstacles)
 
     def _occupied(self, reason: str, *, can_update: bool) -> ShardLoaderError:
-        update = "--update to take in the changes, or " * can_update
+        update = "Pass --update to take in the changes. " * can_update
         return ShardLoaderError(
-            f"{self.folder} already holds a conversion, and {reason}. Pass {update}--overwrite to "
-            "replace it, or choose another place with -o."
+            f"{self.folder} already holds a conversion, and {reason}. {update}To replace it, pass "
+            f"{OVERWRITE}. Or choose another place with -o."
         )
 
     def _planned(
-        self, manifest: bytes, planner: Planner, runner: TaskRunner
+        self, manifest: bytes, runner: TaskRunner
     ) -> tuple[Previous, ConversionPlan, Summary | None]:
         """The third is the result, if there is nothing to do."""
         previous = self.previous(manifest)
-        plan = planner(previous)
+        plan = self.source.plan(previous)
         done = self._up_to_date(previous.kept, plan) if previous.kept else None
         if plan.problems and not self.skip and not done:
             raise self._refusal(plan, runner)
@@ -176,10 +170,10 @@ class Conversion:
     def _convert(
         self, plan: ConversionPlan, previous: Previous, out: output.OutputFolder, runner: TaskRunner
     ) -> Summary:
-        record = {"source": self.root and str(self.root), **self.settings.to_json()}
+        record = {"source": self.source.path or None, **self.settings.to_json()}
         workspace = out.begin(record, self.overwrite)
-        # A tree's plan has left the withdrawn out already.
-        withdrawn = Withdrawals() if self.root else previous.withdrawn
+        # A plan that knows its samples has left the withdrawn out already.
+        withdrawn = Withdrawals() if plan.cohort else previous.withdrawn
         settings = replace(self.settings, transform=None)
         rules = ShardRules(workspace, settings, plan.finisher, self.skip, withdrawn)
         results = self._write(plan, rules, out, runner)
@@ -190,7 +184,8 @@ class Conversion:
         warn(doubt for result in results for doubt in result.doubts)
         warn(doubts_about(manifest.fields, plan.finisher.steps))
         _warn_of_moves(changes)
-        if previous.keep:
+        if previous.kept:
+            changes.migrated = previous.kept.needs_migration
             made = summary.of_manifest(self.folder, manifest, "updated", plan, changes)
         else:
             made = summary.of_manifest(self.folder, manifest, "converted", plan)
@@ -230,52 +225,56 @@ class Conversion:
         problems = plan.problems + [problem for result in results for problem in result.problems]
         if problems and not self.skip:
             raise refusal(problems)
-        if problems and self.prune and not self.root:
-            raise refusal(problems, "Their keys are unknown, so --prune would take them for gone.")
         written, kept = [result.written for result in results if result.written], previous.kept
-        if not written and not (kept and self.root):
-            raise _nothing_left(problems)
-        table, changes = plan.cohort.finish(cells.joined(result.cells for result in results))
+        read = cells.joined(result.cells for result in results)
+        try:
+            table, changes, leaving = self.source.outcome(plan, previous, read, bool(problems))
+        except SourceError as error:
+            raise refusal(problems, str(error)) if problems else error from None
         if not table.num_rows:
             raise _nothing_left(problems)
         warn(f"skipped: {problem.message}" for problem in problems)
         # A field that the workers left out of the shards has gone into the table.
-        names = [name for result in results for name in result.names]
         moved = [n for r in results if r.written for n in r.names if n not in r.written.fields]
-        table_fields = [*plan.table_fields, *moved]
-        if kept:
-            table_fields += [name for name in kept.table_fields if name in ("key", "label")]
-            table_fields += [] if self.root else kept.table_fields
-            names = [*kept.manifest.fields, *names]
-        names = [*(() if self.settings.transform else plan.fields), *names]
+        always = [name for name in kept.table_fields if name in ("key", "label")] if kept else []
+        planned = () if self.settings.transform else plan.fields
+        names = [*planned, *previous.fields, *(name for result in results for name in result.names)]
         # Only now is it known what a transform makes, or what the last part of a stream has.
-        if not kept and (self.root or not (self.settings.transform and self.settings.preprocess)):
+        if not kept and (plan.fields or not (self.settings.transform and self.settings.preprocess)):
             require_fields(self.settings.roles, dict.fromkeys([*names, *plan.fields]))
-        source = (kept.manifest.source if kept and not self.root else {}) | plan.source
-        source |= {"skipped": self._skipped(plan, problems)}
-        source |= {
-            "withdrawn": sorted(previous.withdrawn.digests.union(source.get("withdrawn", ())))
+        withdrawn = previous.withdrawn.digests.union(plan.source.get("withdrawn", ()))
+        source = plan.source | {
+            "skipped": self._skipped(plan, problems),
+            "withdrawn": sorted(withdrawn),
         }
+        if self.settings.deals:
+            known = previous.dealer(self.settings)
+            source["former_subjects"] = former_subjects(
+                known.former, leaving if known.keeps_splits or known.keeps_folds else (), table
+            )
         next_version = NextVersion(
             table,
             [*(kept.shards if kept else ()), *written],
             self.folder,
-            list(dict.fromkeys(table_fields)),
+            list(dict.fromkeys([*plan.table_fields, *moved, *always])),
             list(dict.fromkeys(names)),
             self.settings.to,
             self.settings.codec,
             plan.classes,
             self.settings.to_json(),
             {name: value for name, value in source.items() if value},
-            plan.finisher.judge.hints.filled_from(kept.manifest.fields if kept else {}),
-            kept.manifest.fields if kept else {},
+            plan.finisher.judge.hints.filled_from(previous.fields),
+            previous.fields,
+            renamed={edit.after for edit in changes.edited.get("key", ())}.difference(
+                changes.redone
+            ),
         )
         return next_version, changes
 
     def _skipped(self, plan: ConversionPlan, problems: Sequence[Problem]) -> list[dict[str, str]]:
         # Shards get shared, so they do not tell where the source lay.
-        prefix = f"{self.root}{os.sep}" if self.root else ""
-        entries = plan.cohort.entries if problems and isinstance(plan.cohort, TreeCohort) else []
+        prefix = self.source.path and self.source.path + os.sep
+        entries = plan.cohort.entries if problems and plan.cohort else []
         hashes = {entry.key: entry.row.get(SAMPLE_HASH) for entry in entries if entry.to_write}
         return [
             {"key": key, "reason": message.replace(prefix, "")}

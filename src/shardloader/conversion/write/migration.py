@@ -8,19 +8,21 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from shardloader.cohort.cohort import Cohort
 from shardloader.conversion.plan.hashes import digest
-from shardloader.conversion.plan.plan import ConversionPlan, Previous
-from shardloader.conversion.plan.tree_cohort import TreeCohort
+from shardloader.conversion.plan.plan import ConversionPlan
+from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.write.next_version import NextVersion
 from shardloader.shards.table import STORED_ROW
 
+_FORMAT_1_SOURCE = ("layout", "bare_arrays", "channels", "mask_classes", "table")
 
-def plan_hash(plan: ConversionPlan) -> str:
+
+def plan_hash(plan: ConversionPlan, cohort: Cohort) -> str:
     """Format 1 has no hash for each sample, but this one of the whole plan."""
-    assert isinstance(plan.cohort, TreeCohort)
-    source = {name: value for name, value in plan.source.items() if name != "transform"}
+    source = {name: plan.source[name] for name in _FORMAT_1_SOURCE if name in plan.source}
     if plan.classes:
-        counts = Counter(str(entry.label) for entry in plan.cohort.entries)
+        counts = Counter(str(cohort.label_of(entry)) for entry in cohort.entries)
         source["class_counts"] = [counts[name] for name in plan.classes]
     shards = [shard.shard_hash for shard in plan.shards]
     return digest([shards, plan.classes, source, [problem.key for problem in plan.problems]])

@@ -6,34 +6,28 @@ copied only if it holds a sample that the table lacks, or is not stored as the n
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion import cells
-from shardloader.conversion.messages import log, progress_bar
-from shardloader.conversion.plan.hashes import digest
-from shardloader.conversion.previous_version import number_of, require_intact
-from shardloader.conversion.run.task import Attempt, TaskRunner
-from shardloader.conversion.write.folder import OutputFolder, check_space, manifest_bytes
-from shardloader.conversion.write.workspace import ShardResult, Workspace
-from shardloader.errors import FormatError, SourceError
+from shardloader.cohort import cells
+from shardloader.conversion.run.task import TaskRunner
+from shardloader.conversion.write.copying import ShardUse, conforming, regrouped
+from shardloader.conversion.write.folder import OutputFolder
+from shardloader.conversion.write.workspace import Workspace
+from shardloader.errors import SourceError
 from shardloader.roles.guess import Hints, settled
 from shardloader.schema import Array, Field, is_index, public
 from shardloader.shards.encodings.choice import under_codec
-from shardloader.shards.manifest import SUFFIXES, Manifest
+from shardloader.shards.manifest import Manifest
 from shardloader.shards.settling import StoredExtents
 from shardloader.shards.table import STORED_ROW, write_table
-from shardloader.shards.writer import ShardWriter, WrittenShard, merged_fields
-from shardloader.sizes import format_size
+from shardloader.shards.writer import WrittenShard, holding, merged_fields
 from shardloader.storage.locations import as_store
-
-_HOPED_FOR_COMPRESSION = 5
 
 
 @dataclass(frozen=True)
@@ -56,26 +50,8 @@ class NextVersion:
     source: dict[str, Any]
     hints: Hints
     settled: Mapping[str, Field]
-
-
-@dataclass(frozen=True)
-class _ShardUse:
-    """A shard, which of its samples are `kept`, and any `labels` that they are to be given."""
-
-    written: WrittenShard
-    kept: Array
-    labels: Array | None = None
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        if self.labels is None:
-            return self.written.fields
-        return {**self.written.fields, "label": Field(self.labels.dtype.name)}
-
-    @property
-    def holds_array_labels(self) -> bool:
-        label = self.written.fields.get("label")
-        return bool(label and label.shape and self.kept.any())
+    renamed: Collection[str] = ()  # The keys that their shards still have in another form.
+    shard_size: int | None = None  # To cut the samples into shards anew.
 
 
 def commit(
@@ -86,18 +62,24 @@ def commit(
     in_use = np.zeros(sum(written.shard.samples for written in next_version.shards), bool)
     in_use[stored] = True
     ends = np.cumsum([written.shard.samples for written in next_version.shards])
-    parts = list(map(_ShardUse, next_version.shards, np.split(in_use, ends[:-1])))
+    parts = list(map(ShardUse, next_version.shards, np.split(in_use, ends[:-1])))
     table_fields = [name for name in next_version.table_fields if name in table.column_names]
-    if "label" in table_fields and any(part.holds_array_labels for part in parts):
+    if "label" in table_fields and any(map(_holds_array_labels, parts)):
         # No column holds both numbers and arrays, so the numbers go back into their shards.
         parts = _with_labels(parts, table)
         table = cells.without(table, "label")
         table_fields = [name for name in table_fields if name != "label"]
+    if next_version.renamed:
+        parts = _with_keys(parts, table, next_version.renamed)
     _require_same_fields(table, table_fields, parts, ends.searchsorted(stored, "right"))
     used = [part for part in parts if part.kept.any()]
     fields = merged_fields([part.fields for part in used])
     fields = {name: under_codec(field, next_version.codec) for name, field in fields.items()}
-    shards = _conforming(used, fields, next_version, workspace, runner)
+    fields = _holding_all(fields, used, next_version.origin)
+    groups = regrouped(used, next_version.shard_size)
+    shards = conforming(
+        groups, fields, next_version.origin, next_version.container, workspace, runner
+    )
 
     table = cells.with_column(table, STORED_ROW, pa.array((in_use.cumsum() - 1)[stored]))
     label_is_text = "label" in table.column_names and table["label"].type == pa.large_string()
@@ -132,20 +114,49 @@ def _settled(manifest: Manifest, next_version: NextVersion, folder: Path) -> dic
     return fields
 
 
-def _with_labels(parts: Sequence[_ShardUse], table: pa.Table) -> list[_ShardUse]:
-    """Each shard without labels gets those of the table, if that has one for all its samples."""
-    by_row = dict(zip(table[STORED_ROW].to_pylist(), cells.cells_of(table, "label"), strict=True))
-    labelled, first = [], 0
+def _holds_array_labels(part: ShardUse) -> bool:
+    label = part.written.fields.get("label")
+    return bool(label and label.shape and part.kept.any())
+
+
+def _cells_by_shard(parts: Sequence[ShardUse], table: pa.Table, name: str) -> Iterator[list[Any]]:
+    """A column's cells for the kept samples of each shard, in stored order."""
+    by_row = dict(zip(table[STORED_ROW].to_pylist(), cells.cells_of(table, name), strict=True))
+    first = 0
     for part in parts:
-        labels = [by_row[first + row] for row in np.flatnonzero(part.kept).tolist()]
-        takes_them = "label" not in part.fields and all(label is not None for label in labels)
-        labelled.append(replace(part, labels=np.array(labels)) if takes_them else part)
+        yield [by_row[first + row] for row in np.flatnonzero(part.kept).tolist()]
         first += len(part.kept)
+
+
+def _with_labels(parts: Sequence[ShardUse], table: pa.Table) -> list[ShardUse]:
+    """Each shard without labels gets those of the table, if that has one for all its samples."""
+    labelled = []
+    for part, labels in zip(parts, _cells_by_shard(parts, table, "label"), strict=True):
+        takes_them = "label" not in part.fields and all(label is not None for label in labels)
+        labelled.append(part.giving("label", labels) if takes_them and labels else part)
     return labelled
 
 
+def _with_keys(
+    parts: Sequence[ShardUse], table: pa.Table, renamed: Collection[str]
+) -> list[ShardUse]:
+    return [
+        part.giving("key", keys) if any(key in renamed for key in keys) else part
+        for part, keys in zip(parts, _cells_by_shard(parts, table, "key"), strict=True)
+    ]
+
+
+def _holding_all(
+    fields: dict[str, Field], used: Sequence[ShardUse], origin: Path
+) -> dict[str, Field]:
+    """Only a shard of wide integers beside one of floats has to be read for this."""
+    for part in used:
+        fields = holding(fields, part.written.fields, part.written.samples(origin))
+    return fields
+
+
 def _require_same_fields(
-    table: pa.Table, table_fields: Sequence[str], shards: Sequence[_ShardUse], homes: Array
+    table: pa.Table, table_fields: Sequence[str], shards: Sequence[ShardUse], homes: Array
 ) -> None:
     """A split offers only the fields that all its samples have, so none may be lost in silence.
 
@@ -175,128 +186,6 @@ def _require_same_fields(
                 f"In one split, {described(int(odd[0]))}, but {described(int(leaders[odd[0]]))}. "
                 "Give them the same fields."
             )
-
-
-def _conforming(
-    used: Sequence[_ShardUse],
-    fields: Mapping[str, Field],
-    next_version: NextVersion,
-    workspace: Workspace,
-    runner: TaskRunner,
-) -> list[WrittenShard]:
-    """The shards in the folder, holding only samples in use, in the types of `fields`."""
-    shards, tasks = [part.written for part in used], {}
-    committed = manifest_bytes(workspace.home)
-    for place, part in enumerate(used):
-        written = part.written
-        shard, wanted = written.shard, {name: fields[name] for name in part.fields}
-        is_home = next_version.origin == workspace.home
-        fits = (
-            is_home
-            and part.kept.all()
-            and shard.file.endswith(SUFFIXES[next_version.container])
-            and shard.extents.keys() == wanted.keys()
-            and all(field.stored_like(wanted[name]) for name, field in written.fields.items())
-        )
-        if fits:
-            _require_present(next_version.origin, written)
-            continue
-        is_new = is_home and shard.file.encode() not in committed
-        task = _CopyTask(
-            next_version.origin,
-            written,
-            part.kept,
-            part.labels,
-            wanted,
-            next_version.container,
-            workspace,
-            is_new,
-        )
-        if (done := workspace.finished(task.number, task.shard_hash)) and done.written:
-            shards[place] = done.written
-        else:
-            tasks[place] = task
-    if tasks:
-        needed = sum(task.added_bytes for task in tasks.values())
-        check_space(workspace.home, needed)
-        if needed:
-            log.info("copying about %s of shards", format_size(needed))
-        with progress_bar("copying", len(tasks), "shards") as advance:
-            for place, copy in zip(tasks, runner.run(list(tasks.values()), advance), strict=True):
-                shards[place] = copy
-    return shards
-
-
-def _require_present(folder: Path, written: WrittenShard) -> None:
-    path = folder / written.shard.file
-    if not path.exists() or path.stat().st_size != written.shard.nbytes:
-        raise FormatError(
-            f"{path} is missing or has the wrong size, and its samples are not in the source. "
-            "Copy it again, or convert again with --overwrite."
-        )
-
-
-@dataclass(frozen=True)
-class _CopyTask:
-    """Copies the `kept` samples of a shard. One that `is_new` is in no version, and is deleted."""
-
-    origin: Path
-    written: WrittenShard
-    kept: Array
-    labels: Array | None
-    fields: dict[str, Field]
-    container: str
-    workspace: Workspace
-    is_new: bool
-    steps = 1
-
-    @property
-    def number(self) -> int:
-        return number_of(self.written.shard.file)
-
-    @property
-    def shard_hash(self) -> str:
-        fields = {name: field.to_json() for name, field in self.fields.items()}
-        rows = np.packbits(self.kept).tobytes().hex()
-        labels = [] if self.labels is None else [self.labels.tobytes().hex()]
-        return digest([self.written.shard.checksum, rows, fields, self.container, *labels])
-
-    @property
-    def added_bytes(self) -> int:
-        """Low where compressing, since a full disk is a common reason to compress."""
-        if self.is_new:
-            return 0
-        old = self.written.fields
-        shrinks = any(
-            self.fields[n].is_encoded and not field.is_encoded for n, field in old.items()
-        )
-        nbytes = int(self.written.shard.nbytes * self.kept.mean())
-        return nbytes // _HOPED_FOR_COMPRESSION if shrinks else nbytes
-
-    def __call__(self, attempt: Attempt) -> WrittenShard:
-        self.workspace.check()
-        shard = self.written.shard
-        require_intact(self.origin / shard.file, shard.checksum)
-        copy = self._copy()
-        if self.kept.all() and not self.is_new:  # So that saved loader states still fit.
-            copy = replace(
-                copy, shard=replace(copy.shard, replaces=shard.replaces or shard.checksum)
-            )
-        result = self.workspace.deliver(ShardResult(copy), self.number, self.shard_hash)
-        assert result.written is not None
-        if self.is_new and result.written.shard.file != shard.file:
-            (self.origin / shard.file).unlink()
-        return result.written
-
-    def _copy(self) -> WrittenShard:
-        """A function of its own, so that the old shard is unmapped before it is deleted."""
-        with ShardWriter(self.workspace.draft(self.number, self.container), self.fields) as writer:
-            kept = compress(self.written.samples(self.origin), self.kept)
-            for place, sample in enumerate(kept):
-                writer.add(
-                    sample if self.labels is None else {**sample, "label": self.labels[place]}
-                )
-            return writer.finish()
 
 
 def _with_class_counts(

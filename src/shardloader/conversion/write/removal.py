@@ -13,16 +13,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion import cells, summary
-from shardloader.conversion.cells import FILES, SOURCE, Row
-from shardloader.conversion.changes import Changes
+from shardloader.cohort import cells
+from shardloader.cohort.cells import FILES, ITEMS, SOURCE, SUBJECT_IDS, Row
+from shardloader.cohort.changes import Changes
+from shardloader.cohort.dealing import former_subjects
+from shardloader.cohort.subjects import subject_ids_of
+from shardloader.cohort.withdrawals import MatchKeys, Withdrawals
+from shardloader.conversion import summary
 from shardloader.conversion.paths import local_path
-from shardloader.conversion.previous_version import PreviousVersion, subject_ids_of
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.pool import InProcess
 from shardloader.conversion.run.task import UserCode
 from shardloader.conversion.settings import as_list
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.withdrawals import MatchKeys, Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.conversion.write.upload import Upload, destination
@@ -30,6 +33,7 @@ from shardloader.errors import SourceError
 from shardloader.roles.guess import Hints
 from shardloader.schema import Array
 from shardloader.shards.manifest import Manifest
+from shardloader.sources.formats.item import digest_of
 from shardloader.sources.layouts.words import subject_in
 from shardloader.sources.listing import some
 
@@ -50,8 +54,8 @@ def remove(
 
     Args:
         path: The shard folder, or its URL. Then all of it is downloaded first.
-        subjects: Names from the table's column `subject`. Scans that these subjects get later are
-            left out too.
+        subjects: Names from the table's column `subject`, or DICOM PatientIDs. Scans that these
+            subjects get later are left out too.
         keys: Keys of single samples.
         dry_run: Only say what would be erased.
         staging: For a URL, the folder to download to. The default is the temporary folder.
@@ -99,9 +103,14 @@ def _without(
     skipped = manifest.source.get("skipped", [])
     bad_keys = [entry["key"] for entry in skipped]
     bad_subjects = [name for key in bad_keys for name in (subject_in(key), *key.split("/"))]
+    patients = {name: _with_patient_id(table, name) for name in subjects}
+    bad_subjects += [name for name, rows in patients.items() if rows.any()]
     _require_known("subject", subjects, all_subjects + bad_subjects, withdrawn, version)
     _require_known("key", keys, all_keys + bad_keys, withdrawn, version)
-    with_subject = _among(all_subjects, subjects)
+    # A patient id stands for its whole subject, unless a subject has that very name.
+    patients = {name: rows for name, rows in patients.items() if name not in all_subjects}
+    of_patients = [all_subjects[row] for rows in patients.values() for row in np.flatnonzero(rows)]
+    with_subject = _among(all_subjects, [*subjects, *filter(None, of_patients)])
     chosen = with_subject | _among(all_keys, keys)
     if chosen.all():
         raise SourceError(f"That would leave no sample in {version.folder}. Delete the folder.")
@@ -118,6 +127,7 @@ def _without(
     withdrawn = (
         withdrawn.adding("subject", subjects)
         .adding("key", keys)
+        .adding("clue", map(digest_of, patients))
         .adding("clue", map(subject_in, never_stored))
         .adding("clue", (subject_id for row in of_subjects for subject_id in subject_ids_of(row)))
         .adding_samples("with subject", map(match_keys, of_subjects))
@@ -130,6 +140,10 @@ def _without(
         "skipped": _scrubbed(skipped, names, withdrawn),
         "fingerprint": None,  # Format 1's, which no longer holds.
     }
+    if {"split", "folds"} & manifest.settings.keys():
+        alone = cells.rows_of(table.filter(chosen & ~with_subject))
+        known = manifest.source.get("former_subjects", {})
+        source["former_subjects"] = former_subjects(known, alone, table.filter(~chosen))
     next_version = NextVersion(
         table.filter(~chosen),
         version.shards,
@@ -145,6 +159,13 @@ def _without(
         manifest.fields,
     )
     return next_version, Changes(removed=removed, migrated=version.needs_migration)
+
+
+def _with_patient_id(table: pa.Table, name: str) -> Array:
+    """The table has only the digests of DICOM's PatientID."""
+    notes = zip(_texts(table, SUBJECT_IDS), _texts(table, ITEMS), strict=True)
+    digest = digest_of(name)
+    return np.array([digest in f"{ids}{items}" for ids, items in notes], bool)
 
 
 def _among(column: Sequence[str | None], names: Sequence[str]) -> Array:

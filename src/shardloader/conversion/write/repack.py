@@ -1,16 +1,16 @@
-"""Copy a shard folder into another container or compression, keeping everything else."""
+"""Copy a shard folder into another container, compression or shard size. All else stays."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
 
+from shardloader.cohort.withdrawals import Withdrawals
 from shardloader.conversion import summary
 from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.summary import Summary
-from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.errors import ShardLoaderError
@@ -31,7 +31,7 @@ def repack(
     dry_run: bool,
 ) -> Summary:
     asked = settings.to_json()
-    if unusable := [name for name in asked if name not in _STORAGE_SETTINGS]:
+    if unusable := [name for name in asked if name not in (*_STORAGE_SETTINGS, "shard_size")]:
         raise ValueError(
             f"{root} is a shard folder, whose samples are copied as they are, so "
             f"{', '.join(unusable)} cannot be used. Convert the original files, or give convert() "
@@ -45,7 +45,7 @@ def repack(
         old = _with_storage(version.manifest, settings)
         if existing := output.manifest_bytes(folder):
             if not overwrite:
-                return _already_copied(folder, old)
+                return _already_copied(folder, old, is_cut_anew=bool(settings.shard_size))
             _require_no_return(existing, version, folder)
         next_version = NextVersion(
             version.table,
@@ -60,6 +60,7 @@ def repack(
             {name: value for name, value in old.source.items() if name != "fingerprint"},
             Hints().filled_from(old.fields),
             old.fields,
+            shard_size=settings.shard_size,
         )
         workspace = out.begin({"source": str(root), **asked}, overwrite)
         manifest = commit(next_version, out, workspace, runner)
@@ -69,20 +70,24 @@ def repack(
 def _with_storage(manifest: Manifest, settings: ConversionSettings) -> Manifest:
     """The other settings stay, so that the copy can be updated from the original files."""
     kept = {n: value for n, value in manifest.settings.items() if n not in _STORAGE_SETTINGS}
-    return replace(manifest, container=settings.to, settings=settings.to_json() | kept)
+    return replace(manifest, container=settings.to, settings=kept | settings.to_json())
 
 
-def _already_copied(folder: Path, wanted: Manifest) -> Summary:
+def _already_copied(folder: Path, wanted: Manifest, is_cut_anew: bool) -> Summary:
     found = ShardFolder(folder).manifest
 
     def contents(manifest: Manifest) -> tuple[object, ...]:
         shards = [shard.replaces or shard.checksum for shard in manifest.shards]
-        return shards, manifest.settings, wanted.table and manifest.table
+        return (
+            manifest.samples if is_cut_anew else shards,
+            manifest.settings,
+            wanted.table and manifest.table,
+        )
 
     if contents(found) != contents(wanted) or PreviousVersion.load(folder).broken_files():
         raise ShardLoaderError(
-            f"{folder} already holds another conversion. Pass --overwrite to replace it, or choose "
-            "another place with -o."
+            f"{folder} already holds another conversion. Pass --overwrite, which erases that, or "
+            "choose another place with -o."
         )
     return summary.of_manifest(folder, found, "unchanged")
 

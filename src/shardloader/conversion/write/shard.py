@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion import cells
-from shardloader.conversion.cells import Row
+from shardloader.cohort import cells
+from shardloader.cohort.cells import Row
+from shardloader.cohort.subjects import subject_ids_of_sample
+from shardloader.cohort.withdrawals import Withdrawals
 from shardloader.conversion.plan.plan import FileSamples, PlannedShard, UnreadSamples
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.finishing import (
@@ -21,7 +23,6 @@ from shardloader.conversion.preprocess.finishing import (
 )
 from shardloader.conversion.run.task import Attempt, Transform
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.conversion.withdrawals import Withdrawals
 from shardloader.conversion.write.picture_files import with_picture_files
 from shardloader.conversion.write.workspace import ShardResult, Workspace
 from shardloader.errors import SourceError
@@ -29,7 +30,6 @@ from shardloader.shards.quality import quick_figures
 from shardloader.shards.writer import ShardWriter
 from shardloader.sources.formats.item import Kind
 from shardloader.sources.layouts.cases import Problem
-from shardloader.sources.subjects import subject_ids_of_sample
 
 # Rows are packed into columns this often, so that tiny samples cost no lasting Python objects.
 _ROWS_AT_ONCE = 16384

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from shardloader.conversion.messages import progress_bar
-from shardloader.conversion.plan.dataset_cohort import origin_cells, require_columns
+from shardloader.conversion.plan.dataset_table import origin_cells, require_columns
 from shardloader.conversion.plan.datasets import DatasetSamples, is_map_style, sample_name
 from shardloader.conversion.plan.meaning import require_roles_to_fit
 from shardloader.conversion.plan.plan import LARGEST_DEFAULT_SHARD, PlannedShard

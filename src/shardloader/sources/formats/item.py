@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,6 +91,11 @@ class Refusal(Exception):
 
     def __init__(self, cause: str, way_out: str = GET_IT_AGAIN) -> None:
         super().__init__(f"{cause}. {way_out}")
+
+
+def digest_of(*texts: str) -> str:
+    """For DICOM's ids, which can be traced back to the patient."""
+    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:16]
 
 
 def name_under(root: Path, path: Path, extension: str = "") -> str:

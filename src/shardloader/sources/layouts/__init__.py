@@ -19,7 +19,7 @@ def arrange(
     layout = patterns.arrange(tree, fields) if fields else _group(tree, name)
     if name != "files":
         folders.name_splits(layout)
-        folders.name_classes(layout, insist=name == "classes")
+        folders.name_classes(layout, tree.settled.classes, insist=name == "classes")
     folders.name_the_rest(layout)
     for case in layout.cases:  # To the loader, "all" means every split.
         case.split = "all-cases" if case.split == "all" else case.split

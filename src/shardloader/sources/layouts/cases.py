@@ -24,9 +24,19 @@ STATED_SUBJECT, TABLE_ROW = "subject ", "row "
 ZEROS_HINT = "To keep a case that lacks a modality, pass --missing-modality zeros."
 
 
+class SettledLayout(NamedTuple):
+    """What the first conversion made of the tree. It also holds for a few files that come later."""
+
+    classes: Sequence[str] = ()
+    channels: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class SourceTree:
-    """All that a layout may go by: the files, their headers, --missing-modality and --role."""
+    """All that a layout may go by: the files, their headers, --missing-modality and --role.
+
+    In an update, an item without `files` is one that is stored, and has been deleted since.
+    """
 
     root: Path
     items: Sequence[Item]
@@ -34,6 +44,7 @@ class SourceTree:
     headers: Mapping[Item, Header]  # Unreadable files have none.
     allow_missing_modality: bool = False
     roles: Mapping[str, Role] = field(default_factory=dict)
+    settled: SettledLayout = field(default_factory=SettledLayout)
 
     def path_of(self, item: Item) -> str:
         return "/".join(item.path.parts[len(self.root.parts) :]) or "."

@@ -64,7 +64,7 @@ def _splits_among(chains: set[tuple[str, ...]]) -> dict[str, str]:
     return {name: name for name in names} | mentioned | exact
 
 
-def name_classes(layout: Layout, *, insist: bool) -> None:
+def name_classes(layout: Layout, known: Sequence[str], *, insist: bool) -> None:
     """Label each case by the first folder level that tells the cases of its split apart."""
     if not insist:
         _pass_over_parts(layout)
@@ -72,9 +72,9 @@ def name_classes(layout: Layout, *, insist: bool) -> None:
     for case in layout.cases:
         splits[case.split].append(case)
     undivided = []
-    classes: set[str] = set()
+    classes = set(known)
     for cases in sorted(splits.values(), key=len, reverse=True):
-        depth = _dividing_depth(cases)
+        depth = _dividing_depth(cases, known)
         if depth is None:
             undivided += cases
             continue
@@ -140,10 +140,11 @@ def _pass_over_parts(layout: Layout) -> None:
             case.folders = tuple(name for name in case.folders if name not in parts)
 
 
-def _dividing_depth(cases: Sequence[Case]) -> int | None:
+def _dividing_depth(cases: Sequence[Case], known: Sequence[str]) -> int | None:
     chains = {case.folders for case in cases}
     for depth in range(max(map(len, chains))):
-        if len({chain[depth] for chain in chains if len(chain) > depth}) > 1:
+        names = {chain[depth] for chain in chains if len(chain) > depth}
+        if len(names) > 1 or names.issubset(known):
             return depth
     return None
 

@@ -208,6 +208,7 @@ def _build(tree: SourceTree, groups: Groups) -> Layout:
             for role, count in counts.items()
             if 2 * count >= most or (tree.allow_missing_modality and words.modality_of(role))
         )
+    layout.channels = sorted({*layout.channels, *tree.settled.channels})
     for (folder, case_id), roles in groups.items():
         files = [item for role, items in roles.items() if role not in apart[1:] for item in items]
         names = {words.without_suffixes(stem_of(item)) for item in files}

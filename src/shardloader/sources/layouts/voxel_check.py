@@ -36,7 +36,7 @@ class _Content(Enum):
 
 def _content_of(tree: SourceTree, alike: Sequence[Item]) -> _Content:
     """What files of one kind hold. The first few speak for all."""
-    for item in [item for item in alike if item in tree.headers][:_FILES_TRIED]:
+    for item in [item for item in alike if item.files and item in tree.headers][:_FILES_TRIED]:
         try:
             arrays = read(item, raw_palette=True).values()
         except SourceError:  # It is reported if it is converted.
@@ -55,6 +55,7 @@ def plain_images(tree: SourceTree, items: Iterable[Item]) -> set[Item]:
     wrapper = wrapper_depth(tree.items) if kinds else 0
     images: set[Item] = set()
     for alike in kinds.values():
+        images.update(item for item in alike if not item.files)  # It was stored as one.
         content = _content_of(tree, alike)
         says_mask = _MASK_WORD.search("/".join(alike[0].name.split("/")[wrapper:]))
         if content is _Content.INTENSITIES or (content is _Content.ROUGH_BYTES and not says_mask):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from shardloader.sources.formats.dicom.files import frame_count, open_header
 from shardloader.sources.formats.dicom.frames import frames_of, is_tiled
 from shardloader.sources.formats.dicom.stacking import is_turned
 from shardloader.sources.formats.dicom.tags import FrameTags, values
-from shardloader.sources.formats.item import Found, Item, Refusal, name_under
+from shardloader.sources.formats.item import Found, Item, Refusal, digest_of, name_under
 from shardloader.sources.formats.reading import explain
 from shardloader.sources.formats.signatures import extension_of, placeholder
 
@@ -171,7 +170,9 @@ def _item(root: Path, group: list[_File], numbers: Counter[str], *, alone: bool)
     elif not alone:
         number = first.series.number
         # Never the UID itself, which can be traced back to the patient.
-        suffix = number if number.isdigit() and numbers[number] == 1 else _digest(*first.series)[:8]
+        suffix = (
+            number if number.isdigit() and numbers[number] == 1 else digest_of(*first.series)[:8]
+        )
         name = name_under(root, folder / f"series-{suffix}")
     patient, study, series, _ = first.series
     return Item(
@@ -179,11 +180,7 @@ def _item(root: Path, group: list[_File], numbers: Counter[str], *, alone: bool)
         name,
         path,
         tuple(file.path for file in group),
-        subject=_digest(patient) if patient else None,
-        study=_digest(patient, study) if study else None,
-        series=_digest(*first.series) if series and first.stacks else None,
+        subject=digest_of(patient) if patient else None,
+        study=digest_of(patient, study) if study else None,
+        series=digest_of(*first.series) if series and first.stacks else None,
     )
-
-
-def _digest(*texts: str) -> str:
-    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:16]

@@ -10,7 +10,14 @@ from shardloader.errors import SourceError
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.bids import advice, masks, selection
 from shardloader.sources.layouts.bids.names import BidsFile, kind_of, varying_entities
-from shardloader.sources.layouts.cases import ZEROS_HINT, Case, Layout, SourceTree, folders_of
+from shardloader.sources.layouts.cases import (
+    ZEROS_HINT,
+    Case,
+    Layout,
+    SourceTree,
+    folders_of,
+    paths,
+)
 from shardloader.sources.listing import some
 
 
@@ -32,16 +39,17 @@ def arrange(tree: SourceTree) -> Layout:
     varying = varying_entities(scans)
     kinds = {scan.item: kind_of(scan, varying) for scan in scans}
     visits = _visits(scans, varying)
-    channels = sorted(set(kinds.values()), key=_channel_order)
+    channels = sorted({*kinds.values(), *tree.settled.channels}, key=_channel_order)
+    is_settled = bool(tree.settled.channels)
     complete = all(len(visit) == len(channels) for visit in visits.values())
     stackable = (
         len(channels) > 1
-        and (complete or len({scan.datatype for scan in scans}) == 1)
-        and any(len(visit) > 1 for visit in visits.values())
+        and (complete or is_settled or len({scan.datatype for scan in scans}) == 1)
+        and (is_settled or any(len(visit) > 1 for visit in visits.values()))
         and all(len({kinds[item] for item in visit}) == len(visit) for visit in visits.values())
         and all(map(tree.on_one_grid, visits.values()))
     )
-    if stackable and (complete or tree.allow_missing_modality):
+    if stackable and (complete or is_settled or tree.allow_missing_modality):
         layout.channels = channels
         short_names = len({name.rpartition("/")[2] for name in visits}) == len(visits)
         for name, visit in visits.items():
@@ -50,6 +58,10 @@ def arrange(tree: SourceTree) -> Layout:
             case = Case(name.rpartition("/")[2] if short_names else name, {"image": stack})
             if tree.allow_missing_modality:
                 case.present = tuple(kind in by_kind for kind in channels)
+            elif lacking := [kind for kind in channels if kind not in by_kind]:
+                cause = f"Case {case.key} has no {some(lacking)} file, only {paths(stack)}."
+                layout.refuse(case.key, f"{cause} {ZEROS_HINT}")
+                continue
             layout.cases.append(case)
     else:
         layout.cases = [Case(scan.item.name, {"image": [scan.item]}) for scan in scans]

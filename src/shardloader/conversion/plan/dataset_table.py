@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardloader.conversion import cells
-from shardloader.conversion.cells import SOURCE, Row
-from shardloader.conversion.changes import Changes, shown
+from shardloader.cohort import cells
+from shardloader.cohort.cells import SOURCE, Row
+from shardloader.cohort.changes import Changes
+from shardloader.cohort.cohort import Cohort
+from shardloader.cohort.reconcile import Found, Stored, reconcile
+from shardloader.cohort.splits import Member, check_split_name
+from shardloader.cohort.subjects import (
+    grouped_by_name,
+    name_subjects,
+    subject_ids_of,
+    subject_ids_of_sample,
+)
 from shardloader.conversion.messages import warn
-from shardloader.conversion.plan.dealing import Dealer
-from shardloader.conversion.plan.plan import Previous
-from shardloader.conversion.previous_version import subject_ids_of
+from shardloader.conversion.plan.plan import Outcome
+from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.schema import INTERNAL_PREFIX
 from shardloader.shards.table import STORED_ROW
-from shardloader.sources.splits import Member, check_split_name, strata
-from shardloader.sources.subjects import grouped_by_name, name_subjects, subject_ids_of_sample
 
 # While shards are written: the source's key in a dict of sources, and the sample's index in it.
 _PART, _INDEX = INTERNAL_PREFIX + "part", INTERNAL_PREFIX + "index"
@@ -43,7 +48,7 @@ def require_columns(fields: Collection[str], settings: ConversionSettings) -> No
 
 
 @dataclass(frozen=True)
-class DatasetCohort:
+class DatasetTable:
     """`lengths` has the length of each map-style source, and `columns` the table of each
     source that brings one along.
     """
@@ -54,10 +59,12 @@ class DatasetCohort:
     lengths: Mapping[str | None, int]
     columns: Mapping[str | None, pa.Table]
 
-    def finish(self, written: pa.Table) -> tuple[pa.Table, Changes]:
-        table, changes = self._described(written)
+    def outcome(self, written: pa.Table) -> Outcome:
+        if not written.num_rows:
+            return Outcome(written, Changes())
+        table, changes, leaving = self._described(written)
         table = _with_subjects(cells.without(table, _PART, _INDEX))
-        return _by_split(table, list(self.settings.split or ())), changes
+        return Outcome(_by_split(table, list(self.settings.split or ())), changes, leaving)
 
     def places_by_split(self, found: pa.Table) -> dict[str | None, list[tuple[str | None, int]]]:
         """The part and index of the samples in each split, given the cells of all."""
@@ -67,14 +74,14 @@ class DatasetCohort:
             places[split].append((part, int(index)))
         return places
 
-    def _described(self, written: pa.Table) -> tuple[pa.Table, Changes]:
+    def _described(self, written: pa.Table) -> Outcome:
         first = self.previous.first_row
         rows = pa.array(np.arange(first, first + written.num_rows))
         table = self._with_brought_columns(cells.with_column(written, STORED_ROW, rows))
-        table, changes = self._with_stated_splits(table), Changes()
-        if self.settings.deals or self.previous.keep:
-            table = self._dealt(table, changes)
-        return table, changes
+        table = self._with_stated_splits(table)
+        if not (self.settings.deals or self.previous.kept):  # Spares making millions of rows.
+            return Outcome(table, Changes())
+        return self._reconciled(table)
 
     def _with_brought_columns(self, table: pa.Table) -> pa.Table:
         if not self.columns:
@@ -100,72 +107,40 @@ class DatasetCohort:
                 raise SourceError(f"In the field {column!r}: {error}") from None
         return cells.with_column(table, "split", splits)
 
-    def _dealt(self, table: pa.Table, changes: Changes) -> pa.Table:
+    def _reconciled(self, table: pa.Table) -> Outcome:
         """With splits and folds, and in an update with the stored samples that stay."""
-        version, keep = self.previous.version, self.previous.keep
-        names, by_key = self._names(table), _has_keys(table)
-        if keep and not (by_key and version and _has_keys(version.table)):
+        previous, settings, by_key = self.previous, self.settings, _has_keys(table)
+        if previous.kept and not (by_key and _has_keys(previous.kept.table)):
             raise SourceError("An update needs a field 'key' that tells all samples apart.")
-        stored = cells.rows_of(version.table) if version else []
-        dealer = Dealer(self.settings, self.previous)
-        if by_key:
-            old_rows = {str(row["key"]): row for row in stored if "key" in row}
-        else:
-            table = cells.with_column(table, SOURCE, cells.column_of(SOURCE, names))
-            old_rows = _rows_by_place(stored, table)
-        olds = [old_rows.pop(name, None) for name in names]
-        kept = list(old_rows.values()) if keep and not self.previous.prune else []
-        members = self._members(table, olds, kept, dealer)
-        staying = {row[STORED_ROW] for row in [*olds, *kept] if row}
-        former = [dealer.former_member(row) for row in stored if row[STORED_ROW] not in staying]
-        warn(dealer.deal([*members, *self._skipped(table), *former]))
-
-        table = cells.joined([table, cells.table_of(kept)])
-        table = cells.with_column(table, "split", cells.column_of("", [m.split for m in members]))
-        if self.settings.folds:
-            table = cells.with_column(table, "fold", pa.array([m.fold for m in members], "int64"))
-        if version:
-            changes.added = [name for name, old in zip(names, olds, strict=True) if not old]
-            changes.redone = [name for name, old in zip(names, olds, strict=True) if old]
-            (changes.gone if kept else changes.removed).extend(old_rows)
-            rows = cells.rows_of(_with_subjects(table)[: len(names)])
-            pairs = [
-                ({"key": name} | old, {"key": name} | row)
-                for name, old, row in zip(names, olds, rows, strict=True)
-                if old
-            ]
-            changes.compare(pairs, version.manifest.classes, self.classes)
-            changes.migrated = version.needs_migration
-        return table.take(np.roll(np.arange(table.num_rows), len(kept)))  # The kept come first.
-
-    def _names(self, table: pa.Table) -> list[str]:
-        """What each sample is known by in a later run: its key, or else its place."""
-        return list(map(str, table["key"].to_pylist())) if _has_keys(table) else _places(table)
-
-    def _members(
-        self, table: pa.Table, olds: Sequence[Row | None], kept: Sequence[Row], dealer: Dealer
-    ) -> list[Member]:
-        def column(name: str) -> list[Any]:
-            return cells.cells_of(table, name) + [row.get(name) for row in kept]
-
-        subject_ids = _subject_ids(table)
-        stated = [subject_id for own in subject_ids for subject_id in own]
-        has_subjects = len(set(stated)) < len(stated)
-        if self.settings.deals and not stated and "key" in table.column_names:
-            keys = list(map(str, table["key"].to_pylist()))
-            if found := grouped_by_name(keys, len(self.classes)):
-                warn([f"{found[0]} To keep them together, give each sample a field 'subject'."])
-        # A plain split of a Python source ignores labels, and a seed must keep its split.
-        by_label = has_subjects or self.settings.stratify or self.settings.folds
-        labels = [shown(label, self.classes) if by_label else None for label in column("label")]
-        layers = strata(labels, [column(name) for name in self.settings.stratify_columns])
-        described = zip(_places(table), subject_ids, layers, column("split"), olds, strict=False)
-        return [dealer.member(*description) for description in described] + [
-            dealer.stored_member(
-                f"stored {row['key']}", subject_ids_of(row), stratum, row.get("split"), row
-            )
-            for row, stratum in zip(kept, layers[table.num_rows :], strict=True)
+        places, subject_ids = _places(table), _subject_ids(table)
+        by_place = not by_key and _are_known_by_place(previous.rows, table)
+        if not by_key:
+            table = cells.with_column(table, SOURCE, cells.column_of(SOURCE, places))
+        rows = cells.rows_of(_with_subjects(table))
+        found = [
+            Found(place, row, ids, files=[place] * by_place)
+            for place, row, ids in zip(places, rows, subject_ids, strict=True)
         ]
+        stored = [
+            Stored(row, [row[SOURCE]] if by_place and SOURCE in row else ())
+            for row in previous.rows
+        ]
+        cohort = Cohort(reconcile(stored, found, previous.mode), self.classes, previous.classes)
+        stated = [one for ids in subject_ids for one in ids]
+        if settings.deals and not stated and "key" in table.column_names:
+            keys = list(map(str, table["key"].to_pylist()))
+            if grouped := grouped_by_name(keys, len(self.classes)):
+                warn([f"{grouped[0]} To keep them together, give each sample a field 'subject'."])
+        # A plain split of a Python source ignores labels, and a seed must keep its split.
+        by_label = bool(len(set(stated)) < len(stated) or settings.stratify or settings.folds)
+        warn(
+            cohort.deal(
+                previous.dealer(settings), by_label=by_label, bystanders=self._skipped(table)
+            )
+        )
+        cohort.entries.sort(key=lambda entry: entry.is_read)  # The kept come first.
+        rows, changes = cohort.outcome({place: {} for place in places})
+        return Outcome(cells.table_of(rows), changes, cohort.leaving)
 
     def _skipped(self, table: pa.Table) -> list[Member]:
         """Bad samples are dealt too, so that mending one moves no other."""
@@ -180,10 +155,10 @@ def _has_keys(table: pa.Table) -> bool:
     return keys is not None and len(keys.drop_null().unique()) == table.num_rows
 
 
-def _rows_by_place(stored: Sequence[Row], table: pa.Table) -> dict[str, Row]:
+def _are_known_by_place(stored: Sequence[Row], table: pa.Table) -> bool:
     """Samples without keys are known by their place in the source, unless they have subjects."""
     if all(_subject_ids(table)) and all(map(subject_ids_of, stored)):
-        return {}
+        return False
     if stored and len(stored) != table.num_rows:
         warn(
             [
@@ -192,9 +167,7 @@ def _rows_by_place(stored: Sequence[Row], table: pa.Table) -> dict[str, Row]:
                 "those, give each sample a field 'key' or 'subject'."
             ]
         )
-    if len(stored) > table.num_rows:  # Samples have left, so the others have moved up.
-        return {}
-    return {row[SOURCE]: row for row in stored if SOURCE in row}
+    return bool(len(stored) <= table.num_rows)  # Or else some left, and the others moved up.
 
 
 def _places(table: pa.Table) -> list[str]:

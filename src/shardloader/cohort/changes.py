@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.conversion.cells import Row
+from shardloader.cohort.cells import SOURCE, Row
 from shardloader.schema import is_internal
 
 
@@ -67,7 +67,9 @@ class Changes:
                 old = shown(before.get(name), classes_before if name == "label" else ())
                 new = shown(after.get(name), classes_after if name == "label" else ())
                 if old != new and str(old) != str(new):  # NaN differs from itself.
-                    self.edited.setdefault(name, []).append(Edit(str(after["key"]), old, new))
+                    self.edited.setdefault(name, []).append(
+                        Edit(str(after.get("key", after.get(SOURCE))), old, new)
+                    )
 
 
 def shown(cell: Any, classes: Sequence[str]) -> Any:

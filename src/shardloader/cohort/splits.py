@@ -10,10 +10,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardloader.cohort.subjects import connect
 from shardloader.errors import SourceError
 from shardloader.sources.layouts.words import is_training_split
 from shardloader.sources.listing import some
-from shardloader.sources.subjects import connect
 
 # --stratify cuts a column of more distinct numbers than this into as many equal groups.
 _MOST_LEVELS = 10
@@ -56,7 +56,7 @@ class Member:
     """
 
     name: str
-    clues: Sequence[str] = ()
+    subject_ids: Sequence[str] = ()
     stratum: str = ""
     split: str | None = None
     dealt_split: str | None = None
@@ -80,7 +80,7 @@ def assign(members: Sequence[Member], rules: SplitRules) -> list[str]:
 
     Returns warnings.
     """
-    subjects = [[members[i] for i in group] for group in connect([m.clues for m in members])]
+    subjects = [[members[i] for i in group] for group in connect([m.subject_ids for m in members])]
     warnings = _stated_leaks(subjects)
     if rules.shares:
         _assign_splits(subjects, rules.shares, rules, warnings)

@@ -39,7 +39,9 @@ class Withdrawals:
         return Withdrawals(self.digests | digests)
 
     def has(self, kind: str, *values: object) -> bool:
-        return any(_digest(kind, value) in self.digests for value in values if value is not None)
+        return bool(self.digests) and any(
+            _digest(kind, value) in self.digests for value in values if value is not None
+        )
 
     def adding_samples(self, scope: Scope, samples: Iterable[MatchKeys]) -> Withdrawals:
         digests = {digest for sample in samples for digest in _sample_digests(scope, sample)}
@@ -50,6 +52,8 @@ class Withdrawals:
 
     def mentioned_in(self, key: str) -> bool:
         """For a file that never became a sample, and so has nothing but its name."""
+        if not self.digests:
+            return False
         subject = words.subject_in(key)
         return (
             self.has("key", key)
@@ -66,5 +70,9 @@ def _sample_digests(scope: Scope, sample: MatchKeys) -> list[str]:
 
 
 def _digest(kind: str, value: object) -> str:
+    return "withdrawn:" + anonymous(kind, value)
+
+
+def anonymous(kind: str, value: object) -> str:
     text = f"{kind}/{value}".encode(errors="backslashreplace")
-    return "withdrawn:" + hashlib.blake2b(text, digest_size=16).hexdigest()
+    return hashlib.blake2b(text, digest_size=16).hexdigest()

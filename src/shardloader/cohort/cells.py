@@ -17,6 +17,7 @@ from shardloader.schema import (
     INTERNAL_PREFIX,
     as_value,
     common_dtype,
+    dtype_holding,
     exact_cast,
     is_internal,
     numpy_type,
@@ -34,11 +35,19 @@ FILE_NAME = INTERNAL_PREFIX + "file_name"
 FILES = INTERNAL_PREFIX + "files"
 # A digest of everything that its stored arrays were made from.
 SAMPLE_HASH = INTERNAL_PREFIX + "stamp"
+# All that was known of its files, as JSON.
+ITEMS = INTERNAL_PREFIX + "items"
+WHERE_FROM = (SOURCE, FILE_NAME, FILES, SAMPLE_HASH, ITEMS)
 # Its subject ids, one on each line.
 SUBJECT_IDS = INTERNAL_PREFIX + "clues"
 
 # Longer text is content, and would make the table as large as the shards.
 _LONGEST_TEXT = 1000
+
+
+def as_text(name: str) -> str:
+    """A file's name may hold bytes that are no UTF-8, which Arrow cannot store."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def cells_in(sample: Mapping[str, Any]) -> Row:
@@ -78,6 +87,8 @@ def column_of(name: str, cells: Sequence[Any]) -> pa.Array:
     dtype, shape = common_dtype(*(array.dtype for array in arrays)), arrays[0].shape
     if any(array.shape != shape for array in arrays):
         raise SourceError(f"{name!r} differs in length between samples. Give it one length.")
+    if len(arrays) > 1:
+        dtype = dtype_holding(dtype, (cell for cell in cells if cell is not None))
     missing = np.array([cell is None for cell in cells])
     blank = np.zeros(shape, dtype)
     values = np.array([blank if cell is None else cell for cell in cells], dtype)
@@ -131,7 +142,8 @@ def joined(tables: Iterable[pa.Table]) -> pa.Table:
         kind = kinds.pop()
         if kinds:
             dtypes = [numpy_type(one) for one in (kind, *kinds)]
-            kind = pa.from_numpy_dtype(common_dtype(*dtypes))
+            present = [part[name].drop_null() for part in parts if name in part.column_names]
+            kind = pa.from_numpy_dtype(dtype_holding(common_dtype(*dtypes), present))
         columns[name] = pa.concat_arrays([_cast(part, name, kind) for part in parts])
     return pa.table(columns)
 

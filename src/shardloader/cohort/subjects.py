@@ -10,6 +10,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from shardloader.cohort.cells import SUBJECT_IDS, Row
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import STATED_SUBJECT, TABLE_ROW, Case
 from shardloader.sources.listing import some
@@ -19,8 +20,8 @@ _FEWEST_GROUPS = 3
 
 def subject_ids_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]]:
     """From names, folders, the table and the DICOM patient. The most telling come first."""
-    patients = {case.first.subject for case in cases}
-    one_patient = len(cases) > 1 and len(patients) == 1 and None not in patients
+    patients = [case.first.subject for case in cases if case.first.format != "gone"]
+    one_patient = len(patients) > 1 and len(set(patients)) == 1 and None not in patients
     if one_patient:
         warnings.append(
             f"{cases[0].first.path} and all other series name the same patient, as anonymised "
@@ -45,16 +46,26 @@ def subject_ids_of_sample(key: object, subject: object) -> list[str]:
     return [in_key] if in_key else []
 
 
-def renewed_subject_ids(recorded: Sequence[str], found: Sequence[str]) -> list[str]:
-    """For a sample whose files are gone. What the table says now replaces what it said before."""
+def subject_ids_of(row: Row) -> list[str]:
+    """Those of a stored sample."""
+    if SUBJECT_IDS in row:
+        return [one for one in row[SUBJECT_IDS].split("\n") if one]
+    stated = subject_ids_of_sample(row.get("key"), row.get("subject"))
+    in_key = subject_ids_of_sample(row.get("key"), None)
+    # The column may have been filled in from the key.
+    return list(dict.fromkeys(stated + in_key)) if in_key == [row.get("subject")] else stated
+
+
+def renewed_subject_ids(recorded: Sequence[str], found: Sequence[str], is_whole: bool) -> list[str]:
+    """For a sample whose files are gone. What the table says now replaces what it said before.
+
+    `is_whole` says whether `found` has all that its files and folders tell.
+    """
     kinds = (STATED_SUBJECT, TABLE_ROW)
-    replaced = tuple(kind for kind in kinds if any(c.startswith(kind) for c in found))
-    still_true = [
-        subject_id
-        for subject_id in recorded
-        if subject_id in found or not subject_id.startswith(replaced)
-    ]
-    return list(dict.fromkeys([*still_true, *found]))
+    replaced = tuple(kind for kind in kinds if any(one.startswith(kind) for one in found))
+    kept = [one for one in recorded if one.startswith(kinds) or not is_whole]
+    still_true = [one for one in kept if one in found or not one.startswith(replaced)]
+    return list(dict.fromkeys([*found, *still_true] if is_whole else [*still_true, *found]))
 
 
 def connect(subject_ids: Sequence[Sequence[str]]) -> list[list[int]]:
