@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from shardloader import ShardLoaderError, convert
+from shardloader import convert
 from shardloader.cli.describe import as_text
 from tests.conversion.trees import identities, save, stored, without_spawning  # noqa: F401
 
@@ -109,6 +109,5 @@ def test_an_update_compresses_a_folder_and_then_adds_to_it(scans, tmp_path):
         (late / kind).rename(scans / kind / "2.nii.gz")
     grown = convert(scans, plain.path, jobs=1, update=True, compress=True)
     assert before.items() < identities(grown).items()
-    with pytest.raises(ShardLoaderError, match="codec was zstd and is now unset"):
-        convert(scans, plain.path, jobs=1, update=True)
+    assert convert(scans, plain.path, jobs=1, update=True).status == "unchanged"
     assert_same_samples(grown, convert(scans, tmp_path / "fresh", jobs=1))

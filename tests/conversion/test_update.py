@@ -111,7 +111,9 @@ def test_a_case_whose_source_is_gone_is_kept_and_listed_unless_pruned(study):
     assert math.isnan(by_key(study.out)["sub-002_v1"]["age"])
     assert list(by_key(study.out)["sub-002_v1"]) == ["key", "image", "label", "age"]
     assert column(study.out, "label")["sub-002_v1"] == "MCI"
-    with pytest.raises(ShardLoaderError, match="Restore sub-002_v1, or pass --prune"):
+    with pytest.raises(
+        ShardLoaderError, match=r"files of sub-002_v1\. Or pass --prune, which erases"
+    ):
         study.convert(update=True, label_column="site")
     pruned = study.convert(update=True, prune=True)
     assert (pruned.changes.removed, pruned.samples) == (["sub-002_v1"], 11)
@@ -149,7 +151,12 @@ def test_splits_and_folds_can_be_added_but_not_changed_by_an_update(tmp_path, ca
     splits = column(study.convert(update=True), "split")
     assert set(column(study.convert(update=True, folds=3), "fold").values()) == {0, 1, 2, None}
     assert (column(study.out, "split"), identities(study.out)) == (splits, shards)
-    for change in ({"seed": 1}, {"split": None}, {"dtype": "float32"}, {"folds": None}):
+    for change in (
+        {"seed": 1},
+        {"split": "train=0.6,test=0.4"},
+        {"dtype": "float32"},
+        {"folds": 4},
+    ):
         with pytest.raises(ShardLoaderError, match=f"other settings .*{next(iter(change))} was"):
             study.convert(update=True, **{"folds": 3, **change})
     assert not caplog.messages
@@ -373,7 +380,7 @@ def test_a_subject_and_a_split_from_the_table_reach_a_case_whose_source_is_gone(
     study.path("sub-000_v1").unlink()
     study.rows["sub-001"]["part"] = "test"
     study.convert(update=True, subject_column="who")
-    assert "sub-001_v1 (test) and sub-000_v1 (train)" in caplog.text
+    assert "sub-000_v1 (train) and sub-001_v1 (test)" in caplog.text
     study.rows["sub-000"]["part"] = "test"
     assert study.convert(update=True, subject_column="who").splits == {"train": 4, "test": 2}
     assert remove(study.out, subjects="P0").changes.removed == ["sub-000_v1", "sub-001_v1"]

@@ -70,6 +70,11 @@ class Dealer:
             if cell is not None:
                 row[name] = np.int64(cell) if name == "fold" else cell
 
+    def remembered(self, leaving: Iterable[Row], staying: pa.Table) -> FormerSubjects:
+        """Splits that were dealt by other rules are not worth remembering."""
+        still_hold = self.keeps_splits or self.keeps_folds
+        return former_subjects(self.former, leaving if still_hold else (), staying)
+
     def _before(self, subject_ids: Sequence[str], row: Row) -> Sequence[Any]:
         digests = _digests(subject_ids, row) if self.former else []
         return next((self.former[one] for one in digests if one in self.former), (None, None))

@@ -179,14 +179,14 @@ class Previous:
         """The manifest's `source`: what is known now, and else what was known before."""
         before = self.kept.manifest.source if self.kept else {}
         source = {name: value for name, value in before.items() if name not in RENEWED}
-        # Channels are only numbered once dataset.json has been deleted.
-        if all(map(str.isdigit, found.get("channels", ()))) and len(
-            found.get("channels", ())
-        ) == len(source.get("channels", ())):
-            found = {name: value for name, value in found.items() if name != "channels"}
-        return source | {
-            name: value for name, value in found.items() if value or name != "mask_classes"
-        }
+        found = dict(found)
+        # Once dataset.json has been deleted, channels are only numbered and classes have no names.
+        channels = found.get("channels", ())
+        if all(map(str.isdigit, channels)) and len(channels) == len(source.get("channels", ())):
+            found.pop("channels", None)
+        if not found.get("mask_classes"):
+            found.pop("mask_classes", None)
+        return source | found
 
     def described(self, stored: list[Stored]) -> list[Stored]:
         """With what their shards hold, and whether those are still there."""
@@ -220,10 +220,8 @@ class Previous:
         changed = changed_settings(manifest.settings if manifest else {}, settings.to_json())
         same_split = {"split", "seed"}.isdisjoint(changed)
         former = manifest.source.get("former_subjects", {}) if manifest and same_split else {}
-        keeps_splits, keeps_folds = (
-            same_split and bool(settings.split),
-            same_split and "folds" not in changed,
-        )
+        keeps_splits = same_split and bool(settings.split)
+        keeps_folds = same_split and "folds" not in changed
         return Dealer(rules, settings.stratify_columns, keeps_splits, keeps_folds, former)
 
 

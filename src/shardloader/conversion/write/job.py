@@ -11,7 +11,6 @@ from typing import Any
 from shardloader.cohort import cells
 from shardloader.cohort.cells import SAMPLE_HASH
 from shardloader.cohort.changes import Changes
-from shardloader.cohort.dealing import former_subjects
 from shardloader.cohort.withdrawals import Withdrawals
 from shardloader.conversion import summary
 from shardloader.conversion.messages import log, progress_bar, refusal, warn
@@ -248,10 +247,7 @@ class Conversion:
             "withdrawn": sorted(withdrawn),
         }
         if self.settings.deals:
-            known = previous.dealer(self.settings)
-            source["former_subjects"] = former_subjects(
-                known.former, leaving if known.keeps_splits or known.keeps_folds else (), table
-            )
+            source["former_subjects"] = previous.dealer(self.settings).remembered(leaving, table)
         next_version = NextVersion(
             table,
             [*(kept.shards if kept else ()), *written],

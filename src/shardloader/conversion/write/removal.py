@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -103,13 +103,13 @@ def _without(
     skipped = manifest.source.get("skipped", [])
     bad_keys = [entry["key"] for entry in skipped]
     bad_subjects = [name for key in bad_keys for name in (subject_in(key), *key.split("/"))]
-    patients = {name: _with_patient_id(table, name) for name in subjects}
-    bad_subjects += [name for name, rows in patients.items() if rows.any()]
-    _require_known("subject", subjects, all_subjects + bad_subjects, withdrawn, version)
-    _require_known("key", keys, all_keys + bad_keys, withdrawn, version)
     # A patient id stands for its whole subject, unless a subject has that very name.
-    patients = {name: rows for name, rows in patients.items() if name not in all_subjects}
-    of_patients = [all_subjects[row] for rows in patients.values() for row in np.flatnonzero(rows)]
+    patients = _rows_of_patients(table, set(subjects).difference(all_subjects))
+    _require_known(
+        "subject", subjects, [*all_subjects, *bad_subjects, *patients], withdrawn, version
+    )
+    _require_known("key", keys, all_keys + bad_keys, withdrawn, version)
+    of_patients = [all_subjects[row] for rows in patients.values() for row in rows]
     with_subject = _among(all_subjects, [*subjects, *filter(None, of_patients)])
     chosen = with_subject | _among(all_keys, keys)
     if chosen.all():
@@ -161,11 +161,16 @@ def _without(
     return next_version, Changes(removed=removed, migrated=version.needs_migration)
 
 
-def _with_patient_id(table: pa.Table, name: str) -> Array:
-    """The table has only the digests of DICOM's PatientID."""
-    notes = zip(_texts(table, SUBJECT_IDS), _texts(table, ITEMS), strict=True)
-    digest = digest_of(name)
-    return np.array([digest in f"{ids}{items}" for ids, items in notes], bool)
+def _rows_of_patients(table: pa.Table, names: Iterable[str]) -> dict[str, list[int]]:
+    """For those names that are a DICOM PatientID. The table has only their digests."""
+    pairs = zip(_texts(table, SUBJECT_IDS), _texts(table, ITEMS), strict=True)
+    notes = [f"{ids}{items}" for ids, items in pairs]
+    digests = {name: digest_of(name) for name in names}
+    return {
+        name: rows
+        for name, digest in digests.items()
+        if (rows := [row for row, note in enumerate(notes) if digest in note])
+    }
 
 
 def _among(column: Sequence[str | None], names: Sequence[str]) -> Array:
