@@ -1,13 +1,22 @@
 """Small samples, and both ways to augment them with chosen draws."""
 
 import numpy as np
+import pytest
 import torch
 
 from shardloader.augmentation.batches import augment_fields
-from shardloader.augmentation.reading import StoredArray, Variation
-from shardloader.datasets.cuts import HeldSamples
-from shardloader.shards.samples import whole
+from shardloader.augmentation.geometry import Frames
+from shardloader.augmentation.plan import AugmentPlan
+from shardloader.datasets.augmented import Augmenter
+from shardloader.datasets.cuts import Cut, HeldSamples
+from shardloader.datasets.fields import FieldReader
+from shardloader.datasets.padding import Padding
+from shardloader.loading.device.backend import pinning_device
+from shardloader.roles.grid import Grid
+from shardloader.roles.guess import Hints, settled
+from shardloader.schema import Field
 
+ON_A_GPU = pytest.param(pinning_device(), id="gpu", marks=pytest.mark.gpu)
 SLOPES = np.array([1.0, -2.0, 0.5])
 
 
@@ -44,21 +53,35 @@ def scan(shape=(14, 12, 10), spacing=(1, 1.5, 2), channels=2, dtype=np.float32, 
     }
 
 
-def read(augment, sample, draw, pad=0):
-    """By the CPU back end that is in use."""
-    extent = sample["mask"].shape[1:]
-    variation = Variation(augment.steps, draw, whole(extent), extent, sample["affine"])
-    result = {"affine": variation.map.moved(sample["affine"])}
-    is_picture = len(extent) == 2 and sample["image"].dtype == np.uint8
-    image = ("picture", np.uint8) if is_picture else ("image", np.float32)
-    for name, (treatment, dtype) in {
-        "image": image,
-        "mask": ("mask", sample["mask"].dtype),
-    }.items():
-        stored = StoredArray(HeldSamples([sample]), name, 0, sample[name].shape, treatment)
-        result[name] = np.full((len(sample[name]), *variation.map.size), 99, dtype)
-        variation.write(stored, variation.box(stored), pad, result[name])
-    return result
+def fitted(augment, sample, roles=None):
+    fields = {name: Field.of(value) for name, value in sample.items()}
+    fields = settled(fields, Hints(roles or {}, "files"))
+    return Augmenter(augment, fields, Grid.of(fields), fields)
+
+
+def plan_for(augment, sample, draws):
+    """What these draws would do to copies of a sample, for a look at the drawn values."""
+    layout = fitted(augment, sample).layout
+    extents = np.array([(1, *sample["image"].shape[1:])[-3:]] * len(draws))
+    frames = Frames(layout.space, extents, extents, 0, extents, extents, None)
+    return AugmentPlan(layout, np.array(draws, np.uint64), frames)
+
+
+def drawn(augment, sample, draws):
+    """By intensity step, its values for the channels of `image` that it is chosen for."""
+    image, plan = fitted(augment, sample).layout.voxels["image"], plan_for(augment, sample, draws)
+    changes = plan.changes(image, len(sample["image"]), slice(0, len(draws)))
+    return {step.name: params.values for step, params in changes}
+
+
+def read(augment, sample, draw, pad=0, roles=None):
+    """As `augment=` does it, with Numba or without."""
+    augmenter = fitted(augment, sample, roles)
+    plain = Cut(HeldSamples([sample]), Padding({"image": pad, "mask": pad}))
+    affines = sample["affine"][None] if "affine" in sample else None
+    cut = augmenter.cut(plain, np.array([draw], np.uint64), affines)
+    (result,) = FieldReader(augmenter.fields).samples(cut, {})
+    return {name: value.numpy() for name, value in result.items()}
 
 
 def stacked(samples, device="cpu"):
@@ -66,6 +89,7 @@ def stacked(samples, device="cpu"):
     return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
-def on_device(augment, sample, draw, pad=0, device="cpu"):
-    batch = augment_fields(augment.steps, stacked([sample], device), [draw], pad)
+def on_device(augment, sample, draw, pad=0, roles=None, device="cpu"):
+    draws = np.array([draw], np.uint64)
+    batch = augment_fields(augment.recipe, stacked([sample], device), pad, roles, draws=draws)
     return {name: value[0].cpu().numpy() for name, value in batch.items()}

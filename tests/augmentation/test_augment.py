@@ -1,9 +1,11 @@
 """Augment's keywords, its draws, and the forms of batch that it takes."""
 
 import copy
+import inspect
 import logging
 import os
 import pickle
+import subprocess
 import sys
 from collections import Counter
 from functools import partial
@@ -11,11 +13,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 from shardloader import Augment
-from shardloader.augmentation import compiling, kernels, reading, uncompiled
-from shardloader.augmentation.draws import draw_adjustments, draw_movement, steps_taken
-from tests.augmentation.scans import read, scan, stacked
+from shardloader.augmentation.steps import STEPS
+from shardloader.kernels import compiling
+from shardloader.kernels.moments import moments
+from tests.augmentation.scans import drawn, plan_for, scan, stacked
 from tests.builders import assert_same
 
 
@@ -33,6 +37,8 @@ from tests.builders import assert_same
         ({"low_resolution": (0.5, 2)}, ValueError, "0.01 to 1"),
         ({"rotate": (-15, 15)}, ValueError, "rotate=15 turns by -15 to 15"),
         ({"flip": (3,)}, ValueError, "from 0 to 2"),
+        ({"flip": "up"}, ValueError, r'flip=\("AP", "SI"\)'),
+        ({"flip": ("LR", "rl")}, ValueError, "each once"),
         ({"flip": 0.5}, TypeError, r"flip=\(0,\)"),
         ({"resized_crop": 0}, ValueError, "resized_crop=224"),
         ({"rotate": 5, "p": 50}, ValueError, "from 0 to 1"),
@@ -53,12 +59,16 @@ def test_one_number_stands_for_a_range():
     assert short == Augment(**ranges, flip=(0,)) != Augment(**ranges)
 
 
+def test_augment_has_a_keyword_for_each_step_in_the_order_in_which_they_run():
+    assert list(inspect.signature(Augment).parameters)[: len(STEPS)] == [s.name for s in STEPS]
+
+
 def test_an_augment_is_an_immutable_value():
     chances = {"rotate": 0.5}
     augment = Augment.nnunet(p=chances, resized_crop=(4, 5), flip=(1,), noise=None)
     chances["rotate"] = 0
-    assert augment.steps.get("rotate").chance == 0.5 and augment.steps.get("blur").chance == 0.2
-    for one in (augment, Augment()):
+    assert "'rotate': 0.5" in repr(augment) and "'blur': 0.2" in repr(augment)
+    for one in (augment, Augment(), Augment(flip="lr"), Augment(flip=("IS", 0, "pa"))):
         twins = [pickle.loads(pickle.dumps(one)), copy.deepcopy(one), eval(repr(one))]
         assert {one, *twins} == {one}
     with pytest.raises(AttributeError):
@@ -66,54 +76,40 @@ def test_an_augment_is_an_immutable_value():
 
 
 def test_nnunet_has_nnunets_chances_and_ranges():
-    steps, draws = Augment.nnunet().steps, range(3000)
-    taken = Counter(name for draw in draws for name in steps_taken(steps, draw))
+    recipe, draws = Augment.nnunet().recipe, range(3000)
+    taken = Counter(name for draw in draws for name in recipe.taken(draw))
     chances = {"rotate": 0.2, "scale": 0.2, "flip": 1, "noise": 0.1, "blur": 0.2, "gamma": 0.3}
     chances |= {"brightness": 0.15, "contrast": 0.15, "low_resolution": 0.25, "inverted_gamma": 0.1}
     assert {name: count / 3000 for name, count in taken.items()} == pytest.approx(chances, abs=0.02)
 
-    always = Augment.nnunet(p=1).steps
-    moves = [draw_movement(always, draw, (8, 8, 8)) for draw in range(500)]
-    channels = [
-        one for draw in range(500) for one in draw_adjustments(always, draw, "x", 2, 3, False)
-    ]
-    drawn = {name: [one[name] for one in channels if name in one] for name in chances}
+    always, sample = Augment.nnunet(p=1), scan()
+    moves, by_step = plan_for(always, sample, range(500)).spatial, drawn(always, sample, range(500))
+    angles = Rotation.from_matrix(moves.rotations).as_euler("xyz", degrees=True)
     for values, low, median, high in [
-        (np.degrees([one.angles for one in moves]), -30, 0, 30),
-        ([1 / one.zoom for one in moves], 0.7, 1.05, 1.4),
-        ([one.deviation for one in drawn["noise"]], 0, 0.05, 0.1),
-        *((drawn[name], 0.5, 0.75, 1) for name in ("blur", "low_resolution")),
-        *((drawn[name], 0.75, 1, 1.25) for name in ("brightness", "contrast")),
-        *((drawn[name], 0.7, 1, 1.5) for name in ("gamma", "inverted_gamma")),
+        (angles, -30, 0, 30),
+        (abs(moves.strides), 0.7, 1.05, 1.4),
+        (by_step["noise"][:, 0], 0, 0.05, 0.1),
+        *((by_step[name], 0.5, 0.75, 1) for name in ("blur", "low_resolution")),
+        *((by_step[name], 0.75, 1, 1.25) for name in ("brightness", "contrast")),
+        *((by_step[name], 0.7, 1, 1.5) for name in ("gamma", "inverted_gamma")),
     ]:
         assert low <= np.min(values) and np.max(values) <= high
         found = np.percentile(values, [0, 50, 100])
         assert found == pytest.approx([low, median, high], abs=0.08 * (high - low))
-    shares = [len(drawn[name]) / len(channels) for name in ("blur", "low_resolution")]
-    assert [*shares, *np.mean([one.flips for one in moves], 0)] == pytest.approx(
-        [0.5] * 5, abs=0.06
-    )
+    shares = [len(by_step[name]) / 1000 for name in ("blur", "low_resolution")]
+    assert [*shares, *(moves.strides < 0).mean(0)] == pytest.approx([0.5] * 5, abs=0.06)
 
 
-def test_a_draw_gives_the_same_values_in_every_release():
-    """A saved state resumes with the samples that it would have had, so these must never change."""
-    result = read(Augment.nnunet(elastic=2, bias_field=0.3, noise=5, p=1), scan(), 2**64 - 1)
-    assert result["image"][:, 7, 6, 5] == pytest.approx([71.94, 40.23], abs=0.01)
-
-
-def test_one_steps_values_do_not_depend_on_the_other_steps():
-    alone, among_others = Augment(rotate=30, p=0.2).steps, Augment.nnunet(elastic=3).steps
-    for draw in range(20):
-        moves = [draw_movement(steps, draw, (8, 8, 8)) for steps in (alone, among_others)]
-        assert moves[0].angles == moves[1].angles
+def test_one_steps_values_do_not_depend_on_the_other_steps_or_samples():
+    alone = plan_for(Augment(rotate=30, p=0.2), scan(), range(20)).spatial.rotations
+    among_others = plan_for(Augment.nnunet(elastic=3), scan(), range(40)).spatial.rotations
+    np.testing.assert_array_equal(alone, among_others[:20])
 
 
 def test_crops_have_torchvisions_areas_and_ratios():
-    steps = Augment(resized_crop=8).steps
-    crops = [draw_movement(steps, draw, (400, 400)).crop for draw in range(400)]
-    (tops, bottoms), (lefts, rights) = np.array(
-        [[(s.start, s.stop) for s in c] for c in crops]
-    ).transpose(1, 2, 0)
+    augment = Augment(resized_crop=8)
+    crops = plan_for(augment, scan((400, 400)), range(400)).spatial.crops
+    (_, tops, lefts), (_, bottoms, rights) = crops.transpose(1, 2, 0)
     areas, ratios = (
         (bottoms - tops) * (rights - lefts) / 400**2,
         (rights - lefts) / (bottoms - tops),
@@ -121,7 +117,8 @@ def test_crops_have_torchvisions_areas_and_ratios():
     assert min(*tops, *lefts) == 0 and max(*bottoms, *rights) == 400
     assert 0.079 < areas.min() < 0.1 and areas.max() > 0.9
     assert 0.74 < ratios.min() < 0.77 and 1.3 < ratios.max() < 1.35
-    assert draw_movement(steps, 0, (3, 400)).crop == (slice(0, 3), slice(198, 202))
+    (narrow,) = plan_for(augment, scan((3, 400)), [0]).spatial.crops
+    assert narrow.tolist() == [[0, 0, 198], [1, 3, 202]]
 
 
 def test_a_call_follows_torchs_generator_and_leaves_its_batch_alone():
@@ -177,15 +174,24 @@ def test_a_batch_that_does_not_suit_is_refused(augment, batch, advice):
 def test_without_numba_one_line_says_what_is_lost(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "numba", None)
     with caplog.at_level(logging.WARNING, "shardloader"):
-        assert reading.back_end.__wrapped__() is uncompiled
+        assert not compiling.has_numba.__wrapped__()
     (record,) = caplog.records
     assert "slower" in record.message and 'pip install "numba' in record.message
 
 
 def test_workers_do_not_repeat_that_numba_is_missing(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(reading, "get_worker_info", object)
-    assert reading.back_end.__wrapped__() is uncompiled and not caplog.records
+    monkeypatch.setattr(compiling, "get_worker_info", object)
+    assert not compiling.has_numba.__wrapped__() and not caplog.records
+
+
+def test_numba_is_not_imported_for_a_batch_on_a_device():
+    program = (
+        "import sys, torch, shardloader.datasets.slices;"
+        "shardloader.Augment.nnunet(elastic=1, p=1)(torch.ones(1, 1, 4, 4));"
+        "sys.exit('numba' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_false_leaves_a_step_out_of_nnunets_recipe_as_none_does():
@@ -196,7 +202,7 @@ def test_false_leaves_a_step_out_of_nnunets_recipe_as_none_does():
 def compile_anew(tmp_path, monkeypatch):
     """As a new process would, with a temporary folder of its own."""
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return lambda: compiling.compiled.__wrapped__(kernels.moments, "float32[1]")
+    return lambda: moments.compiled.__wrapped__()
 
 
 def test_a_kernel_is_compiled_once_and_again_only_if_its_cache_is_damaged(

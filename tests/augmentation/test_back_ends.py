@@ -1,7 +1,5 @@
 """One suite for the compiled back end, the one without Numba, and the one for devices."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -9,13 +7,13 @@ from scipy import ndimage
 from torch.nn import functional
 
 from shardloader import Augment
-from shardloader.augmentation import reading, uncompiled
 from shardloader.augmentation.batches import augment_fields
-from shardloader.augmentation.draws import draw_adjustments, draw_movement
-from shardloader.loading.device.backend import pinning_device
 from tests.augmentation.scans import (
+    ON_A_GPU,
+    drawn,
     oblique,
     on_device,
+    plan_for,
     ramp,
     read,
     scan,
@@ -26,21 +24,6 @@ from tests.augmentation.scans import (
 SHAPES = pytest.mark.parametrize("shape", [(14, 12, 10), (23, 17)], ids=["3D", "2D"])
 SPATIAL = Augment(rotate=40, scale=(0.7, 1.4), flip=True)
 EVERYTHING = Augment.nnunet(elastic=2, bias_field=0.3, noise=5, p=0.6)
-ON_A_GPU = pytest.param(pinning_device(), id="gpu", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(params=["compiled", "without Numba", "cpu", ON_A_GPU])
-def apply(request, monkeypatch):
-    if request.param == "without Numba":
-        monkeypatch.setattr(reading, "back_end", lambda: uncompiled)
-    if request.param in ("compiled", "without Numba"):
-        return read
-    return partial(on_device, device=request.param)
-
-
-def drawn(augment, draw, sample):
-    image = sample["image"]
-    return draw_adjustments(augment.steps, draw, "image", len(image), image.ndim - 1, False)
 
 
 def expected_at(sample, at, pad):
@@ -141,7 +124,7 @@ def test_mirroring_moves_values_exactly_even_next_to_nan(apply, shape):
 @SHAPES
 def test_elastic_shifts_are_a_cubic_spline_in_millimetres(apply, shape):
     sample, augment, rank = scan(shape), Augment(elastic=(3, 3)), len(shape)
-    knots = draw_movement(augment.steps, 4, shape).knots
+    knots = plan_for(augment, sample, [4]).spatial.knots[0, -rank:].squeeze()
     assert 2.5 < np.abs(knots).max() <= 3
     among_knots = np.meshgrid(*(np.linspace(1, 5, length) for length in shape), indexing="ij")
     shifts = [ndimage.map_coordinates(one, among_knots, order=3, prefilter=False) for one in knots]
@@ -192,7 +175,7 @@ def test_an_intensity_step_follows_its_formula_and_spares_the_mask(apply, name, 
     augment = Augment(**{name: limits})
     for draw in range(2):
         result = apply(augment, sample, draw)
-        values = [steps[name] for steps in drawn(augment, draw, sample)]
+        values = drawn(augment, sample, [draw])[name]
         expected = list(map(formula, sample["image"].astype(float), values))
         np.testing.assert_allclose(result["image"], expected, atol=5e-4)
         np.testing.assert_array_equal(result["mask"], sample["mask"])
@@ -230,7 +213,8 @@ def test_a_resized_crop_of_a_picture_is_pillows(apply):
 
     sample, augment = scan((60, 90), channels=3, dtype=np.uint8), Augment(resized_crop=(16, 20))
     for draw in range(4):
-        crop = sample["image"][(..., *draw_movement(augment.steps, draw, (60, 90)).crop)]
+        (_, top, left), (_, bottom, right) = plan_for(augment, sample, [draw]).spatial.crops[0]
+        crop = sample["image"][:, top:bottom, left:right]
         expected = Image.fromarray(crop.transpose(1, 2, 0)).resize((20, 16), Image.BILINEAR)
         image = apply(augment, sample, draw)["image"].transpose(1, 2, 0)
         assert np.abs(image.astype(int) - expected).max() <= 1
@@ -244,12 +228,30 @@ def test_a_resized_crop_of_a_picture_is_pillows(apply):
 def test_a_batch_gets_what_its_samples_get_when_read(shape, dtype, tolerance, device):
     spacings = [(1, 1, 1), (1, 1.5, 2), (5, 1, 1), (1, 1, 4)] * 4
     samples = [scan(shape, one, dtype=dtype, seed=n) for n, one in enumerate(spacings)]
-    batch = augment_fields(EVERYTHING.steps, stacked(samples, device), range(len(samples)))
+    draws = np.arange(len(samples), dtype=np.uint64)
+    batch = augment_fields(EVERYTHING.recipe, stacked(samples, device), draws=draws)
     for draw, sample in enumerate(samples):
         for name, expected in read(EVERYTHING, sample, draw).items():
             found = batch[name][draw].cpu().numpy()
             assert found.dtype == expected.dtype
             np.testing.assert_allclose(found, expected, atol=tolerance * (name == "image") + 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "changes", "expected"),
+    [
+        ((14, 12, 10), "float32", {}, [25.4, 53.77, 46.84, 49.87]),
+        ((14, 12, 10), "int16", {"resized_crop": 9}, [71.64, 44.47, 46.0, 41.49]),
+        ((23, 17), "float32", {}, [51.82, 37.76, 51.12, 61.92]),
+        ((23, 17), "uint8", {"resized_crop": 9}, [28, 84, 33, 20]),
+    ],
+)
+def test_a_draw_gives_the_same_values_in_every_release(apply, shape, dtype, changes, expected):
+    """A saved state resumes with the samples that it would have had, so these must never change."""
+    augment = Augment.nnunet(elastic=2, bias_field=0.3, noise=0.1, p=1, **changes)
+    image = apply(augment, scan(shape, dtype=dtype), 2**64 - 1)["image"]
+    found = image[(slice(None), *[[3, 5]] * len(shape))].ravel()
+    assert found == pytest.approx(expected, abs=0.02)
 
 
 def test_the_back_ends_agree_on_tiny_samples_and_extreme_steps():
@@ -299,6 +301,10 @@ def test_the_device_path_never_reads_a_value_back(shape):
     """Tensors on the meta device have no values, so whatever would synchronise raises."""
     batch = stacked([scan(shape, dtype=np.uint8)] * 8, "meta")
     batch["image_shape"] = torch.ones(8, len(shape) + 1, dtype=torch.int64, device="meta")
+    for name, width in ("points", len(shape)), ("boxes", 2 * len(shape)):
+        batch[name] = torch.ones(8, 5, width, device="meta")
     torch.manual_seed(0)
-    for augment in (EVERYTHING, Augment(resized_crop=6, flip=True)):
-        assert all(value.is_meta for value in augment(batch).values())
+    for augment in (EVERYTHING, Augment(resized_crop=6, flip=(0, "AP"))):
+        for keys in (batch, batch.keys() - {"image_shape"}):
+            result = augment({k: batch[k] for k in keys}, roles={k: k for k in ("points", "boxes")})
+            assert all(value.is_meta for value in result.values())

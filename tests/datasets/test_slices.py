@@ -4,8 +4,7 @@ import torch
 from torch.utils.data import Subset
 
 from shardloader import Augment, ShardDataset, ShardLoader, Slices, Stitcher
-from shardloader.augmentation import uncompiled
-from shardloader.datasets import sliced_samples
+from shardloader.kernels import compiling
 from shardloader.sampling.groups import GroupedOrder
 from shardloader.shards.reader import Selection
 from tests.augmentation.scans import scan, world
@@ -34,7 +33,7 @@ def expected(key, number, axis, context):
 @pytest.mark.parametrize(("axis", "numba"), [(0, True), (1, True), (2, True), (2, False)])
 def test_a_shuffled_pass_gives_every_slice_once(volumes, axis, context, numba, monkeypatch):
     if not numba:
-        monkeypatch.setattr(sliced_samples, "back_end", lambda: uncompiled)
+        monkeypatch.setattr(compiling, "has_numba", lambda: False)
     seen = []
     for batch in ShardLoader(Slices(volumes, axis, context), 12, True, seed=0, num_workers=0):
         assert ("image_shape" in batch) == (axis != 2) and (batch["label"] == 7).all()

@@ -1,6 +1,9 @@
 """Random changes to samples, made while they are read or on the device.
 
-`augment` describes them, `draws` computes each sample's parameters, and `geometry` composes the
-spatial steps into one map. `compiled` and `torch_ops` are the two back ends that do the work, for
-`reading` (a stored sample into given memory) and `batches` (a batch on any device).
+augment   the user's description, which holds a checked `recipe` of steps
+steps/    one file for each step: its argument, its draw, its torch form and its kernel
+layout    a recipe, fitted to the fields of some samples
+plan      what a batch's `draws` make of it, with the spatial steps composed by `geometry`
+reading   carries a plan out on the CPU, from stored samples into given memory
+batches   carries it out on a batch, on any device
 """

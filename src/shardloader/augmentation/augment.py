@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from shardloader.augmentation.batches import augment_batch
-from shardloader.augmentation.steps import AugmentSteps, checked_steps, is_left_out
+from shardloader.augmentation.recipe import Recipe, is_left_out
+from shardloader.augmentation.steps import STEPS
+from shardloader.schema import Role
 
 Range: TypeAlias = float | Sequence[float] | None
 Chances: TypeAlias = float | Mapping[str, float]
@@ -18,8 +20,9 @@ class Augment:
     Pass it as `augment=` to ShardDataset, RandomPatches or Slices, and samples are changed as they
     are read. Or pass it as a loader's `device_transform`, and batches are changed on the device.
 
-    The spatial steps move images and masks together. The others change images only, and run in the
-    order in which they are listed here. A range is a pair `(low, high)`, or one number.
+    The spatial steps move images, masks, targets, points and boxes together. The others change
+    images only, and run in the order in which they are listed here. A range is a pair
+    `(low, high)`, or one number.
 
     Args:
         rotate: The largest angle in degrees, or one for each of three axes. Volumes turn in
@@ -29,7 +32,8 @@ class Augment:
             voxels where there is no affine. 5 means (0, 5).
         resized_crop: The size to which a random part of the sample is resized, as one int or one
             for each spatial axis.
-        flip: The spatial axes to mirror, each half of the time. True means all of them.
+        flip: The spatial axes to mirror, each half of the time. True means all of them. "LR", "AP"
+            and "SI" name the axes that run left to right, front to back and head to foot.
         bias_field: A range for the strength of a smooth shading, as the largest logarithm of its
             factor. 0.3 means (0, 0.3).
         noise: A range for the standard deviation of Gaussian noise, in the image's units. For
@@ -47,7 +51,7 @@ class Augment:
         **unknown: Any other keyword is refused, with a list of the steps.
     """
 
-    __slots__ = ("_steps",)
+    __slots__ = ("_recipe",)
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class Augment:
         scale: Range = None,
         elastic: Range = None,
         resized_crop: int | Sequence[int] | None = None,
-        flip: bool | int | Sequence[int] | None = None,
+        flip: bool | int | str | Sequence[int | str] | None = None,
         bias_field: Range = None,
         noise: Range = None,
         blur: Range = None,
@@ -70,22 +74,9 @@ class Augment:
         keep_thick_slices: bool = False,
         **unknown: object,
     ) -> None:
-        steps = {
-            "rotate": rotate,
-            "scale": scale,
-            "elastic": elastic,
-            "resized_crop": resized_crop,
-            "flip": flip,
-            "bias_field": bias_field,
-            "noise": noise,
-            "blur": blur,
-            "brightness": brightness,
-            "contrast": contrast,
-            "low_resolution": low_resolution,
-            "inverted_gamma": inverted_gamma,
-            "gamma": gamma,
-        }
-        self._steps = checked_steps(steps | unknown, p, p_channel, keep_thick_slices)
+        given = locals()
+        steps = {step.name: given[step.name] for step in STEPS}
+        self._recipe = Recipe.of(steps | unknown, p, p_channel, keep_thick_slices)
 
     @classmethod
     def nnunet(cls, **changes: Any) -> Augment:
@@ -109,7 +100,7 @@ class Augment:
             "keep_thick_slices": True,
             **changes,
         }
-        left_out = {name for name, value in steps.items() if is_left_out(name, value)}
+        left_out = {name for name, value in steps.items() if is_left_out(value)}
         for keyword, usual in _NNUNET_CHANCES.items():
             given = changes.get(keyword, {})
             if isinstance(given, Mapping):
@@ -118,37 +109,45 @@ class Augment:
         return cls(**steps)
 
     @property
-    def steps(self) -> AugmentSteps:
+    def recipe(self) -> Recipe:
         """The checked steps, each with its range and chances."""
-        return self._steps
+        return self._recipe
 
-    def __call__(self, batch: Any, pad: float | Mapping[str, float] = 0) -> Any:
+    def __call__(
+        self,
+        batch: Any,
+        pad: float | Mapping[str, float] = 0,
+        *,
+        roles: Mapping[Any, Role] | None = None,
+    ) -> Any:
         """Augment a batch on its own device, with new draws from torch's CPU generator.
 
         Args:
             batch: A dict, a tuple that starts with the images, or the images alone. Images have
                 the shape (N, C, H, W) or (N, C, D, H, W). The batch itself is not changed.
             pad: The value outside the images, for all fields or by name.
+            roles: What some fields are, such as `{"dose": "target"}`. A tuple's items are named by
+                their places. The other fields' roles are guessed.
 
         Returns:
             A batch of the same form.
         """
-        return augment_batch(self._steps, batch, pad)
+        return augment_batch(self._recipe, batch, pad, roles)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Augment) and self._steps == other.steps
+        return isinstance(other, Augment) and self._recipe == other.recipe
 
     def __hash__(self) -> int:
-        return hash(self._steps)
+        return hash(self._recipe)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._steps.keywords()
+        return self._recipe.keywords()
 
     def __setstate__(self, keywords: dict[str, Any]) -> None:
         Augment.__init__(self, **keywords)
 
     def __repr__(self) -> str:
-        keywords = (f"{name}={value!r}" for name, value in self._steps.keywords().items())
+        keywords = (f"{name}={value!r}" for name, value in self._recipe.keywords().items())
         return f"Augment({', '.join(keywords)})"
 
 

@@ -1,69 +1,74 @@
 """Augment a batch where it lies, as a `device_transform`.
 
-The host draws all that does not depend on the batch's values. The voxel spacing and the true shapes
-of padded samples lie on the device, and reading them would make the host wait. So the last part of
-`geometry.compose` is done there.
+The host draws all that does not depend on the batch's values. The affines and the true shapes of
+padded samples lie on the device, and reading them would make the host wait. So the maps are
+composed there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardloader.augmentation import geometry, torch_ops
-from shardloader.augmentation.draws import draw_adjustments, draw_movement, fresh_draws
-from shardloader.augmentation.steps import AugmentSteps
-from shardloader.augmentation.torch_ops import upload
-from shardloader.roles.names import is_mask
-from shardloader.schema import shape_key
+from shardloader.augmentation import tensors
+from shardloader.augmentation.batch_fields import Known, layout_of
+from shardloader.augmentation.draws import fresh_draws
+from shardloader.augmentation.geometry import Frames, VoxelMaps, beside, in_3d
+from shardloader.augmentation.layout import Layout, Voxels
+from shardloader.augmentation.plan import AugmentPlan, change_in_torch
+from shardloader.augmentation.recipe import Recipe
+from shardloader.augmentation.tensors import upload
+from shardloader.roles.coordinates import lattice
+from shardloader.roles.guess import checked_roles
+from shardloader.schema import Array, Role, shape_key
 
-_FORMS = "(N, C, H, W) or (N, C, D, H, W)"
+Pad = float | Mapping[str, float]
 
 
-def augment_batch(steps: AugmentSteps, batch: Any, pad: float | Mapping[str, float]) -> Any:
+def augment_batch(recipe: Recipe, batch: Any, pad: Pad, roles: Mapping[Any, Role] | None) -> Any:
     if isinstance(batch, Tensor):
-        return augment_batch(steps, {"image": batch}, pad)["image"]
+        return augment_batch(recipe, (batch,), pad, roles)[0]
     if isinstance(batch, tuple | list):
-        values = augment_batch(steps, dict(zip(_names(batch), batch, strict=True)), pad).values()
+        names = _names(batch)
+        by_place: dict[Any, str] = dict(enumerate(names))
+        roles = {by_place.get(key, key): role for key, role in checked_roles(roles).items()}
+        values = augment_fields(recipe, dict(zip(names, batch, strict=True)), pad, roles).values()
         return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
     if not isinstance(batch, Mapping):
         raise TypeError(f"Augment takes a dict, tuple or tensor, not a {type(batch).__name__}.")
-    images = batch[_main_field(batch)]
-    with torch.no_grad(), torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
-        return augment_fields(steps, batch, fresh_draws(len(images)).tolist(), pad)
+    return augment_fields(recipe, batch, pad, roles)
 
 
 def augment_fields(
-    steps: AugmentSteps,
+    recipe: Recipe,
     batch: Mapping[str, Any],
-    draws: Sequence[int],
-    pad: float | Mapping[str, float] = 0,
+    pad: Pad = 0,
+    roles: Mapping[str, Role] | None = None,
+    known: Known | None = None,
+    draws: Array | None = None,
 ) -> dict[str, Any]:
     """With the same draws, this gives what `reading` gives for the whole samples."""
-    main = _main_field(batch)
-    count, _, *grid = batch[main].shape
-    rank, affine = len(grid), batch.get("affine")
-    steps.check_rank(rank, f"field {main!r}, of shape {tuple(batch[main].shape)},")
-    if not (isinstance(affine, Tensor) and affine.shape == (count, 4, 4)):
-        affine = None
-    variation = _BatchVariation(steps, draws, batch[main], affine, batch.get(shape_key(main)))
-    result = dict(batch)
-    for name, value in batch.items():
-        is_tensor = isinstance(value, Tensor) and name != "affine" and value.ndim > rank
-        if not (is_tensor and len(value) == count and list(value.shape[-rank:]) == grid):
-            continue
-        fill = pad.get(name, 0) if isinstance(pad, Mapping) else pad
-        # MONAI's MetaTensor would keep a wrong affine, and setting one makes the host wait.
-        result[name] = variation.apply(name, value.as_subclass(Tensor), fill)
-        if steps.has("resized_crop") and shape_key(name) in batch:
-            shapes = result[shape_key(name)] = batch[shape_key(name)].clone()
-            shapes[:, -rank:] = upload(variation.size, shapes.device, shapes.dtype)
-    if affine is not None:
-        result["affine"] = variation.moved(affine)
+    layout, stored_size = layout_of(recipe, batch, checked_roles(roles), known)
+    grid, images, result = layout.grid, batch[layout.grid.main], dict(batch)
+    with torch.no_grad(), torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
+        draws = fresh_draws(len(images)) if draws is None else draws
+        changer = _BatchChanger(layout, batch, draws, stored_size)
+        for name, voxels in layout.voxels.items():
+            fill = pad.get(name, 0) if isinstance(pad, Mapping) else pad
+            # MONAI's MetaTensor would keep a wrong affine, and setting one makes the host wait.
+            result[name] = changer.voxels(voxels, batch[name].as_subclass(Tensor), fill)
+            if layout.size and shape_key(name) in batch:
+                shapes = result[shape_key(name)] = batch[shape_key(name)].clone()
+                shapes[:, -grid.rank :] = upload(layout.size, shapes.device, shapes.dtype)
+        for name, role in grid.coordinates.items() if recipe.spatial else ():
+            result[name] = changer.coordinates(batch[name], role)
+        if grid.has_affine:
+            result["affine"] = changer.affines(batch["affine"])
     return result
 
 
@@ -79,19 +84,6 @@ def _names(batch: Sequence[Any]) -> list[str]:
     return names
 
 
-def _main_field(batch: Mapping[str, Any]) -> str:
-    is_sample = isinstance(batch.get("key"), str) or getattr(batch.get("affine"), "ndim", 0) == 2
-    arrays = {k: v for k, v in batch.items() if isinstance(v, Tensor) and v.ndim in (4, 5)}
-    if is_sample or not arrays:
-        shapes = {k: tuple(v.shape) for k, v in batch.items() if isinstance(v, Tensor)}
-        raise ValueError(
-            f"Augment was called on {'one sample, ' if is_sample else ''}{shapes}, but needs a "
-            f"batch with images of the shape {_FORMS}. To change samples, pass it as augment= "
-            "to ShardDataset, RandomPatches or Slices."
-        )
-    return max(arrays, key=lambda name: (name == "image", not is_mask(name), arrays[name].numel()))
-
-
 def _check_pad(name: str, fill: float, dtype: torch.dtype) -> None:
     """torch would wrap -1 around to class 255."""
     if not dtype.is_floating_point and torch.tensor(fill, device="cpu").to(dtype).item() != fill:
@@ -101,127 +93,121 @@ def _check_pad(name: str, fill: float, dtype: torch.dtype) -> None:
         )
 
 
-class _BatchVariation:
-    """What the draws do to the samples of one batch. In its maps, 2D is one plane of 3D."""
+class _BatchChanger:
+    """Carries out one batch's plan. `stored_size` is that of the volumes, for patches of them."""
 
     def __init__(
         self,
-        steps: AugmentSteps,
-        draws: Sequence[int],
-        images: Tensor,
-        affine: Tensor | None,
-        shapes: Tensor | None,
+        layout: Layout,
+        batch: Mapping[str, Any],
+        draws: Array,
+        stored_size: Sequence[int] | None,
     ) -> None:
-        self._steps, self._draws, self._device = steps, draws, images.device
-        grid = tuple(images.shape[2:])
-        self._rank, self.size = len(grid), steps.output_size(grid)
-        self._movements = [draw_movement(steps, draw, grid) for draw in draws]
-        self._is_padded = shapes is not None
-        extents = full = upload([grid] * len(draws), self._device)
-        if shapes is not None:  # They may date from before the batch was cropped.
-            extents = torch.minimum(shapes[:, -self._rank :].to(full), full)
-        self._extents = self._in_3d(extents, 1)
-        spacing = torch.ones_like(full)
-        if affine is not None:
-            lengths = affine[:, :3, : self._rank].to(full).square().sum(1).sqrt()
-            is_usable = (lengths.isfinite() & (lengths > 0)).all(1, keepdim=True)
-            spacing = torch.where(is_usable, lengths, spacing)
-        self._thick = self._thick_axes(spacing)
-        self._matrices, self._offsets = self._compose(spacing, extents, grid)
-        self._at = torch_ops.positions(
-            torch.nn.functional.pad(self._matrices, (3 - self._rank, 0) * 2),
-            self._in_3d(self._offsets, 0),
-            self._knots(spacing),
-            (1, *self.size)[-3:],
-        )
+        main, rank = layout.grid.main, layout.space.rank
+        images, shapes = batch[main], batch.get(shape_key(main))
+        self._rank, self._device, self._is_padded = rank, images.device, shapes is not None
+        self._size = layout.size or tuple(images.shape[-rank:])
 
-    def apply(self, name: str, values: Tensor, fill: float) -> Tensor:
-        grid = (1, *values.shape[-self._rank :])[-3:]
-        volumes = values.reshape(len(values), -1, *grid)
-        is_picture = values.dtype == torch.uint8 and self._rank == 2 and not is_mask(name)
-        if is_mask(name) or values.dtype == torch.bool:
-            _check_pad(name, fill, values.dtype)
-            moved = torch_ops.sample(volumes, self._at, self._extents, fill, nearest=True)
-        elif values.is_complex():
-            self._steps.check_complex(name)
+        def for_each(size: Sequence[int]) -> Array:
+            return np.array([(1, *size)[-3:]] * len(images)).reshape(-1, 3)
+
+        lengths = for_each(images.shape[-rank:])
+        self._extents = upload(lengths, self._device)
+        if shapes is not None:  # They may date from before the batch was cropped.
+            true_shapes = in_3d(shapes[:, -rank:].to(self._extents), 1)
+            self._extents = torch.minimum(true_shapes, self._extents)
+        affines = batch["affine"].to(self._extents) if layout.grid.has_affine else None
+        extents = lengths if shapes is None and affines is None else self._extents
+        stored = lengths if shapes is None else self._extents
+        stored = stored if stored_size is None else for_each(stored_size)
+        frames = Frames(layout.space, lengths, for_each(self._size), 0, extents, stored, affines)
+        self._plan = AugmentPlan(layout, draws, frames)
+        self._params = self._plan.spatial
+
+    @cached_property
+    def _maps(self) -> VoxelMaps:
+        return self._params.composed().beside(self._extents)
+
+    @cached_property
+    def _at(self) -> Tensor:
+        return self._maps.all_positions()
+
+    def voxels(self, voxels: Voxels, values: Tensor, fill: float) -> Tensor:
+        volumes = values.reshape(len(values), -1, *(1, *values.shape[-self._rank :])[-3:])
+        if voxels.kind == "mask":
+            _check_pad(voxels.name, fill, values.dtype)
+            moved = tensors.sample(volumes, self._at, self._extents, fill, nearest=True)
+        elif voxels.kind == "complex":
             parts = (volumes.real, fill.real), (volumes.imag, fill.imag)
             moved = torch.complex(*(self._move(part, value, False) for part, value in parts))
         else:
-            moved = self._move(volumes, fill, is_picture)
-            self._adjust(name, moved, is_picture)
-        if self._is_padded and not self._steps.has("resized_crop"):
-            torch_ops.fill_beyond(moved, self._extents, fill)
-        if is_picture:
-            moved = torch_ops.as_picture(moved)
-        return moved.reshape(*values.shape[: -self._rank], *self.size)
+            moved = self._move(volumes, fill, voxels.kind == "picture")
+            groups = voxels.groups(moved.shape[1])
+            changes = self._plan.changes(voxels, groups, slice(0, len(moved)))
+            change_in_torch(moved.view(len(moved) * groups, -1, *moved.shape[-2:]), changes)
+        if self._is_padded and self._params.crops is None:
+            tensors.fill_beyond(moved, self._extents, fill)
+        if voxels.kind == "picture":
+            moved = tensors.as_picture(moved)
+        return moved.reshape(*values.shape[: -self._rank], *self._size)
 
-    def moved(self, affine: Tensor) -> Tensor:
-        affine = affine if affine.is_floating_point() else affine.float()
-        axes, result = affine[:, :, : self._rank, None], affine.clone()
-        result[:, :, : self._rank] = (axes * self._matrices.to(affine)[:, None]).sum(2)
-        result[:, :, 3] += (axes[..., 0] * self._offsets.to(affine)[:, None]).sum(2)
-        return result
+    def affines(self, affines: Tensor) -> Tensor:
+        moved: Tensor = self._maps.moved(affines.to(self._device), self._rank)
+        return moved.to(affines.device)
 
-    def _in_3d(self, per_axis: Tensor, first: float) -> Tensor:
-        return torch.nn.functional.pad(per_axis, (3 - self._rank, 0), value=first)
+    def coordinates(self, values: Tensor, role: Role) -> Tensor:
+        """What `roles.coordinates.moved` gives, for a batch of rows."""
+        rows = values.to(self._extents)
+        if role == "points":
+            moved: Tensor = self._maps.found(rows)
+        elif role == "boxes":
+            moved = self._boxes(rows.unflatten(2, (2, -1))).flatten(2)
+        else:
+            moved = self._boxes(rows.unflatten(2, (2, 2)).flip(3)).flip(3).flatten(2)
+        return moved.to(values.device, values.dtype if values.is_floating_point() else None)
 
-    def _thick_axes(self, spacing: Tensor) -> Tensor:
-        """(N, rank): true for the axis that `geometry.thick_axis` gives."""
-        if not self._steps.keep_thick_slices or self._rank == 2:
-            return torch.zeros_like(spacing, dtype=torch.bool)
-        others = torch.maximum(spacing.roll(1, 1), spacing.roll(2, 1))
-        return spacing > geometry.THICK * others
-
-    def _compose(
-        self, spacing: Tensor, extents: Tensor, grid: tuple[int, ...]
-    ) -> tuple[Tensor, Tensor]:
-        turns = upload([geometry.turn(one, None) for one in self._movements], self._device)
-        for axis in range(3) if self._steps.keep_thick_slices and self._rank == 3 else ():
-            in_plane = upload([geometry.turn(one, axis) for one in self._movements], self._device)
-            turns = torch.where(self._thick[:, axis, None, None], in_plane, turns)
-        framings = [geometry.framing(one, grid, self.size) for one in self._movements]
-        centre, pivot, steps = upload(framings, self._device).unbind(1)
-        if not self._steps.has("resized_crop"):
-            centre = pivot = (extents - 1) / 2
-        elif self._is_padded:  # The crop was drawn on the padded grid, so it shrinks to fit.
-            shares = extents / upload(grid, self._device)
-            centre, steps = (centre + 0.5) * shares - 0.5, steps * shares
-        matrices = turns * (spacing[:, None] / spacing[:, :, None]) * steps[:, None]
-        return matrices, centre - (matrices * pivot[:, None]).sum(2)
-
-    def _knots(self, spacing: Tensor) -> Tensor | None:
-        drawn = [one.knots for one in self._movements]
-        some = next((knots for knots in drawn if knots is not None), None)
-        if some is None:
-            return None
-        all_knots = [geometry.knots_in_3d(0 * some if one is None else one) for one in drawn]
-        voxels_per_millimetre = self._in_3d(~self._thick / spacing, 0)
-        return upload(all_knots, self._device) * voxels_per_millimetre[:, :, None, None, None]
+    def _boxes(self, corners: Tensor) -> Tensor:
+        """From and to (N, boxes, 2, rank)."""
+        low, high = corners.split(1, 2)
+        shares = lattice(self._rank, Layout.probes(self._params.knots is not None))
+        places = low + upload(shares, self._device) * (high - low)
+        landed = self._maps.found(places.flatten(1, 2) - 0.5).reshape(places.shape) + 0.5
+        is_resized = self._params.crops is not None
+        ends = upload(self._maps.sizes, self._device) if is_resized else self._extents
+        landed = torch.minimum(landed.clamp(min=0), ends[:, None, None, -self._rank :])
+        new_low, new_high = landed.amin(2), landed.amax(2)
+        was_empty = (high <= low).any(3)  # Turned, it would gain an area.
+        return torch.stack([new_low, torch.where(was_empty, new_low, new_high)], 2)
 
     def _move(self, volumes: Tensor, fill: float, is_picture: bool) -> Tensor:
         """In float32. Samples that are only mirrored keep their exact values."""
-        moved = volumes.new_empty((*volumes.shape[:2], *self._at.shape[2:]), dtype=torch.float32)
-        rows_by_nearness: dict[bool, list[int]] = {}
-        for row, one in enumerate(self._movements):
-            if is_picture and one.crop and not one.warps and not self._is_padded:
-                crop = volumes[row, :, 0, one.crop[0], one.crop[1]]
-                resized = torch_ops.resize_picture(crop, self.size)
-                moved[row, :, 0] = resized.flip((1 + np.flatnonzero(one.flips)).tolist())
-            else:
-                rows_by_nearness.setdefault(not (one.warps or one.crop), []).append(row)
-        for nearest, chosen in rows_by_nearness.items():
+        shape = (*volumes.shape[:2], *(1, *self._size)[-3:])
+        moved = volumes.new_empty(shape, dtype=torch.float32)
+        warps, crops = self._params.warps, self._params.crops
+        resizes = crops is not None and is_picture and not self._is_padded
+        blends = warps if crops is None or resizes else np.ones_like(warps)
+        for nearest, chosen in (False, blends.nonzero()[0]), (True, (~blends).nonzero()[0]):
+            if not len(chosen):
+                continue
             rows = upload(chosen, self._device, torch.int64)
-            source, extents = volumes[rows].float(), self._extents[rows]
-            moved[rows] = torch_ops.sample(source, self._at[rows], extents, fill, nearest)
+            if nearest and resizes:
+                moved[rows, :, 0] = self._resized(volumes[:, :, 0], chosen, rows).float()
+            else:
+                source, extents = volumes[rows].float(), self._extents[rows]
+                moved[rows] = tensors.sample(source, self._at[rows], extents, fill, nearest)
         return moved
 
-    def _adjust(self, name: str, volumes: Tensor, is_picture: bool) -> None:
-        groups = 1 if is_picture else volumes.shape[1]
-        adjustments = [
-            steps
-            for draw in self._draws
-            for steps in draw_adjustments(self._steps, draw, name, groups, self._rank, is_picture)
-        ]
-        thick = self._thick[:, None].expand(-1, groups, -1).flatten(0, 1)
-        grouped = volumes.view(len(adjustments), -1, *volumes.shape[-2:])
-        torch_ops.adjust(grouped, adjustments, thick if self._rank == 3 else None)
+    def _resized(self, pictures: Tensor, chosen: Array, rows: Tensor) -> Tensor:
+        """The crops of the chosen pictures. `rows` is `chosen` on the device."""
+        assert self._params.crops is not None
+        crops = []
+        for row in chosen.tolist():
+            (_, top, left), (_, bottom, right) = self._params.crops[row].tolist()
+            crop = pictures[row, :, top:bottom, left:right]
+            crops.append(tensors.resize_picture(crop, self._size))
+        resized, is_mirrored = torch.stack(crops), beside(rows, self._params.strides)[rows] < 0
+        for axis in (-2, -1):
+            resized = torch.where(
+                is_mirrored[:, axis, None, None, None], resized.flip(axis), resized
+            )
+        return resized

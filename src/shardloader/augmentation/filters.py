@@ -1,34 +1,23 @@
-"""The weights and tables behind the steps. Both back ends use these very numbers."""
+"""What the steps share that filter each axis in turn, such as a blur."""
 
+from __future__ import annotations
+
+from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from statistics import NormalDist
+from typing import ClassVar
 
 import numpy as np
+import torch
+from numpy import uint64
+from torch import Tensor
+from torch.nn import functional
 
+from shardloader.augmentation.geometry import beside
+from shardloader.augmentation.scratch import scratch
+from shardloader.augmentation.step import IntensityParams, IntensityStep
+from shardloader.augmentation.tensors import along, upload
+from shardloader.kernels.compiling import kernel
 from shardloader.schema import Array
-
-TINY = 1e-7  # The least that gamma divides by, so that a constant image stays finite.
-_NOISE_LEVELS = 2**14
-
-
-@dataclass(frozen=True)
-class Noise:
-    """Voxel n gets deviation * normal_table()[hash(n * step + start)], in 32-bit arithmetic.
-
-    The hash is `x ^= x >> 16; x *= 0x21F0AAAD; x ^= x >> 15; x *= 0x735A2D97; x >>= 18`.
-    """
-
-    deviation: float
-    step: int
-    start: int
-
-
-@cache
-def normal_table() -> Array:
-    """Evenly spaced quantiles of the standard normal distribution, which reach 4."""
-    quantile = NormalDist().inv_cdf
-    return np.array([quantile((n + 0.5) / _NOISE_LEVELS) for n in range(_NOISE_LEVELS)], np.float32)
 
 
 @dataclass(frozen=True)
@@ -37,6 +26,10 @@ class Taps:
 
     sources: Array
     weights: Array
+
+    @classmethod
+    def unchanged(cls, length: int) -> Taps:
+        return cls(np.arange(length)[np.newaxis], np.ones((1, length)))
 
     @property
     def radius(self) -> int:
@@ -51,38 +44,92 @@ class Taps:
         return band
 
 
-def gaussian(length: int, sigma: float) -> Taps:
-    """Cut off at about three sigmas, and mirrored at the ends, as in nnU-Net."""
-    radius = int(3 * sigma + 0.25)
-    if radius == 0 or length == 1:
-        return Taps(np.arange(length)[np.newaxis], np.ones((1, length)))
-    offsets = np.arange(-radius, radius + 1)[:, np.newaxis]
-    weights = np.exp(-0.5 * (offsets / sigma) ** 2)
-    period = 2 * (length - 1)
-    sources = (np.arange(length) + offsets) % period
-    return Taps(np.minimum(sources, period - sources), weights / weights.sum() * np.ones(length))
+class FilterStep(IntensityStep):
+    """Its draw gives one value for each of three axes, and `taps` makes a filter of each."""
+
+    spares_thick_axis: ClassVar[bool] = False
+
+    @abstractmethod
+    def taps(self, length: int, value: float) -> Taps: ...
+
+    def prepare(self) -> None:
+        _apply_bands.compiled()
+
+    def in_torch(self, volumes: Tensor, params: IntensityParams) -> Tensor:
+        spared = beside(volumes, params.thick()) > 0 if self.spares_thick_axis else None
+        for axis, length in enumerate(volumes.shape[1:]):
+            if length == 1:
+                continue
+            taps = [self.taps(length, value) for value in params.values[:, axis].tolist()]
+            radius = max(one.radius for one in taps)
+            if radius == 0:
+                continue
+            bands = upload([one.band(radius) for one in taps], volumes.device)
+            padded = functional.pad(volumes, (0, 0) * (2 - axis) + (radius, radius))
+            filtered = torch.zeros_like(volumes)
+            for d in range(2 * radius + 1):
+                filtered.addcmul_(padded.narrow(1 + axis, d, length), along(bands[:, d], axis))
+            if spared is not None:
+                filtered = torch.where(spared[:, axis, None, None, None], volumes, filtered)
+            volumes = filtered
+        return volumes
+
+    def with_kernels(self, volumes: Array, params: IntensityParams) -> None:
+        spared = params.thick() if self.spares_thick_axis else None
+        for number, (volume, values) in enumerate(params.each(volumes)):
+            taps = [
+                Taps.unchanged(length)
+                if length == 1 or (spared is not None and spared[number, axis])
+                else self.taps(length, values[axis])
+                for axis, length in enumerate(volume.shape)
+            ]
+            _filter(volume, taps)
 
 
-def coarsened(length: int, share: float) -> Taps:
-    """Keep the nearest voxels of a grid with this share of the length, and interpolate back."""
-    kept = max(round(length * share), 1)
-    sources = (2 * np.arange(kept) + 1) * length // (2 * kept)
-    at = np.clip((np.arange(length) + 0.5) * kept / length - 0.5, 0, kept - 1)
-    before = at.astype(np.int64)
-    after = np.minimum(before + 1, kept - 1)
-    return Taps(sources[np.stack([before, after])], np.stack([1 - (at - before), at - before]))
+def _filter(volume: Array, taps: list[Taps]) -> None:
+    _, height, width = volume.shape
+    radii = [axis.radius for axis in taps]
+    radius = max(radii)
+    bands = np.zeros((3, 2 * radius + 1, max(volume.shape)), np.float32)
+    for band, axis, length in zip(bands, taps, volume.shape, strict=True):
+        band[:, :length] = axis.band(radius)
+    kept = scratch("kept", (radii[0] + 1, height, width))
+    plane, row = scratch("plane", (height, width)), np.zeros(width + 2 * radius, np.float32)
+    _apply_bands(volume, bands, radius, kept, plane, row)
 
 
-@lru_cache(maxsize=64)
-def spline(length: int, knots: int) -> Array:
-    """The weights [voxel, knot] of a cubic B-spline across an axis. Each row sums to 1."""
-    at = np.linspace(1, knots - 2, length)
-    distance = np.abs(at[:, np.newaxis] - np.arange(knots))
-    weights = np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3
-    return np.asarray(weights / 6, np.float32)
+@kernel("float32[3], float32[3], int64, float32[3], float32[2], float32[1]")
+def _apply_bands(
+    values: Array, bands: Array, radius: int, kept: Array, plane: Array, row: Array
+) -> None:
+    """Filter a volume in place, along each axis in turn.
 
-
-def spread_over_planes(knots: Array, height: int, width: int) -> Array:
-    """Interpolate values at knots along the last two axes."""
-    rows, columns = spline(height, knots.shape[-2]), spline(width, knots.shape[-1])
-    return np.asarray(rows @ knots.astype(np.float32) @ columns.T)
+    new[n] is the sum over d of bands[axis, d, n] * old[n + d - radius]. `kept` holds the old values
+    of the planes that are still needed, and `row` has `radius` zeros at each end.
+    """
+    depth, height, width = values.shape
+    for i in range(depth):
+        slot = i % len(kept)
+        for j in range(height):
+            for k in range(width):
+                kept[slot, j, k] = values[i, j, k]
+                plane[j, k] = 0
+        for d in range(2 * radius + 1):
+            weight, other = bands[0, d, i], i + d - radius
+            if weight != 0:
+                old = kept[other % len(kept)] if other <= i else values[other]
+                for j in range(height):
+                    for k in range(width):
+                        plane[j, k] += weight * old[j, k]
+        for j in range(height):
+            for k in range(width):
+                row[uint64(radius + k)] = 0
+                values[i, j, k] = 0
+            for d in range(2 * radius + 1):
+                weight, other = bands[1, d, j], j + d - radius
+                if weight != 0:
+                    for k in range(width):
+                        row[uint64(radius + k)] += weight * plane[other, k]
+            for d in range(2 * radius + 1):
+                for k in range(width):
+                    values[i, j, k] += bands[2, d, k] * row[uint64(d + k)]

@@ -1,145 +1,295 @@
-"""The spatial steps of one sample as one map, from the output's voxels to the source's."""
+"""A batch's spatial steps as one map for each sample, from the output's voxels to the source's.
+
+There are always three axes: a 2D sample is one plane thick. The same code computes in NumPy for
+`augment=`, and in torch for a batch on a device, whose affines and shapes the host may not read.
+Products are written as sums, since a device may run matmul in TF32.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from shardloader.augmentation.draws import Movement
-from shardloader.augmentation.filters import spline
+from shardloader.augmentation.tensors import along, upload
 from shardloader.schema import Array
+
+Numbers: TypeAlias = Any  # An array on the host, or a tensor on the batch's device.
 
 # A slice is thick above three times both other spacings. The margin keeps rounding from deciding
 # for the common 1 x 1 x 3 mm.
-THICK = 3.01
+_THICK = 3.01
+_IDENTITY = np.eye(3)
+_NEWTON_ROUNDS = 16
+_NUDGE = 1 / 64  # In voxels, to measure a slope.
+_CLOSE_ENOUGH = 1e-6  # In voxels.
+
+
+def library(values: Numbers) -> Any:
+    return np if isinstance(values, np.ndarray) else torch
+
+
+def beside(other: Numbers, values: Numbers) -> Numbers:
+    """The values, on the device if `other` lies there. Until then, NumPy computes faster."""
+    is_apart = isinstance(values, np.ndarray) and not isinstance(other, np.ndarray)
+    return upload(values, other.device) if is_apart else values
+
+
+def in_3d(per_axis: Numbers, fill: float) -> Numbers:
+    """With `fill` for the first axes, where there are fewer than three."""
+    missing, xp = 3 - per_axis.shape[-1], library(per_axis)
+    if not missing:
+        return per_axis
+    return xp.concatenate([xp.full_like(per_axis[..., :1], fill)] * missing + [per_axis], -1)
 
 
 @dataclass(frozen=True)
-class VoxelMap:
-    """Output voxel v shows the source position matrix @ v + offset, plus the spline of `knots`."""
+class Space:
+    """The axes that all samples share.
+
+    Attributes:
+        subject: The field whose axes they are, for messages.
+        rank: 2 or 3.
+        has_affine: Whether each sample has an affine for them.
+        flat_axis: In 3D, the axis along which every volume is stored one voxel thick.
+        is_waveform: In 2D, whether the axes are channels and time.
+        keep_thick_slices: See Augment.
+    """
+
+    subject: str
+    rank: int
+    has_affine: bool = False
+    flat_axis: int | None = None
+    is_waveform: bool = False
+    keep_thick_slices: bool = False
+
+
+@dataclass
+class Frames:
+    """What each sample of a batch would show without augmentation. All but `affines` are (N, 3).
+
+    Attributes:
+        space: What they share.
+        lengths: Its extent, as far as the host knows. On a device that includes a batch's padding.
+        sizes: The size of its output.
+        starts: Its first voxel in the source.
+        extents: Its true extent. It lies on the device if any of the following do.
+        stored: The extent of the stored volume that it is part of.
+        affines: Those of the sources.
+    """
+
+    space: Space
+    lengths: Array
+    sizes: Array
+    starts: Numbers
+    extents: Numbers
+    stored: Numbers
+    affines: Numbers | None
+
+    @cached_property
+    def spacing(self) -> Numbers:
+        """Millimetres between voxels; 1 where the affine is missing or has no usable length."""
+        if self.affines is None:
+            return beside(self.extents, np.ones((1, 3)))
+        lengths = (self.affines[:, :3, : self.space.rank] ** 2).sum(1) ** 0.5
+        is_usable = ((lengths > 0) & (lengths < np.inf)).all(1)[:, None]
+        return in_3d(library(lengths).where(is_usable, lengths, 1.0), 1)
+
+    @cached_property
+    def thick(self) -> Numbers:
+        """True for the axes along which nothing is turned, zoomed or deformed."""
+        if self.space.rank == 2:
+            return np.array([[True, self.space.is_waveform, False]])
+        stored, by_spacing = self.stored, False
+        if self.space.keep_thick_slices:
+            stored = beside(self.spacing, stored)
+            by_spacing = (self.spacing[:, :, None] > _THICK * self.spacing[:, None]).sum(2) == 2
+        is_flat = stored == 1
+        return library(stored).where(is_flat.sum(1)[:, None] == 1, is_flat, by_spacing)
+
+
+class SpatialParams:
+    """What the spatial steps make of some frames. Each step fills in its own part.
+
+    Attributes:
+        rotations: (N, 3, 3), in millimetres, from the output to the source.
+        strides: (N, 3): the signed source voxels to an output voxel, before any crop or rotation.
+        knots: (N, 3, ...): the knots of a spline of further shifts, in source voxels.
+        crops: (N, 2, 3), on the host: the start and stop of the part that is resized to the output.
+        warps: (N,), on the host: whether a sample is more than mirrored, cropped and resized.
+        bends: (N,), on the host: whether its knots count.
+    """
+
+    def __init__(self, frames: Frames, resizes: bool) -> None:
+        self.frames, lengths = frames, frames.lengths
+        self.rotations: Numbers | None = None
+        self.strides: Numbers = np.ones(lengths.shape)
+        self.knots: Numbers | None = None
+        self.crops = lengths[:, np.newaxis] * [[0], [1]] if resizes else None
+        self.warps, self.bends = np.zeros(len(lengths), bool), np.zeros(len(lengths), bool)
+
+    def stretch(self, factors: Numbers) -> None:
+        self.strides = beside(factors, self.strides) * beside(self.strides, factors)
+
+    def composed(self) -> VoxelMaps:
+        frames, put = self.frames, partial(beside, self.frames.extents)
+        strides = put(self.strides)
+        # The source's point to turn about, and the output's point that shows it.
+        centres = pivots = (frames.extents - 1) / 2
+        if self.crops is not None:
+            # A crop that was drawn with a batch's padding shrinks to fit.
+            shares = frames.extents / put(np.maximum(frames.lengths, 1))
+            crops, sizes = put(self.crops) * shares[:, None], put(frames.sizes)
+            centres, pivots = (crops.sum(1) - 1) / 2, (sizes - 1) / 2
+            strides = strides * (crops[:, 1] - crops[:, 0]) / sizes
+        turns = put(_IDENTITY if self.rotations is None else self.rotations)
+        if self.rotations is not None and frames.affines is not None:
+            turns = turns * frames.spacing[:, None] / frames.spacing[:, :, None]
+        matrices = turns * strides[:, None]
+        offsets = frames.starts + centres - (matrices * pivots[:, None]).sum(2)
+        return VoxelMaps(matrices, offsets, frames.sizes, self.knots)
+
+
+class VoxelMap(NamedTuple):
+    """One row of VoxelMaps."""
 
     matrix: Array
     offset: Array
-    size: tuple[int, ...]
-    knots: Array | None = None  # Shifts in source voxels.
+    knots: Array | None
 
-    def position(self, voxel: Array) -> Array:
-        position: Array = self.matrix @ voxel + self.offset
+
+@dataclass(frozen=True)
+class VoxelMaps:
+    """Output voxel v shows the source position matrix @ v + offset, plus the spline of `knots`."""
+
+    matrices: Numbers
+    offsets: Numbers
+    sizes: Array
+    knots: Numbers | None
+
+    def __getitem__(self, rows: slice | list[int]) -> VoxelMaps:
+        knots = None if self.knots is None else self.knots[rows]
+        return VoxelMaps(self.matrices[rows], self.offsets[rows], self.sizes[rows], knots)
+
+    def beside(self, other: Tensor) -> VoxelMaps:
+        put = partial(beside, other)
+        return VoxelMaps(put(self.matrices), put(self.offsets), self.sizes, put(self.knots))
+
+    def positions(self, voxels: Numbers) -> Numbers:
+        """What the output shows at (N, P, 3). Beyond its edge, the spline keeps its value there."""
+        straight = (self.matrices[:, None] * voxels[:, :, None]).sum(3) + self.offsets[:, None]
+        return straight if self.knots is None else straight + self._shifts(voxels)
+
+    def all_positions(self) -> Tensor:
+        """What each voxel of the output shows, as (N, 3, D, H, W). Only in torch."""
+        size, at = self.sizes[0].tolist(), self.offsets[:, :, None, None, None]
+        for axis, length in enumerate(size):
+            steps = along(torch.arange(length, device=at.device), axis)
+            at = at + self.matrices[:, :, axis, None, None, None] * steps
+        positions: Tensor = at if self.knots is None else at.add_(spread(self.knots, size))
+        return positions
+
+    def found(self, positions: Numbers) -> Numbers:
+        """Where the output shows (N, P, rank): the inverse of `positions`."""
+        rank, wanted, xp = positions.shape[-1], in_3d(positions, 0), library(positions)
+        voxels = _solve(self.matrices[:, None], wanted - self.offsets[:, None])
         if self.knots is None:
-            return position
-        shift = self.knots
-        for at, length in zip(voxel[::-1], self.size[::-1], strict=True):
-            shift = shift @ spline(length, shift.shape[-1])[int(at)]
-        return np.asarray(position + shift)
+            return voxels[..., -rank:]
+        miss, step = self._newton(voxels, wanted)
+        for _ in range(_NEWTON_ROUNDS):
+            if xp is np and not (miss > _CLOSE_ENOUGH).any():  # A device cannot be asked.
+                break
+            new_miss, new_step = self._newton(voxels + step, wanted)
+            is_closer = new_miss < miss
+            voxels = xp.where(is_closer, voxels + step, voxels)
+            miss = xp.where(is_closer, new_miss, miss)
+            step = xp.where(is_closer, new_step, step / 2)
+        return voxels[..., -rank:]
 
-    def holding(self, source_voxel: Sequence[int]) -> VoxelMap:
-        """Shifted as little as it takes for some output voxel to show exactly this one."""
-        exact = np.linalg.solve(self.matrix, source_voxel - self.offset)
-        voxel = np.clip(np.rint(exact), 0, np.array(self.size) - 1)
-        return replace(self, offset=self.offset + source_voxel - self.position(voxel))
+    def moved(self, affines: Numbers, rank: int) -> Numbers:
+        """The outputs' 4x4 affines, given the sources'."""
+        axes = affines[:, :, :rank]
+        turned = (axes[..., None] * self.matrices[:, None, -rank:, -rank:]).sum(2)
+        origins = affines[:, :, 3] + (axes * self.offsets[:, None, -rank:]).sum(2)
+        return library(axes).concatenate([turned, affines[:, :, rank:3], origins[..., None]], 2)
 
-    def touched(self, extent: Sequence[int]) -> tuple[slice, ...]:
-        """A box in the source, never empty, that holds every voxel which is read."""
-        reach = self.matrix * (np.array(self.size) - 1)
-        low = self.offset + np.minimum(reach, 0).sum(axis=1)
-        high = self.offset + np.maximum(reach, 0).sum(axis=1)
+    def holding(self, rows: list[int], anchors: Array) -> VoxelMaps:
+        """These rows shifted as little as it takes for a voxel to show each anchor. On the host."""
+        some, offsets = self[rows], self.offsets.copy()
+        exact = np.linalg.solve(some.matrices, (anchors - some.offsets)[..., np.newaxis])[..., 0]
+        voxels = np.minimum(np.maximum(np.rint(exact), 0), some.sizes - 1)
+        offsets[rows] += anchors - some.positions(voxels[:, np.newaxis])[:, 0]
+        return replace(self, offsets=offsets)
+
+    def touched(self, extents: Array) -> tuple[Array, Array]:
+        """The starts and stops of boxes in the sources that hold all that is read. On the host."""
+        reach = self.matrices * (self.sizes[:, np.newaxis] - 1)
+        low = self.offsets + np.minimum(reach, 0).sum(2)
+        high = low + abs(reach).sum(2)
         if self.knots is not None:  # A B-spline stays within the range of its knots.
-            shifts = self.knots.reshape(len(low), -1)
-            low, high = low + shifts.min(axis=1), high + shifts.max(axis=1)
-        box = []
-        for first, last, length in zip(low.tolist(), high.tolist(), extent, strict=True):
-            start = min(max(math.floor(first), 0), length - 1)
-            box.append(slice(start, min(max(math.ceil(last), start) + 1, length)))
-        return tuple(box)
+            low, high = low + self.knots.min((2, 3, 4)), high + self.knots.max((2, 3, 4))
+        starts = np.maximum(np.minimum(np.floor(low), extents - 1), 0)
+        stops = np.minimum(np.maximum(np.ceil(high), starts) + 1, extents)
+        return starts.astype(int), stops.astype(int)
 
-    def within(self, box: Sequence[slice]) -> VoxelMap:
-        """The same map for a source that is only this box."""
-        return replace(self, offset=self.offset - [side.start for side in box])
+    def _shifts(self, voxels: Numbers) -> Numbers:
+        assert self.knots is not None
+        per_voxel = (self.sizes > 1) / np.maximum(self.sizes - 1, 1)
+        shares, shifts = voxels * beside(voxels, per_voxel)[:, None], self.knots[:, None]
+        for axis in (2, 1, 0):
+            count = shifts.shape[-1]
+            weights = _weights(shares[..., axis], count)
+            weights = weights.reshape(*voxels.shape[:2], *[1] * (1 + axis), count)
+            shifts = sum(shifts[..., knot] * weights[..., knot] for knot in range(count))
+        return shifts
 
-    def moved(self, affine: Array) -> Array:
-        """The output's 4x4 affine, given the source's."""
-        rank, step = len(self.size), np.eye(4)
-        step[:rank, :rank], step[:rank, 3] = self.matrix, self.offset
-        return np.asarray(affine @ step)
-
-    def in_3d(self) -> VoxelMap:
-        """A 2D map as one of volumes that are a single plane thick."""
-        if len(self.size) == 3:
-            return self
-        matrix = np.eye(3)
-        matrix[1:, 1:] = self.matrix
-        knots = None if self.knots is None else knots_in_3d(self.knots)
-        return VoxelMap(matrix, np.array([0, *self.offset]), (1, *self.size), knots)
+    def _newton(self, voxels: Numbers, wanted: Numbers) -> tuple[Numbers, Numbers]:
+        """How far from `wanted` these voxels show, and the step that should close the gap."""
+        count, points, _ = voxels.shape
+        nudged = voxels[:, :, None] + beside(voxels, _NUDGE * np.eye(4, 3))
+        shifts = self._shifts(nudged.reshape(count, 4 * points, 3)).reshape(count, points, 4, 3)
+        slopes = (shifts[:, :, :3] - shifts[:, :, 3:]).swapaxes(2, 3) / _NUDGE
+        gap = wanted - replace(self, knots=None).positions(voxels) - shifts[:, :, 3]
+        return (gap**2).sum(2)[..., None] ** 0.5, _solve(self.matrices[:, None] + slopes, gap)
 
 
-def knots_in_3d(knots: Array) -> Array:
-    if len(knots) == 3:
-        return knots
-    lifted = np.zeros((3, *[knots.shape[-1]] * 3))
-    lifted[1:] = knots[:, np.newaxis]
-    return lifted
+@lru_cache(maxsize=64)
+def spline(length: int, knots: int) -> Array:
+    """The weights [voxel, knot] of a cubic B-spline across an axis. Each row sums to 1."""
+    return np.asarray(_weights(np.linspace(0, 1, length), knots), np.float32)
 
 
-def spacing_of(affine: Array | None, rank: int) -> Array:
-    """Millimetres between voxels; 1 where the affine is missing or has no usable length."""
-    if affine is None:
-        return np.ones(rank)
-    lengths = np.linalg.norm(np.asarray(affine[:3, :rank], np.float64), axis=0)
-    return np.asarray(lengths if (np.isfinite(lengths) & (lengths > 0)).all() else np.ones(rank))
+def spread(knots: Tensor, size: Sequence[int]) -> Tensor:
+    """The B-spline through the last three axes, at every voxel."""
+    for axis in (2, 1, 0):
+        weights = upload(spline(size[axis], knots.shape[axis - 3]).T, knots.device)
+        parts = knots.split(1, axis - 3)
+        knots = parts[0] * along(weights[0], axis)
+        for part, weight in zip(parts[1:], weights[1:], strict=True):
+            knots.addcmul_(part, along(weight, axis))
+    return knots
 
 
-def thick_axis(spacing: Array) -> int | None:
-    is_thick = len(spacing) == 3 and spacing.max() > THICK * sorted(spacing)[1]
-    return int(spacing.argmax()) if is_thick else None
+def _weights(shares: Numbers, knots: int) -> Numbers:
+    """Of each knot, at these shares of an axis. A single knot is a constant."""
+    if knots == 1:
+        return library(shares).ones_like(shares)[..., None]
+    at = 1 + shares.clip(0, 1) * (knots - 3)
+    distance = abs(at[..., None] - beside(at, np.arange(knots)))
+    return ((2 - distance).clip(min=0) ** 3 - 4 * (1 - distance).clip(min=0) ** 3) / 6
 
 
-def turn(movement: Movement, thick: int | None) -> Array:
-    """The rotation and zoom, in millimetres, from the output to the source."""
-    rank = len(movement.flips)
-    zooms = [1.0 if axis == thick else 1 / (movement.zoom or 1) for axis in range(rank)]
-    matrix = np.diag(zooms)
-    planes = [(0, 1)] if rank == 2 else [(1, 2), (2, 0), (0, 1)]
-    for axis, angle in enumerate(movement.angles or ()):
-        if thick in (None, axis):
-            (a, b), rotation = planes[axis], np.eye(rank)
-            rotation[a, a] = rotation[b, b] = math.cos(angle)
-            rotation[a, b], rotation[b, a] = -math.sin(angle), math.sin(angle)
-            matrix = rotation @ matrix
-    return matrix
+def _solve(matrices: Numbers, vectors: Numbers) -> Numbers:
+    """By Cramer's rule, since torch's solvers make the host wait."""
 
+    def after(rows: int, columns: int) -> Numbers:
+        return library(matrices).roll(matrices, (-rows, -columns), (-2, -1))
 
-def framing(
-    movement: Movement, extent: Sequence[int], size: Sequence[int]
-) -> tuple[Array, Array, Array]:
-    """The source's point to turn about, the output's point that shows it, and the steps.
-
-    A step is the signed number of source voxels to one output voxel, before any turn or zoom.
-    `extent` is what the source has, which may be less than `size`.
-    """
-    signs = np.where(movement.flips, -1.0, 1.0)
-    if movement.crop is None:
-        centre = (np.array(extent) - 1) / 2
-        return centre, centre, signs
-    start, stop = np.array([(side.start, side.stop) for side in movement.crop]).T
-    return (start + stop - 1) / 2, (np.array(size) - 1) / 2, signs * (stop - start) / size
-
-
-def compose(
-    movement: Movement,
-    window: Sequence[slice],
-    size: tuple[int, ...],
-    spacing: Array,
-    thick: int | None,
-) -> VoxelMap:
-    """`window` is the part of the source that would be delivered without augmentation."""
-    centre, pivot, steps = framing(movement, [side.stop - side.start for side in window], size)
-    matrix = turn(movement, thick) * (spacing / spacing[:, np.newaxis]) * steps
-    offset = centre + [side.start for side in window] - matrix @ pivot
-    knots = movement.knots
-    if knots is not None:
-        voxels_per_millimetre = (np.arange(len(size)) != thick) / spacing
-        knots = knots * voxels_per_millimetre.reshape(-1, *[1] * len(size))
-    return VoxelMap(matrix, offset, size, knots)
+    cofactors = after(1, 1) * after(2, 2) - after(1, 2) * after(2, 1)
+    determinants = (matrices[..., :1, :] * cofactors[..., :1, :]).sum(-1)
+    return (cofactors * vectors[..., None]).sum(-2) / determinants

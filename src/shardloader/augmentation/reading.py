@@ -1,189 +1,230 @@
-"""Augment a stored sample on its way into given memory, reading only what the output shows."""
+"""Augment stored samples on their way into given memory, reading only what the output shows."""
 
 from __future__ import annotations
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from types import ModuleType
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils.data import get_worker_info
 
-from shardloader.augmentation import geometry, torch_ops, uncompiled
-from shardloader.augmentation.draws import draw_adjustments, draw_movement
+from shardloader.augmentation import tensors
+from shardloader.augmentation.geometry import Frames, VoxelMap, VoxelMaps, in_3d
+from shardloader.augmentation.layout import Layout, Voxels
+from shardloader.augmentation.plan import AugmentPlan, change_in_torch
 from shardloader.augmentation.scratch import scratch
-from shardloader.augmentation.steps import AugmentSteps
-from shardloader.extras import how_to_install
-from shardloader.schema import Array, exact_cast
-from shardloader.shards.samples import Box, Samples, Shape, whole
+from shardloader.kernels import compiling
+from shardloader.roles import coordinates
+from shardloader.schema import Array, Role, exact_cast
+from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
 
-logger = logging.getLogger("shardloader")
-
-# A picture is a 2D uint8 image. It stays uint8, and all its channels change alike.
-Treatment: TypeAlias = Literal["image", "picture", "complex", "mask"]
+_VOXELS_AT_ONCE = 1 << 16  # Small samples are changed together, as many as stay in the cache.
+_BACKWARDS = slice(None, None, -1)
 
 
-@cache
-def back_end() -> ModuleType:
-    try:
-        import_module("numba")
-    except ImportError as error:
-        if get_worker_info() is None:  # A worker's parent has said it already.
-            logger.warning(
-                "Augmentation and axial slices are several times slower here, and take more "
-                "memory, because Numba cannot be imported (%s). %s",
-                error,
-                how_to_install("augment"),
-            )
-        return uncompiled
-    return import_module("shardloader.augmentation.compiled")
+def prepare(layout: Layout) -> None:
+    """Compile what this layout needs, and nothing else."""
+    if not compiling.has_numba():
+        return
+    for step in layout.recipe.steps:
+        step.prepare()
+    if any(step.blends for step in layout.recipe.spatial):
+        from shardloader.augmentation import resampling
+
+        types = {name: layout.fields[name].dtype for name in layout.voxels}
+        masks = [types.pop(name) for name, one in layout.voxels.items() if one.kind == "mask"]
+        resampling.prepare(types.values(), masks)
 
 
-@dataclass(frozen=True)
-class StoredArray:
-    """One field of one sample. Each `alike` channels in a row share their intensity changes."""
+def frames_of(
+    layout: Layout,
+    windows: Sequence[Box],
+    sizes: Sequence[Shape],
+    stored: Sequence[Shape],
+    affines: Array | None,
+) -> Frames:
+    """From each sample's box without augmentation, its padded shape, and its stored shape."""
+    rank = layout.space.rank
+    one, zero = (1,) * (3 - rank), (0,) * (3 - rank)
+    rows = [
+        (
+            zero + tuple(side.start for side in window[-rank:]),
+            one + _shape_of(window[-rank:]),
+            one + (layout.size or size[-rank:]),
+            one + shape[-rank:],
+        )
+        for window, size, shape in zip(windows, sizes, stored, strict=True)
+    ]
+    starts, extents, outputs, volumes = np.array(rows).swapaxes(0, 1)
+    affines = None if affines is None else np.asarray(affines, np.float64)
+    return Frames(layout.space, extents, outputs, starts, extents, volumes, affines)
 
-    samples: Samples
-    name: str
-    row: int
-    shape: Shape
-    treatment: Treatment
-    alike: int = 1
 
-
-class Variation:
-    """What one draw does to one sample.
-
-    Args:
-        steps: What may be done.
-        draw: The sample's random number.
-        window: The spatial box that would be delivered without augmentation.
-        size: The size that it would be padded to.
-        affine: The affine of the whole stored sample, if it has one.
-        anchor: A stored voxel that the output must show.
-    """
+class AugmentedReader:
+    """Reads a batch's samples as a plan says. `anchors` holds voxels to keep in view, by row."""
 
     def __init__(
-        self,
-        steps: AugmentSteps,
-        draw: int,
-        window: Box,
-        size: Shape,
-        affine: Array | None = None,
-        anchor: Sequence[int] | None = None,
+        self, samples: Samples, plan: AugmentPlan, anchors: Mapping[int, Sequence[int]]
     ) -> None:
-        self._steps, self._draw, self._window, self._rank = steps, draw, window, len(size)
-        movement = draw_movement(steps, draw, _shape_of(window))
-        spacing = geometry.spacing_of(affine, self._rank)
-        self._thick = geometry.thick_axis(spacing) if steps.keep_thick_slices else None
-        size = steps.output_size(size)
-        self.map = geometry.compose(movement, window, size, spacing, self._thick)
-        self._mirrored = tuple(a - self._rank for a, flip in enumerate(movement.flips) if flip)
-        self._resamples = movement.warps or movement.crop is not None
-        self._upright_crop: Box | None = None
-        if self._resamples and anchor is not None:
-            self.map = self.map.holding(anchor)
-        elif movement.crop is not None and not movement.warps:
-            sides = zip(window, movement.crop, strict=True)
-            self._upright_crop = tuple(slice(w.start + c.start, w.start + c.stop) for w, c in sides)
+        self._samples, self._plan, self._params = samples, plan, plan.spatial
+        warps, crops = plan.spatial.warps.tolist(), plan.spatial.crops
+        self._resamples = warps if crops is None else [True] * len(warps)
+        self._anchors = {row: voxel for row, voxel in anchors.items() if self._resamples[row]}
+        self._strides = plan.spatial.strides.tolist()
+        # By row, the starts and stops of crops that are only resized and mirrored.
+        self._upright: dict[int, list[list[int]]] = {}
+        if crops is not None:
+            boxes = (crops + plan.spatial.frames.starts[:, np.newaxis]).tolist()
+            rows = (row for row in range(len(warps)) if not (warps[row] or row in anchors))
+            self._upright = {row: boxes[row] for row in rows}
 
-    def box(self, stored: StoredArray) -> Box:
-        """The part of the array that `write` reads."""
-        channels, extent = stored.shape[: -self._rank], stored.shape[-self._rank :]
-        if not self._resamples:
-            return (*whole(channels), *self._window)
-        if stored.treatment == "picture" and self._upright_crop:
-            return (*whole(channels), *self._upright_crop)
-        return (*whole(channels), *self.map.touched(extent))
+    @cached_property
+    def maps(self) -> VoxelMaps:
+        maps = self._params.composed()
+        if not self._anchors:
+            return maps
+        return maps.holding(list(self._anchors), in_3d(np.array(list(self._anchors.values())), 0))
 
-    def write(self, stored: StoredArray, box: Box, fill: float, out: Array) -> None:
-        """Fill `out`, of any type and strides, from `box(stored)`. Outside the array is `fill`."""
-        if 0 in stored.shape:
-            out[...] = fill
-        elif stored.treatment == "mask":
-            self._write_mask(stored, box, fill, out)
-        elif stored.treatment == "complex":
-            self._write_complex(stored, box, fill, out)
-        else:
-            self._write_image(stored, box, fill, out)
+    @cached_property
+    def _touched(self) -> list[tuple[list[int], list[int]]]:
+        starts, stops = self.maps.touched(self._params.frames.stored)
+        return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
-    def _write_mask(self, stored: StoredArray, box: Box, fill: float, out: Array) -> None:
-        if not self._resamples:
-            self._copy(stored, box, fill, out)
+    def box(self, voxels: Voxels, row: int, window: Box) -> Box:
+        """The part of the array that `write` reads, given the part without augmentation."""
+        if not self._resamples[row]:
+            return window
+        starts, stops = self._upright[row] if self._resizes(voxels, row) else self._touched[row]
+        return window[: -voxels.rank] + tuple(map(slice, starts, stops))[-voxels.rank :]
+
+    def moved(self, values: Array, role: Role, row: int, rank: int) -> Array:
+        """A sample's points or boxes, which have `rank` axes."""
+        maps = self.maps[row : row + 1]
+        size, probes = maps.sizes[0, -rank:].tolist(), Layout.probes(self._params.bends[row])
+        return coordinates.moved(values, role, lambda at: maps.found(at[None])[0], size, probes)
+
+    def write(self, voxels: Voxels, first: int, boxes: list[Box], fill: float, out: Array) -> None:
+        """Fill `out`, of any type and strides, with the rows from `first` on.
+
+        Each is read from its `box`, and outside the stored array is `fill`.
+        """
+        if voxels.kind in ("image", "picture"):
+            count = max(_VOXELS_AT_ONCE // max(out[0].size, 1), 1)
+            for start in range(0, len(out), count):
+                some = slice(start, start + count)
+                self._write_images(voxels, first + start, boxes[some], fill, out[some])
             return
-        source = stored.samples.read_box(stored.name, stored.row, box)
-        with _working(out, source.dtype if _holds(source.dtype, fill) else out.dtype) as work:
-            self._resample(source, box, fill, work, nearest=True)
+        write_one = self._write_mask if voxels.kind == "mask" else self._write_complex
+        for place, box in enumerate(boxes):
+            write_one(voxels, first + place, box, fill, out[place])
 
-    def _write_complex(self, stored: StoredArray, box: Box, fill: float, out: Array) -> None:
+    def _write_mask(self, voxels: Voxels, row: int, box: Box, fill: float, out: Array) -> None:
+        if not self._interpolates(row, box):
+            self._copy(voxels, row, box, fill, out)
+            return
+        source = self._samples.read_box(voxels.name, row, box)
+        with _working(out, source.dtype if _holds(source.dtype, fill) else out.dtype) as work:
+            self._resample(voxels, row, box, source, fill, work)
+
+    def _write_complex(self, voxels: Voxels, row: int, box: Box, fill: float, out: Array) -> None:
         values = np.empty(out.shape, np.complex64)
-        if self._resamples:
-            source = stored.samples.read_box(stored.name, stored.row, box)
+        if self._interpolates(row, box):
+            source = self._samples.read_box(voxels.name, row, box)
             for part in (np.real, np.imag):
                 with _working(part(values), np.float32) as work:
-                    self._resample(part(source), box, part(fill), work)
+                    self._resample(voxels, row, box, part(source), part(fill), work)
         else:
-            self._copy(stored, box, fill, values)
+            self._copy(voxels, row, box, fill, values)
         out[...] = values
 
-    def _write_image(self, stored: StoredArray, box: Box, fill: float, out: Array) -> None:
-        is_picture, channels = stored.treatment == "picture", math.prod(out.shape[: -self._rank])
-        groups = 1 if is_picture else channels // stored.alike
-        adjustments = draw_adjustments(
-            self._steps, self._draw, stored.name, groups, self._rank, is_picture
-        )
-        for steps in adjustments:
-            if self._thick is not None and "low_resolution" in steps:
-                shares = enumerate(steps["low_resolution"])
-                steps["low_resolution"] = [1 if a == self._thick else share for a, share in shares]
-        is_resized = is_picture and self._upright_crop is not None
-        is_exact = not any(adjustments) and (is_resized or not self._resamples)
-        with _working(out, out.dtype if is_exact and is_picture else np.float32) as work:
-            if is_resized:
-                self._resize(stored, box, work)
-            elif self._resamples:
-                source = stored.samples.read_box(stored.name, stored.row, box)
-                self._resample(source, box, fill, work)
-            else:
-                self._copy(stored, box, fill, work)
-            if any(adjustments):
-                back_end().adjust(work.reshape(groups, -1, *work.shape[-2:]), adjustments)
+    def _write_images(
+        self, voxels: Voxels, first: int, boxes: list[Box], fill: float, out: Array
+    ) -> None:
+        rows, is_picture = range(first, first + len(out)), voxels.kind == "picture"
+        groups = voxels.groups(math.prod(out.shape[1 : -voxels.rank]))
+        changes = self._plan.changes(voxels, groups, slice(first, rows.stop)) if out.size else []
+        is_blended = any(self._resamples[row] and row not in self._upright for row in rows)
+        is_exact = is_picture and not (changes or is_blended)
+        with _working(out, out.dtype if is_exact else np.float32) as work:
+            for row, box, target in zip(rows, boxes, work, strict=True):
+                if not self._interpolates(row, box):
+                    self._copy(voxels, row, box, fill, target)
+                elif self._resizes(voxels, row):
+                    self._resize(voxels, row, box, target)
+                else:
+                    source = self._samples.read_box(voxels.name, row, box)
+                    self._resample(voxels, row, box, source, fill, target)
+            if changes:
+                plane = (1, *work.shape[-voxels.rank :])[-2:]
+                volumes = work.reshape(len(work) * groups, -1, *plane)
+                if compiling.has_numba():
+                    for step, params in changes:
+                        step.with_kernels(volumes, params)
+                else:
+                    change_in_torch(torch.from_numpy(volumes), changes)
             if is_picture and not is_exact:
                 # In this order, min and max pass over a fill that is NaN.
-                np.clip(np.rint(work, out=work), min(0, fill), max(255, fill), out=work)
+                np.rint(work, out=work).clip(min(0, fill), max(255, fill), out=work)
 
-    def _copy(self, stored: StoredArray, box: Box, fill: float, out: Array) -> None:
+    def _interpolates(self, row: int, box: Box) -> bool:
+        return self._resamples[row] and 0 not in _shape_of(box)
+
+    def _resizes(self, voxels: Voxels, row: int) -> bool:
+        return voxels.kind == "picture" and row in self._upright
+
+    def _mirrored(self, array: Array, row: int, rank: int) -> Array:
+        ways: list[Any] = [_BACKWARDS if one < 0 else ALL for one in self._strides[row][-rank:]]
+        return array[(..., *ways)]
+
+    def _copy(self, voxels: Voxels, row: int, box: Box, fill: float, out: Array) -> None:
         shape = _shape_of(box)
         if shape != out.shape:
             out[...] = fill
-        corner = np.flip(out[whole(shape)], self._mirrored)
-        stored.samples.copy_box(stored.name, stored.row, box, corner)
+            out = out[whole(shape)]
+        if 0 not in shape:
+            self._samples.copy_box(voxels.name, row, box, self._mirrored(out, row, voxels.rank))
 
-    def _resize(self, stored: StoredArray, box: Box, out: Array) -> None:
-        height, width = self.map.size
-        source = stored.samples.read_reduced(stored.name, stored.row, box, (height, width))
+    def _resize(self, voxels: Voxels, row: int, box: Box, out: Array) -> None:
+        height, width = out.shape[-2:]
+        source = self._samples.read_reduced(voxels.name, row, box, (height, width))
         picture = torch.from_numpy(source.reshape(-1, *source.shape[-2:]).copy("K"))
-        resized = torch_ops.resize_picture(picture, self.map.size).numpy()
-        out[...] = np.flip(resized, self._mirrored).reshape(out.shape)
+        resized = tensors.resize_picture(picture, (height, width)).numpy()
+        out[...] = self._mirrored(resized, row, 2).reshape(out.shape)
 
     def _resample(
-        self, source: Array, box: Box, fill: float, out: Array, nearest: bool = False
+        self, voxels: Voxels, row: int, box: Box, source: Array, fill: float, out: Array
     ) -> None:
-        sample = back_end().sample_nearest if nearest else back_end().sample_linear
-        voxel_map = self.map.within(box[-self._rank :]).in_3d()
-        sample(self._volumes(source), voxel_map, fill, self._volumes(out))
+        maps, rank, offset = self.maps, voxels.rank, np.zeros(3)
+        offset[-rank:] = maps.offsets[row, -rank:] - [side.start for side in box[-rank:]]
+        source, out = (a.reshape(-1, *(1, 1, *a.shape[-rank:])[-3:]) for a in (source, out))
+        knots = maps.knots[row] if maps.knots is not None and self._params.bends[row] else None
+        voxel_map, nearest = VoxelMap(maps.matrices[row], offset, knots), voxels.kind == "mask"
+        if compiling.has_numba():
+            from shardloader.augmentation import resampling
 
-    def _volumes(self, array: Array) -> Array:
-        """As (C, D, H, W), whatever its numbers of channel axes and spatial axes."""
-        return array.reshape(-1, *(1, *array.shape[-self._rank :])[-3:])
+            sample = resampling.sample_nearest if nearest else resampling.sample_linear
+            sample(source, voxel_map, fill, out)
+        else:
+            _sample_in_torch(source, voxel_map, fill, out, nearest)
+
+
+def _sample_in_torch(
+    source: Array, voxel_map: VoxelMap, fill: float, out: Array, nearest: bool
+) -> None:
+    source = source.astype(out.dtype)
+    if nearest:  # torch cannot gather every type, but it can gather their bits.
+        bits = f"i{out.itemsize}"
+        fill = np.full(1, fill, out.dtype).view(bits).item()
+        source, out = source.view(bits), out.view(bits)
+    volumes = torch.from_numpy(source)[None]
+    matrix, offset, knots = (None if part is None else part[np.newaxis] for part in voxel_map)
+    at = VoxelMaps(matrix, offset, np.array([out.shape[1:]]), knots).beside(volumes).all_positions()
+    extents = tensors.upload([source.shape[1:]], volumes.device)
+    out[...] = tensors.sample(volumes, at, extents, fill, nearest)[0].numpy()
 
 
 @contextmanager

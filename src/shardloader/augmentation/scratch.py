@@ -18,4 +18,4 @@ def scratch(purpose: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32)
     if buffer is None or len(buffer) < nbytes:
         buffer = np.empty(nbytes, np.uint8)
         setattr(_buffers, purpose, buffer)
-    return buffer[:nbytes].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, buffer)

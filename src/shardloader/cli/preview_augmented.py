@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from shardloader.augmentation.augment import Augment
-from shardloader.augmentation.draws import steps_taken
 from shardloader.cli.preview import captioned, cards_in_a_row, laid_out, views_of
 from shardloader.datasets.grids import grid_of
 from shardloader.datasets.patches import RandomPatches
@@ -66,7 +65,7 @@ def _cards(plain: Snapshot, augmented: Snapshot, augment: Augment) -> Iterator[I
             sample = _read(augmented, index, np.array([draw]))
             if "affine" in stored:  # The sample's own would undo its flips.
                 sample["affine"] = stored["affine"]
-            steps = ", ".join(steps_taken(augment.steps, int(draw))) or "no step was drawn"
+            steps = ", ".join(augment.recipe.taken(int(draw))) or "no step was drawn"
             yield captioned(views_of(sample, augmented.fields, name), key, steps)
 
 

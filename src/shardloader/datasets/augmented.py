@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
+from shardloader.augmentation import reading
 from shardloader.augmentation.augment import Augment
+from shardloader.augmentation.batch_fields import Known
+from shardloader.augmentation.batches import augment_fields
 from shardloader.augmentation.draws import fresh_draws
-from shardloader.augmentation.reading import StoredArray, Treatment, Variation, back_end
+from shardloader.augmentation.layout import Layout, Voxels
+from shardloader.augmentation.plan import AugmentPlan
+from shardloader.augmentation.step import Evidence
 from shardloader.datasets import grids
-from shardloader.datasets.cuts import Cut
+from shardloader.datasets.cuts import Cut, GridCut
 from shardloader.datasets.snapshot import Presentation, Shards, Snapshot, Transform, WholeSamples
+from shardloader.errors import FormatError
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
-from shardloader.schema import Array, Field
-from shardloader.shards.samples import Box, Shape
+from shardloader.schema import Array, Field, Role
+from shardloader.shards.samples import Box, Shape, first_value
 
 _DELIVERED_TYPES = {"image": "float32", "complex": "complex64"}
+_AFFINES_JUDGED = 8
+_SAMPLES_TRIED = 3  # For one whose voxels are not blank.
+
+# The warnings that each dataset has had, and the fields whose voxels were looked at.
+_said: WeakKeyDictionary[Shards, set[str]] = WeakKeyDictionary()
 
 
 def require_augment(augment: object) -> Augment:
@@ -38,29 +53,41 @@ def augment_of(dataset: Any, base: type) -> Any:
 
 
 def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
-    """Tell an Augment what a batch cannot: the padding values, and the names of a tuple's items."""
-    if snapshot is None or type(device_transform) is not Augment:
+    """Tell an Augment what a batch cannot: roles, padding values, and the names of a tuple's items.
+
+    It may be inside a `functools.partial`, whose keywords then come first.
+    """
+    augment, given = device_transform, {}
+    if type(device_transform) is partial and not device_transform.args:
+        augment, given = device_transform.func, device_transform.keywords
+    if snapshot is None or type(augment) is not Augment:
         return device_transform
-    presentation = snapshot.presentation
-    names, pad = presentation.names, presentation.padding.values or 0
+    presentation, stored = snapshot.presentation, snapshot.shards.reader.fields
+    names, options = presentation.names, {"pad": presentation.padding.values or 0, **given}
+    is_cut = not snapshot.fields.keys() <= stored.keys()  # Patches and slices add a key.
 
-    def augment(batch: Any) -> Any:
+    def affines() -> Array:
+        indices = np.arange(min(len(snapshot), _AFFINES_JUDGED))
+        cut = snapshot.cut(indices, indices.astype(np.uint64))
+        return cut.computed["affine"] if "affine" in cut.computed else cut.samples.gather("affine")
+
+    review = partial(_warn, shards=snapshot.shards, affines=affines, is_cut=is_cut)
+    known = Known(snapshot.fields, stored, is_cut, review)
+
+    def on_device(batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return augment_fields(augment.recipe, batch, known=known, **options)
         if presentation.as_tuple and type(batch) in (tuple, list) and len(batch) == len(names):
-            named = dict(zip(names, batch, strict=True))
-            return type(batch)(device_transform(named, pad).values())
-        return device_transform(batch, pad)
+            return type(batch)(on_device(dict(zip(names, batch, strict=True))).values())
+        return augment(batch, **options)
 
-    return augment
+    return on_device
 
 
 class Augmenter:
     """An Augment, fitted to the fields of one snapshot. Making it compiles what it needs.
 
-    Args:
-        augment: What to do.
-        fields: What comes out of a plain cut.
-        grid: The fields that are augmented.
-        alike: How many channels in a row are one image, as a slice and its neighbours are.
+    `fields` is what comes out of a plain cut. See Layout for the other arguments.
     """
 
     def __init__(
@@ -68,24 +95,23 @@ class Augmenter:
         augment: Augment,
         fields: Mapping[str, Field],
         grid: Grid,
+        stored: Mapping[str, Field],
         alike: int = 1,
     ) -> None:
-        require_augment(augment)
-        on_grid, rank = frozenset(grid.voxels), grid.rank
-        self.steps, self.on_grid, self.rank, self.alike = augment.steps, on_grid, rank, alike
-        names = [name for name in fields if name in on_grid]
-        if not names:
-            raise ValueError(f"augment= needs an image or a mask, but fields is {list(fields)}.")
-        self.steps.check_rank(rank, f"field {names[0]!r}, {fields[names[0]]},")
-        self.treatments = {name: self._treatment(name, fields[name]) for name in names}
-        self.fields = {**fields, **{name: self._output(name, fields[name]) for name in names}}
-        if _has_affine(fields) and np.dtype(fields["affine"].dtype).kind in "iu":
+        self.layout = layout = Layout(require_augment(augment).recipe, fields, grid, stored, alike)
+        self.fields = {**fields, **{name: self._output(one) for name, one in layout.voxels.items()}}
+        if grid.has_affine and "affine" in fields and fields["affine"].dtype[0] in "iu":
             self.fields["affine"] = replace(fields["affine"], dtype="float64")
-        masks = {name for name in names if self.treatments[name] == "mask"}
-        images = set(names) - masks
-        back_end().prepare(
-            self.steps, [fields[n].dtype for n in images], [fields[n].dtype for n in masks]
-        )
+        reading.prepare(layout)
+
+    def warn(self, shards: Shards, axes: Sequence[int] = (0, 1, 2), is_cut: bool = True) -> None:
+        """About fields that may come out wrong. `axes` are the stored ones, in the cut's order."""
+
+        def affines() -> Array:
+            first = shards.reader.select(np.arange(min(len(shards.reader), _AFFINES_JUDGED)))
+            return first.gather("affine")[:, :, axes]
+
+        _warn(self.layout, shards, affines, is_cut)
 
     def cut(
         self,
@@ -95,46 +121,30 @@ class Augmenter:
         anchors: Mapping[int, Sequence[int]] | None = None,
     ) -> Cut:
         """`affines` are those of the whole samples. `anchors` holds voxels to keep in, by row."""
-        name, rank = next(iter(self.treatments)), self.rank
-        draws = fresh_draws(len(plain)) if draws is None else draws
-        variations = [
-            Variation(
-                self.steps,
-                draw,
-                plain.box(name, row)[-rank:],
-                shape[-rank:],
-                None if affines is None else affines[row],
-                (anchors or {}).get(row),
-            )
-            for row, (shape, draw) in enumerate(
-                zip(plain.shapes(name), draws.tolist(), strict=True)
-            )
-        ]
-        cut = _AugmentedCut(plain, self, variations)
+        layout, main = self.layout, self.layout.grid.main
+        windows = [plain.box(main, row) for row in range(len(plain))]
+        shapes = plain.shapes(main), plain.stored_shapes(main)
+        frames = reading.frames_of(layout, windows, *shapes, affines)
+        plan = AugmentPlan(layout, fresh_draws(len(plain)) if draws is None else draws, frames)
+        reader = reading.AugmentedReader(plain.samples, plan, anchors or {})
+        cut = _AugmentedCut(plain, layout, reader)
         if affines is not None and "affine" in self.fields:
-            pairs = zip(variations, affines, strict=True)
-            cut.computed["affine"] = np.array([one.map.moved(affine) for one, affine in pairs])
+            cut.computed["affine"] = reader.maps.moved(affines, layout.space.rank)
         return cut
 
     def widens(self, name: str) -> bool:
         """Whether a field comes as floats, even if it holds integers."""
-        return name == "affine" or self.treatments.get(name) in _DELIVERED_TYPES
+        if name in self.layout.voxels:
+            return self.layout.voxels[name].kind in _DELIVERED_TYPES
+        return name == "affine" and self.layout.grid.has_affine
 
-    def _treatment(self, name: str, field: Field) -> Treatment:
-        if field.dtype.startswith("complex"):
-            self.steps.check_complex(name)
-            return "complex"
-        if field.role == "mask" or field.dtype == "bool":
-            return "mask"
-        return "picture" if field.dtype == "uint8" and self.rank == 2 else "image"
-
-    def _output(self, name: str, field: Field) -> Field:
-        field = replace(field, dtype=_DELIVERED_TYPES.get(self.treatments[name], field.dtype))
-        if not self.steps.has("resized_crop"):
+    def _output(self, voxels: Voxels) -> Field:
+        field, rank, size = self.layout.fields[voxels.name], voxels.rank, self.layout.size
+        field = replace(field, dtype=_DELIVERED_TYPES.get(voxels.kind, field.dtype))
+        if size is None:
             return field
-        size = self.steps.output_size(field.max_shape[-self.rank :])
-        shape, most = field.shape[: -self.rank], field.max_shape[: -self.rank]
-        return replace(field, shape=shape + size, max_shape=most + size)
+        shape, most = field.shape[:-rank], field.max_shape[:-rank]
+        return replace(field, shape=shape + size[-rank:], max_shape=most + size[-rank:])
 
 
 class AugmentedSamples(WholeSamples):
@@ -151,51 +161,83 @@ class AugmentedSamples(WholeSamples):
         augment: Augment,
     ) -> None:
         self._grid = grids.grid_of(shards, fields)
-        if (main := shards.reader.fields[self._grid.main]).channel_axis == "last":
-            raise ValueError(doubts.about_channels_last(self._grid.main, main))
-        self._augmenter = Augmenter(augment, fields, self._grid)
+        self._augmenter = Augmenter(augment, fields, self._grid, shards.reader.fields)
+        self._augmenter.warn(shards, is_cut=False)
         fields = self._augmenter.fields
         super().__init__(shards, presentation.of(fields), fields, transform)
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         plain, augmenter = super().cut(indices, draws), self._augmenter
-        grids.extents_of(plain.samples, self._grid)  # Refuses mixed grids.
+        if augmenter.layout.recipe.spatial and len(self._grid.voxels) > 1:
+            grids.extents_of(plain.samples, self._grid)  # Refuses mixed grids.
         return augmenter.cut(plain, draws, grids.affines_of(plain.samples, self._grid))
 
 
-class _AugmentedCut(Cut):
-    def __init__(self, plain: Cut, augmenter: Augmenter, variations: Sequence[Variation]) -> None:
-        super().__init__(plain.samples, plain.padding)
-        self.reshaped, self.computed = augmenter.on_grid, dict(plain.computed)
-        self._augmenter, self._variations = augmenter, variations
+class _AugmentedCut(GridCut):
+    def __init__(self, plain: Cut, layout: Layout, reader: reading.AugmentedReader) -> None:
+        super().__init__(plain.samples, plain.padding, layout.grid)
+        self.computed = dict(plain.computed)
+        self._plain, self._layout, self._reader = plain, layout, reader
+
+    def moved(self, values: Array, role: Role, row: int) -> Array:
+        return self._reader.moved(values, role, row, self.grid.rank)
 
     def shapes(self, name: str) -> list[Shape]:
-        if name not in self.reshaped:
-            return super().shapes(name)
-        pairs = zip(self.stored_shapes(name), self._variations, strict=True)
-        return [shape[: -self._augmenter.rank] + one.map.size for shape, one in pairs]
+        shapes, size = self._plain.shapes(name), self._layout.size
+        if size is None or name not in self._layout.voxels:
+            return shapes
+        rank = self._layout.voxels[name].rank
+        return [shape[:-rank] + size[-rank:] for shape in shapes]
 
     def box(self, name: str, row: int) -> Box:
-        if name not in self.reshaped:
-            return super().box(name, row)
-        return self._variations[row].box(self._stored_array(name, row))
+        window, voxels = self._plain.box(name, row), self._layout.voxels.get(name)
+        return window if voxels is None else self._reader.box(voxels, row, window)
 
     def copy(self, name: str, rows: range, out: Array) -> None:
-        if name not in self.reshaped:
+        if name in self._layout.voxels:
+            self._copy_voxels(name, rows, out)
+        elif self._layout.recipe.spatial:
             super().copy(name, rows, out)
+        else:
+            self._plain.copy(name, rows, out)
+
+    def _copy_voxels(self, name: str, rows: range, out: Array) -> None:
+        voxels, fill = self._layout.voxels[name], self.padding.value(name, out.dtype)
+        boxes, shapes = [self.box(name, row) for row in rows], self.shapes(name)
+        self.samples.expect(name, dict(zip(rows, boxes, strict=True)))
+        if all(shapes[row] == out.shape[1:] for row in rows):
+            self._reader.write(voxels, rows[0], boxes, fill, out)
             return
-        shapes, arrays = self.shapes(name), {row: self._stored_array(name, row) for row in rows}
-        boxes = {row: self._variations[row].box(array) for row, array in arrays.items()}
-        self.samples.expect(name, boxes)
-        fill = self.padding.value(name, out.dtype)
-        for place, row in enumerate(rows):
-            corner = self.padding.fill_beyond(name, out[place], shapes[row])
-            self._variations[row].write(arrays[row], boxes[row], fill, corner)
-
-    def _stored_array(self, name: str, row: int) -> StoredArray:
-        treatment, alike = self._augmenter.treatments[name], self._augmenter.alike
-        return StoredArray(self.samples, name, row, self.stored_shapes(name)[row], treatment, alike)
+        for row, box, target in zip(rows, boxes, out, strict=True):
+            corner = self.padding.fill_beyond(name, target, shapes[row])
+            self._reader.write(voxels, row, [box], fill, corner[np.newaxis])
 
 
-def _has_affine(fields: Mapping[str, Field]) -> bool:
-    return "affine" in fields and fields["affine"].shape == (4, 4)
+def _warn(layout: Layout, shards: Shards, affines: Callable[[], Array], is_cut: bool) -> None:
+    """Patches and slices have said already what stays behind when the image moves."""
+    if get_worker_info() is not None or not len(shards.reader):
+        return
+    recipe, fields, grid = layout.recipe, layout.fields, layout.grid
+    said = _said.setdefault(shards, set())
+    found = list(doubts.when_moved(fields, grid)) if recipe.spatial and not is_cut else []
+    for step in recipe.steps:
+        with suppress(FormatError):  # A damaged sample speaks when its turn comes.
+            found += step.doubts(Evidence(fields, grid, affines))
+    if any(step.blends for step in recipe.steps):
+        for name in sorted((layout.voxels.keys() & shards.reader.fields.keys()) - said):
+            if doubts.may_be_mask(name, fields[name]):
+                said.add(name)
+                found += _about_values(shards, name)
+    new = [doubt for doubt in dict.fromkeys(found) if doubt not in said]
+    said.update(new)
+    grids.warn(new)
+
+
+def _about_values(shards: Shards, name: str) -> Iterator[str]:
+    for row in range(min(len(shards.reader), _SAMPLES_TRIED)):
+        with suppress(FormatError):
+            sample = shards.reader.select(np.array([row]))
+            values = np.asarray(first_value(sample, name, shards.reader.fields[name]))
+            if values.size and values.min() != values.max():
+                yield from doubts.about_values(name, values)
+                return

@@ -64,7 +64,12 @@ class PatchSnapshot(Snapshot):
         if "origin" in chosen:
             grids.warn([_ORIGIN_IS_TAKEN])
         fields = self._patch_fields(chosen, self.grid)
-        self._augmenter = self._fit_augment(fields, self.grid)
+        whole = shards.reader.fields
+        if volumes.transform is not None:  # It may give the axes another meaning.
+            whole = {name: field.unsettled for name, field in whole.items()}
+        self._augmenter = self._fit_augment(fields, self.grid, whole)
+        if self._augmenter:
+            self._augmenter.warn(shards)
         fields = self._augmenter.fields if self._augmenter else fields
         super().__init__(shards, volumes.presentation, fields, transform)
 
@@ -131,8 +136,10 @@ class PatchSnapshot(Snapshot):
             cut.computed["affine"] = grids.moved_affines(affines, origins)
         return cut
 
-    def _fit_augment(self, fields: Mapping[str, Field], grid: Grid) -> Augmenter | None:
-        return None if self._augment is None else Augmenter(self._augment, fields, grid)
+    def _fit_augment(
+        self, fields: Mapping[str, Field], grid: Grid, whole: Mapping[str, Field]
+    ) -> Augmenter | None:
+        return None if self._augment is None else Augmenter(self._augment, fields, grid, whole)
 
     def _cut_from_memory(self, volume: Sample, indices: Array, draws: Array | None) -> Sample:
         """The transform may have added fields, or changed their shapes and types."""
@@ -151,7 +158,7 @@ class PatchSnapshot(Snapshot):
         arrays = {name: _storable(tensors[name]).numpy(force=True) for name in held}
         casts = {name: tensors[name].dtype for name in held if name not in grid.coordinates}
         fields = self._patch_fields(held, grid)
-        if augmenter := self._fit_augment(fields, grid):
+        if augmenter := self._fit_augment(fields, grid, held):
             fields = augmenter.fields
             casts = {name: cast for name, cast in casts.items() if not augmenter.widens(name)}
         for name, cast in self.presentation.casts.items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardloader.augmentation.reading import back_end
+from shardloader.kernels import transposing
 from shardloader.roles.coordinates import in_slice
 from shardloader.schema import Array, Field
 from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
@@ -161,4 +161,4 @@ def _slabs(volume_ids: list[int], numbers: list[int]) -> list[_Slab]:
 def _last_axis_first(stored: Array, out: Array) -> None:
     """From (..., H, W, slices) into (..., slices, H, W), fetching each cache line only once."""
     for channel in np.ndindex(stored.shape[:-3]) if stored.size else ():
-        back_end().last_axis_first(stored[channel], out[channel])
+        transposing.last_axis_first(stored[channel], out[channel])

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from shardloader.augmentation.augment import Augment
-from shardloader.augmentation.reading import back_end
 from shardloader.datasets import grids
 from shardloader.datasets.augmented import Augmenter
 from shardloader.datasets.cuts import Cut
@@ -17,6 +16,7 @@ from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.patches import VolumeView
 from shardloader.datasets.sliced_samples import SlicedCoordinates, SlicedSamples, slice_shape
 from shardloader.datasets.snapshot import Snapshot, Transform
+from shardloader.kernels import transposing
 from shardloader.roles import doubts
 from shardloader.roles.coordinates import width_of
 from shardloader.sampling.groups import GroupedOrder
@@ -113,11 +113,12 @@ class SliceSnapshot(Snapshot):
         self._augmenter = None
         if augment is not None:
             plane = replace(grid, rank=2)
-            self._augmenter = Augmenter(augment, fields, plane, alike=2 * context + 1)
+            self._augmenter = Augmenter(augment, fields, plane, stored, alike=2 * context + 1)
+            self._augmenter.warn(shards, [other for other in range(3) if other != axis] + [axis])
             fields = self._augmenter.fields
             self.is_random = self.is_augmented = self.pads_samples = True
         if axis == 2:
-            back_end().prepare_slicing(stored[name].dtype for name in grid.voxels if name in fields)
+            transposing.prepare(stored[name].dtype for name in grid.voxels if name in fields)
         self.does_real_work = augment is not None or axis == 2
         volume_bytes = max(sum(stored[name].max_nbytes for name in grid.voxels), 1)
         at_once = max(_MIXED_AT_ONCE_BYTES // volume_bytes, _FEWEST_MIXED)

@@ -1,19 +1,14 @@
-"""The inner loops of the compiled back end, as plain functions for Numba.
-
-Each inner loop runs over consecutive memory with unsigned indices, which is what lets LLVM turn it
-into vector instructions. Every constant is cast, since Numba would otherwise compute in 64 bits.
-The kernels call nothing outside this file, because Numba's cache would miss a change there.
-"""
+"""The kernels that gather voxels from all over an array, with the intrinsics that they share."""
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numpy import float32, float64, int32, int64, uint32, uint64
+from numpy import float32, int32, int64, uint32, uint64
 
+from shardloader.kernels.compiling import kernel
 from shardloader.schema import Array
 
 # Voxels that `blend` fetches and then interpolates, few enough to stay in the first-level cache.
@@ -80,6 +75,7 @@ def _transpose_tile(
     return types.void(source, start, step, out, out_start, out_step), generate
 
 
+@kernel("in {bits}[1], int64, int64, int64, int64, int64, {bits}[1], int64")
 def last_axis_first(
     source: Array,
     row_step: int,
@@ -107,6 +103,7 @@ def last_axis_first(
                         out[to + k * plane_step + j] = source[start + j * step + k]
 
 
+@kernel("float32[2], float32[3], float32[2], uint64, uint64, float32[2]")
 def bend(
     plane: Array, bends: Array, weights: Array, first: uint64, count: uint64, out: Array
 ) -> None:
@@ -131,6 +128,9 @@ def _between(at: float32, end: float32, last_cell: int32) -> tuple[int32, float3
     return cell, at - float32(cell)
 
 
+@kernel(
+    "float32[2], uint64, uint64, uint64, float32[2], int32[1], int32[1], bool, int32[1], float32[2]"
+)
 def locate(
     places: Array,
     first: uint64,
@@ -175,6 +175,7 @@ def locate(
             cells[to + p] = cell if inside else int32(-1)
 
 
+@kernel("in {bits}[1], int64, int32[1], {bits}[1], uint64, uint64, {bits}[2]")
 def pick(
     source: Array, ahead: int, cells: Array, fill: Array, first: uint64, count: uint64, out: Array
 ) -> None:
@@ -187,6 +188,10 @@ def pick(
             out[i, first + p] = source[uint32(cell)] if cell >= 0 else outside
 
 
+@kernel(
+    "in {voxel}[1], int32[1], int64, int32[1], float32[2], float32, {pair}[1], {voxel}[1], "
+    "uint64, uint64, float32[2]"
+)
 def blend(
     source: Array,
     strides: Array,
@@ -238,84 +243,3 @@ def blend(
                 value = low + x * (high - low)
                 out[i, first + done + p] = value if cells[start + p] >= 0 else fill
             done += burst
-
-
-def apply_bands(
-    values: Array, bands: Array, radius: int, kept: Array, plane: Array, row: Array
-) -> None:
-    """Filter a volume in place, along each axis in turn.
-
-    new[n] is the sum over d of bands[axis, d, n] * old[n + d - radius]. `kept` holds the old values
-    of the planes that are still needed, and `row` has `radius` zeros at each end.
-    """
-    depth, height, width = values.shape
-    for i in range(depth):
-        slot = i % len(kept)
-        for j in range(height):
-            for k in range(width):
-                kept[slot, j, k] = values[i, j, k]
-                plane[j, k] = 0
-        for d in range(2 * radius + 1):
-            weight, other = bands[0, d, i], i + d - radius
-            if weight != 0:
-                old = kept[other % len(kept)] if other <= i else values[other]
-                for j in range(height):
-                    for k in range(width):
-                        plane[j, k] += weight * old[j, k]
-        for j in range(height):
-            for k in range(width):
-                row[uint64(radius + k)] = 0
-                values[i, j, k] = 0
-            for d in range(2 * radius + 1):
-                weight, other = bands[1, d, j], j + d - radius
-                if weight != 0:
-                    for k in range(width):
-                        row[uint64(radius + k)] += weight * plane[other, k]
-            for d in range(2 * radius + 1):
-                for k in range(width):
-                    values[i, j, k] += bands[2, d, k] * row[uint64(d + k)]
-
-
-def add_noise(values: Array, table: Array, deviation: float32, step: uint32, start: uint32) -> None:
-    """Add table[hash of the voxel's number] to each voxel. `filters.Noise` specifies the hash."""
-    for n in range(len(values)):
-        bits = uint32(uint32(n) * step + start)
-        bits = uint32((bits ^ (bits >> uint32(16))) * uint32(0x21F0AAAD))
-        bits = uint32((bits ^ (bits >> uint32(15))) * uint32(0x735A2D97))
-        values[n] += deviation * table[bits >> uint32(18)]
-
-
-def moments(values: Array) -> tuple[float, float]:
-    """The mean and the standard deviation."""
-    total, squares, first = 0.0, 0.0, values[0]
-    for n in range(len(values)):
-        difference = float64(values[n] - first)  # Large offsets would cancel the variance away.
-        total += difference
-        squares += difference * difference
-    mean = total / len(values)
-    return first + mean, max(squares / len(values) - mean * mean, 0.0) ** 0.5
-
-
-def power(values: Array, zero: float32, factor: float32, exponent: float32) -> None:
-    """Replace x by ((x - zero) * factor) ** exponent, for bases from 0 to 1, to within 1e-6.
-
-    The C library's powf takes one value at a time. This is 2 ** (exponent * log2(base)) by two
-    short series, on the exponent and mantissa bits.
-    """
-    for n in range(len(values)):
-        base = (values[n] - zero) * factor
-        bits = float32(base).view(np.int32)
-        twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
-        mantissa = int32(bits - (twos << 23)).view(np.float32)
-        s = (mantissa - float32(1)) / (mantissa + float32(1))
-        t = s * s
-        series = float32(0.9617967) + t * (float32(0.5770780) + t * float32(0.4121986))
-        log = float32(twos) + s * (float32(2.8853901) + t * series)
-        scaled = exponent * log if exponent * log > float32(-60) else float32(-60)
-        whole = int32(scaled - float32(0.5))
-        f = scaled - float32(whole)
-        series = float32(0.009618129) + f * (float32(0.001333356) + f * float32(0.000154035))
-        series = float32(0.2402265) + f * (float32(0.05550411) + f * series)
-        result = float32(1) + f * (float32(0.6931472) + f * series)
-        result *= int32((whole + 127) << 23).view(np.float32)
-        values[n] = result if base > 0 else float32(0)

@@ -1,0 +1,110 @@
+"""A recipe, fitted to the fields of some samples: what becomes of each, or why it cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+from shardloader.augmentation.geometry import Space
+from shardloader.augmentation.recipe import Recipe
+from shardloader.roles import doubts
+from shardloader.roles.grid import Grid
+from shardloader.schema import Field
+
+# How voxels are sampled. A picture is 2D and uint8, and stays uint8.
+Kind: TypeAlias = Literal["image", "picture", "complex", "mask"]
+
+_PROBES_WHEN_BENT = 7  # Along each side of a box.
+
+
+class Voxels(NamedTuple):
+    """One field on the grid.
+
+    Attributes:
+        name: Its key, which also seeds its intensity steps.
+        kind: How it is sampled.
+        rank: How many of its last axes move.
+        is_adjusted: Whether the intensity steps change it.
+        alike: How many channels in a row are changed as one. None means all.
+    """
+
+    name: str
+    kind: Kind
+    rank: int
+    is_adjusted: bool
+    alike: int | None
+
+    def groups(self, channels: int) -> int:
+        return 1 if self.alike is None else channels // self.alike
+
+
+class Layout:
+    """Raises ValueError if the recipe does not suit the fields.
+
+    Args:
+        recipe: What to do.
+        fields: What the samples hold.
+        grid: Which of those move together.
+        stored: The fields that the samples are cut from, which say what their axes are.
+        alike: How many channels in a row are one image, as a slice and its neighbours are.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        fields: Mapping[str, Field],
+        grid: Grid,
+        stored: Mapping[str, Field],
+        alike: int = 1,
+    ) -> None:
+        self.recipe, self.fields, self.grid = recipe, fields, grid
+        names = [name for name in fields if name in grid.voxels]
+        if not names:
+            raise ValueError(f"augment= needs an image or a mask, but fields is {list(fields)}.")
+        last = [name for name in names if stored.get(name, fields[name]).channel_axis == "last"]
+        if last and not all(step.is_pointwise for step in recipe.steps):
+            raise ValueError(doubts.about_channels_last(last[0], stored[last[0]]))
+        self.space = _space(recipe, f"field {names[0]!r}, {fields[names[0]]},", grid, stored)
+        for step in recipe.steps:
+            step.check(self.space)
+        sizes = (step.size(self.space) for step in recipe.spatial)
+        self.size = next((size for size in sizes if size), None)
+        self.voxels = {
+            name: self._voxels(name, stored[grid.main], None if name in last else alike)
+            for name in names
+        }
+
+    @staticmethod
+    def probes(is_bent: bool) -> int:
+        """At how many places along each side a box is followed."""
+        return _PROBES_WHEN_BENT if is_bent else 2
+
+    def _voxels(self, name: str, main: Field, alike: int | None) -> Voxels:
+        field, rank = self.fields[name], self.space.rank
+        if self.grid.rank == 1 and field.shape[-2:-1] != main.shape[:1]:
+            rank = 1  # It shares only the waveform's time.
+        if field.role == "mask" or field.dtype == "bool":
+            return Voxels(name, "mask", rank, False, None)
+        is_adjusted = field.role == "image" and bool(self.recipe.intensity)
+        if field.dtype.startswith("complex"):
+            if is_adjusted:
+                raise ValueError(
+                    f"Field {name!r} is complex, and {self.recipe.intensity[0].name} has no "
+                    "meaning for that. Keep to the spatial steps, or store its magnitude."
+                )
+            return Voxels(name, "complex", rank, False, None)
+        if field.dtype == "uint8" and rank == 2:
+            return Voxels(name, "picture", rank, is_adjusted, None)
+        return Voxels(name, "image", rank, is_adjusted, alike)
+
+
+def _space(recipe: Recipe, subject: str, grid: Grid, stored: Mapping[str, Field]) -> Space:
+    """A waveform counts as a plane of channels and time."""
+    main = stored[grid.main]
+    is_waveform = 1 in (grid.rank, main.rank) and len(main.shape) == 2
+    rank = 2 if is_waveform else grid.rank
+    if rank not in (2, 3):
+        raise ValueError(f"Augment needs 2 or 3 spatial axes, but {subject} has {rank}.")
+    flat = [axis for axis, most in enumerate(main.max_shape[-3:]) if most == 1 and rank == 3]
+    flat_axis = flat[0] if len(flat) == 1 else None
+    return Space(subject, rank, grid.has_affine, flat_axis, is_waveform, recipe.keep_thick_slices)

@@ -1,0 +1,116 @@
+"""Augment's keywords, checked and made into steps."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardloader.augmentation.draws import Streams, key_of, mixed
+from shardloader.augmentation.step import IntensityStep, SpatialStep, Step
+from shardloader.augmentation.steps import STEPS
+from shardloader.schema import Array
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The steps that an Augment has, in the order in which they run."""
+
+    steps: tuple[Step, ...]
+    keep_thick_slices: bool
+
+    @classmethod
+    def of(
+        cls, keywords: Mapping[str, Any], p: object, p_channel: object, keep_thick_slices: object
+    ) -> Recipe:
+        """Raises TypeError or ValueError with what to type."""
+        kinds, parsed = {kind.name: kind for kind in STEPS}, {}
+        for name, value in keywords.items():
+            if name not in kinds:
+                raise TypeError(f"Augment has no step {name!r}. {_choices(name, list(kinds))}")
+            if isinstance(value, np.ndarray | np.generic):
+                value = value.tolist()
+            if not is_left_out(value) and (values := kinds[name].parse(value)) is not None:
+                parsed[name] = values
+        if not isinstance(keep_thick_slices, bool):
+            raise TypeError(f"keep_thick_slices is {keep_thick_slices!r}. Give True or False.")
+        by_channel = [name for name in parsed if issubclass(kinds[name], IntensityStep)]
+        chances = _chances("p", p, list(parsed), "step")
+        channel_chances = _chances("p_channel", p_channel, by_channel, "intensity step")
+        steps = (
+            kinds[name](values, chances.get(name, 1.0), channel_chances.get(name, 1.0))
+            for name, values in parsed.items()
+        )
+        return cls(tuple(steps), keep_thick_slices)
+
+    @cached_property
+    def spatial(self) -> list[SpatialStep]:
+        return [step for step in self.steps if isinstance(step, SpatialStep)]
+
+    @cached_property
+    def intensity(self) -> list[IntensityStep]:
+        return [step for step in self.steps if isinstance(step, IntensityStep)]
+
+    def keywords(self) -> dict[str, Any]:
+        """Those with which Augment makes this recipe."""
+        options = {
+            "p": {step.name: step.chance for step in self.steps if step.chance < 1},
+            "p_channel": {s.name: s.channel_chance for s in self.steps if s.channel_chance < 1},
+            "keep_thick_slices": self.keep_thick_slices,
+        }
+        arguments = {step.name: step.argument for step in self.steps}
+        return arguments | {name: value for name, value in options.items() if value}
+
+    @cached_property
+    def _keys_and_chances(self) -> tuple[Array, Array]:
+        keys = np.array([key_of(step.name) for step in self.steps], np.uint64)
+        return keys[:, np.newaxis], np.array([step.chance for step in self.steps])[:, np.newaxis]
+
+    def drawn(self, draws: Array) -> tuple[Streams, Array]:
+        """Each step's stream for each draw, and whether the step is taken: both (steps, N)."""
+        keys, chances = self._keys_and_chances
+        keys = mixed(mixed(draws) ^ keys)
+        streams = Streams.of(
+            keys, 1 + max((step.numbers for step in self.spatial), default=0), keys
+        )
+        return streams, streams.shares[..., 0] < chances
+
+    def taken(self, draw: int) -> list[str]:
+        """The names of the steps that a sample with this draw gets."""
+        _, taken = self.drawn(np.array([draw], np.uint64))
+        return [step.name for step, is_taken in zip(self.steps, taken, strict=True) if is_taken]
+
+
+def is_left_out(value: object) -> bool:
+    return value is None or value is False
+
+
+def _chances(keyword: str, given: object, names: Sequence[str], kind: str) -> dict[str, float]:
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(names, _chance(keyword, given))
+    for name in given:
+        if name not in names:
+            raise ValueError(
+                f"{keyword} names {name!r}, but this Augment has no such {kind}. "
+                + (_choices(str(name), names) if names else "Add the step, or leave it out.")
+            )
+    return {name: _chance(f"{keyword}[{name!r}]", chance) for name, chance in given.items()}
+
+
+def _chance(subject: str, chance: object) -> float:
+    message = f"{subject} is {chance!r}. Give a chance from 0 to 1, such as 0.5."
+    if not isinstance(chance, Real):
+        raise TypeError(message)
+    if not 0 <= float(chance) <= 1:
+        raise ValueError(message)
+    return float(chance)
+
+
+def _choices(name: str, names: Sequence[str]) -> str:
+    close = difflib.get_close_matches(name, names, 1)
+    return (f"Did you mean {close[0]}? " if close else "") + f"Choose from {', '.join(names)}."

@@ -1,0 +1,30 @@
+"""blur: a Gaussian blur, with a sigma of its own along each axis."""
+
+import numpy as np
+
+from shardloader.augmentation.draws import Streams
+from shardloader.augmentation.filters import FilterStep, Taps
+from shardloader.augmentation.geometry import in_3d
+from shardloader.augmentation.step import Channels, Limits
+from shardloader.schema import Array
+
+
+class Blur(FilterStep):
+    name = "blur"
+    limits = Limits(0, 0, 50, "(0.5, 1)")
+
+    def draw(self, streams: Streams, channels: Channels) -> Array:
+        low, high = self.values
+        return np.asarray(in_3d(streams.between(low, high, slice(channels.rank)), 0))
+
+    def taps(self, length: int, value: float) -> Taps:
+        """Cut off at about three sigmas, and mirrored at the ends, as in nnU-Net."""
+        radius = int(3 * value + 0.25)
+        if radius == 0:
+            return Taps.unchanged(length)
+        offsets = np.arange(-radius, radius + 1)[:, np.newaxis]
+        weights = np.exp(-0.5 * (offsets / value) ** 2)
+        period = 2 * (length - 1)
+        sources = (np.arange(length) + offsets) % period
+        mirrored = np.minimum(sources, period - sources)
+        return Taps(mirrored, weights / weights.sum() * np.ones(length))

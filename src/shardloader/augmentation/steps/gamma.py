@@ -1,0 +1,78 @@
+"""gamma and inverted_gamma: a power curve that keeps the mean and the deviation."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy import float32, int32
+from torch import Tensor
+
+from shardloader.augmentation.step import FactorStep, IntensityParams, Limits
+from shardloader.augmentation.tensors import VOXELS, per_volume
+from shardloader.kernels.compiling import kernel
+from shardloader.kernels.moments import moments
+from shardloader.schema import Array
+
+_TINY = 1e-7  # The least that is divided by, so that a constant image stays finite.
+
+
+class Gamma(FactorStep):
+    name = "gamma"
+    limits = Limits(1, 0.05, 20, "(0.7, 1.5)")
+    is_inverted: ClassVar[bool] = False
+
+    def prepare(self) -> None:
+        moments.compiled()
+        _power.compiled()
+
+    def in_torch(self, volumes: Tensor, params: IntensityParams) -> Tensor:
+        deviation, mean = torch.std_mean(volumes, VOXELS, correction=0, keepdim=True)
+        low, high = volumes.amin(VOXELS, keepdim=True), volumes.amax(VOXELS, keepdim=True)
+        zero, sign = (high, -1) if self.is_inverted else (low, 1)
+        volumes.sub_(zero).div_(sign * (high - low).clamp_(min=_TINY))
+        volumes.pow_(per_volume(params.values, volumes))
+        new_deviation, new_mean = torch.std_mean(volumes, VOXELS, correction=0, keepdim=True)
+        factor = sign * deviation / new_deviation.clamp_(min=_TINY)
+        return volumes.sub_(new_mean).mul_(factor).add_(mean)
+
+    def with_kernels(self, volumes: Array, params: IntensityParams) -> None:
+        for values, exponent in params.each(volumes.reshape(len(volumes), -1)):
+            mean, deviation = moments(values)
+            low, high = float(values.min()), float(values.max())
+            zero, sign = (high, -1) if self.is_inverted else (low, 1)
+            _power(values, zero, sign / max(high - low, _TINY), exponent)
+            new_mean, new_deviation = moments(values)
+            factor = sign * deviation / max(new_deviation, _TINY)
+            values *= float32(factor)
+            values += float32(mean - new_mean * factor)
+
+
+class InvertedGamma(Gamma):
+    name = "inverted_gamma"
+    is_inverted = True
+
+
+@kernel("float32[1], float32, float32, float32")
+def _power(values: Array, zero: float32, factor: float32, exponent: float32) -> None:
+    """Replace x by ((x - zero) * factor) ** exponent, for bases from 0 to 1, to within 1e-6.
+
+    The C library's powf takes one value at a time. This is 2 ** (exponent * log2(base)) by two
+    short series, on the exponent and mantissa bits.
+    """
+    for n in range(len(values)):
+        base = (values[n] - zero) * factor
+        bits = float32(base).view(np.int32)
+        twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
+        mantissa = int32(bits - (twos << 23)).view(np.float32)
+        s = (mantissa - float32(1)) / (mantissa + float32(1))
+        t = s * s
+        series = float32(0.9617967) + t * (float32(0.5770780) + t * float32(0.4121986))
+        log = float32(twos) + s * (float32(2.8853901) + t * series)
+        scaled = exponent * log if exponent * log > float32(-60) else float32(-60)
+        whole = int32(scaled - float32(0.5))
+        f = scaled - float32(whole)
+        series = float32(0.009618129) + f * (float32(0.001333356) + f * float32(0.000154035))
+        series = float32(0.2402265) + f * (float32(0.05550411) + f * series)
+        result = float32(1) + f * (float32(0.6931472) + f * series)
+        result *= int32((whole + 127) << 23).view(np.float32)
+        values[n] = result if base > 0 else float32(0)
