@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from shardloader.augmentation import batch_fields
 from shardloader.augmentation.batches import augment_fields
 from shardloader.augmentation.geometry import Frames
 from shardloader.augmentation.plan import AugmentPlan
@@ -89,7 +90,11 @@ def stacked(samples, device="cpu"):
     return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
+def as_batch(augment, batch, draws, pad=0, roles=None):
+    fit = batch_fields.fitted(augment.recipe, batch, roles or {}, None)
+    return augment_fields(fit, batch, np.array(draws, np.uint64), pad)
+
+
 def on_device(augment, sample, draw, pad=0, roles=None, device="cpu"):
-    draws = np.array([draw], np.uint64)
-    batch = augment_fields(augment.recipe, stacked([sample], device), pad, roles, draws=draws)
+    batch = as_batch(augment, stacked([sample], device), [draw], pad, roles)
     return {name: value[0].cpu().numpy() for name, value in batch.items()}

@@ -7,9 +7,9 @@ from scipy import ndimage
 from torch.nn import functional
 
 from shardloader import Augment
-from shardloader.augmentation.batches import augment_fields
 from tests.augmentation.scans import (
     ON_A_GPU,
+    as_batch,
     drawn,
     oblique,
     on_device,
@@ -228,8 +228,7 @@ def test_a_resized_crop_of_a_picture_is_pillows(apply):
 def test_a_batch_gets_what_its_samples_get_when_read(shape, dtype, tolerance, device):
     spacings = [(1, 1, 1), (1, 1.5, 2), (5, 1, 1), (1, 1, 4)] * 4
     samples = [scan(shape, one, dtype=dtype, seed=n) for n, one in enumerate(spacings)]
-    draws = np.arange(len(samples), dtype=np.uint64)
-    batch = augment_fields(EVERYTHING.recipe, stacked(samples, device), draws=draws)
+    batch = as_batch(EVERYTHING, stacked(samples, device), range(len(samples)))
     for draw, sample in enumerate(samples):
         for name, expected in read(EVERYTHING, sample, draw).items():
             found = batch[name][draw].cpu().numpy()

@@ -210,6 +210,7 @@ def test_a_picture_padded_with_nan_keeps_its_pixels(tmp_path):
     assert (batch["image"][..., 4:8, 4:8] == 50).all() and batch["image"][..., 0].isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore:.*only a few whole numbers")
 def test_every_stored_type_is_augmented(tmp_path):
     values = np.random.default_rng(0).integers(0, 2, (1, 9, 8, 7))
     sample = {name: values.astype(name) for name in NUMBER_TYPES}

@@ -117,7 +117,7 @@ def placed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("transform", [None, unchanged])
-@pytest.mark.parametrize("cut", [None, partial(RandomPatches, size=20, foreground=1)])
+@pytest.mark.parametrize("cut", [None, partial(RandomPatches, size=18, foreground=1)])
 def test_points_follow_in_padded_batches_and_foreground_patches(batches, placed, cut, transform):
     path, samples = placed
     (batch,) = batches(path, BENT, cut, 4, transform=transform)
@@ -181,6 +181,7 @@ def test_a_tuples_items_get_their_roles_by_place():
     ("extra", "roles", "advice"),
     [
         ({}, {"dose": "target"}, "no such field"),
+        ({"spots": [[], []]}, {"spots": "points"}, "Stack it"),
         ({}, {"image": "picture"}, "Choose from"),
         ({"spots": torch.ones(2, 5, 2)}, {"spots": "points"}, r"shape \(N, 3\)"),
         ({"mask": torch.ones(2, 1, 7, 6, 5)}, None, 'roles={"mask": "other"}'),
@@ -191,13 +192,20 @@ def test_roles_that_cannot_be_are_refused(extra, roles, advice):
         Augment(flip=0)(stacked([scan()] * 2) | extra, roles=roles)
 
 
-def test_the_affine_of_another_grid_is_neither_used_nor_moved(batches, tmp_path):
+@pytest.mark.filterwarnings("ignore:Field 'spot'")
+def test_the_affine_and_points_of_another_grid_are_neither_used_nor_moved(batches, tmp_path):
     low = np.float32(scan((8, 7, 6))["image"])
-    both = write_shards(tmp_path / "both", [{**scan(), "low": low}] * 2)
+    sample = {**scan(), "low": low, "spot": np.float32([[1, 2, 3]])}
+    both = write_shards(tmp_path / "both", [sample] * 2, roles={"spot": "points"})
     alone = write_shards(tmp_path / "alone", [{"low": low}] * 2)
-    (batch,), (expected,) = batches(both, BENT, fields=["low", "affine"]), batches(alone, BENT)
+    (batch,), (expected,) = (
+        batches(both, BENT, fields=["low", "affine"]),
+        batches(alone, BENT),
+    )
     assert_same(batch["low"], expected["low"])
-    assert (batch["affine"].numpy() == scan()["affine"]).all()
+    assert (batch["affine"].numpy() == sample["affine"]).all()
+    (batch,) = epoch(ShardDataset(both, fields=["low", "spot"]), device_transform=BENT)
+    assert (batch["spot"].numpy() == sample["spot"]).all()
 
 
 @pytest.mark.parametrize(

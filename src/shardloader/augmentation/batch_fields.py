@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from shardloader.roles.grid import Grid
 from shardloader.roles.guess import Hints, regridded, require_fields, same_in_most, settled
 from shardloader.schema import COORDINATE_ROLES, VOXEL_ROLES, Field, Role, shape_key
 
-_FORMS = "(N, C, H, W) or (N, C, D, H, W)"
+_Forms = tuple[tuple[str, str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +26,24 @@ class Known:
         fields: What its dataset reads.
         stored: The fields that those are cut from.
         is_cut: Whether its samples are patches or slices.
-        review: Is shown each new layout, to warn about it.
+        tuple_names: The fields in a tuple, if it makes tuples.
     """
 
     fields: Mapping[str, Field]
     stored: Mapping[str, Field]
     is_cut: bool
-    review: Callable[[Layout], None]
+    tuple_names: tuple[str, ...]
 
 
-def layout_of(
+class Fitted(NamedTuple):
+    layout: Layout
+    stored_size: tuple[int, ...] | None  # That of the volumes, if the samples are parts of them.
+
+
+def fitted(
     recipe: Recipe, batch: Mapping[str, Any], roles: Mapping[str, Role], known: Known | None
-) -> tuple[Layout, tuple[int, ...] | None]:
-    """And if the samples are patches, the size of the stored volumes. Raises ValueError."""
+) -> Fitted:
+    """Raises ValueError unless the batch has images, and the recipe and roles suit it."""
     require_fields(roles, batch)
     shapes = {shape_key(name) for name in batch}
     tensors = {n: v for n, v in batch.items() if isinstance(v, Tensor) and n not in shapes}
@@ -50,56 +55,63 @@ def layout_of(
             for name, value in tensors.items()
             if value.shape[:1] == largest.shape[:1]
         )
-        if found := _layout_of(recipe, forms, tuple(roles.items()), known):
+        if found := _fitted(recipe, forms, tuple(roles.items()), known):
             return found
     found_shapes = {name: tuple(value.shape) for name, value in tensors.items()}
     raise ValueError(
         f"Augment was called on {'one sample, ' if is_sample else ''}{found_shapes}, but needs a "
-        f"batch with images of the shape {_FORMS}. To change samples, pass it as augment= to "
-        "ShardDataset, RandomPatches or Slices."
+        "batch with images of the shape (N, C, H, W) or (N, C, D, H, W). To change samples, pass "
+        "it as augment= to ShardDataset, RandomPatches or Slices."
     )
 
 
 @lru_cache(maxsize=32)
-def _layout_of(
+def _fitted(
     recipe: Recipe,
-    forms: tuple[tuple[str, str, tuple[int, ...]], ...],
+    forms: _Forms,
     roles: tuple[tuple[str, Role], ...],
     known: Known | None,
-) -> tuple[Layout, tuple[int, ...] | None] | None:
-    fields = {name: Field(dtype, shape, shape) for name, dtype, shape in forms}
-    stated = dict(roles)
-    for name, role in stated.items():
-        if role != "other" and name not in fields:
-            raise ValueError(f"roles names {name!r}, but that is no tensor with a row per sample.")
-    told = known.fields if known else {}
-    read = Grid.of(told)
-    for name, field in fields.items():
-        if name in stated:
-            fields[name] = replace(field, role=stated[name], is_stated=True)
-        elif name in told and len(field.shape) >= min(told[name].rank, len(told[name].shape)):
-            fields[name] = field.meaning_as(told[name])
-
-    stored_size = None
+) -> Fitted | None:
+    """From each tensor's name, type and shape for one sample. None if there is no image."""
+    read = Grid.of(known.fields) if known else None
+    told = dict(known.fields) if known else {}
+    if read:  # Points and boxes of another grid must not join this one.
+        told = {name: one for name, one in told.items() if name in read or not one.has_coordinates}
+    fields = _told(forms, dict(roles), told)
+    grid, stored_size = read, None
     if known and read and _is_as_read(fields.get(read.main), told[read.main], read):
-        grid, stored = read, known.stored
-        stored_size = stored[grid.main].max_shape[-grid.rank :] if known.is_cut else None
+        stored: Mapping[str, Field] = known.stored
+        stored_size = stored[read.main].max_shape[-read.rank :] if known.is_cut else None
     else:
         stored = _guessed(fields, read)
-        if (guess := Grid.of(stored)) is None:
-            return None
-        grid = guess
+        grid = Grid.of(stored)
+    if grid is None:
+        return None
     # These belong to the image even if their shape does not fit, which must not pass in silence.
-    bound = [*grid.voxels, *(name for name, role in roles if role in VOXEL_ROLES)]
-    is_foreign = bool(known and read and "affine" in known.stored and not read.has_affine)
-    grid = replace(grid, voxels=tuple(bound), has_affine=not is_foreign)
+    bound = (*grid.voxels, *(name for name, role in roles if role in VOXEL_ROLES))
+    is_foreign = known and read and "affine" in known.stored and not read.has_affine
+    grid = replace(grid, voxels=bound, has_affine=not is_foreign)
     shapes = {name: field.max_shape for name, field in fields.items()}
     fields = regridded(fields, grid, grid.rank, same_in_most([shapes]))
     grid = _fitting(Grid.of(fields) or grid, shapes, bool(recipe.spatial))
-    layout = Layout(recipe, fields, grid, stored)
-    if known:
-        known.review(layout)
-    return layout, stored_size
+    return Fitted(Layout(recipe, fields, grid, stored), stored_size)
+
+
+def _told(forms: _Forms, roles: Mapping[str, Role], known: Mapping[str, Field]) -> dict[str, Field]:
+    """With the meaning that the user or the loader gives them, if their axes have room for it."""
+    fields = {name: Field(dtype, shape, shape) for name, dtype, shape in forms}
+    for name, role in roles.items():
+        if role != "other" and not (name in fields and fields[name].shape):
+            raise ValueError(
+                f"{name!r} has no array for each sample, so its role cannot be {role}. Stack it "
+                "into one tensor, or leave it out of roles=."
+            )
+    for name, field in fields.items():
+        if name in roles:
+            fields[name] = replace(field, role=roles[name], is_stated=True)
+        elif name in known and len(field.shape) >= min(known[name].rank, len(known[name].shape)):
+            fields[name] = field.meaning_as(known[name])
+    return fields
 
 
 def _is_as_read(field: Field | None, read: Field, grid: Grid) -> bool:
@@ -121,10 +133,8 @@ def _guessed(fields: Mapping[str, Field], read: Grid | None) -> dict[str, Field]
         if len(field.shape) in (3, 4) and field.role not in COORDINATE_ROLES
     }
     roles = {name: one.role for name, one in images.items() if one.is_stated or one.has_voxels}
-    for name in roles if read else ():
-        if read and name not in read and images[name].grid is not None:
-            roles[name] = "other"  # It lies on another grid.
-    return settled(images, Hints(roles))
+    off_grid = (n for n, one in images.items() if read and one.grid is not None and n not in read)
+    return settled(images, Hints(roles | dict.fromkeys(off_grid, "other")))
 
 
 def _fitting(grid: Grid, shapes: Mapping[str, tuple[int, ...]], moves: bool) -> Grid:

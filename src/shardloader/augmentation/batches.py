@@ -7,7 +7,8 @@ composed there.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from shardloader.augmentation import tensors
-from shardloader.augmentation.batch_fields import Known, layout_of
+from shardloader.augmentation.batch_fields import Fitted, Known, fitted
 from shardloader.augmentation.draws import fresh_draws
 from shardloader.augmentation.geometry import Frames, VoxelMaps, beside, in_3d
 from shardloader.augmentation.layout import Layout, Voxels
@@ -30,34 +31,41 @@ from shardloader.schema import Array, Role, shape_key
 Pad = float | Mapping[str, float]
 
 
-def augment_batch(recipe: Recipe, batch: Any, pad: Pad, roles: Mapping[Any, Role] | None) -> Any:
+def augment_batch(
+    recipe: Recipe,
+    batch: Any,
+    pad: Pad = 0,
+    roles: Mapping[Any, Role] | None = None,
+    known: Known | None = None,
+    review: Callable[[Layout], None] | None = None,
+) -> Any:
+    """`review` is shown the layout of a batch whose fields are `known`, to warn about it."""
     if isinstance(batch, Tensor):
         return augment_batch(recipe, (batch,), pad, roles)[0]
     if isinstance(batch, tuple | list):
-        names = _names(batch)
+        if known and len(batch) == len(known.tuple_names):
+            names: Sequence[str] = known.tuple_names
+        else:
+            names, known = _names(batch), None
         by_place: dict[Any, str] = dict(enumerate(names))
         roles = {by_place.get(key, key): role for key, role in checked_roles(roles).items()}
-        values = augment_fields(recipe, dict(zip(names, batch, strict=True)), pad, roles).values()
+        named = dict(zip(names, batch, strict=True))
+        values = augment_batch(recipe, named, pad, roles, known, review).values()
         return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
     if not isinstance(batch, Mapping):
         raise TypeError(f"Augment takes a dict, tuple or tensor, not a {type(batch).__name__}.")
-    return augment_fields(recipe, batch, pad, roles)
+    fit = fitted(recipe, batch, checked_roles(roles), known)
+    if known and review:
+        review(fit.layout)
+    return augment_fields(fit, batch, fresh_draws(len(batch[fit.layout.grid.main])), pad)
 
 
-def augment_fields(
-    recipe: Recipe,
-    batch: Mapping[str, Any],
-    pad: Pad = 0,
-    roles: Mapping[str, Role] | None = None,
-    known: Known | None = None,
-    draws: Array | None = None,
-) -> dict[str, Any]:
+def augment_fields(fit: Fitted, batch: Mapping[str, Any], draws: Array, pad: Pad) -> dict[str, Any]:
     """With the same draws, this gives what `reading` gives for the whole samples."""
-    layout, stored_size = layout_of(recipe, batch, checked_roles(roles), known)
+    layout = fit.layout
     grid, images, result = layout.grid, batch[layout.grid.main], dict(batch)
     with torch.no_grad(), torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
-        draws = fresh_draws(len(images)) if draws is None else draws
-        changer = _BatchChanger(layout, batch, draws, stored_size)
+        changer = _BatchChanger(fit, batch, draws)
         for name, voxels in layout.voxels.items():
             fill = pad.get(name, 0) if isinstance(pad, Mapping) else pad
             # MONAI's MetaTensor would keep a wrong affine, and setting one makes the host wait.
@@ -65,7 +73,7 @@ def augment_fields(
             if layout.size and shape_key(name) in batch:
                 shapes = result[shape_key(name)] = batch[shape_key(name)].clone()
                 shapes[:, -grid.rank :] = upload(layout.size, shapes.device, shapes.dtype)
-        for name, role in grid.coordinates.items() if recipe.spatial else ():
+        for name, role in grid.coordinates.items() if layout.recipe.spatial else ():
             result[name] = changer.coordinates(batch[name], role)
         if grid.has_affine:
             result["affine"] = changer.affines(batch["affine"])
@@ -94,15 +102,10 @@ def _check_pad(name: str, fill: float, dtype: torch.dtype) -> None:
 
 
 class _BatchChanger:
-    """Carries out one batch's plan. `stored_size` is that of the volumes, for patches of them."""
+    """Carries out one batch's plan."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        batch: Mapping[str, Any],
-        draws: Array,
-        stored_size: Sequence[int] | None,
-    ) -> None:
+    def __init__(self, fit: Fitted, batch: Mapping[str, Any], draws: Array) -> None:
+        layout, stored_size = fit
         main, rank = layout.grid.main, layout.space.rank
         images, shapes = batch[main], batch.get(shape_key(main))
         self._rank, self._device, self._is_padded = rank, images.device, shapes is not None
@@ -117,9 +120,11 @@ class _BatchChanger:
             true_shapes = in_3d(shapes[:, -rank:].to(self._extents), 1)
             self._extents = torch.minimum(true_shapes, self._extents)
         affines = batch["affine"].to(self._extents) if layout.grid.has_affine else None
-        extents = lengths if shapes is None and affines is None else self._extents
-        stored = lengths if shapes is None else self._extents
-        stored = stored if stored_size is None else for_each(stored_size)
+        # What the host knows stays there, since NumPy composes small maps faster.
+        extents = self._extents if self._is_padded or affines is not None else lengths
+        stored = self._extents if self._is_padded else lengths
+        if stored_size is not None:
+            stored = for_each(stored_size)
         frames = Frames(layout.space, lengths, for_each(self._size), 0, extents, stored, affines)
         self._plan = AugmentPlan(layout, draws, frames)
         self._params = self._plan.spatial
@@ -152,8 +157,10 @@ class _BatchChanger:
         return moved.reshape(*values.shape[: -self._rank], *self._size)
 
     def affines(self, affines: Tensor) -> Tensor:
-        moved: Tensor = self._maps.moved(affines.to(self._device), self._rank)
-        return moved.to(affines.device)
+        maps, device = self._maps, affines.device  # Which may be another than the images'.
+        maps = replace(maps, matrices=maps.matrices.to(device), offsets=maps.offsets.to(device))
+        moved: Tensor = maps.moved(affines, self._rank)
+        return moved
 
     def coordinates(self, values: Tensor, role: Role) -> Tensor:
         """What `roles.coordinates.moved` gives, for a batch of rows."""
@@ -169,7 +176,7 @@ class _BatchChanger:
     def _boxes(self, corners: Tensor) -> Tensor:
         """From and to (N, boxes, 2, rank)."""
         low, high = corners.split(1, 2)
-        shares = lattice(self._rank, Layout.probes(self._params.knots is not None))
+        shares = lattice(self._rank, self._maps.probes)
         places = low + upload(shares, self._device) * (high - low)
         landed = self._maps.found(places.flatten(1, 2) - 0.5).reshape(places.shape) + 0.5
         is_resized = self._params.crops is not None

@@ -2,7 +2,7 @@
 
 There are always three axes: a 2D sample is one plane thick. The same code computes in NumPy for
 `augment=`, and in torch for a batch on a device, whose affines and shapes the host may not read.
-Products are written as sums, since a device may run matmul in TF32.
+Products of whole positions are written as sums, since a device may run matmul in TF32.
 """
 
 from __future__ import annotations
@@ -25,9 +25,10 @@ Numbers: TypeAlias = Any  # An array on the host, or a tensor on the batch's dev
 # for the common 1 x 1 x 3 mm.
 _THICK = 3.01
 _IDENTITY = np.eye(3)
+_PROBES_WHEN_BENT = 7
 _NEWTON_ROUNDS = 16
-_NUDGE = 1 / 64  # In voxels, to measure a slope.
-_CLOSE_ENOUGH = 1e-6  # In voxels.
+_NUDGE = 1 / 8  # In voxels, to measure a slope.
+_CLOSE_ENOUGH = 1e-4  # In voxels.
 
 
 def library(values: Numbers) -> Any:
@@ -134,9 +135,11 @@ class SpatialParams:
         self.warps, self.bends = np.zeros(len(lengths), bool), np.zeros(len(lengths), bool)
 
     def stretch(self, factors: Numbers) -> None:
+        """Multiply the strides. The product lies on the device if either of the two does."""
         self.strides = beside(factors, self.strides) * beside(self.strides, factors)
 
     def composed(self) -> VoxelMaps:
+        """One map for each sample."""
         frames, put = self.frames, partial(beside, self.frames.extents)
         strides = put(self.strides)
         # The source's point to turn about, and the output's point that shows it.
@@ -176,6 +179,11 @@ class VoxelMaps:
         knots = None if self.knots is None else self.knots[rows]
         return VoxelMaps(self.matrices[rows], self.offsets[rows], self.sizes[rows], knots)
 
+    @property
+    def probes(self) -> int:
+        """At how many places along each side a box has to be followed."""
+        return 2 if self.knots is None else _PROBES_WHEN_BENT
+
     def beside(self, other: Tensor) -> VoxelMaps:
         put = partial(beside, other)
         return VoxelMaps(put(self.matrices), put(self.offsets), self.sizes, put(self.knots))
@@ -195,7 +203,10 @@ class VoxelMaps:
         return positions
 
     def found(self, positions: Numbers) -> Numbers:
-        """Where the output shows (N, P, rank): the inverse of `positions`."""
+        """Where the output shows (N, P, rank): the inverse of `positions`.
+
+        A spline is inverted by Newton's method. A step that leads no closer is halved.
+        """
         rank, wanted, xp = positions.shape[-1], in_3d(positions, 0), library(positions)
         voxels = _solve(self.matrices[:, None], wanted - self.offsets[:, None])
         if self.knots is None:
@@ -240,13 +251,13 @@ class VoxelMaps:
     def _shifts(self, voxels: Numbers) -> Numbers:
         assert self.knots is not None
         per_voxel = (self.sizes > 1) / np.maximum(self.sizes - 1, 1)
-        shares, shifts = voxels * beside(voxels, per_voxel)[:, None], self.knots[:, None]
-        for axis in (2, 1, 0):
-            count = shifts.shape[-1]
-            weights = _weights(shares[..., axis], count)
-            weights = weights.reshape(*voxels.shape[:2], *[1] * (1 + axis), count)
-            shifts = sum(shifts[..., knot] * weights[..., knot] for knot in range(count))
-        return shifts
+        shares = voxels * beside(voxels, per_voxel)[:, None]
+        planes, rows, columns = (
+            _weights(shares[..., a], self.knots.shape[2 + a]) for a in range(3)
+        )
+        einsum = library(voxels).einsum
+        shifts = einsum("naijk,npk->npaij", self.knots, columns)
+        return einsum("npai,npi->npa", einsum("npaij,npj->npai", shifts, rows), planes)
 
     def _newton(self, voxels: Numbers, wanted: Numbers) -> tuple[Numbers, Numbers]:
         """How far from `wanted` these voxels show, and the step that should close the gap."""
@@ -281,7 +292,8 @@ def _weights(shares: Numbers, knots: int) -> Numbers:
         return library(shares).ones_like(shares)[..., None]
     at = 1 + shares.clip(0, 1) * (knots - 3)
     distance = abs(at[..., None] - beside(at, np.arange(knots)))
-    return ((2 - distance).clip(min=0) ** 3 - 4 * (1 - distance).clip(min=0) ** 3) / 6
+    far, near = (2 - distance).clip(min=0), (1 - distance).clip(min=0)
+    return (far * far * far - 4 * near * near * near) / 6
 
 
 def _solve(matrices: Numbers, vectors: Numbers) -> Numbers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from shardloader.augmentation.geometry import Space
@@ -13,8 +14,6 @@ from shardloader.schema import Field
 
 # How voxels are sampled. A picture is 2D and uint8, and stays uint8.
 Kind: TypeAlias = Literal["image", "picture", "complex", "mask"]
-
-_PROBES_WHEN_BENT = 7  # Along each side of a box.
 
 
 class Voxels(NamedTuple):
@@ -38,10 +37,11 @@ class Voxels(NamedTuple):
         return 1 if self.alike is None else channels // self.alike
 
 
+@dataclass(eq=False)
 class Layout:
     """Raises ValueError if the recipe does not suit the fields.
 
-    Args:
+    Attributes:
         recipe: What to do.
         fields: What the samples hold.
         grid: Which of those move together.
@@ -49,15 +49,14 @@ class Layout:
         alike: How many channels in a row are one image, as a slice and its neighbours are.
     """
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        fields: Mapping[str, Field],
-        grid: Grid,
-        stored: Mapping[str, Field],
-        alike: int = 1,
-    ) -> None:
-        self.recipe, self.fields, self.grid = recipe, fields, grid
+    recipe: Recipe
+    fields: Mapping[str, Field]
+    grid: Grid
+    stored: Mapping[str, Field]
+    alike: int = 1
+
+    def __post_init__(self) -> None:
+        recipe, fields, grid, stored = self.recipe, self.fields, self.grid, self.stored
         names = [name for name in fields if name in grid.voxels]
         if not names:
             raise ValueError(f"augment= needs an image or a mask, but fields is {list(fields)}.")
@@ -69,19 +68,11 @@ class Layout:
             step.check(self.space)
         sizes = (step.size(self.space) for step in recipe.spatial)
         self.size = next((size for size in sizes if size), None)
-        self.voxels = {
-            name: self._voxels(name, stored[grid.main], None if name in last else alike)
-            for name in names
-        }
+        self.voxels = {name: self._voxels(name, name in last) for name in names}
 
-    @staticmethod
-    def probes(is_bent: bool) -> int:
-        """At how many places along each side a box is followed."""
-        return _PROBES_WHEN_BENT if is_bent else 2
-
-    def _voxels(self, name: str, main: Field, alike: int | None) -> Voxels:
+    def _voxels(self, name: str, has_channels_last: bool) -> Voxels:
         field, rank = self.fields[name], self.space.rank
-        if self.grid.rank == 1 and field.shape[-2:-1] != main.shape[:1]:
+        if self.grid.rank == 1 and field.shape[-2:-1] != self.stored[self.grid.main].shape[:1]:
             rank = 1  # It shares only the waveform's time.
         if field.role == "mask" or field.dtype == "bool":
             return Voxels(name, "mask", rank, False, None)
@@ -95,7 +86,7 @@ class Layout:
             return Voxels(name, "complex", rank, False, None)
         if field.dtype == "uint8" and rank == 2:
             return Voxels(name, "picture", rank, is_adjusted, None)
-        return Voxels(name, "image", rank, is_adjusted, alike)
+        return Voxels(name, "image", rank, is_adjusted, None if has_channels_last else self.alike)
 
 
 def _space(recipe: Recipe, subject: str, grid: Grid, stored: Mapping[str, Field]) -> Space:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -104,8 +105,10 @@ class AugmentedReader:
     def moved(self, values: Array, role: Role, row: int, rank: int) -> Array:
         """A sample's points or boxes, which have `rank` axes."""
         maps = self.maps[row : row + 1]
-        size, probes = maps.sizes[0, -rank:].tolist(), Layout.probes(self._params.bends[row])
-        return coordinates.moved(values, role, lambda at: maps.found(at[None])[0], size, probes)
+        if not self._params.bends[row]:
+            maps = replace(maps, knots=None)
+        size = maps.sizes[0, -rank:].tolist()
+        return coordinates.moved(values, role, lambda p: maps.found(p[None])[0], size, maps.probes)
 
     def write(self, voxels: Voxels, first: int, boxes: list[Box], fill: float, out: Array) -> None:
         """Fill `out`, of any type and strides, with the rows from `first` on.
@@ -113,7 +116,9 @@ class AugmentedReader:
         Each is read from its `box`, and outside the stored array is `fill`.
         """
         if voxels.kind in ("image", "picture"):
-            count = max(_VOXELS_AT_ONCE // max(out[0].size, 1), 1)
+            # In torch, a sample's rounding would depend on which others are changed with it.
+            at_once = _VOXELS_AT_ONCE if compiling.has_numba() else 0
+            count = max(at_once // max(out[0].size, 1), 1)
             for start in range(0, len(out), count):
                 some = slice(start, start + count)
                 self._write_images(voxels, first + start, boxes[some], fill, out[some])

@@ -9,7 +9,7 @@ import numpy as np
 from shardloader.augmentation.geometry import VoxelMap, spline
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import loops
-from shardloader.kernels.compiling import flat, lies_in_rows, span
+from shardloader.kernels.strides import flat, lies_in_rows, span
 from shardloader.schema import Array
 
 # Interpolated where they lie. Other types are first copied to float32.

@@ -29,11 +29,11 @@ class Limits(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What a step may raise doubts about. `affines` reads those of the first samples."""
+    """What a step may raise doubts about. `affines` reads those of the first samples, if any."""
 
     fields: Mapping[str, Field]
     grid: Grid
-    affines: Callable[[], Array]
+    affines: Callable[[], Array] | None
 
 
 @dataclass(frozen=True)

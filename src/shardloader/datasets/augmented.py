@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from shardloader.augmentation import reading
 from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.batch_fields import Known
-from shardloader.augmentation.batches import augment_fields
+from shardloader.augmentation.batches import augment_batch
 from shardloader.augmentation.draws import fresh_draws
 from shardloader.augmentation.layout import Layout, Voxels
 from shardloader.augmentation.plan import AugmentPlan
@@ -63,25 +63,24 @@ def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
     if snapshot is None or type(augment) is not Augment:
         return device_transform
     presentation, stored = snapshot.presentation, snapshot.shards.reader.fields
-    names, options = presentation.names, {"pad": presentation.padding.values or 0, **given}
     is_cut = not snapshot.fields.keys() <= stored.keys()  # Patches and slices add a key.
+    tuple_names = presentation.names if presentation.as_tuple else ()
+    known = Known(snapshot.fields, stored, is_cut, tuple_names)
+    is_reviewed = False
 
     def affines() -> Array:
         indices = np.arange(min(len(snapshot), _AFFINES_JUDGED))
         cut = snapshot.cut(indices, indices.astype(np.uint64))
         return cut.computed["affine"] if "affine" in cut.computed else cut.samples.gather("affine")
 
-    review = partial(_warn, shards=snapshot.shards, affines=affines, is_cut=is_cut)
-    known = Known(snapshot.fields, stored, is_cut, review)
+    def review(layout: Layout) -> None:
+        nonlocal is_reviewed
+        if not is_reviewed:
+            is_reviewed = True
+            _warn(layout, snapshot.shards, affines if "affine" in stored else None, is_cut)
 
-    def on_device(batch: Any) -> Any:
-        if isinstance(batch, Mapping):
-            return augment_fields(augment.recipe, batch, known=known, **options)
-        if presentation.as_tuple and type(batch) in (tuple, list) and len(batch) == len(names):
-            return type(batch)(on_device(dict(zip(names, batch, strict=True))).values())
-        return augment(batch, **options)
-
-    return on_device
+    options = {"pad": presentation.padding.values or 0, **given, "known": known, "review": review}
+    return lambda batch: augment_batch(augment.recipe, batch, **options)
 
 
 class Augmenter:
@@ -111,7 +110,7 @@ class Augmenter:
             first = shards.reader.select(np.arange(min(len(shards.reader), _AFFINES_JUDGED)))
             return first.gather("affine")[:, :, axes]
 
-        _warn(self.layout, shards, affines, is_cut)
+        _warn(self.layout, shards, affines if self.layout.grid.has_affine else None, is_cut)
 
     def cut(
         self,
@@ -168,7 +167,7 @@ class AugmentedSamples(WholeSamples):
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         plain, augmenter = super().cut(indices, draws), self._augmenter
-        if augmenter.layout.recipe.spatial and len(self._grid.voxels) > 1:
+        if augmenter.layout.recipe.spatial:
             grids.extents_of(plain.samples, self._grid)  # Refuses mixed grids.
         return augmenter.cut(plain, draws, grids.affines_of(plain.samples, self._grid))
 
@@ -213,7 +212,9 @@ class _AugmentedCut(GridCut):
             self._reader.write(voxels, row, [box], fill, corner[np.newaxis])
 
 
-def _warn(layout: Layout, shards: Shards, affines: Callable[[], Array], is_cut: bool) -> None:
+def _warn(
+    layout: Layout, shards: Shards, affines: Callable[[], Array] | None, is_cut: bool
+) -> None:
     """Patches and slices have said already what stays behind when the image moves."""
     if get_worker_info() is not None or not len(shards.reader):
         return

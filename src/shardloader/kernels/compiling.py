@@ -18,11 +18,9 @@ from typing import Any
 
 import filelock
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from torch.utils.data import get_worker_info
 
 from shardloader.extras import how_to_install
-from shardloader.schema import Array
 
 logger = logging.getLogger("shardloader")
 
@@ -92,25 +90,6 @@ def kernel(signature: str) -> Callable[[Function], Kernel]:
     integer of its width, and `{pair}` that of twice its width.
     """
     return lambda function: Kernel(function, signature)
-
-
-def lies_in_rows(array: Array) -> bool:
-    """Whether a kernel can step through `flat(array)`."""
-    is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    return is_regular and array.strides[-1] == array.itemsize
-
-
-def span(array: Array) -> int:
-    """How many items lie in memory from its first to its last."""
-    axes = zip(array.shape, array.strides, strict=True)
-    return int(1 + sum((n - 1) * stride for n, stride in axes) // array.itemsize)
-
-
-def flat(array: Array) -> Array:
-    """All memory from its first item to its last."""
-    if array.flags.c_contiguous:
-        return array.reshape(-1)
-    return as_strided(array, (span(array),), (array.itemsize,))
 
 
 def _compile_through(folder: Path, function: Function, arguments: tuple[Any, ...]) -> Function:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from shardloader.kernels import compiling
-from shardloader.kernels.compiling import flat, lies_in_rows
+from shardloader.kernels.strides import flat, lies_in_rows
 from shardloader.schema import Array
 
 _WIDEST_ITEM = 8  # Bytes.

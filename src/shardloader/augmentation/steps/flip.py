@@ -63,7 +63,7 @@ class Flip(SpatialStep):
         sided = [
             title for one in masks for title in one.classes.values() if names.SIDE.search(title)
         ]
-        if sided and grid.has_affine and "LR" not in self.values:
+        if sided and evidence.affines and "LR" not in self.values:
             affines = evidence.affines()
             left_to_right = in_3d(_axes_along(["LR"], affines)[:, : grid.rank], 0)
             if (left_to_right * self._chosen(grid.rank, affines)).any():
