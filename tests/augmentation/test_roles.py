@@ -126,6 +126,11 @@ def test_points_follow_in_padded_batches_and_foreground_patches(batches, placed,
         assert checked_points({name: batch[name][row] for name in ROLES}, sample["points"]) > 30
 
 
+def test_rows_of_padding_are_not_moved(batches, placed):
+    (batch,) = batches(placed[0], BENT, batch_size=4, pad={"points": -1})
+    assert (batch["points"][0, 300:] == -1).all()
+
+
 def test_points_follow_in_slices(batches, placed):
     path, samples = placed
     batch, stored, seen = batches(path, BENT, partial(Slices, axis=0), 26)[0], samples[0], 0
@@ -175,6 +180,11 @@ def test_a_tuples_items_get_their_roles_by_place():
     is_mirrored = moved[:, 0, 1] == 5
     assert 0 < is_mirrored.sum() < 8 and moved.dtype == torch.float32
     assert_same(target, torch.where(is_mirrored[:, None, None, None], images.flip(3), images))
+
+
+def test_four_boxes_in_a_tuple_are_no_affine():
+    boxes = torch.tensor([0.0, 0, 6, 6]).repeat(8, 4, 1)
+    assert_same(Augment(flip=True)((torch.ones(8, 1, 6, 6), boxes), roles={1: "xyxy"})[1], boxes)
 
 
 @pytest.mark.parametrize(

@@ -43,12 +43,13 @@ def augment_batch(
     if isinstance(batch, Tensor):
         return augment_batch(recipe, (batch,), pad, roles)[0]
     if isinstance(batch, tuple | list):
+        roles = checked_roles(roles)
         if known and len(batch) == len(known.tuple_names):
             names: Sequence[str] = known.tuple_names
         else:
-            names, known = _names(batch), None
+            names, known = _names(batch, roles), None
         by_place: dict[Any, str] = dict(enumerate(names))
-        roles = {by_place.get(key, key): role for key, role in checked_roles(roles).items()}
+        roles = {by_place.get(key, key): role for key, role in roles.items()}
         named = dict(zip(names, batch, strict=True))
         values = augment_batch(recipe, named, pad, roles, known, review).values()
         return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
@@ -74,18 +75,18 @@ def augment_fields(fit: Fitted, batch: Mapping[str, Any], draws: Array, pad: Pad
                 shapes = result[shape_key(name)] = batch[shape_key(name)].clone()
                 shapes[:, -grid.rank :] = upload(layout.size, shapes.device, shapes.dtype)
         for name, role in grid.coordinates.items() if layout.recipe.spatial else ():
-            result[name] = changer.coordinates(batch[name], role)
+            result[name] = changer.coordinates(batch[name], role, batch.get(shape_key(name)))
         if grid.has_affine:
             result["affine"] = changer.affines(batch["affine"])
     return result
 
 
-def _names(batch: Sequence[Any]) -> list[str]:
+def _names(batch: Sequence[Any], roles: Mapping[Any, Role]) -> list[str]:
     """A tuple starts with the images. After them, floats are images too, and integers masks."""
     names = ["image"]
     for place, value in enumerate(batch[1:], 1):
         is_float = isinstance(value, Tensor) and value.is_floating_point()
-        if is_float and value.shape[1:] == (4, 4):
+        if is_float and value.shape[1:] == (4, 4) and place not in roles:
             names.append("affine" if "affine" not in names else f"affine {place}")
         else:
             names.append(f"{'image' if is_float else 'mask'} {place}")
@@ -162,7 +163,7 @@ class _BatchChanger:
         moved: Tensor = maps.moved(affines, self._rank)
         return moved
 
-    def coordinates(self, values: Tensor, role: Role) -> Tensor:
+    def coordinates(self, values: Tensor, role: Role, shapes: Tensor | None) -> Tensor:
         """What `roles.coordinates.moved` gives, for a batch of rows."""
         rows = values.to(self._extents)
         if role == "points":
@@ -171,6 +172,9 @@ class _BatchChanger:
             moved = self._boxes(rows.unflatten(2, (2, -1))).flatten(2)
         else:
             moved = self._boxes(rows.unflatten(2, (2, 2)).flip(3)).flip(3).flatten(2)
+        if shapes is not None:  # The padding may be another value than NaN, and has to stay so.
+            is_padding = torch.arange(rows.shape[1], device=rows.device) >= shapes[:, :1].to(rows)
+            moved = torch.where(is_padding[..., None], rows, moved)
         return moved.to(values.device, values.dtype if values.is_floating_point() else None)
 
     def _boxes(self, corners: Tensor) -> Tensor:
@@ -193,15 +197,15 @@ class _BatchChanger:
         warps, crops = self._params.warps, self._params.crops
         resizes = crops is not None and is_picture and not self._is_padded
         blends = warps if crops is None or resizes else np.ones_like(warps)
-        for nearest, chosen in (False, blends.nonzero()[0]), (True, (~blends).nonzero()[0]):
+        for blend, chosen in (True, blends.nonzero()[0]), (False, (~blends).nonzero()[0]):
             if not len(chosen):
                 continue
             rows = upload(chosen, self._device, torch.int64)
-            if nearest and resizes:
+            if resizes and not blend:
                 moved[rows, :, 0] = self._resized(volumes[:, :, 0], chosen, rows).float()
             else:
                 source, extents = volumes[rows].float(), self._extents[rows]
-                moved[rows] = tensors.sample(source, self._at[rows], extents, fill, nearest)
+                moved[rows] = tensors.sample(source, self._at[rows], extents, fill, not blend)
         return moved
 
     def _resized(self, pictures: Tensor, chosen: Array, rows: Tensor) -> Tensor:
@@ -214,7 +218,6 @@ class _BatchChanger:
             crops.append(tensors.resize_picture(crop, self._size))
         resized, is_mirrored = torch.stack(crops), beside(rows, self._params.strides)[rows] < 0
         for axis in (-2, -1):
-            resized = torch.where(
-                is_mirrored[:, axis, None, None, None], resized.flip(axis), resized
-            )
+            flips = is_mirrored[:, axis, None, None, None]
+            resized = torch.where(flips, resized.flip(axis), resized)
         return resized
