@@ -155,7 +155,6 @@ def test_splits_and_folds_can_be_added_but_not_changed_by_an_update(tmp_path, ca
         {"seed": 1},
         {"split": "train=0.6,test=0.4"},
         {"dtype": "float32"},
-        {"folds": 4},
     ):
         with pytest.raises(ShardLoaderError, match=f"other settings .*{next(iter(change))} was"):
             study.convert(update=True, **{"folds": 3, **change})

@@ -31,6 +31,8 @@ def moved(
     A box is followed at `probes` places along each axis. Its corners will do unless the map bends.
     """
     values = np.asarray(values, np.float64)
+    if not values.size:  # An empty list may have been stored without a width.
+        return values
     if role == "points":
         return to_new(values)
     if role == "xyxy":
@@ -56,7 +58,7 @@ def in_slice(values: Array, role: Role, axis: int, number: int) -> Array:
 
     Any other point becomes NaN, and any other box empty.
     """
-    values = np.asarray(values, np.float64)
+    values = np.asarray(values, np.float64).reshape(-1, width_of(role, 3))
     if role == "points":
         is_inside = np.floor(values[:, axis] + 0.5) == number
         return np.where(is_inside[:, np.newaxis], np.delete(values, axis, 1), np.nan)

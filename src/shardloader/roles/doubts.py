@@ -98,6 +98,13 @@ def about_channels_last(name: str, field: Field) -> str:
     )
 
 
+def about_waveforms(name: str, field: Field) -> str:
+    return (
+        f"Field {name!r} is {field}, because long and narrow samples were taken for waveforms and "
+        "cut in time only. If they are pictures, give --size two numbers."
+    )
+
+
 def _are_few_whole_numbers(distinct: Array, voxels: int) -> bool:
     is_few = len(distinct) <= min(_MOST_CLASSES, voxels // _FEWEST_VOXELS_A_CLASS)
     return is_few and bool((distinct == np.rint(distinct)).all())

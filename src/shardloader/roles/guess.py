@@ -106,7 +106,8 @@ def settled(
     main = _main_field(fields, hints.roles, same_extent)
     others = [name for name in fields if name != main and _is_array(name, fields[name])]
     for name in [main, *others] if main else []:
-        role = hints.roles.get(name) or _likely_role(name, fields[name])
+        likely = _role_by_name(name) if name == main else _likely_role(name, fields[name])
+        role = hints.roles.get(name, likely)
         if role in VOXEL_ROLES:
             result[name] = _placed(name, role, result, hints, same_extent)
     if main and _has_affine(fields):
@@ -226,19 +227,20 @@ def _main_field(
     }
     if names.IMAGE in arrays and roles.get(names.IMAGE, "image") == "image":
         return names.IMAGE
+    sizes = {name: math.prod(one.max_shape) for name, one in arrays.items()}
+    largest = max(sizes.values(), default=0)
+    # A small matrix beside a large mask is no image.
+    able = [name for name in arrays if name in roles or 8 * sizes[name] >= largest]
     masks = [n for n in arrays if roles.get(n, n) == "mask" and len(arrays[n].shape) > 1]
 
     def claim(name: str) -> tuple[bool, bool, bool, int]:
-        one = arrays[name]
-        is_under_mask = any(len(one.shape) > 1 and same_extent(name, mask, 2) for mask in masks)
+        one, others = arrays[name], [mask for mask in masks if mask != name]
+        is_under_mask = any(len(one.shape) > 1 and same_extent(name, mask, 2) for mask in others)
+        is_under_mask |= name in masks and sizes[name] == largest
         is_image = len(one.shape) > 1 and roles.get(name, _likely_role(name, one)) == "image"
-        is_image &= is_under_mask or not masks
-        return roles.get(name) == "image", is_under_mask, is_image, math.prod(one.max_shape)
+        return roles.get(name) == "image", is_under_mask, is_image, sizes[name]
 
-    largest = max((math.prod(one.max_shape) for one in arrays.values()), default=0)
-    # A small matrix beside a large mask is no image.
-    able = [n for n in arrays if n in roles or 8 * math.prod(arrays[n].max_shape) >= largest]
-    return max(able + masks, key=claim, default=None)
+    return max(able, key=claim, default=None)
 
 
 def _placed(
@@ -250,10 +252,24 @@ def _placed(
     is_named = name in hints.roles or name in (names.IMAGE, names.MASK)
     has_affine = _has_affine(fields)
     rank, channel_axis = _axes(one, hints.origin, has_affine)
+    if not mains and channel_axis != "last" and (fewer := _rank_of_mask(fields, hints)):
+        is_shown = fewer < rank and same_extent(name, names.MASK, fewer)
+        is_picture = (len(one.shape), fewer) == (3, 2)
+        if is_shown:
+            rank, channel_axis = fewer, "first" if is_picture else None
     for main in mains:
         host = fields[main]
-        if "last" in (channel_axis, host.channel_axis) and host.rank == 2:
-            fits = _plane(one, channel_axis) == _plane(host, host.channel_axis)
+        if host.channel_axis == "last":
+            if (
+                name in hints.roles
+                and len(one.shape) == 3
+                and one.max_shape[:2] == host.max_shape[:2]
+            ):
+                channel_axis = "last"
+            fits = _plane(one, channel_axis) == _plane(host, "last")
+        elif channel_axis == "last" and host.rank == 2:
+            # A copy for display stays apart. A mask or a stated field must not be left behind.
+            fits = (is_named or role == "mask") and _plane(one, "last") == _plane(host, None)
         else:
             fits = len(one.shape) >= host.rank and same_extent(name, main, host.rank)
             channel_axis = None if fits and channel_axis == "last" else channel_axis
@@ -270,6 +286,12 @@ def _placed(
         channel_axis = None if hints.origin == "python" else channel_axis
     grid = max((fields[main].grid or 0) + 1 for main in mains) if mains else MAIN_GRID
     return replace(one, role=role, grid=grid, rank=rank, channel_axis=channel_axis, is_main=True)
+
+
+def _rank_of_mask(fields: Mapping[str, Field], hints: Hints) -> int:
+    """A mask with fewer axes than the image's shape suggests shows which are space. 0 if none."""
+    is_mask = names.MASK in fields and hints.roles.get(names.MASK, "mask") == "mask"
+    return len(fields[names.MASK].shape) if is_mask and hints.origin != "files" else 0
 
 
 def _joined(one: Field, role: Role, host: Field, channel_axis: ChannelAxis, is_sure: bool) -> Field:
@@ -290,8 +312,8 @@ def _axes(one: Field, origin: Origin, has_affine: bool) -> tuple[int, ChannelAxi
     """How many axes are space, and where the channels are."""
     shape, count = one.max_shape, len(one.shape)
     if count < 3:
-        is_waveform = count == 2 and shape[0] <= _MOST_LIKELY_CHANNELS and shape[1] >= 8 * shape[0]
-        return (1 if is_waveform else count), None
+        is_long = count == 2 and shape[0] <= _MOST_LIKELY_CHANNELS and shape[1] >= 8 * shape[0]
+        return (1 if is_long and one.dtype != "uint8" else count), None
     if origin == "files":
         return count - 1, "first"
     ends_in_colours = count == 3 and one.shape[2] in (1, 3, 4) and min(shape[:2]) > _MOST_COLOURS
@@ -326,6 +348,11 @@ def _as_coordinates(name: str, role: Role, fields: Mapping[str, Field]) -> Field
             f"each box's low and high corner in axis order, and say {how_to_state(name, 'boxes')}."
         )
     width = width_of(role, host.rank)
+    if host.rank == 2 and one.max_shape[1:] == (width_of(role, 3),) and role != "xyxy":
+        raise ValueError(
+            f"Field {name!r} has {role} with three axes, but its image has two besides its "
+            "channels. If that is a volume, store it as volume[None]."
+        )
     if one.max_shape[1:] != (width,) or one.dtype == "bool" or one.dtype.startswith("complex"):
         raise ValueError(
             f"Field {name!r} is {one}, but {role} on an image with {host.rank} spatial axes need "

@@ -22,21 +22,34 @@ def classes_in(mask: Array, field: Field) -> Array:
     If several channels all hold the same one value, each is a class, counted from 1. One that is
     called background is none, and nor is a first one that covers just what the others leave.
     """
+    values, is_class = _channels_of(mask, field)
+    if is_class is None:
+        return values
+    numbers = (is_class.cumsum() * is_class).astype(np.min_scalar_type(len(values)))
+    return _without_others((values != 0) * numbers.reshape(-1, *[1] * field.rank), field.ignore)
+
+
+def unlabelled_voxel(mask: Array, field: Field) -> Array:
+    """What each channel holds where there is no class: 0, but for a one-hot background."""
+    values, is_class = _channels_of(mask, field)
+    voxel = np.zeros(len(values)) if is_class is None else ~is_class * values.max(initial=0)
+    return voxel.astype(mask.dtype).reshape(*mask.shape[: -field.rank], *[1] * field.rank)
+
+
+def _channels_of(mask: Array, field: Field) -> tuple[Array, Array | None]:
+    """The whole numbers, channels first. And if it is one-hot, whether each channel is a class."""
     if field.channel_axis == "last":
         mask = np.moveaxis(mask, -1, 0)
     channels, extent = mask.shape[: -field.rank], mask.shape[-field.rank :]
     stored = mask.real.reshape(math.prod(channels), *extent)
     values = _without_others(_whole_numbers(stored), field.ignore)
     if len(values) < 2 or ((values != 0) & (values != values.max(initial=0))).any():
-        return values
-    is_set = values != 0
+        return values, None
     if len(field.channels) == len(values):
-        is_class = np.array([name.lower() != "background" for name in field.channels])
-    else:
-        is_class = np.ones(len(values), bool)
-        is_class[0] = (is_set[0] & is_set[1:].any(axis=0)).any() or not stored.any(axis=0).all()
-    numbers = (is_class.cumsum() * is_class).astype(np.min_scalar_type(len(values)))
-    return _without_others(is_set * numbers.reshape(-1, *[1] * len(extent)), field.ignore)
+        return values, np.array([name.lower() != "background" for name in field.channels])
+    is_set, is_class = values != 0, np.ones(len(values), bool)
+    is_class[0] = (is_set[0] & is_set[1:].any(axis=0)).any() or not stored.any(axis=0).all()
+    return values, is_class
 
 
 def labelled(mask: Array, field: Field) -> Array:

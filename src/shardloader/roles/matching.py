@@ -101,7 +101,9 @@ def channel_order(name: str, wanted: Sequence[str], found: Field, doubts: list[s
         return [theirs.index(one) for one in ours]
     listed = f"{list(wanted)} and {list(found.channels) if theirs else 'ones without names'}"
     pairs = zip(ours, theirs, strict=False)
-    if len(ours) == len(theirs) and any(a != b and (a in theirs or b in ours) for a, b in pairs):
+    # A name that repeats, such as nnU-Net's CT or noNorm, says how to normalise, not what it is.
+    are_distinct = len(set(ours)) == len(ours) == len(theirs) == len(set(theirs))
+    if are_distinct and any(a != b and (a in theirs or b in ours) for a, b in pairs):
         raise ValueError(
             f"its channels are {listed}. They differ, and so do the places of those that both "
             f"have. Name them in one order, with a --field {name}=PATTERN for each"

@@ -32,7 +32,7 @@ from shardloader.conversion.plan.plan import (
     PlannedShard,
     default_shard_size,
 )
-from shardloader.conversion.plan.stored_dataset import StoredDataset
+from shardloader.conversion.plan.stored_dataset import StoredDataset, stated_in
 from shardloader.conversion.preprocess.finishing import Finisher, describe, form_of
 from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.steps import Preprocess
@@ -178,7 +178,7 @@ def _plan(
     source = previous.source_with({})
     for one in stored.values():
         source |= one.description()
-    finisher = finisher_for(_hints(settings, source, stored, previous), settings.like, {})
+    finisher = finisher_for(_hints(settings, source, parts, previous), settings.like, {})
     done = next((one.history() for one in stored.values()), None)
     steps, source["stages"] = stages.continued(settings.preprocess, settings.stages, previous, done)
     if steps and steps.needs_figures:
@@ -213,17 +213,18 @@ def _plan(
 def _hints(
     settings: ConversionSettings,
     source: Mapping[str, Any],
-    stored: Mapping[str | None, StoredDataset],
+    parts: Mapping[str | None, Any],
     previous: Previous,
 ) -> Hints:
     """Samples that come from other shards, or that join stored ones, keep their meaning."""
     hints = hints_in(settings.to_json(), {"bare_arrays": source.get("bare_arrays")})
+    stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
     sides = {name or "the source": dataset.fields for name, dataset in stored.items()}
     if previous.kept:
         sides = {str(previous.kept.folder): previous.kept.manifest.fields, **sides}
     way_out = "Open their folders as one ShardDataset([...]), which matches them by name."
     require_same_meaning(sides, way_out)
-    for fields in sides.values():
+    for fields in [*sides.values(), *map(stated_in, parts.values())]:
         hints = hints.filled_from(fields)
     return hints
 

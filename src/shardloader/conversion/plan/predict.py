@@ -40,8 +40,11 @@ def _fields(recipe: Recipe, finisher: Finisher) -> dict[str, Field]:
     found |= {name: Field.of(as_value(value)) for name, value in recipe.constants.items()}
     affine = recipe.constants.get("affine")
     arrays = {name: (info.shape, info.dtype) for name, info in recipe.arrays.items()}
-    with_affine = arrays if affine is None else {"affine": (affine.shape, affine.dtype), **arrays}
-    judged, preprocess = finisher.judge.fields(with_affine, recipe.kind), finisher.steps
+    placing = {} if affine is None else {"affine": (affine.shape, affine.dtype)}
+    judged, preprocess = finisher.judge.fields(placing | arrays, recipe.kind), finisher.steps
+    if moving := [n for n, one in judged.items() if one.is_stated and one.channel_axis == "last"]:
+        arrays |= {n: ((arrays[n][0][-1], *arrays[n][0][:-1]), arrays[n][1]) for n in moving}
+        judged = finisher.judge.fields(placing | arrays, recipe.kind)
     if preprocess:
         arrays |= preprocess.predict(judged, affine, recipe.kind)
     found |= {name: Field.of_array(dtype, shape) for name, (shape, dtype) in arrays.items()}

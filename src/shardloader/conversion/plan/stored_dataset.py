@@ -22,6 +22,28 @@ from shardloader.shards.manifest import Manifest
 _DESCRIPTIONS = ("bare_arrays", "channels", "mask_classes")
 
 
+def stated_in(source: Any) -> dict[str, Field]:
+    """The fields with a stated role or an ignore label, in the shards that `source` is made of.
+
+    Such a statement still holds behind a transform, in slices, and in `first + second`.
+    """
+    if isinstance(source, StoredDataset):
+        return stated_in(source.dataset)
+    if (view := sys.modules.get("shardloader.datasets.view")) is None:
+        return {}
+    torch_data = sys.modules["torch.utils.data"]
+    if isinstance(source, view.ShardView):
+        fields = source.snapshot().shards.reader.fields
+        return {
+            name: Field(one.dtype, role=one.role, is_stated=one.is_stated, ignore=one.ignore)
+            for name, one in fields.items()
+            if one.is_stated or one.ignore is not None
+        }
+    if isinstance(source, torch_data.ConcatDataset):
+        return {name: one for part in source.datasets for name, one in stated_in(part).items()}
+    return stated_in(source.dataset) if isinstance(source, torch_data.Subset) else {}
+
+
 @dataclass(frozen=True)
 class StoredDataset:
     """The samples `rows` of a ShardDataset."""

@@ -103,11 +103,11 @@ def _mark_withdrawn(everyone: Sequence[Found], withdrawn: Withdrawals) -> None:
 
 
 def table_constants(recipe: Recipe) -> dict[str, Any]:
-    """The fields that are known without reading, fit in a cell, and have a column to themselves."""
+    """The fields that are known without reading, and fit in a cell. One called split is none."""
     return {
         name: value
         for name, value in recipe.constants.items()
-        if name not in COHORT_COLUMNS and (name == "label" or not getattr(value, "ndim", 0))
+        if name != "split" and (name == "label" or not getattr(value, "ndim", 0))
     }
 
 
@@ -115,7 +115,7 @@ def fields_in_table(recipe: Recipe, settings: ConversionSettings) -> frozenset[s
     """A transform may do anything with a field, so its samples are stored as it leaves them."""
     if settings.transform is not None:
         return frozenset()
-    return frozenset(table_constants(recipe))
+    return frozenset(table_constants(recipe)).difference(COHORT_COLUMNS)
 
 
 def made_from(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> list[Any]:

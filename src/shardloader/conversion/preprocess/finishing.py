@@ -98,7 +98,7 @@ class Finisher:
     ) -> dict[str, Array]:
         """The sample's affine and the extent of its volume, if it has both."""
         fields = self.judge.before_transform(sample, kind)
-        placed = [one for one in fields.values() if one.has_affine and (any_rank or one.rank == 3)]
+        placed = [one for one in fields.values() if one.has_affine and (any_rank or one.rank >= 3)]
         if not _has_affine(sample) or not (placed or any_rank):
             return {}
         extent = (*(placed[0].max_shape[-3:] if placed else ()), 1, 1, 1)[:3]
@@ -123,6 +123,8 @@ def doubts_about(fields: Mapping[str, Field], steps: Preprocess | None) -> Itera
         return
     if steps.changes_grid:
         yield from doubts.when_moved(fields, grid)
+    if isinstance(steps.size, tuple) and fields[grid.main].shape == (None, *steps.size):
+        yield doubts.about_waveforms(grid.main, fields[grid.main])
     if steps.orient:
         yield from doubts.when_turned(fields, grid)
     if steps.normalize or steps.clip:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardloader.conversion.preprocess import resample
 from shardloader.roles.coordinates import moved
-from shardloader.roles.labelled import labelled
+from shardloader.roles.labelled import labelled, unlabelled_voxel
 from shardloader.schema import Array, Field
 
 
@@ -69,8 +69,13 @@ class Spatial:
         missing = [want - have for have, want in zip(self.shape, size, strict=True)]
         if any(missing):
             sides = [(count // 2, count - count // 2) for count in missing]
+            old_part: Any = (..., *(slice(a, n - b) for (a, b), n in zip(sides, size, strict=True)))
             for name, array in self.arrays.items():
-                self.arrays[name] = np.pad(array, [(0, 0)] * (array.ndim - self.rank) + sides)
+                padded = np.zeros((*array.shape[: -self.rank], *size), array.dtype)
+                if (field := self.fields[name]).role == "mask" and field.channel_axis != "last":
+                    padded[...] = unlabelled_voxel(array, field)
+                padded[old_part] = array
+                self.arrays[name] = padded
             self._follow(_to_old(np.ones(self.rank), [-before for before, _ in sides]))
 
     def _follow(self, to_old: Array) -> None:

@@ -257,7 +257,10 @@ class Preprocess:
         for name, field in fields.items():
             # Left as it is, it would no longer fit the image or the affine.
             is_stranded = field.has_voxels and name not in grid and len(field.shape) >= grid.rank
-            matters = self.changes_grid and (kind == "volume" or field.role == "mask")
+            is_sure_mask = field.role == "mask" and (
+                name == MASK or field.is_stated or name in grid
+            )
+            matters = self.changes_grid and (kind == "volume" or is_sure_mask)
             if matters and (name in misfits or is_stranded):
                 raise ValueError(
                     f"its {name!r} is {field.max_shape}, but its image is {shape}. Put them on one "
@@ -295,7 +298,8 @@ def kind_of(fields: Mapping[str, Field]) -> Kind:
     main = next((one for one in fields.values() if one.is_main and one.grid == MAIN_GRID), None)
     if main and main.rank == 3 and (main.channel_axis == "first" or main.has_affine):
         return "volume"
-    return "picture" if main and main.rank == 2 and main.channel_axis == "first" else "array"
+    is_picture = main and main.rank == 2 and main.channel_axis == "first"
+    return "picture" if main and is_picture and not main.dtype.startswith("complex") else "array"
 
 
 def _reshaped(fields: Mapping[str, Field], shaped: Mapping[str, Shaped]) -> dict[str, Field]:
