@@ -251,15 +251,28 @@ def common_dtype(*dtypes: DTypeLike) -> np.dtype[Any]:
 
 
 def may_round(source: str, target: str) -> bool:
-    return target in ("float32", "complex64") and source in ("int32", "uint32", "int64", "uint64")
+    if source in ("int64", "uint64"):
+        return target.startswith(("float", "complex"))
+    return source in ("int32", "uint32") and target in ("float32", "complex64")
 
 
 def dtype_holding(dtype: DTypeLike, arrays: Iterable[Any]) -> np.dtype[Any]:
-    """`dtype`, or its double precision if single would round an integer in one of the arrays."""
+    """`dtype`, or its double precision if single would round an integer in one of the arrays.
+
+    Raises ValueError if that would round it too.
+    """
     target = np.dtype(dtype)
     for array in map(np.asarray, arrays):
-        if may_round(array.dtype.name, target.name) and (array.astype(np.float32) != array).any():
-            return np.result_type(target, np.float64)
+        if not may_round(array.dtype.name, target.name):
+            continue
+        with np.errstate(invalid="ignore"):
+            if (rounded := array[array.astype(np.float64).astype(array.dtype) != array]).size:
+                raise ValueError(
+                    f"it has fractions, and the integer {rounded[0]}, which no float holds. Give "
+                    "all samples one type, or store such numbers as text"
+                )
+        if (array.astype(np.float32) != array).any():
+            target = np.result_type(target, np.float64)
     return target
 
 

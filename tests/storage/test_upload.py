@@ -106,6 +106,7 @@ def test_updates_removals_and_overwrites_leave_only_the_new_files(convert, url, 
         convert()
     proxy.reset()
     assert convert(update=True, dry_run=True).path == url and not uploaded(proxy)
+    assert not [one for one in proxy.seen if one.method == "GET" and "/shard-" in one.path]
     assert convert(update=True).status == "updated"
     assert len(uploaded(proxy)) == 3 and stored() == [0, 1, 2, 3]
     assert run("remove", url, "--subject", "sub-1").exit_code == 0

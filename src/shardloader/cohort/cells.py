@@ -88,7 +88,7 @@ def column_of(name: str, cells: Sequence[Any]) -> pa.Array:
     if any(array.shape != shape for array in arrays):
         raise SourceError(f"{name!r} differs in length between samples. Give it one length.")
     if len(arrays) > 1:
-        dtype = dtype_holding(dtype, (cell for cell in cells if cell is not None))
+        dtype = _holding(name, dtype, (cell for cell in cells if cell is not None))
     missing = np.array([cell is None for cell in cells])
     blank = np.zeros(shape, dtype)
     values = np.array([blank if cell is None else cell for cell in cells], dtype)
@@ -143,9 +143,16 @@ def joined(tables: Iterable[pa.Table]) -> pa.Table:
         if kinds:
             dtypes = [numpy_type(one) for one in (kind, *kinds)]
             present = [part[name].drop_null() for part in parts if name in part.column_names]
-            kind = pa.from_numpy_dtype(dtype_holding(common_dtype(*dtypes), present))
+            kind = pa.from_numpy_dtype(_holding(name, common_dtype(*dtypes), present))
         columns[name] = pa.concat_arrays([_cast(part, name, kind) for part in parts])
     return pa.table(columns)
+
+
+def _holding(name: str, dtype: np.dtype[Any], arrays: Iterable[Any]) -> np.dtype[Any]:
+    try:
+        return dtype_holding(dtype, arrays)
+    except ValueError as error:
+        raise SourceError(f"{name!r} cannot be stored: {error}.") from None
 
 
 def _cast(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array:

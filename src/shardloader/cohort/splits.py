@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardloader.cohort.subjects import connect
-from shardloader.errors import SourceError
+from shardloader.errors import OVERWRITE, SourceError
 from shardloader.sources.layouts.words import is_training_split
 from shardloader.sources.listing import some
 
@@ -206,7 +206,7 @@ def _describe_torn(torn: Mapping[str, Sequence[str]], option: str, mend: bool) -
     outcome = (
         "They were dealt again, so train again before you test."
         if mend
-        else "Stored samples stay where they are. Pass --overwrite to deal them again."
+        else f"Stored samples stay where they are. To deal them again, pass {OVERWRITE}."
     )
     return (
         f"The subject of {name} lies in several parts of {option} ({some(places)}){others}. "

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from shardloader.errors import FormatError, StorageError
+from shardloader.errors import OVERWRITE, FormatError, StorageError
 from shardloader.shards.containers import container_module
 from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
@@ -18,7 +18,7 @@ from shardloader.storage.copies import on_disk
 from shardloader.storage.fetcher import at_once
 from shardloader.storage.remote_file import checked_status
 
-_MEND = "Copy the manifest again, or convert again with --overwrite."
+_MEND = f"Copy the manifest again, or convert again with {OVERWRITE}."
 _SAMPLES_AT_ONCE = 65536
 
 

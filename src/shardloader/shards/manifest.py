@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import shardloader
-from shardloader.errors import FormatError
+from shardloader.errors import OVERWRITE, FormatError
 from shardloader.schema import CODECS, ENCODINGS, NUMBER_TYPES, ROLES, TEXT_TYPES, Field
 from shardloader.shards.files import publish
 from shardloader.storage.locations import as_store
@@ -164,7 +164,7 @@ class Manifest:
             _require_consistent(manifest)
         except (RecursionError, ValueError) as error:
             raise FormatError(
-                f"{path} is damaged: {error}. Copy it again, or convert again with --overwrite."
+                f"{path} is damaged: {error}. Copy it again, or convert again with {OVERWRITE}."
             ) from None
         return manifest
 

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from shardloader.errors import FormatError
+from shardloader.errors import OVERWRITE, FormatError
 from shardloader.schema import INTERNAL_PREFIX, Array, Field, numpy_type
 from shardloader.shards.cached import CachedShards
 from shardloader.shards.files import checksum, file_checksums, map_file, publish
@@ -28,7 +28,7 @@ from shardloader.storage.stores import Store
 # int64: the sample's position in the manifest's shards, counted through all of them.
 STORED_ROW = INTERNAL_PREFIX + "row"
 _OR_OVERWRITE = (
-    "If you have no copy, convert again with --overwrite. Only the table records splits and "
+    f"If you have no copy, convert again with {OVERWRITE}. Only the table records splits and "
     "folds, so subjects may then move."
 )
 

@@ -241,7 +241,8 @@ def holding(
     at_risk = [n for n, one in found.items() if may_round(one.dtype, fields[n].dtype)]
     for sample in samples if at_risk else ():
         for name in at_risk:
-            dtype = dtype_holding(fields[name].dtype, [sample[name]]).name
+            with _blaming(name):
+                dtype = dtype_holding(fields[name].dtype, [sample[name]]).name
             fields = {**fields, name: replace(fields[name], dtype=dtype)}
     return fields
 

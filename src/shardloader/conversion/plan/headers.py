@@ -31,6 +31,7 @@ Answer = TypeVar("Answer")
 
 _MOST_STEPS_A_TASK = 500
 _GLIMPSE_BYTES = 16 << 10
+_TELLING_BYTE_VALUES = 64
 
 
 class FileState(NamedTuple):
@@ -63,8 +64,8 @@ class Probe:
 
     @property
     def likeness(self) -> tuple[object, ...]:
-        """By which it is known again after a move."""
-        return self.first_file, self.glimpse, *self.stamps
+        """By which it is known again after it was moved or renamed."""
+        return self.glimpse, *self.stamps
 
     @property
     def stamps(self) -> list[tuple[int, int]]:
@@ -185,7 +186,14 @@ def _probe(max_bytes: int, tags: Sequence[str], disk: int, item: Item) -> Probe 
         with item.files[-1].open("rb", buffering=0) as file:
             is_mounted = os.fstat(file.fileno()).st_dev != disk
             file.seek(max(states[-1].size - _GLIMPSE_BYTES, 0) // 2)
-            glimpse = xxhash.xxh32_hexdigest(file.read(_GLIMPSE_BYTES))
+            middle = file.read(_GLIMPSE_BYTES)
+        # Other scans may have the same blank middle. Then the name must stay the same too.
+        is_telling = (
+            len(middle) == states[-1].size or len(set(middle[::17])) >= _TELLING_BYTE_VALUES
+        )
+        glimpse = xxhash.xxh3_64_hexdigest(
+            middle if is_telling else middle + os.fsencode(item.path.name)
+        )
         return Probe(header, values, states, glimpse, item.files[0].name, is_mounted)
     except SourceError as error:
         return Problem.of(item.name, error)

@@ -146,7 +146,7 @@ class OutputFolder:
             raise ShardLoaderError(
                 f"{self.path} holds an unfinished conversion with other settings: "
                 f"{'; '.join(differences(earlier, record))}. Repeat that command to finish it, "
-                "or pass --overwrite to start again."
+                "or pass --overwrite to erase it and start again."
             )
         self._clear_work(keep={_LOCK, _REPLACED, *(path.name for path in _receipts(self._work))})
         path.write_text(json.dumps(record))

@@ -15,7 +15,8 @@ from shardloader.conversion.write import migration
 NO_TELLING = "there is no telling whether this source or transform has changed"
 NOT_WATCHED = (
     "The transform's own code is unchanged. Installed libraries and the files that it opens are "
-    "not watched: if one of those has changed, pass overwrite=True."
+    "not watched: if one of those has changed, pass overwrite=True, which erases the stored "
+    "samples whose source is gone."
 )
 
 
