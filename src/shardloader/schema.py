@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -105,7 +105,7 @@ class Field:
     def of_array(cls, dtype: DTypeLike, shape: tuple[int, ...]) -> Field:
         # Arrow's fixed-size lists can be neither empty nor this long, even as complex pairs.
         fixed = 0 < math.prod(shape) < 2**30
-        return cls(np.dtype(dtype).name, shape if fixed else (None,) * len(shape), shape)
+        return cls(name_of(np.dtype(dtype)), shape if fixed else (None,) * len(shape), shape)
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Field:
@@ -305,6 +305,12 @@ def as_value(value: object) -> Value:
             "store numbers, arrays of numbers, one string or bytes"
         )
     return array
+
+
+@cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works a type's name out anew each time, which is slow."""
+    return dtype.name
 
 
 def is_internal(name: str) -> bool:

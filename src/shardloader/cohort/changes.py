@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +59,7 @@ class Changes:
         classes_after: Sequence[str],
     ) -> None:
         """Note how each sample's row differs from the row that it had."""
-        had = dict.fromkeys(n for before, _ in pairs for n in before if not is_internal(n))
-        has = dict.fromkeys(n for _, after in pairs for n in after if not is_internal(n))
+        had, has = (_columns(pair[side] for pair in pairs) for side in (0, 1))
         self.new_columns = [name for name in has if name not in had]
         self.dropped_columns = [name for name in had if name not in has]
         for name in [name for name in has if name in had]:
@@ -70,6 +70,10 @@ class Changes:
                     self.edited.setdefault(name, []).append(
                         Edit(str(after.get("key", after.get(SOURCE))), old, new)
                     )
+
+
+def _columns(rows: Iterable[Row]) -> list[str]:
+    return [name for name in dict.fromkeys(chain.from_iterable(rows)) if not is_internal(name)]
 
 
 def shown(cell: Any, classes: Sequence[str]) -> Any:

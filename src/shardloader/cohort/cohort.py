@@ -23,6 +23,7 @@ from shardloader.schema import is_internal
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources.listing import some
 
+_PLANNED = frozenset([*WHERE_FROM, SUBJECT_IDS, *COHORT_COLUMNS])
 _WRITTEN = (Action.ADD, Action.REDO)
 _STAYING = (*_WRITTEN, Action.KEEP, Action.GONE)
 
@@ -141,11 +142,10 @@ def _entry(verdict: Verdict) -> Entry:
 def _read_before(entry: Entry, old: Row) -> Row:
     """The cells of the old row that only reading can give."""
     arrays = entry.found.arrays if entry.found else ()
-    planned = (*WHERE_FROM, SUBJECT_IDS, *COHORT_COLUMNS)
     return {
         name: cell
         for name, cell in old.items()
-        if name not in planned and (arrays is None or is_internal(name) or name in arrays)
+        if name not in _PLANNED and (arrays is None or is_internal(name) or name in arrays)
     }
 
 

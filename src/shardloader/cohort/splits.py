@@ -175,11 +175,12 @@ def _place(
             continue
         name = counted[0].name
         by_name[name], described[name] = group, (counted[0].stratum, len(counted))
-        before = Counter(place for _, place in group if place is not None and place in shares)
-        if len(before) > 1:
-            torn[name] = sorted(before)
+        before = [place for _, place in group if place is not None and place in shares]
+        places = dict.fromkeys(before)
+        if len(places) > 1:
+            torn[name] = sorted(places)
         if before and not (rules.mend and name in torn):
-            settled[name] = before.most_common(1)[0][0]
+            settled[name] = max(places, key=before.count)
     if torn:
         warnings.append(_describe_torn(torn, option, rules.mend))
     if not settled and len(described) < len(shares):

@@ -104,8 +104,12 @@ def survey(
         return Survey()
     tree = walk(root, is_output)
     result = Survey(ignored=tree.ignored, unlistable=tree.unreadable)
-    findings = _ask_all(pool, partial(find_items, root), tree.folders, "listing", "folders")
-    for files, found in zip(tree.folders, findings, strict=True):
+    known = {item: probe for item, probe in known.items() if list(probe.tags) == list(tags)}
+    result.probes |= _unchanged(_lone_files(tree.folders, known), known)
+    result.items, settled = list(result.probes), {item.path for item in result.probes}
+    folders = [rest for files in tree.folders if (rest := [p for p in files if p not in settled])]
+    findings = _ask_all(pool, partial(find_items, root), folders, "listing", "folders")
+    for files, found in zip(folders, findings, strict=True):
         if isinstance(found, Crash):
             result.unlistable.append((files[0].parent, found.blaming(files[0].parent)))
             continue
@@ -117,7 +121,7 @@ def survey(
             result.probes[item] = Problem(item.name, f"{path} {reason}", extra)
     _place_localizers(result, [f.localizers for f in findings if isinstance(f, Found)])
     warn(_scattered_series(result.items))
-    result.probes |= _unchanged(result.items, known, tags)
+    result.probes |= _unchanged([item for item in result.items if item.path not in settled], known)
     unknown = [item for item in result.items if item not in result.probes]
     probe_one = partial(_probe, max_bytes, tags, root.stat().st_dev)
     probes = _ask_all(pool, probe_one, unknown, "planning", "files")
@@ -130,12 +134,20 @@ def survey(
     return result
 
 
-def _unchanged(
-    items: Sequence[Item], known: Mapping[Item, Probe], tags: Sequence[str]
-) -> Iterator[tuple[Item, Probe]]:
-    by_name = {(item.format, item.name): probe for item, probe in known.items()}
+def _lone_files(folders: Sequence[Sequence[Path]], known: Mapping[Item, Probe]) -> list[Item]:
+    """The known items that are one file, and are still there. Those need not even be opened."""
+    there = {path for files in folders for path in files} if known else set()
+    return [
+        Item(item.format, item.name, item.path, (item.path,))
+        for item, probe in known.items()
+        if len(probe.states) == 1 and item.format != "dicom" and item.path in there
+    ]
+
+
+def _unchanged(items: Sequence[Item], known: Mapping[Item, Probe]) -> Iterator[tuple[Item, Probe]]:
+    by_name = {(item.format, item.name): probe for item, probe in known.items()} if items else {}
     for item in items if by_name else ():
-        if (probe := by_name.get((item.format, item.name))) and list(probe.tags) == list(tags):
+        if probe := by_name.get((item.format, item.name)):
             with suppress(OSError):  # Reading its header will report that.
                 now = replace(probe, states=tuple(map(FileState.of, item.files)))
                 if now.stamps == probe.stamps:

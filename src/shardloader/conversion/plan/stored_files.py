@@ -20,6 +20,7 @@ from shardloader.cohort.cells import ITEMS, SOURCE, Row, as_text
 from shardloader.cohort.reconcile import Stored
 from shardloader.conversion.plan.headers import FileState, Probe
 from shardloader.errors import SourceError
+from shardloader.schema import name_of
 from shardloader.sources.formats import ArrayInfo, Header, Item
 
 Probes = Mapping[Item, Probe]
@@ -38,7 +39,7 @@ def record_of(root: Path, items: Sequence[Item], probes: Probes) -> str:
             probe.stamps,
             probe.glimpse,
             header.kind,
-            {name: [info.shape, info.dtype.name] for name, info in header.arrays.items()},
+            {name: [info.shape, name_of(info.dtype)] for name, info in header.arrays.items()},
         ]
         more = {
             "mode": header.picture_mode,

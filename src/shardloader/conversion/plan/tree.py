@@ -8,10 +8,12 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,8 @@ class TreeSource:
         return str(self.root)
 
     def plan(self, previous: Previous) -> ConversionPlan:
-        plan = _Planner(self, previous).plan()
+        with _without_garbage_collection():
+            plan = _Planner(self, previous).plan()
         if self.fits_memory:  # A worker holds a sample as stored, decoded, and in C order.
             fitting_jobs = available_memory() // (3 * plan.largest_sample + 1)
             self.pool.jobs = min(self.pool.jobs, max(fitting_jobs, 1))
@@ -84,6 +87,18 @@ class TreeSource:
             by_name[row.pop(CASE)] = row | {STORED_ROW: np.int64(number)}
         rows, changes = plan.cohort.outcome(by_name)
         return Outcome(cells.table_of(rows), changes, plan.cohort.leaving)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A plan is many small objects that all stay. Searching them took a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Planner:
@@ -187,9 +202,8 @@ class _Planner:
             for item in case.all_items
             if item.files
         ]
-        layout.cases = [
-            c for c in cases if c.key in joined | self._unjoined and c.key not in withdrawn
-        ]
+        staying = (joined | self._unjoined) - withdrawn
+        layout.cases = [case for case in cases if case.key in staying]
         self._write_recipes()
 
     def _add_stand_ins(self) -> None:

@@ -30,6 +30,7 @@ from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.stored_files import Probes
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.roles.names import MASK
+from shardloader.schema import name_of
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, folders_of
 
@@ -122,7 +123,7 @@ def made_from(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> l
     """All but the key and the transform that a sample's stored arrays depend on."""
     in_table = fields_in_table(recipe, settings)
     stored = {n: str(v) for n, v in recipe.constants.items() if n not in in_table and n != "affine"}
-    shapes = {name: [info.shape, info.dtype.name] for name, info in recipe.arrays.items()}
+    shapes = {name: [info.shape, name_of(info.dtype)] for name, info in recipe.arrays.items()}
     has_affine = "affine" in recipe.constants or "affine" in recipe.arrays
     return [stored, shapes, has_affine, parts_of(recipe, probes), *_corrections(recipe, settings)]
 

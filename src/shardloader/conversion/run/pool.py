@@ -6,6 +6,7 @@ ProcessPoolExecutor cannot: one crash breaks it for good and fails every task al
 from __future__ import annotations
 
 import ctypes
+import gc
 import multiprocessing
 import pickle
 import sys
@@ -183,6 +184,7 @@ def _serve(pipe: Any, progress: _Progress, user: UserCode, signals: frozenset[in
     processes.die_with_parent_thread()  # A pool never outlives the call that started it.
     processes.die_with_parent()
     _reuse_freed_memory()
+    gc.enable()  # It may have been forked while planning had switched that off.
     np.random.seed()  # Forked workers would otherwise all draw the same numbers.
     if torch := sys.modules.get("torch"):  # Only if the user's code has imported it.
         torch.set_num_threads(1)  # Its thread pool did not survive the fork.

@@ -30,6 +30,9 @@ class Item:
     study: str | None = None  # A hash of that and the study's UID.
     series: str | None = None  # For a stack of slices, a hash of those and the series' UID.
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Hashing its paths took a twentieth of planning.
+
 
 @dataclass
 class Found:
