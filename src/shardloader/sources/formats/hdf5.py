@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 
 import h5py
 import numpy as np
 
 from shardloader.schema import NUMBER_TYPES, Array
 from shardloader.sources.formats import contents
-from shardloader.sources.formats.item import ArrayInfo, Colours, Header, Item, Refusal
+from shardloader.sources.formats.item import ArrayInfo, Colours, Header, Item, Refusal, RowReader
 from shardloader.sources.formats.named_arrays import field_names, left_out
 from shardloader.sources.formats.volumes import native
 
@@ -34,9 +36,24 @@ def read_header(item: Item) -> Header:
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
     with h5py.File(item.path, "r", locking=False) as file:
-        datasets = _datasets(file)[0]
-        arrays = {name: native(np.asarray(data[()])) for name, data in datasets.items()}
-    return {name: array.view(array.dtype.name) for name, array in arrays.items()}  # No enum labels.
+        return {name: _plain(data[()]) for name, data in _datasets(file)[0].items()}
+
+
+def open_rows(item: Item, stack: ExitStack) -> dict[str, RowReader]:
+    file = stack.enter_context(h5py.File(item.path, "r", locking=False))
+    return {
+        name: RowReader(partial(_rows, data), data.chunks[0] if data.chunks else 1)
+        for name, data in _datasets(file)[0].items()
+    }
+
+
+def _rows(dataset: h5py.Dataset, start: int, stop: int) -> Array:
+    return _plain(dataset[start:stop])
+
+
+def _plain(values: Array) -> Array:
+    array = native(np.asarray(values))
+    return array.view(array.dtype.name)  # No enum labels.
 
 
 def _datasets(file: h5py.File) -> tuple[dict[str, h5py.Dataset], list[str]]:

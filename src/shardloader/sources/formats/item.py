@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -29,6 +31,17 @@ class Item:
     subject: str | None = None  # A hash of the DICOM patient id.
     study: str | None = None  # A hash of that and the study's UID.
     series: str | None = None  # For a stack of slices, a hash of those and the series' UID.
+    data: bytes | None = field(default=None, repr=False)  # A picture in memory has no `files`.
+
+    @property
+    def size(self) -> int:
+        return sum(f.stat().st_size for f in self.files) if self.data is None else len(self.data)
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb") if self.data is None else io.BytesIO(self.data)
+
+    def read_bytes(self) -> bytes:
+        return self.path.read_bytes() if self.data is None else self.data
 
     def __hash__(self) -> int:
         return hash(self.name)  # Hashing its paths took a twentieth of planning.
@@ -64,6 +77,10 @@ class ArrayInfo:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def row_nbytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Header:
@@ -79,6 +96,13 @@ class Header:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
+
+
+class RowReader(NamedTuple):
+    """Reads a range of an open array's first axis. `together` rows cost no more than one."""
+
+    read: Callable[[int, int], Array]
+    together: int
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
@@ -14,7 +14,8 @@ from shardloader.errors import SourceError
 from shardloader.extras import require
 from shardloader.schema import Array
 from shardloader.sizes import format_size
-from shardloader.sources.formats.item import GET_IT_AGAIN, Colours, Header, Item, Refusal
+from shardloader.sources.formats.item import GET_IT_AGAIN, Colours, Header, Item, Refusal, RowReader
+from shardloader.sources.formats.named_arrays import rows_hint
 from shardloader.sources.formats.quiet import quiet_decoders
 from shardloader.sources.formats.signatures import placeholder
 
@@ -38,25 +39,33 @@ _READERS = {
     "webp": ("WebP", "pictures"),
     "ppm": ("Netpbm", "pictures"),
 }
+PICTURE_FORMATS = frozenset(name for name, (_, module) in _READERS.items() if module == "pictures")
 _OPTIONAL_MODULES = {"dicom": "pydicom", "nrrd": "nrrd"}  # Each extra is named as its format.
 
 
 class _Reader(Protocol):
     def read_header(self, item: Item) -> Header: ...
     def read(self, item: Item, colours: Colours) -> dict[str, Array]: ...
+    def open_rows(self, item: Item, stack: ExitStack) -> dict[str, RowReader]: ...  # Array files.
 
 
-def read_header(item: Item, max_bytes: int) -> Header:
-    """Describe `item` without decoding it. Refuses one that would exceed `max_bytes`."""
-    with _reading(item) as reader:
+def read_header(item: Item, max_bytes: int, *, rows: bool = False) -> Header:
+    """Describe `item` without decoding it. Refuses a sample that would exceed `max_bytes`.
+
+    With `rows`, a sample is one index of each array's first axis.
+    """
+    with reading(item) as reader:
         header = reader.read_header(item)
-        if header.nbytes > max_bytes:
+        nbytes = sum(one.row_nbytes for one in header.arrays.values()) if rows else header.nbytes
+        hint = rows_hint(header.arrays) if header.kind == "array" and not rows else ()
+        if nbytes > max_bytes:
             raise Refusal(
-                f"claims {format_size(header.nbytes)}, more than the limit of "
+                f"claims {format_size(nbytes)}, more than the limit of "
                 f"{format_size(max_bytes)} for one sample",
-                "If that is its true size, raise --max-sample-size",
+                f"It {hint[0]}" if hint else "If that is its true size, raise --max-sample-size",
             )
-    return replace(header, warnings=tuple(f"{_title(item)} {text}." for text in header.warnings))
+    warnings = tuple(f"{_title(item)} {text}." for text in (*header.warnings, *hint))
+    return replace(header, warnings=warnings)
 
 
 def read(item: Item, *, rgb: bool = False, raw_palette: bool = False) -> dict[str, Array]:
@@ -65,7 +74,7 @@ def read(item: Item, *, rgb: bool = False, raw_palette: bool = False) -> dict[st
     `rgb` gives any picture three channels. `raw_palette` gives a palette picture's indices, and a
     1-bit picture's bits, as (1, H, W).
     """
-    with _reading(item) as reader:
+    with reading(item) as reader:
         return reader.read(item, Colours(rgb, raw_palette))
 
 
@@ -73,7 +82,7 @@ def read_tags(item: Item, names: Sequence[str]) -> dict[str, str]:
     """DICOM tags of a series' first file, by keyword or as "0018,0050". An absent tag gives ""."""
     if not names:
         return {}
-    with _reading(item):
+    with reading(item):
         if item.format != "dicom":
             raise Refusal("is not DICOM, so it has no tags", "Ask for tags only of DICOM trees")
         from shardloader.sources.formats.dicom.files import tag_texts
@@ -82,7 +91,8 @@ def read_tags(item: Item, names: Sequence[str]) -> dict[str, str]:
 
 
 @contextmanager
-def _reading(item: Item) -> Iterator[_Reader]:
+def reading(item: Item) -> Iterator[_Reader]:
+    """The reader of its format. Whatever fails meanwhile becomes a SourceError."""
     label, module = _READERS[item.format]
     try:
         with quiet_decoders():
