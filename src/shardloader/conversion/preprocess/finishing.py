@@ -1,15 +1,17 @@
-"""From a loaded sample to a stored one: preprocess, transform, and add the internal fields."""
+"""From a loaded sample to a stored one: read files, preprocess, transform, add internal fields."""
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardloader.conversion.c_order import in_c_order
+from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.preprocess.file_values import FileReader, holds_files
 from shardloader.conversion.preprocess.judge import Judge, array_in
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
@@ -32,21 +34,29 @@ _ANY = Field("bytes")  # Stands for what has no axes, and so no role.
 
 
 class Finished(NamedTuple):
-    """`fields` are those of its arrays. `seen` adds the rest, and any that a transform dropped."""
+    """`fields` are those of its arrays. `seen` adds the rest, and any that a transform dropped.
+
+    `recipes` say how the files among its values were read.
+    """
 
     sample: dict[str, Any]
     fields: Mapping[str, Field]
     seen: dict[str, Field]
     doubts: list[str]
+    recipes: Sequence[Recipe]
 
 
 @dataclass(frozen=True)
 class Finisher:
-    """`orders` has a new order for the channels of some fields, from --preprocess-like."""
+    """`orders` has a new order for the channels of some fields, from --preprocess-like.
+
+    `max_bytes` limits what the files among a sample's values may claim.
+    """
 
     judge: Judge
     steps: Preprocess | None = None
     orders: Mapping[str, list[int]] = field(default_factory=dict)
+    max_bytes: int = 16 << 30
 
     def finish(
         self, loaded: Any, kind: Kind | None, transform: Transform | None, *, doubt: bool = False
@@ -55,7 +65,8 @@ class Finisher:
 
         With `doubt`, it also looks whether the voxels contradict their roles.
         """
-        stored_grid = {}
+        files = FileReader(self.judge.hints.roles, self.max_bytes)
+        loaded, stored_grid = _with_files_read(loaded, files), {}
         if isinstance(loaded, dict) and SOURCE_AFFINE in loaded:  # It comes from other shards.
             stored_grid = {name: loaded[name] for name in (SOURCE_AFFINE, SOURCE_SHAPE)}
             loaded = {name: value for name, value in loaded.items() if name not in stored_grid}
@@ -69,7 +80,7 @@ class Finisher:
                 before, found = dict(fields), list(_doubts(loaded, fields) if doubt else ())
                 loaded = self.steps.apply(loaded, fields, kind) if self.steps else loaded
             if transform is not None:
-                loaded = _transformed(loaded, transform)
+                loaded = _with_files_read(_transformed(loaded, transform, files), files)
                 kind = kind if kind == "array" else None  # It may have moved the channels.
             sample, fields = self.judge.conformed(_as_dict(loaded), kind)
         except ValueError as error:
@@ -82,10 +93,12 @@ class Finisher:
         if "affine" in sample and (stored_grid or had_affine):
             # A picture among volumes has no grid to go back to, but needs the same fields.
             sample |= stored_grid or source_grid or self._source_grid(sample, kind, any_rank=True)
-        return Finished(sample, fields, {**dict.fromkeys(sample, _ANY), **before, **fields}, found)
+        seen = {**dict.fromkeys(sample, _ANY), **before, **fields}
+        return Finished(sample, fields, seen, files.warnings + found, files.recipes)
 
     def arrays(self, loaded: Any, kind: Kind | None) -> tuple[dict[str, Any], Mapping[str, Field]]:
         """A sample as `Preprocess` takes it. Raises SourceError or ValueError."""
+        loaded = _with_files_read(loaded, FileReader(self.judge.hints.roles, self.max_bytes))
         sample, fields = self.judge.conformed(_as_dict(loaded), kind)
         sample |= {name: array_in(sample, name) for name in fields}
         sample |= {
@@ -163,11 +176,19 @@ def _form(value: object) -> str:
     return "bytes" if isinstance(value, bytes) else "numbers"
 
 
-def _transformed(sample: Any, transform: Transform) -> Any:
+def _with_files_read(sample: Any, files: FileReader) -> Any:
+    """A sample without files stays what it is, since a transform may take anything."""
+    return files.read(_as_dict(sample)) if holds_files(sample) else sample
+
+
+def _transformed(sample: Any, transform: Transform, files: FileReader) -> Any:
     try:
         return transform(sample)
     except Exception as error:
-        raise SourceError(f"The transform raised {describe(error)}") from error
+        note = " It gets each Path or BytesIO as an array. To open a file itself, give it a str."
+        raise SourceError(
+            f"The transform raised {describe(error)}{note if files.recipes else ''}"
+        ) from error
 
 
 def _doubts(sample: Mapping[str, Any], fields: Mapping[str, Field]) -> Iterator[str]:

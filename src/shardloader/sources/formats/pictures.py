@@ -55,7 +55,7 @@ _JPEG2000_DEPTH = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
 
 
 def read_header(item: Item) -> Header:
-    with item.path.open("rb") as file:
+    with item.open() as file:
         image = _open(file, item)
         mode = _MODES[image.mode]
         stored_shape = (pixels.CHANNELS[mode], image.height, image.width)
@@ -66,7 +66,7 @@ def read_header(item: Item) -> Header:
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
-    data = item.path.read_bytes()
+    data = item.read_bytes()
     if item.format == "png":
         _open(io.BytesIO(data), item).verify()  # Decoding alone skips the checksums.
     image = _open(io.BytesIO(data), item)
@@ -99,7 +99,7 @@ def _open(file: IO[bytes], item: Item) -> Any:
 
 
 def _check_size(image: Any, item: Item) -> None:
-    size, most = item.path.stat().st_size, _MOST_PIXELS_A_BYTE.get(item.format)
+    size, most = item.size, _MOST_PIXELS_A_BYTE.get(item.format)
     if most and image.width * image.height > size * most:
         raise Refusal(
             f"is truncated or has a damaged header: {size:,} bytes cannot hold "
