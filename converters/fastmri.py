@@ -56,7 +56,9 @@ def main() -> None:
         parser.error("name each folder's split, as in train=multicoil_train")
     folders = dict(text.split("=", 1) for text in args.folders)
     splits = {split: Slices(Path(folder)) for split, folder in folders.items()}
-    summary = shardloader.convert(splits, args.output, to=args.to, jobs=args.jobs)
+    # Neither lies on k-space's grid, so neither may be cut or moved with it.
+    roles = {n: "other" for one in splits.values() for n in one[0] if n in ("target", "sampled")}
+    summary = shardloader.convert(splits, args.output, to=args.to, roles=roles, jobs=args.jobs)
     print(f"Wrote {summary.samples} slices to {args.output}")
 
 

@@ -1,6 +1,6 @@
-"""WebDataset tars: pictures are decoded once, here, rather than in every epoch.
+"""WebDataset tars: the files that share a name up to its first dot are one sample.
 
-python converters/webdataset_tars.py train.shards train-*.tar --size 224
+python converters/webdataset_tars.py train.shards train-*.tar --compress
 """
 
 import argparse
@@ -11,7 +11,6 @@ import tarfile
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageOps
 
 import shardloader
 
@@ -27,13 +26,12 @@ def members(path: str) -> Iterator[tuple[str, str, bytes]]:
                 yield posixpath.join(folder, stem), extension.lower(), content
 
 
-def decode(extension: str, content: bytes) -> tuple[str, object]:
+def decode(extension: str, content: bytes, title: str) -> tuple[str, object]:
     """A field's name and value. Add your dataset's own extensions here."""
     if extension in ("jpg", "jpeg", "png", "webp"):
-        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-        if picture.mode.startswith("I"):  # 16-bit grey, which RGB would clip.
-            return "image", np.asarray(picture)[None]
-        return "image", np.asarray(picture.convert("RGB")).transpose(2, 0, 1)
+        file = io.BytesIO(content)
+        file.name = title  # What messages call it.
+        return "image", file
     if extension == "cls":
         return "label", int(content)
     if extension.endswith("npy"):
@@ -48,10 +46,11 @@ def samples(paths: list[str]) -> Iterator[dict[str, object]]:
         for key, files in itertools.groupby(members(path), key=lambda member: member[0]):
             sample: dict[str, object] = {"key": key}
             for _, extension, content in files:
+                title = f"{path}: {key}.{extension}"
                 try:
-                    name, value = decode(extension, content)
+                    name, value = decode(extension, content, title)
                 except (OSError, ValueError) as error:
-                    raise shardloader.SourceError(f"{path}: {key}.{extension}: {error}") from error
+                    raise shardloader.SourceError(f"{title}: {error}") from error
                 if name in sample:
                     raise shardloader.SourceError(f"{path}: {key} has two files for {name!r}.")
                 sample[name] = value
@@ -64,9 +63,11 @@ def main() -> None:
     parser.add_argument("tars", nargs="+")
     parser.add_argument("--to", choices=["arrow", "hdf5"], default="arrow")
     parser.add_argument("--size", type=int, help="resize pictures to this many pixels a side")
-    args = parser.parse_args()
-    summary = shardloader.convert(samples(args.tars), args.output, to=args.to, size=args.size)
-    print(f"Wrote {summary.samples} samples to {args.output}")
+    parser.add_argument("--compress", action="store_true", help="keep JPEGs and PNGs as they are")
+    parser.add_argument("--on-error", choices=["fail", "skip"], default="fail")
+    options = vars(parser.parse_args())
+    summary = shardloader.convert(samples(options.pop("tars")), **options)
+    print(f"Wrote {summary.samples} samples to {options['output']}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
 import io
+import json
 import subprocess
 import sys
 import tarfile
+import warnings
+import zipfile
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from shardloader import ShardDataset
+from shardloader import RandomPatches, ShardDataset, SourceError, convert
 
 CONVERTERS = Path(__file__).parents[2] / "converters"
 
@@ -45,14 +50,30 @@ def test_fastmri_gives_a_sample_for_each_slice(tmp_path, to):
     assert last == {"key": "file2/2", "slice": 2, "acquisition": "CORPD_FBK"}
     held_out = ShardDataset(tmp_path / "out", split="test")[0]
     assert held_out["kspace"].shape == (1, 8, 6) and held_out["sampled"].sum() == 3
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        RandomPatches(ShardDataset(tmp_path / "out", split="train"), 4)[0]
 
 
-def write_tar(path, files):
-    with tarfile.open(path, "w:gz") as archive:
+def write_tar(path, files, mode="w:gz"):
+    with tarfile.open(path, mode) as archive:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def png(value, mode="L", size=(8, 6)):
+    file = io.BytesIO()
+    Image.new("L", size, value).convert(mode).save(file, "PNG")
+    return file.getvalue()
+
+
+def contents(folder, split):
+    """The first pixel and the class of each sample."""
+    data = ShardDataset(folder, split=split)
+    return [(one["image"][0, 0, 0], "label" in one and data.classes[one["label"]]) for one in data]
 
 
 def test_webdataset_members_are_grouped_by_key_and_decoded(tmp_path):
@@ -86,3 +107,107 @@ def test_a_torch_dataset_of_tuples_gets_named_fields(tmp_path):
     assert done.returncode == 0, done.stderr
     sample = ShardDataset(tmp_path / "out")[3]
     assert (sample["x"].tolist(), sample["total"], sample["n"]) == ([9, 10, 11], 30, 3)
+
+
+@pytest.mark.parametrize("name", ["pets.tar.gz", "pets.zip"])
+def test_an_archives_folders_give_splits_and_classes(tmp_path, name):
+    files = {"train/dog/a.png": png(1), "val/dog/a.png": png(2), "train/cat/b.PNG": png(3, "RGB")}
+    files |= {"test/c.png": png(4), "train/cat/._b.png": b"junk", "README": b"words"}
+    files = {f"pets/{path}": data for path, data in files.items()}
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            for path, data in files.items():
+                archive.writestr(path, data)
+    else:
+        write_tar(tmp_path / name, files)
+    done = run("archives.py", name, "--compress", cwd=tmp_path)
+    assert done.stdout.strip() == "Wrote 4 samples of 2 classes to out", done.stderr
+    assert contents(tmp_path / "out", "train") == [(1, "dog"), (3, "cat")]
+    assert contents(tmp_path / "out", "val") == [(2, "dog")]
+    assert contents(tmp_path / "out", "test") == [(4, False)]
+
+
+def test_imagenets_inner_tars_are_classes_and_a_bad_picture_is_named(tmp_path):
+    inner = {
+        "n02.tar": {"a.JPEG": png(1), "b.JPEG": png(2)[:50]},
+        "n01.tar": {"c.JPEG": png(3, "RGB")},
+    }
+    tars = {n: write_tar(tmp_path / n, files, "w").read_bytes() for n, files in inner.items()}
+    write_tar(tmp_path / "all.tar", tars, "w")
+    assert "all.tar: n02/b.JPEG" in run("archives.py", "train=all.tar", cwd=tmp_path).stderr
+    done = run("archives.py", "train=all.tar", "--on-error", "skip", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert contents(tmp_path / "out", "train") == [(1, "n02"), (3, "n01")]
+
+
+@pytest.mark.parametrize("name", ["data/{}-00000-of-00001.parquet", "{}/data-00000-of-00001.arrow"])
+def test_a_hugging_face_dataset_keeps_its_splits_and_class_names(tmp_path, name):
+    features = {"image": {"_type": "Image"}, "kind": {"names": ["z", "a"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    for split, labels in {"train": [1, 0], "test": [-1]}.items():
+        rows = [{"image": {"bytes": png(5 + n), "path": None}, "kind": n} for n in labels]
+        rows = [row | {"tags": ["x"] * index} for index, row in enumerate(rows)]
+        table = pa.Table.from_pylist(rows).replace_schema_metadata(metadata)
+        path = tmp_path / "hub" / name.format(split)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make = pq.ParquetWriter if path.suffix == ".parquet" else pa.ipc.new_stream
+        with make(str(path), table.schema) as writer:
+            writer.write_table(table)
+    done = run("hugging_face.py", "hub", "--compress", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert contents(tmp_path / "out", "train") == [(6, "a"), (5, "z")]
+    assert [one["tags"] for one in ShardDataset(tmp_path / "out", split="train")] == ["[]", '["x"]']
+    assert contents(tmp_path / "out", "test") == [(4, False)]
+
+
+def write_coco(folder, **changes):
+    folder.mkdir()
+    for name in "ab":
+        (folder / f"{name}.png").write_bytes(png(9))
+    document = {
+        "images": [
+            {"id": id, "file_name": name, "width": 8, "height": 6}
+            for id, name in [(5, "a.png"), (3, "b.png")]
+        ],
+        "annotations": [
+            {"image_id": 3, "category_id": 90, "bbox": [1, 2, 4, 3], "iscrowd": 1},
+            {"image_id": 3, "category_id": 7, "bbox": [0, 0, 8, 6]},
+        ],
+        "categories": [{"id": 90, "name": "brush"}, {"id": 7, "name": "train"}],
+    }
+    (folder / "instances.json").write_text(json.dumps(document | changes))
+    return "--split", "val", folder / "instances.json", folder
+
+
+def test_cocos_boxes_follow_their_picture(tmp_path):
+    done = run("coco.py", *write_coco(tmp_path / "in"), "--size", "24", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    data = ShardDataset(tmp_path / "out")
+    assert data[0]["boxes"].shape == (0, 4) and data[0]["labels"].shape == (0,)
+    assert data[1]["boxes"].tolist() == [[3, 8, 15, 20], [0, 0, 24, 24]]
+    assert [data.classes[label] for label in data[1]["labels"]] == ["brush", "train"]
+    assert data[1]["iscrowd"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"categories": []}, "lacks the entry or id 90"),
+        ({"images": [{"id": 3, "file_name": "b.png", "width": 6, "height": 8}]}, "are for (6, 8)"),
+    ],
+)
+def test_coco_that_contradicts_itself_is_refused(tmp_path, changes, message):
+    assert message in run("coco.py", *write_coco(tmp_path / "in", **changes), cwd=tmp_path).stderr
+
+
+def test_conversion_points_to_the_script_for_what_it_cannot_read(tmp_path):
+    write_coco(folder := tmp_path / "in")
+    write_tar(folder / "more.tar", {})
+    pq.write_table(pa.table({"a": [1]}), folder / "more.parquet")
+    ignored = dict(convert(folder, tmp_path / "out", dry_run=True, jobs=1).ignored)
+    scripts = {"instances.json": "coco", "more.tar": "archives", "more.parquet": "hugging_face"}
+    for name, script in scripts.items():
+        assert (CONVERTERS / f"{script}.py").exists()
+        assert f"converters/{script}.py" in ignored[folder / name]
+        with pytest.raises(SourceError, match=f"converters/{script}.py"):
+            convert(folder / name, tmp_path / "out")

@@ -8,9 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shardloader.sources.formats.discovery import (
+    ARCHIVE_SCRIPTS,
+    TARS_AND_ZIPS,
+    reason_to_pass_over,
+)
+
 # The work for a path grows with the square of its depth, and no real dataset comes near this.
 MOST_LEVELS = 200
-_ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _LITTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin"})
 
 
@@ -29,8 +34,10 @@ def why_not_a_folder(source: Path) -> str | None:
         return None
     if not source.exists():
         return f"{source} does not exist. Give the folder that holds the dataset."
-    if source.name.lower().endswith(_ARCHIVES):
-        return f"{source} is an archive. Unpack it, and give the folder that it makes."
+    if source.name.lower().endswith(TARS_AND_ZIPS):
+        return f"{source} is an archive. Unpack it and give its folder, or use {ARCHIVE_SCRIPTS}."
+    if source.is_file() and (reason := reason_to_pass_over(source)):
+        return f"{source} is no folder ({reason})."
     return f"{source} is a file. Give the folder that holds the dataset."
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,13 +15,20 @@ from shardloader.sources.formats.item import GET_IT_AGAIN, Found, Item, Refusal,
 from shardloader.sources.formats.quiet import quiet_decoders
 from shardloader.sources.formats.signatures import EXTENSIONS, PAIR_DATA, extension_of
 
+TARS_AND_ZIPS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+ARCHIVE_SCRIPTS = "converters/archives.py (class folders) or converters/webdataset_tars.py"
+
 # Their content may well be readable, but would give a duplicate or a misread.
 _PASSED_OVER = {
     (".bak", ".old", ".orig", "~"): "a backup copy",
     (".part", ".partial", ".crdownload", ".tmp"): "an unfinished download",
     (".mnc", ".mnc.gz"): "MINC is not supported; convert it to NIfTI",
-    (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar"): "an archive; unpack it first",
+    (".7z", ".rar", ".tar.zst"): "an archive; unpack it first",
+    TARS_AND_ZIPS: f"an archive; unpack it first, or use {ARCHIVE_SCRIPTS}",
+    (".parquet", ".arrow"): "a table; for a Hugging Face dataset, use converters/hugging_face.py",
 }
+_COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{.*"(file_name|image_id)"', re.DOTALL)
+_JSON_BYTES_SEARCHED = 1 << 16
 
 
 def find_items(root: Path, files: Sequence[Path]) -> Found:
@@ -30,7 +38,7 @@ def find_items(root: Path, files: Sequence[Path]) -> Found:
     dicom: list[Path] = []
     unknown: list[Path] = []
     for path in files:
-        if reason := _reason_to_pass_over(path):
+        if reason := reason_to_pass_over(path):
             found.ignored.append((path, reason))
             continue
         extension = extension_of(path)
@@ -56,9 +64,17 @@ def find_items(root: Path, files: Sequence[Path]) -> Found:
     return found
 
 
-def _reason_to_pass_over(path: Path) -> str | None:
+def reason_to_pass_over(path: Path) -> str | None:
     name = path.name.lower()
+    if name.endswith(".json") and _is_coco(path):
+        return "COCO annotations; to keep their boxes, use converters/coco.py"
     return next((why for endings, why in _PASSED_OVER.items() if name.endswith(endings)), None)
+
+
+def _is_coco(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_COCO.search(file.read(_JSON_BYTES_SEARCHED)))
+    return False
 
 
 def _format_of(path: Path, extension: str) -> str | None:
