@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -209,6 +209,8 @@ class Field:
             return self
         if self.is_text or other.is_text:
             raise ValueError(f"it is {self.dtype} in some samples and {other.dtype} in others")
+        if self._holds(other):
+            return self
         rank = max(len(self.shape), len(other.shape))
         shape: tuple[int | None, ...] = (None,) * rank
         if len(self.shape) == len(other.shape):
@@ -219,6 +221,14 @@ class Field:
         encoding = max(self.encoding, other.encoding, key=lambda one: ENCODINGS.index(one.name))
         max_shape = tuple(map(max, *bounds))
         return replace(self, dtype=dtype, shape=shape, max_shape=max_shape, encoding=encoding)
+
+    def _holds(self, other: Field) -> bool:
+        """As is usual after a few samples of varying shapes. It is much quicker than merging."""
+        if (self.dtype, len(self.shape)) != (other.dtype, len(other.shape)):
+            return False
+        axes = zip(self.shape, other.shape, self.max_shape, other.max_shape, strict=True)
+        fits = all(mine in (None, theirs) and most >= size for mine, theirs, most, size in axes)
+        return fits and other.encoding.name == ENCODINGS[0]
 
     def __str__(self) -> str:
         axes = zip(self.shape, self.max_shape, strict=True)
@@ -299,7 +309,7 @@ def as_value(value: object) -> Value:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"it cannot be made an array ({error})") from None
-    if array.dtype.name not in NUMBER_TYPES:
+    if name_of(array.dtype) not in NUMBER_TYPES:
         raise ValueError(
             f"it is a {type(value).__name__} that NumPy reads as {array.dtype}; "
             "store numbers, arrays of numbers, one string or bytes"
@@ -307,7 +317,7 @@ def as_value(value: object) -> Value:
     return array
 
 
-@cache
+@lru_cache(maxsize=64)
 def name_of(dtype: np.dtype[Any]) -> str:
     """NumPy works a type's name out anew each time, which is slow."""
     return dtype.name

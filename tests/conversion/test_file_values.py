@@ -90,7 +90,8 @@ def test_compress_keeps_the_bytes_of_unchanged_pictures_only(tmp_path, to):
         image = sample["image"]
         return {"image": image, "negative": 255 - image, "second": files[1]}
 
-    convert([{"image": files[0]}], tmp_path / "out", to, compress=True, transform=transform)
+    options = {"compress": True, "dtype": "uint8", "transform": transform}
+    convert([{"image": files[0]}], tmp_path / "out", to, **options)
     shards = b"".join(path.read_bytes() for path in (tmp_path / "out").glob("*.*"))
     assert all(file.getvalue() in shards for file in files)
     (found,) = stored(tmp_path / "out")
@@ -151,7 +152,14 @@ def test_a_bad_file_is_named_or_skipped(tmp_path, as_source, content, cause):
     assert list(by_key(tmp_path / "out")) == ["good"]
 
 
-def test_a_transform_that_opens_a_path_itself_is_told_what_to_do(tmp_path):
+def test_a_transform_may_open_a_path_itself(tmp_path):
     samples = [{"image": save(tmp_path / "a.npy", voxels("a", SHAPE))}]
-    with pytest.raises(SourceError, match="To open a file itself, give it a str"):
-        convert(samples, tmp_path / "out", transform=lambda one: {"x": np.load(one["image"])})
+    made = convert(samples, tmp_path / "opened", transform=lambda one: {"x": np.load(one["image"])})
+    assert_array_equal(stored(made)[0]["x"], voxels("a", SHAPE))
+    samples = [{"image": np.ones((3, 4, 4)), "name": tmp_path / "a.npy"}]
+    made = convert(
+        samples, tmp_path / "named", size=2, transform=lambda one: one | {"name": one["name"].name}
+    )
+    assert stored(made)[0]["name"] == "a.npy"
+    with pytest.raises(SourceError, match="all its fields as files, or all as arrays"):
+        convert(samples, tmp_path / "half", size=2, transform=dict)

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import h5py
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
 from shardloader import ShardDataset, SourceError, convert
+from shardloader.cli.convert import main
 from shardloader.sources.rows import rows_in
 
 IMAGES = np.random.default_rng(0).integers(0, 9000, (700, 40, 50)).astype(np.int16)
@@ -149,3 +151,20 @@ def test_a_file_that_looks_like_rows_gets_a_hint(tmp_path, caplog, shapes, hints
     write(tmp_path / "in/a.npz", **{name: np.zeros(one, np.uint8) for name, one in shapes.items()})
     convert(tmp_path / "in", tmp_path / "out", dry_run=True, jobs=1)
     assert caplog.text.count("--rows") == hints
+
+
+def test_the_command_converts_rows_and_remembers_the_flag(tmp_path, monkeypatch):
+    def run(*flags):
+        result = CliRunner().invoke(main, ["cubes.h5", *flags])
+        return result.exit_code, result.output
+
+    monkeypatch.chdir(tmp_path)
+    cubes = IMAGES[:, :36, :6].reshape(-1, 6, 6, 6)
+    write(tmp_path / "cubes.h5", scan=cubes[:20], label=LABELS[:20] % 2)
+    assert "pass --rows" in run("--to", "arrow")[1]
+    assert run("--to", "arrow", "--rows", "--split", "train=0.5,test=0.5", "--size", "4")[0] == 0
+    write(tmp_path / "cubes.h5", scan=cubes[:30], label=LABELS[:30] % 2)
+    assert "added     10" in run("--update")[1]
+    (sample,) = ShardDataset("cubes.shards", split="all").where(key="cubes/25")
+    assert_array_equal(sample["scan"], cubes[25, 1:5, 1:5, 1:5])
+    assert "cannot be used with --rows" in run("--update", "--layout", "files")[1]

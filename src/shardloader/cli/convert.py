@@ -93,6 +93,12 @@ def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
     help="Override the guess: files, classes, pairs, subjects, decathlon or bids.",
 )
 @click.option(
+    "--rows",
+    is_flag=True,
+    help="SOURCE is an HDF5, npz or npy file, or a folder of them, with one sample for each index "
+    "of the arrays' first axis.",
+)
+@click.option(
     "--field",
     "fields",
     multiple=True,
@@ -270,7 +276,8 @@ def main(**options: Any) -> None:
         raise click.MissingParameter(
             param=next(p for p in context.command.params if p.name == "to")
         )
-    if (problem := why_not_a_folder(source)) and (source.exists() or not options["update"]):
+    may_be_no_folder = options["update"] or (options["rows"] and source.exists())
+    if not may_be_no_folder and (problem := why_not_a_folder(source)):
         raise click.BadParameter(problem, param_hint="'SOURCE'")
     with reporting(after_interrupt="Run the same command again to resume."):
         from shardloader.cli.describe import as_text

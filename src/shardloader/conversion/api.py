@@ -12,6 +12,7 @@ from typing import Any, Literal
 from numpy.typing import DTypeLike
 
 from shardloader.conversion import keywords
+from shardloader.conversion.messages import warn
 from shardloader.conversion.paths import local_path
 from shardloader.conversion.plan import datasets
 from shardloader.conversion.plan.datasets import PythonSource
@@ -32,6 +33,7 @@ from shardloader.errors import SourceError
 from shardloader.machine import usable_cores
 from shardloader.schema import Role
 from shardloader.sizes import parse_size
+from shardloader.sources.rows import rows_in
 from shardloader.sources.walk import why_not_a_folder
 from shardloader.storage.locations import url_of
 
@@ -43,6 +45,7 @@ def convert(
     *,
     layout: str = "auto",
     fields: Mapping[str, str | Sequence[str]] | None = None,
+    rows: bool = False,
     roles: Mapping[str, Role] | None = None,
     ignore_label: int | None = None,
     labels: str | os.PathLike[str] | None = None,
@@ -101,6 +104,8 @@ def convert(
             "bids". By default it is guessed.
         fields: The layout spelled out, as in `{"mask": "{id}/seg.nii.gz"}`. Several patterns for
             one name are stacked as channels.
+        rows: The source is an HDF5, npz or npy file, or a folder of them, whose arrays hold one
+            sample for each index of their first axis.
         roles: What some fields are, as in `{"gtv": "mask"}`: "image", "mask", "target", "points",
             "boxes", "xyxy" or "other". The rest are guessed, and the summary shows all.
         ignore_label: The value in masks that means "not labelled". It is no class.
@@ -175,13 +180,9 @@ def convert(
         raise ValueError("--update keeps the stored samples and --overwrite does not. Give one.")
     if prune and not update:
         raise ValueError("--prune works only in an update. Pass --update too.")
-    root = (
-        _root(source, may_be_gone=update and not prune)
-        if isinstance(source, str | os.PathLike)
-        else None
-    )
-    parts = {} if root else _parts(source, given, dry_run)
-    if (scheduler or executor) and not all(map(datasets.is_map_style, parts.values())):
+    root = _root(source, rows, update, prune) if isinstance(source, str | os.PathLike) else None
+    python_parts = {} if root else _parts(source, given, dry_run)
+    if (scheduler or executor) and not all(map(datasets.is_map_style, python_parts.values())):
         raise ValueError("An iterable is read in this process, so it cannot use an executor.")
     is_shards = root is not None and is_output(root)
     if is_shards and update:  # Only the table of labels has anything new.
@@ -197,8 +198,13 @@ def convert(
     def write(folder: Path) -> Summary:
         check_usable(folder)
         settings = as_given or keywords.settings_from(keywords.completed(given, folder, root))
-        if root and not root.exists() and not (settings.labels and manifest_bytes(folder)):
-            raise SourceError(why_not_a_folder(root))
+        parts = python_parts
+        if root and settings.rows:
+            parts = _rows(root, given, dry_run, max_bytes)
+        elif root and not root.is_dir():
+            is_relabelling = not root.exists() and settings.labels and manifest_bytes(folder)
+            if not is_relabelling:
+                raise SourceError(why_not_a_folder(root))
         user = UserCode(transform, parts)
         with ExitStack() as stack:
             pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
@@ -210,8 +216,8 @@ def convert(
             runner = OnExecutor(chosen, user, pool) if chosen else local
             if root and is_shards and not update:
                 return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
-            samples: Source = PythonSource(parts, settings, local)
-            if root:
+            samples: Source = PythonSource(parts, settings, local, max_bytes)
+            if root and not settings.rows:
                 samples = TreeSource(root, settings, pool, max_bytes, not dry_run, jobs is None)
             job = Conversion(
                 samples, folder, settings, overwrite, update, prune, on_error == "skip"
@@ -220,7 +226,7 @@ def convert(
 
     if (store := destination(output, staging, storage_options)) is None:
         return write(_folder(root, output, may_be_root=is_shards and (overwrite or update)))
-    is_repeatable = root is not None and not is_shards and transform is None
+    is_repeatable = root is not None and not (is_shards or rows) and transform is None
     command = repr((root, given, overwrite, update, prune)) if is_repeatable else None
     upload = Upload(
         store, staging, command, reads_shards=update and not dry_run, overwrite=overwrite
@@ -237,18 +243,36 @@ def _same_folder(root: Path | None, output: str | os.PathLike[str] | None) -> Pa
     return root
 
 
-def _root(source: str | os.PathLike[str], may_be_gone: bool) -> Path:
+def _root(source: str | os.PathLike[str], rows: bool, update: bool, prune: bool) -> Path:
+    """An update may do without its source, and its stored settings may say that it has rows."""
     if url_of(source) is not None:
         raise SourceError("The source is a URL, but must be on a mounted disk. Download it first.")
     root = local_path(source)
-    if (problem := why_not_a_folder(root)) and (root.exists() or not may_be_gone):
+    is_fine = (rows or update) if root.exists() else (update and not prune)
+    if not is_fine and (problem := why_not_a_folder(root)):
         raise SourceError(problem)
+    if rows and is_output(root):
+        raise ValueError(f"{root} is a shard folder, which needs no --rows.")
     return root
+
+
+def _rows(
+    root: Path, given: Mapping[str, Any], dry_run: bool, max_bytes: int
+) -> dict[str | None, Any]:
+    if unusable := [name for name in keywords.FOR_FOLDERS if name in given] + ["dry_run"] * dry_run:
+        raise ValueError(f"{', '.join(unusable)} cannot be used with --rows.")
+    warnings: list[str] = []
+    found = rows_in(root, max_bytes, is_output, warnings)
+    warn(warnings)
+    return datasets.by_split(found)
 
 
 def _parts(source: object, given: Mapping[str, Any], dry_run: bool) -> dict[str | None, Any]:
     parts = datasets.by_split(source)
-    if unusable := [name for name in keywords.FOR_FOLDERS if name in given] + ["dry_run"] * dry_run:
+    if (
+        unusable := [n for n in (*keywords.FOR_FOLDERS, "rows") if n in given]
+        + ["dry_run"] * dry_run
+    ):
         raise ValueError(f"{', '.join(unusable)} can be used only when the source is a folder.")
     return parts
 
@@ -257,7 +281,7 @@ def _folder(root: Path | None, output: str | os.PathLike[str] | None, may_be_roo
     if output is None:
         if root is None:
             raise ValueError("Give the output folder: only a folder's has a default.")
-        output = f"{root.name}.shards"
+        output = f"{root.stem if root.is_file() else root.name}.shards"
     folder = local_path(output)
     if root and may_be_root and root.resolve() == folder.resolve():
         return root

@@ -99,6 +99,7 @@ def settings_from(keywords: Mapping[str, Any]) -> ConversionSettings:
         codec=get("codec") or (DEFAULT_CODECS.get(to) if get("compress") else None),
         shard_size=parse_size(keywords["shard_size"]) if "shard_size" in keywords else None,
         layout=get("layout", "auto"),
+        rows=bool(get("rows")),
         fields={name: as_list(patterns) for name, patterns in get("fields", {}).items()},
         roles=checked_roles(get("roles")),
         ignore_label=ignore_label.item() if isinstance(ignore_label, np.integer) else ignore_label,

@@ -39,6 +39,7 @@ class ConversionSettings:
     codec: str | None
     shard_size: int | None
     layout: str
+    rows: bool
     fields: dict[str, list[str]]
     roles: dict[str, Role]
     ignore_label: int | None

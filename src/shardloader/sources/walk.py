@@ -17,6 +17,7 @@ from shardloader.sources.formats.discovery import (
 # The work for a path grows with the square of its depth, and no real dataset comes near this.
 MOST_LEVELS = 200
 _LITTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin"})
+_ARRAY_FILES = (".h5", ".hdf5", ".npy", ".npz")
 
 
 @dataclass
@@ -38,7 +39,8 @@ def why_not_a_folder(source: Path) -> str | None:
         return f"{source} is an archive. Unpack it and give its folder, or use {ARCHIVE_SCRIPTS}."
     if source.is_file() and (reason := reason_to_pass_over(source)):
         return f"{source} is no folder ({reason})."
-    return f"{source} is a file. Give the folder that holds the dataset."
+    rows = " If it has a sample in each row, pass --rows." * (source.suffix.lower() in _ARRAY_FILES)
+    return f"{source} is a file. Give the folder that holds the dataset.{rows}"
 
 
 def walk(root: Path, is_output: Callable[[Path], bool]) -> Tree:

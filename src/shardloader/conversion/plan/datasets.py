@@ -43,6 +43,8 @@ from shardloader.errors import SourceError
 from shardloader.roles.guess import Hints
 from shardloader.schema import Field, Value, as_value
 from shardloader.shards.settling import hints_in
+from shardloader.sources.formats.item import Kind
+from shardloader.sources.rows import Rows
 
 _SAMPLES_TO_WEIGH = 4
 
@@ -92,9 +94,12 @@ class DatasetSamples:
     def cells(self, step: int) -> Row:
         return origin_cells(self.part, self.indices[step])
 
-    def load(self, step: int, user: UserCode) -> tuple[Any, None]:
+    def load(self, step: int, user: UserCode) -> tuple[Any, Kind | None]:
+        dataset = user.datasets[self.part]
+        if isinstance(dataset, Rows):  # Its errors name their file.
+            return dataset[self.indices[step]], "array"
         try:
-            return user.datasets[self.part][self.indices[step]], None
+            return dataset[self.indices[step]], None
         except Exception as error:
             raise SourceError(f"{self.name(step)[1]} raised {describe(error)}") from error
 
@@ -122,8 +127,8 @@ class _Weigh:
         sizes, form, fields = [], None, dict[str, Field]()
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
-                loaded, _ = self.samples.load(step, attempt.user)
-                done = self.finisher.finish(loaded, None, attempt.user.transform)
+                loaded, kind = self.samples.load(step, attempt.user)
+                done = self.finisher.finish(loaded, kind, attempt.user.transform)
                 sizes.append(sum(_nbytes(as_value(value)) for value in done.sample.values()))
                 form, fields = form or form_of(done.sample), fields | done.seen
         return sum(sizes) // (len(sizes) or 1), form, fields
@@ -140,10 +145,11 @@ class PythonSource:
     parts: Mapping[str | None, Any]
     settings: ConversionSettings
     runner: TaskRunner
+    max_bytes: int
     path = ""
 
     def plan(self, previous: Previous) -> ConversionPlan:
-        return _plan(self.parts, self.settings, self.runner, previous)
+        return _plan(self, previous)
 
     def outcome(
         self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
@@ -165,17 +171,13 @@ def _table_of(
     return DatasetTable(settings, previous, classes, lengths, columns)
 
 
-def _plan(
-    parts: Mapping[str | None, Any],
-    settings: ConversionSettings,
-    runner: TaskRunner,
-    previous: Previous,
-) -> ConversionPlan:
+def _plan(given: PythonSource, previous: Previous) -> ConversionPlan:
+    parts, settings, runner = given.parts, given.settings, given.runner
     classes = _continued_classes(classes_of(parts), previous)
     table = _table_of(parts, settings, previous, classes)
     lengths, columns = table.lengths, table.columns
     stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
-    source = previous.source_with({})
+    source = previous.source_with({"bare_arrays": True} if settings.rows else {})
     for one in stored.values():
         source |= one.description()
     finisher = finisher_for(_hints(settings, source, parts, previous), settings.like, {})
@@ -183,7 +185,8 @@ def _plan(
     steps, source["stages"] = stages.continued(settings.preprocess, settings.stages, previous, done)
     if steps and steps.needs_figures:
         steps = _fitted(steps, finisher.judge, parts, table, runner)
-    plan = ConversionPlan(replace(finisher, steps=steps), classes=classes, source=source)
+    finisher = replace(finisher, steps=steps, max_bytes=given.max_bytes)
+    plan = ConversionPlan(finisher, classes=classes, source=source)
     plan.table_fields = list(previous.kept.table_fields if previous.kept else ())
     if steps and steps.figures:
         plan.source["figures"] = steps.figures.to_json()
@@ -270,7 +273,7 @@ class _ScatteredSamples:
     def cells(self, step: int) -> Row:
         return origin_cells(*self.places[step])
 
-    def load(self, step: int, user: UserCode) -> tuple[Any, None]:
+    def load(self, step: int, user: UserCode) -> tuple[Any, Kind | None]:
         part, index = self.places[step]
         return DatasetSamples(part, [index]).load(0, user)
 
@@ -290,8 +293,8 @@ class _ReadCells:
         rows = []
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError):
-                loaded, _ = self.samples.load(step, attempt.user)
-                sample = Finisher(self.judge).finish(loaded, None, attempt.user.transform).sample
+                loaded, kind = self.samples.load(step, attempt.user)
+                sample = Finisher(self.judge).finish(loaded, kind, attempt.user.transform).sample
                 rows.append(cells.cells_in(sample) | self.samples.cells(step))
         return cells.table_of(rows)
 

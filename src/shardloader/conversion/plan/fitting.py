@@ -129,7 +129,11 @@ class _Measure:
         found = _Measurements()
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
-                found.add(self._one(*self.samples.load(step, attempt.user)))
+                loaded, kind = self.samples.load(step, attempt.user)
+                loaded = (
+                    Finisher(self.judge).file_reader().read_early(loaded, attempt.user.transform)
+                )
+                found.add(self._one(loaded, kind))
         return found
 
     def _one(self, loaded: Any, kind: Any) -> _Measurements:

@@ -77,7 +77,7 @@ class Recipe:
             pieces = []
             for part in parts:
                 try:
-                    pieces.append(_read(name, part))
+                    pieces.append(read_part(name, part))
                 except SourceError as error:
                     failures.append(error)
             if not failures:
@@ -115,7 +115,7 @@ class Recipe:
         return present if isinstance(present, np.ndarray) and not present.all() else None
 
 
-def _read(name: str, part: Part) -> dict[str, Array]:
+def read_part(name: str, part: Part) -> dict[str, Array]:
     arrays = read(part.item, rgb=part.rgb and not part.is_mask, raw_palette=part.is_mask)
     if len(arrays) > 1:
         return {_field_name(name, inner): array for inner, array in arrays.items()}

@@ -245,7 +245,7 @@ class _Planner:
         steps, self._described["stages"] = stages.continued(
             settings.preprocess, settings.stages, previous, []
         )
-        self._finisher = replace(finisher, steps=steps)
+        self._finisher = replace(finisher, steps=steps, max_bytes=self._source.max_bytes)
         self._shapes = predict.sample_fields(layout, recipes, self._finisher)
         usable = [case for case in layout.cases if case.key in self._shapes or case.key in blanks]
         layout.cases = [c for c in usable if c.key in recipes and c.key not in self._unjoined]

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardloader.conversion.plan.recipes import Recipe, read_part, write_recipe
 from shardloader.conversion.preprocess.judge import array_in
+from shardloader.conversion.run.task import Transform
 from shardloader.errors import SourceError
 from shardloader.roles.guess import how_to_state, lead_field
 from shardloader.schema import Role
@@ -33,6 +34,19 @@ def holds_files(sample: object) -> bool:
     return False
 
 
+def as_dict(sample: object) -> dict[str, Any]:
+    if isinstance(sample, Mapping):
+        return dict(sample)
+    if isinstance(sample, tuple) and hasattr(sample, "_asdict"):
+        return dict(sample._asdict())
+    if isinstance(sample, tuple) and len(sample) == 2:
+        return {"image": sample[0], "label": sample[1]}
+    raise SourceError(
+        f"It is a {type(sample).__name__}, not a dict or an (image, label) pair. "
+        "Pass a transform that returns a dict."
+    )
+
+
 @dataclass
 class FileReader:
     """Reads the files of one sample, and keeps how it did so and what it has to warn of."""
@@ -42,8 +56,20 @@ class FileReader:
     recipes: list[Recipe] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def read(self, sample: dict[str, Any]) -> dict[str, Any]:
+    def read_early(self, sample: Any, transform: Transform | None) -> Any:
+        """Before preprocessing. Files beside arrays are for the transform, if there is one."""
+        if not holds_files(sample):
+            return sample
+        has_arrays = any(
+            len(getattr(value, "shape", ())) > 1
+            for name, value in as_dict(sample).items()
+            if name != "affine"
+        )
+        return sample if transform is not None and has_arrays else self.read(sample)
+
+    def read(self, given: Any) -> dict[str, Any]:
         """With arrays in place of its files. Raises SourceError, without naming the sample."""
+        sample = as_dict(given)
         files = {name: value for name, value in sample.items() if isinstance(value, _FILE_TYPES)}
         items, headers, result = dict[str, Item](), dict[Item, Header](), dict(sample)
         with ExitStack() as stack:

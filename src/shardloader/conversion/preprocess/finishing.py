@@ -11,7 +11,7 @@ import numpy as np
 
 from shardloader.conversion.c_order import in_c_order
 from shardloader.conversion.plan.recipes import Recipe
-from shardloader.conversion.preprocess.file_values import FileReader, holds_files
+from shardloader.conversion.preprocess.file_values import FileReader, as_dict, holds_files
 from shardloader.conversion.preprocess.judge import Judge, array_in
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
@@ -30,6 +30,10 @@ from shardloader.schema import (
 )
 from shardloader.sources.formats.item import Kind
 
+_HALF_PREPROCESSED = (
+    "Its arrays were preprocessed, but its files were left for the transform, which has not "
+    "replaced them. Give all its fields as files, or all as arrays."
+)
 _ANY = Field("bytes")  # Stands for what has no axes, and so no role.
 
 
@@ -65,8 +69,10 @@ class Finisher:
 
         With `doubt`, it also looks whether the voxels contradict their roles.
         """
-        files = FileReader(self.judge.hints.roles, self.max_bytes)
-        loaded, stored_grid = _with_files_read(loaded, files), {}
+        files, stored_grid = self.file_reader(), {}
+        preprocesses = bool(self.steps or self.orders)
+        if transform is None or preprocesses:
+            loaded = files.read_early(loaded, transform)
         if isinstance(loaded, dict) and SOURCE_AFFINE in loaded:  # It comes from other shards.
             stored_grid = {name: loaded[name] for name in (SOURCE_AFFINE, SOURCE_SHAPE)}
             loaded = {name: value for name, value in loaded.items() if name not in stored_grid}
@@ -75,14 +81,18 @@ class Finisher:
         source_grid = self._source_grid(loaded, kind) if had_affine else {}
         before, found = dict[str, Field](), []
         try:
-            if self.steps or self.orders:
+            if preprocesses:
                 loaded, fields = self.arrays(loaded, kind)
                 before, found = dict(fields), list(_doubts(loaded, fields) if doubt else ())
                 loaded = self.steps.apply(loaded, fields, kind) if self.steps else loaded
             if transform is not None:
-                loaded = _with_files_read(_transformed(loaded, transform, files), files)
+                had_files = holds_files(loaded)
+                if holds_files(loaded := _transformed(loaded, transform)):
+                    if had_files and preprocesses:
+                        raise SourceError(_HALF_PREPROCESSED)
+                    loaded = files.read(loaded)
                 kind = kind if kind == "array" else None  # It may have moved the channels.
-            sample, fields = self.judge.conformed(_as_dict(loaded), kind)
+            sample, fields = self.judge.conformed(as_dict(loaded), kind, but_for_vectors=True)
         except ValueError as error:
             raise SourceError(str(error)) from None
         if doubt and not before:
@@ -96,10 +106,12 @@ class Finisher:
         seen = {**dict.fromkeys(sample, _ANY), **before, **fields}
         return Finished(sample, fields, seen, files.warnings + found, files.recipes)
 
+    def file_reader(self) -> FileReader:
+        return FileReader(self.judge.hints.roles, self.max_bytes)
+
     def arrays(self, loaded: Any, kind: Kind | None) -> tuple[dict[str, Any], Mapping[str, Field]]:
         """A sample as `Preprocess` takes it. Raises SourceError or ValueError."""
-        loaded = _with_files_read(loaded, FileReader(self.judge.hints.roles, self.max_bytes))
-        sample, fields = self.judge.conformed(_as_dict(loaded), kind)
+        sample, fields = self.judge.conformed(as_dict(loaded), kind)
         sample |= {name: array_in(sample, name) for name in fields}
         sample |= {
             name: sample[name][order] for name, order in self.orders.items() if name in sample
@@ -176,38 +188,17 @@ def _form(value: object) -> str:
     return "bytes" if isinstance(value, bytes) else "numbers"
 
 
-def _with_files_read(sample: Any, files: FileReader) -> Any:
-    """A sample without files stays what it is, since a transform may take anything."""
-    return files.read(_as_dict(sample)) if holds_files(sample) else sample
-
-
-def _transformed(sample: Any, transform: Transform, files: FileReader) -> Any:
+def _transformed(sample: Any, transform: Transform) -> Any:
     try:
         return transform(sample)
     except Exception as error:
-        note = " It gets each Path or BytesIO as an array. To open a file itself, give it a str."
-        raise SourceError(
-            f"The transform raised {describe(error)}{note if files.recipes else ''}"
-        ) from error
+        raise SourceError(f"The transform raised {describe(error)}") from error
 
 
 def _doubts(sample: Mapping[str, Any], fields: Mapping[str, Field]) -> Iterator[str]:
     for name, one in fields.items():
         if doubts.may_be_mask(name, one):
             yield from doubts.about_values(name, array_in(sample, name))
-
-
-def _as_dict(sample: object) -> dict[str, Any]:
-    if isinstance(sample, Mapping):
-        return dict(sample)
-    if isinstance(sample, tuple) and hasattr(sample, "_asdict"):
-        return dict(sample._asdict())
-    if isinstance(sample, tuple) and len(sample) == 2:
-        return {"image": sample[0], "label": sample[1]}
-    raise SourceError(
-        f"It is a {type(sample).__name__}, not a dict or an (image, label) pair. "
-        "Pass a transform that returns a dict."
-    )
 
 
 def _has_affine(sample: Mapping[str, Any]) -> bool:

@@ -19,6 +19,7 @@ Shaped = tuple[tuple[int, ...], np.dtype[Any]]
 
 _ORIGINS: dict[Kind | None, Origin] = {"array": "arrays", None: "python"}
 _MOST_REMEMBERED = 1024
+_WITHOUT_AXES = (str, bytes, int, float, np.generic)
 
 
 class Judge:
@@ -44,10 +45,16 @@ class Judge:
         return self.fields(_shapes(self._without_rows(_arrays_in(sample))), kind)
 
     def conformed(
-        self, sample: Mapping[str, Any], kind: Kind | None
+        self, sample: Mapping[str, Any], kind: Kind | None, *, but_for_vectors: bool = False
     ) -> tuple[dict[str, Any], Mapping[str, Field]]:
-        """With what stated roles ask for: channels first, and points or boxes as floats."""
+        """With what stated roles ask for: channels first, and points or boxes as floats.
+
+        `but_for_vectors` spares judging a sample such as a text's tokens, each of another length.
+        """
         arrays, changed = _arrays_in(sample), {}
+        is_anything_stated = self.hints.roles or self.hints.ignore_label
+        if but_for_vectors and not is_anything_stated and all(a.ndim == 1 for a in arrays.values()):
+            return dict(sample), {}
         if stated := {name: role for name, role in self.hints.roles.items() if name in sample}:
             for name in stated.keys() - arrays.keys():
                 if stated[name] != "other":
@@ -78,7 +85,7 @@ def _arrays_in(sample: Mapping[str, Any]) -> dict[str, Array]:
     """The values with axes. What cannot be stored is left for the transform or the writer."""
     arrays = {}
     for name, value in sample.items():
-        if isinstance(value, str | bytes | int | float) or not isinstance(name, str):
+        if isinstance(value, _WITHOUT_AXES) or not isinstance(name, str):
             continue
         with suppress(ValueError):
             if not is_internal(name) and (array := array_in(sample, name)).ndim:

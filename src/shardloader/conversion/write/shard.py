@@ -80,8 +80,8 @@ class ShardBuilder:
         known = known | {name: np.int64(figure) for name, figure in figures.items()}
         check_form(finished.sample, self.form)
         sample = with_indexes(finished.sample, self._shard.fields or self._names or finished.sample)
-        if recipe and self._rules.settings.codec:
-            sample = with_picture_files(sample, recipe)
+        if self._rules.settings.codec:
+            sample = with_picture_files(sample, filter(None, [recipe, *finished.recipes]))
         stored = {n: value for n, value in sample.items() if n not in self._shard.in_table}
         row = cells.cells_in(stored)
         if self._rules.withdrawn and self._is_withdrawn(row):
