@@ -103,9 +103,7 @@ class Field:
 
     @classmethod
     def of_array(cls, dtype: DTypeLike, shape: tuple[int, ...]) -> Field:
-        # Arrow's fixed-size lists can be neither empty nor this long, even as complex pairs.
-        fixed = 0 < math.prod(shape) < 2**30
-        return cls(name_of(np.dtype(dtype)), shape if fixed else (None,) * len(shape), shape)
+        return _field_of_array(name_of(np.dtype(dtype)), shape)
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Field:
@@ -205,7 +203,7 @@ class Field:
 
     def merge(self, other: Field) -> Field:
         """The narrowest that holds both, with this one's meaning. May raise ValueError."""
-        if self == other or (self.is_text and self.dtype == other.dtype):
+        if self is other or self == other or (self.is_text and self.dtype == other.dtype):
             return self
         if self.is_text or other.is_text:
             raise ValueError(f"it is {self.dtype} in some samples and {other.dtype} in others")
@@ -234,6 +232,13 @@ class Field:
         axes = zip(self.shape, self.max_shape, strict=True)
         shape = ", ".join(f"<={most}" if size is None else str(size) for size, most in axes)
         return f"{self.dtype} ({shape})" if shape else self.dtype
+
+
+@lru_cache(maxsize=1024)  # Most samples are like another.
+def _field_of_array(dtype: str, shape: tuple[int, ...]) -> Field:
+    # Arrow's fixed-size lists can be neither empty nor this long, even as complex pairs.
+    fixed = 0 < math.prod(shape) < 2**30
+    return Field(dtype, shape if fixed else (None,) * len(shape), shape)
 
 
 # The attributes that are settled for a folder, and cannot be read off a shard.

@@ -21,6 +21,8 @@ from shardloader.shards.settling import SAMPLES_COMPARED
 from shardloader.sources.layouts.cases import Layout
 from shardloader.sources.listing import some
 
+_TEXT = Field("string")
+
 
 def sample_fields(
     layout: Layout, recipes: Mapping[str, Recipe], finisher: Finisher
@@ -36,7 +38,7 @@ def sample_fields(
 
 
 def _fields(recipe: Recipe, finisher: Finisher) -> dict[str, Field]:
-    found = {"key": Field("string")}
+    found = {"key": _TEXT}
     found |= {name: Field.of(as_value(value)) for name, value in recipe.constants.items()}
     affine = recipe.constants.get("affine")
     arrays = {name: (info.shape, info.dtype) for name, info in recipe.arrays.items()}
@@ -62,14 +64,13 @@ def merge(layout: Layout, predictions: Mapping[str, Mapping[str, Field]]) -> dic
     merged: dict[str, Field] = {}
     examples: dict[str, dict[int, Path]] = defaultdict(dict)
     for case in layout.cases:
+        path = case.first.path
         for name, field in predictions[case.key].items():
             try:
-                merged[name] = merged.get(name, field).merge(field)
+                merged[name] = merged[name].merge(field) if name in merged else field
             except ValueError as error:
-                raise SourceError(
-                    f"{case.first.path}: {name!r} cannot be stored: {error}."
-                ) from None
-            examples[name].setdefault(len(field.shape), case.first.path)
+                raise SourceError(f"{path}: {name!r} cannot be stored: {error}.") from None
+            examples[name].setdefault(len(field.shape), path)
     for name, by_rank in examples.items():
         if len(by_rank) > 1:
             ranks = some(f"{rank} in {path}" for rank, path in by_rank.items())

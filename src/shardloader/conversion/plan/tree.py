@@ -9,14 +9,12 @@
 from __future__ import annotations
 
 import gc
-import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,12 +41,11 @@ from shardloader.conversion.write.folder import is_output
 from shardloader.errors import SourceError
 from shardloader.machine import available_memory
 from shardloader.roles.names import IMAGE
-from shardloader.schema import is_internal
 from shardloader.shards.settling import hints_in
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources import layouts
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import Layout, Problem, SourceTree, annotations_in
+from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree, annotations_in
 from shardloader.sources.listing import some
 
 
@@ -159,52 +156,49 @@ class _Planner:
         return on_one_grid([self._probes[item].header for item in items if item in self._probes])
 
     def _describe(self) -> None:
-        layout, settings, previous = self._layout, self._settings, self._previous
+        layout, previous = self._layout, self._previous
         self._found = {case.key: tree_samples.found_in(case, self._probes) for case in layout.cases}
-        row_of = self._memory.row_of
         # The rows of the cases that have lost some files, and then of those that have no case.
         self._old_rows = {
-            case.key: row_of[item]
+            case.key: self._memory.row_of[item]
             for case in layout.cases
             for item in case.all_items
             if not item.files
         }
         self._add_stand_ins()
-        cases, own_problems = list(layout.cases), len(layout.problems)
-        self._table, self._steering = labels.join_table(self._root, layout, settings)
+        cases = list(layout.cases)
+        self._join_table()
         known_ids = previous.subject_ids(but_with_files=previous.mode == "update")
-        warnings = layout.warnings if settings.deals else []
+        warnings = layout.warnings if self._settings.deals else []
         tree_samples.identify(
             cases, self._found, self._old_rows, known_ids, previous.withdrawn, warnings
         )
+        self._leave_out_withdrawn(cases)
+        self._write_recipes()
 
-        # A stored sample needs no row in the table, and keeps its cells if it has none.
+    def _join_table(self) -> None:
+        """A stored sample needs no row in the table. If it has none, it keeps its cells."""
+        layout, old_rows = self._layout, self._old_rows
+        cases, earlier = list(layout.cases), len(layout.problems)
+        self._table, self._steering = labels.join_table(self._root, layout, self._settings)
         joined = {case.key for case in layout.cases}
         self._unjoined = {
             case.key
             for case in cases
-            if case.key in self._old_rows
-            and (
-                case.key not in joined
-                or (case.label is None and "label" in self._old_rows[case.key])
-            )
+            if case.key in old_rows
+            and (case.key not in joined or (case.label is None and "label" in old_rows[case.key]))
         }
+        layout.problems[earlier:] = [p for p in layout.problems[earlier:] if p.key not in old_rows]
+        layout.cases = [case for case in cases if case.key in joined or case.key in self._unjoined]
+
+    def _leave_out_withdrawn(self, cases: Sequence[Case]) -> None:
+        """Not even their faults are reported, since the manifest would name them."""
+        layout = self._layout
         withdrawn = {key for key, one in self._found.items() if one.is_withdrawn}
-        # Not even the faults of the withdrawn are reported, since the manifest would name them.
-        layout.problems[own_problems:] = [
-            p for p in layout.problems[own_problems:] if p.key not in self._old_rows
-        ]
+        layout.cases = [case for case in layout.cases if case.key not in withdrawn]
         layout.problems = [problem for problem in layout.problems if problem.key not in withdrawn]
-        layout.ignored += [
-            (item.path, "removed earlier")
-            for case in cases
-            if case.key in withdrawn
-            for item in case.all_items
-            if item.files
-        ]
-        staying = (joined | self._unjoined) - withdrawn
-        layout.cases = [case for case in cases if case.key in staying]
-        self._write_recipes()
+        items = (item for case in cases if case.key in withdrawn for item in case.all_items)
+        layout.ignored += [(item.path, "removed earlier") for item in items if item.files]
 
     def _add_stand_ins(self) -> None:
         if self._previous.mode != "update":
@@ -225,27 +219,7 @@ class _Planner:
         self._constants = {
             k: tree_samples.table_constants(one) for k, one in (recipes | blanks).items()
         }
-        self._described: dict[str, Any] = {
-            "layout": layout.name,
-            "channels": layout.channels,
-            "mask_classes": layout.mask_classes,
-        }
-        if recipes:
-            self._described["bare_arrays"] = all(one.kind == "array" for one in recipes.values())
-        self._described = previous.source_with(self._described if recipes else {})
-        hints = hints_in(settings.to_json(), self._described)
-        first = next(iter(recipes.values())).parts if recipes else {}
-        in_files = {
-            name: self._probes[parts[0].item].header.channels for name, parts in first.items()
-        }
-        hints = replace(
-            hints, channels=in_files | {n: own for n, own in hints.channels.items() if own}
-        )
-        finisher = finisher_for(hints, settings.like, previous.fields)
-        steps, self._described["stages"] = stages.continued(
-            settings.preprocess, settings.stages, previous, []
-        )
-        self._finisher = replace(finisher, steps=steps, max_bytes=self._source.max_bytes)
+        self._settle(recipes)
         self._shapes = predict.sample_fields(layout, recipes, self._finisher)
         usable = [case for case in layout.cases if case.key in self._shapes or case.key in blanks]
         layout.cases = [c for c in usable if c.key in recipes and c.key not in self._unjoined]
@@ -253,6 +227,26 @@ class _Planner:
         field_sets.separate(layout, recipes, annotations_in(settings.roles) | {"label"})
         self._cases = {case.key: case for case in [*layout.cases, *apart]}
         self._recipes = {key: recipes[key] for key in self._cases if key in recipes}
+
+    def _settle(self, recipes: Mapping[str, Recipe]) -> None:
+        """What the manifest will say about the source, and how each sample is finished."""
+        layout, settings, previous = self._layout, self._settings, self._previous
+        found = {
+            "layout": layout.name,
+            "channels": layout.channels,
+            "mask_classes": layout.mask_classes,
+            "bare_arrays": all(one.kind == "array" for one in recipes.values()),
+        }
+        self._described = previous.source_with(found if recipes else {})
+        hints = hints_in(settings.to_json(), self._described)
+        first = next(iter(recipes.values())).parts if recipes else {}
+        channels = {n: self._probes[parts[0].item].header.channels for n, parts in first.items()}
+        channels |= {name: own for name, own in hints.channels.items() if own}
+        finisher = finisher_for(replace(hints, channels=channels), settings.like, previous.fields)
+        steps, self._described["stages"] = stages.continued(
+            settings.preprocess, settings.stages, previous, []
+        )
+        self._finisher = replace(finisher, steps=steps, max_bytes=self._source.max_bytes)
 
     def _cohort(self) -> Cohort:
         previous, settings = self._previous, self._settings
@@ -270,7 +264,7 @@ class _Planner:
             reconcile(self._stored, found, previous.mode), self._classes, previous.classes
         )
         self._check_erasures(cohort.leaving)
-        _fill_in_unread(cohort, previous, is_final=settings.transform is not None)
+        tree_samples.fill_in_unread(cohort, previous, is_final=settings.transform is not None)
         if cohort.entries:
             self._layout.warnings += cohort.deal(previous.dealer(settings))
         ids = [entry.subject_ids for entry in cohort.entries]
@@ -398,28 +392,3 @@ class _Planner:
             if isinstance(probe, Problem) and item.path not in unused
         ]
         return sorted(folders + files + self._layout.problems)
-
-
-def _fill_in_unread(cohort: Cohort, previous: Previous, *, is_final: bool) -> None:
-    """Samples that cannot be read keep the cells that the table does not give them anew.
-
-    They get blanks in new columns. If `is_final`, a transform has used their cells for good.
-    """
-    if not (kept := previous.kept):
-        return
-    given = {
-        name: cell for entry in cohort.entries if entry.found for name, cell in entry.row.items()
-    }
-    blanks = {
-        name: "" if isinstance(cell, str) else np.float64(math.nan)
-        for name, cell in given.items()
-        if not is_internal(name)
-        and name not in (*COHORT_COLUMNS, "label", *kept.table.column_names)
-    }
-    is_any_read = any(entry.is_read for entry in cohort.entries)
-    dropped = set(kept.table_fields).difference(given, ["label"]) if is_any_read else set()
-    for entry in cohort.entries:
-        if entry.old and not entry.is_read:
-            old = {name: cell for name, cell in entry.old.items() if name not in COHORT_COLUMNS}
-            row = blanks | entry.row | old if is_final else blanks | old | entry.row
-            entry.row = {name: cell for name, cell in row.items() if name not in dropped}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import numpy as np
 
 from shardloader.cohort.cells import (
     COHORT_COLUMNS,
@@ -17,6 +20,7 @@ from shardloader.cohort.cells import (
     Row,
     as_text,
 )
+from shardloader.cohort.cohort import Cohort
 from shardloader.cohort.reconcile import Found
 from shardloader.cohort.subjects import (
     connect,
@@ -28,9 +32,10 @@ from shardloader.cohort.withdrawals import Scope, Withdrawals
 from shardloader.conversion.plan.hashes import digest
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.stored_files import Probes
+from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.roles.names import MASK
-from shardloader.schema import name_of
+from shardloader.schema import is_internal, name_of
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, folders_of
 
@@ -144,3 +149,28 @@ def parts_of(recipe: Recipe, probes: Probes) -> list[Any]:
         for name, parts in recipe.parts.items()
         for part in parts
     ]
+
+
+def fill_in_unread(cohort: Cohort, previous: Previous, *, is_final: bool) -> None:
+    """Samples that cannot be read keep the cells that the table does not give them anew.
+
+    They get blanks in new columns. If `is_final`, a transform has used their cells for good.
+    """
+    if not (kept := previous.kept):
+        return
+    given = {
+        name: cell for entry in cohort.entries if entry.found for name, cell in entry.row.items()
+    }
+    blanks = {
+        name: "" if isinstance(cell, str) else np.float64(math.nan)
+        for name, cell in given.items()
+        if not is_internal(name)
+        and name not in (*COHORT_COLUMNS, "label", *kept.table.column_names)
+    }
+    is_any_read = any(entry.is_read for entry in cohort.entries)
+    dropped = set(kept.table_fields).difference(given, ["label"]) if is_any_read else set()
+    for entry in cohort.entries:
+        if entry.old and not entry.is_read:
+            old = {name: cell for name, cell in entry.old.items() if name not in COHORT_COLUMNS}
+            row = blanks | entry.row | old if is_final else blanks | old | entry.row
+            entry.row = {name: cell for name, cell in row.items() if name not in dropped}
