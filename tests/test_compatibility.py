@@ -1,11 +1,13 @@
 """What any release wrote, every later one reads."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import shardloader
 from shardloader import RandomPatches, ShardDataset
 from shardloader.cli.main import main
 from shardloader.loading.order.state import STATE_VERSION
@@ -73,6 +75,14 @@ def test_the_roles_of_version_3_still_hold():
         for name, array in plans.plan(number).items():
             assert np.array_equal(found[name].reshape(array.shape), array)
     assert {patch["gtv"].item() for patch in RandomPatches(data, 1, 20, foreground=1)} == {1}
+
+
+def test_version_3_takes_an_update_after_its_originals_are_gone(tmp_path):
+    folder = shutil.copytree(HERE / "shards-v3/plans", tmp_path / "plans")
+    plans.write_case(tmp_path / "arrivals", 3)
+    made = shardloader.convert(tmp_path / "arrivals", folder, update=True, jobs=1)
+    assert (made.changes.added, made.changes.gone) == (["p3"], ["p1", "p2"])
+    assert made.fields["image"].channels == ("t1", "t2")
 
 
 @pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))

@@ -81,7 +81,7 @@ class Scan:
                 series = f"1.2.{self.person}.{self.visit}"
                 tags = {"PatientID": f"P{self.person}", "SeriesInstanceUID": series}
                 for z, plane in enumerate(self.voxels(place, path)):
-                    write_slice(files[z], plane, z, **tags)
+                    write_slice(files[z], plane, z, SOPInstanceUID=f"{series}.{z}", **tags)
             else:
                 save(path, self.voxels(place, path))
             for file in files:  # Edits come faster here than the file system's clock ticks.

@@ -1,5 +1,6 @@
 """The shards may be the last copy. An update keeps them whole, or changes nothing."""
 
+import json
 import os
 import shutil
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
+from PIL import Image
 
 from shardloader import ShardDataset, ShardLoaderError, convert, remove
 from shardloader.cli.convert import main as convert_dataset
@@ -227,3 +229,73 @@ def test_a_copy_merges_the_shards_of_many_small_updates(tmp_path):
     }
     assert column(merged, "split") == column(grown, "split")
     assert study.convert(update=True, output=merged.path).changes.redone == []
+
+
+def test_new_folders_do_not_take_the_place_of_a_table_that_was_found(root, out):
+    table = "id,label\na,AD\nb,CN\nc,AD\nd,CN\n"
+    (tree(root, "north/a north/b") / "labels.csv").write_text(table)
+    convert(root, out)
+    (replace_all(root, "south/c south/d") / "labels.csv").write_text(table)
+    assert list(class_names(convert(root, out, update=True)).values()) == ["AD", "CN", "AD", "CN"]
+
+
+@pytest.mark.parametrize("first", ["jan/cat/a.png jan/dog/b.png", "cat/a.png dog/b.png"])
+def test_the_folder_of_a_delivery_is_no_class(root, out, first):
+    convert(tree(root, first), out)
+    made = convert(replace_all(root, "feb/cat/c.png feb/eel/d.png"), out, update=True)
+    assert sorted(class_names(made).values()) == ["cat", "cat", "dog", "eel"]
+
+
+def test_another_extension_does_not_replace_a_stored_case(root, out):
+    convert(tree(root, "a.nii b.nii"), out)
+    assert_refused(replace_all(root, "a.nii.gz"), out, "stored samples a would be replaced")
+
+
+def test_a_grey_picture_joins_colour_ones_whose_files_are_gone(root, out):
+    root.mkdir()
+    Image.new("RGB", (5, 4), "red").save(root / "a.png")
+    convert(root, out)
+    made = convert(replace_all(root, "b.png"), out, update=True)
+    assert (made.samples, made.fields["image"].shape) == (2, (3, 4, 5))
+
+
+def test_new_masks_may_not_give_stored_classes_other_names(root, out):
+    def deliver(case, name):
+        replace_all(root, f"imagesTr/{case} labelsTr/{case}")
+        (root / "dataset.json").write_text(json.dumps({"labels": {"0": "background", "1": name}}))
+        return root
+
+    root.mkdir()
+    convert(deliver("a", "tumour"), out)
+    assert_refused(deliver("b", "oedema"), out, "1 is 'tumour', but dataset.json now calls it")
+
+
+def test_rows_from_another_place_do_not_replace_stored_ones(tmp_path, out):
+    north, south = (save(tmp_path / site / "data.npy", voxels(site)) for site in ("north", "south"))
+    convert(north, out, rows=True)
+    assert_refused(south, out, "stored samples data/0, .* would be replaced")
+
+
+@pytest.mark.parametrize("lost", ["mask", "label"])
+def test_a_python_source_loses_a_field_only_if_it_is_pruned(out, lost):
+    sample = {"key": "a", "image": voxels("a"), "mask": voxels("b"), "label": 1}
+    convert([sample], out)
+    del sample[lost]
+    assert_refused([sample], out, "would lose a mask, a channel or another field")
+    assert lost not in by_key(convert([sample], out, update=True, prune=True))["a"]
+
+
+def without_the_record_of_files(monkeypatch):
+    """As releases before format 3 wrote their tables."""
+    monkeypatch.setattr("shardloader.conversion.plan.tree.record_of", lambda *_: None)
+
+
+@pytest.mark.parametrize("missing", ["fail", "zeros"])
+def test_a_folder_of_an_earlier_release_keeps_its_channels(root, out, monkeypatch, missing):
+    tree(root, [f"imagesTr/{case}_000{channel}" for case in "ab" for channel in (0, 1)])
+    with monkeypatch.context() as patch:
+        without_the_record_of_files(patch)
+        convert(root, out, missing_modality=missing)
+    for case in "ab" if missing == "fail" else "a":
+        (root / f"imagesTr/{case}_0001.nii.gz").unlink()
+    assert_refused(root, out, "would lose a mask, a channel")

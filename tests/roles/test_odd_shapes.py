@@ -1,10 +1,21 @@
 """Samples whose shapes invite a wrong guess."""
 
+import io
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from PIL import Image
 
-from shardloader import RandomPatches, ShardDataset, Slices, SourceError, convert
+from shardloader import (
+    Augment,
+    RandomPatches,
+    ShardDataset,
+    ShardLoader,
+    Slices,
+    SourceError,
+    convert,
+)
 from tests.roles.studies import cube, nnunet_task, said
 
 
@@ -77,7 +88,7 @@ def test_a_stated_mask_has_its_channels_moved_with_its_pictures(stored):
 def test_array_files_with_their_channels_last_take_a_size_once_their_role_is_stated(tmp_path):
     (tmp_path / "files").mkdir()
     np.save(tmp_path / "files/a.npy", ones(20, 24, 3))
-    made = convert(tmp_path / "files", tmp_path / "out", roles={"image": "image"}, size=(8, 8))
+    made = convert(tmp_path / "files", tmp_path / "out", roles={"image": "image"}, size=8)
     assert made.fields["image"].shape == (3, 8, 8)
 
 
@@ -146,3 +157,26 @@ def test_an_empty_list_of_boxes_takes_a_role_at_loading(stored, tmp_path):
     stored(*({"image": ones(3, 20, 24), "boxes": [[2.0, 4, 10, 12]] * n} for n in (0, 2)))
     patches = RandomPatches(ShardDataset(tmp_path / "out", roles={"boxes": "xyxy"}), 8)
     assert [len(patch["boxes"]) for patch in patches] == [0, 2]
+
+
+def test_stated_roles_reach_the_device_through_a_sum_of_datasets(stored):
+    sample = {"image": noise(1, 12, 10, 8), "gtv": cube(3)[None]}
+    dataset, augment = stored(sample, roles={"gtv": "mask"}), Augment(rotate=20, noise=(1, 1))
+    (batch,) = ShardLoader(dataset + dataset, 2, num_workers=0, device_transform=augment)
+    assert batch["gtv"].unique().tolist() == [0, 3]
+
+
+def test_a_palette_picture_named_like_a_mask_gives_its_classes(stored):
+    picture, file = Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3) % 3), io.BytesIO()
+    picture.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    picture.save(file, "png")
+    Image.new("RGB", (3, 2)).save(image := io.BytesIO(), "png")
+    sample = stored({"image": image, "segmentation": file})[0]
+    assert sample["segmentation"].tolist() == [[[0, 1, 2]] * 2]
+
+
+def test_a_picture_with_its_channels_last_can_be_mirrored(stored, tmp_path):
+    picture = stored({"image": noise(20, 24, 3, dtype="uint8")})[0]["image"]
+    mirrored = ShardDataset(tmp_path / "out", augment=Augment(flip=(0,)))
+    seen = {mirrored[0]["image"].numpy().tobytes() for _ in range(40)}
+    assert seen == {one.numpy().tobytes() for one in (picture, picture.flip(1))}

@@ -10,14 +10,15 @@ import pytest
 from shardloader import ShardDataset
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.writer import ShardWriter
-from tests.builders import numbered_shards
+from tests.builders import Numbered, write_format_1
 from tests.scenarios.running import linux_only, run
 
 pytestmark = [linux_only, pytest.mark.parametrize("container", ["arrow", "hdf5"])]
 
 
 def test_10000_shards_load_under_ulimit_256(container, tmp_path):
-    folder = numbered_shards(tmp_path / "s", 20, 4, container=container, per_shard=2)
+    # Format 1 has no table, which would have to be multiplied too.
+    folder = write_format_1(tmp_path / "s", list(Numbered(20, 4)), container, per_shard=2)
     manifest = Manifest.load(folder)
     copies = []
     for number, shard in enumerate(manifest.shards * 1000):

@@ -61,7 +61,13 @@ class Layout:
         if not names:
             raise ValueError(f"augment= needs an image or a mask, but fields is {list(fields)}.")
         last = [name for name in names if stored.get(name, fields[name]).channel_axis == "last"]
-        if last and not all(step.is_pointwise for step in recipe.steps):
+        # Of (H, W, 3), axis 0 is then the width, so that this flip happens to be a proper mirror.
+        is_mirror = [
+            step.name == "flip" and step.values == (0,) and last == names for step in recipe.steps
+        ]
+        if last and not all(
+            ok or step.is_pointwise for ok, step in zip(is_mirror, recipe.steps, strict=True)
+        ):
             raise ValueError(doubts.about_channels_last(last[0], stored[last[0]]))
         self.space = _space(recipe, f"field {names[0]!r}, {fields[names[0]]},", grid, stored)
         for step in recipe.steps:

@@ -57,7 +57,7 @@ def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
 @click.option(
     "--to",
     type=click.Choice(["arrow", "hdf5"]),
-    help="The format of the shards: Arrow IPC or HDF5 files.  [required, unless --update finds it]",
+    help="The format of the shards: Arrow IPC or HDF5 files. Required, unless --update finds it.",
 )
 @click.option(
     "-o",

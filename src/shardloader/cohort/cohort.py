@@ -173,7 +173,7 @@ _OR_APART = "or convert them into a folder of their own and open both with Shard
 _WAYS_OUT = {
     Reason.REGROUPED: f"Name and arrange the new files as the stored ones were, {_OR_APART}",
     Reason.SAME_KEY: f"Give the new files other names. {_OR_PRUNE}",
-    Reason.DISPLACED: f"Put the new scans into folders of their own. {_OR_PRUNE}",
-    Reason.SHRUNK: f"Restore the missing files. {_OR_PRUNE}",
+    Reason.DISPLACED: f"Give the new files or folders other names. {_OR_PRUNE}",
+    Reason.SHRUNK: f"Restore what is missing. {_OR_PRUNE}",
     Reason.UNREADABLE: f"Restore those files, or make the new ones like them, {_OR_APART}",
 }

@@ -64,7 +64,7 @@ class Reason(Enum):
 
     REGROUPED = "would be made of other files than before, since the layout is now read otherwise"
     SAME_KEY = "would be replaced by other files that give the same key"
-    DISPLACED = "would be replaced by another patient's scan, or another series, in the same place"
+    DISPLACED = "would be replaced by another patient's scan, another series or another file"
     SHRUNK = "would lose a mask, a channel or another field"
     UNREADABLE = "would have to be converted again to fit the others, but their files are gone"
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
+from shardloader.cohort.cells import as_text
 from shardloader.conversion import keywords
 from shardloader.conversion.messages import warn
 from shardloader.conversion.paths import local_path
@@ -202,8 +203,9 @@ def convert(
         if root and settings.rows:
             parts = _rows(root, given, dry_run, max_bytes)
         elif root and not root.is_dir():
-            is_relabelling = not root.exists() and settings.labels and manifest_bytes(folder)
-            if not is_relabelling:
+            # With nothing else to do, a missing source is more likely a typing error.
+            has_work = settings.labels or given.keys() - {"to"}
+            if root.exists() or not (has_work and manifest_bytes(folder)):
                 raise SourceError(why_not_a_folder(root))
         user = UserCode(transform, parts)
         with ExitStack() as stack:
@@ -216,7 +218,8 @@ def convert(
             runner = OnExecutor(chosen, user, pool) if chosen else local
             if root and is_shards and not update:
                 return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
-            samples: Source = PythonSource(parts, settings, local, max_bytes)
+            origin = _origin(root) if root else None
+            samples: Source = PythonSource(parts, settings, local, max_bytes, origin)
             if root and not settings.rows:
                 samples = TreeSource(root, settings, pool, max_bytes, not dry_run, jobs is None)
             job = Conversion(
@@ -265,6 +268,11 @@ def _rows(
     found = rows_in(root, max_bytes, is_output, warnings)
     warn(warnings)
     return datasets.by_split(found)
+
+
+def _origin(root: Path) -> str:
+    """Enough of its path to tell it from another site's, and to let it be moved."""
+    return as_text("/".join(root.resolve().parts[-2 if root.is_file() else -1 :]))
 
 
 def _parts(source: object, given: Mapping[str, Any], dry_run: bool) -> dict[str | None, Any]:

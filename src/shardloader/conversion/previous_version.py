@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -202,6 +202,7 @@ class Previous:
             for one in stored:
                 home = homes[one.row[STORED_ROW]]
                 one.arrays, one.is_lost = arrays[home], kept.shards[home].shard.file in broken
+            _add_channels(kept, stored)
         return stored
 
     def subject_ids(self, *, but_with_files: bool) -> set[str]:
@@ -223,6 +224,26 @@ class Previous:
         keeps_splits = same_split and bool(settings.split)
         keeps_folds = same_split and "folds" not in changed
         return Dealer(rules, settings.stratify_columns, keeps_splits, keeps_folds, former)
+
+
+def channels_as_arrays(present: Iterable[Any]) -> set[str]:
+    """So that losing a modality counts like losing a mask."""
+    return {f"channel {place}" for place, is_there in enumerate(present) if is_there}
+
+
+def _add_channels(version: PreviousVersion, stored: Sequence[Stored]) -> None:
+    """Rows of earlier releases do not list their files, so the shards must tell."""
+    count = len(version.manifest.source.get("channels", ()))
+    unlisted = [(row, one) for row, one in enumerate(stored) if ITEMS not in one.row]
+    if count < 2 or not unlisted or "layout" not in version.manifest.source:
+        return
+    reader = ShardFolder(version.folder).reader()
+    for row, one in unlisted:
+        has_gaps = MODALITY_PRESENT in reader.fields and not one.is_lost
+        present: Any = (
+            reader.value(MODALITY_PRESENT, row) if has_gaps else [not one.is_lost] * count
+        )
+        one.arrays = {*one.arrays, *channels_as_arrays(present)}
 
 
 def _legible_part(manifest: bytes, name: str) -> dict[str, Any]:

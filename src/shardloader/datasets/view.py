@@ -191,6 +191,20 @@ class SubsetSnapshot(Snapshot):
         return self._as_given
 
 
+def snapshot_with_stated_roles(dataset: Any) -> Snapshot | None:
+    """For `first + second`: that of a part with stated roles, which then hold for every batch."""
+    views = [part.snapshot() for part in _parts(dataset) if isinstance(part, ShardView)]
+    stated = [view for view in views if any(one.is_stated for one in view.fields.values())]
+    for view in stated[1:]:
+        for name, one in view.fields.items():
+            if one.is_stated and stated[0].fields.get(name, one).role != one.role:
+                raise ValueError(
+                    f"{name!r} is {stated[0].fields[name].role} in one dataset and {one.role} in "
+                    "another, so their batches cannot be augmented. Give both the same roles=."
+                )
+    return stated[0] if stated else None
+
+
 def _parts(dataset: Any) -> Iterator[Any]:
     dataset, _ = _peel(dataset)
     if isinstance(dataset, ConcatDataset):

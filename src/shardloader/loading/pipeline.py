@@ -13,6 +13,7 @@ from typing import Any
 
 from shardloader.datasets.augmented import for_batches_of
 from shardloader.datasets.snapshot import Snapshot
+from shardloader.datasets.view import snapshot_with_stated_roles
 from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.worker import BatchFiller
@@ -121,7 +122,10 @@ class Pipeline:
         self.finish: Finish | None = None
         if device or options.device_transform:
             casts = snapshot.presentation.by_key(late_casts) if snapshot else {}
-            self.finish = Finish(device, casts, for_batches_of(snapshot, options.device_transform))
+            known = snapshot
+            if known is None and options.device_transform:
+                known = snapshot_with_stated_roles(dataset)
+            self.finish = Finish(device, casts, for_batches_of(known, options.device_transform))
 
     def can_serve(self, snapshot: Snapshot | None, options: PipelineOptions) -> bool:
         """Whether the next pass can use these same stages and workers."""

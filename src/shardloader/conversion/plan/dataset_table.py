@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.cohort import cells
-from shardloader.cohort.cells import SOURCE, Row
+from shardloader.cohort.cells import FILE_NAME, SOURCE, Row
 from shardloader.cohort.changes import Changes
 from shardloader.cohort.cohort import Cohort
 from shardloader.cohort.reconcile import Found, Stored, reconcile
@@ -50,7 +50,8 @@ def require_columns(fields: Collection[str], settings: ConversionSettings) -> No
 @dataclass(frozen=True)
 class DatasetTable:
     """`lengths` has the length of each map-style source, and `columns` the table of each
-    source that brings one along.
+    source that brings one along. `origin` names the place of --rows, since nobody chose their
+    keys. `names` are the fields that the samples turned out to have.
     """
 
     settings: ConversionSettings
@@ -58,6 +59,8 @@ class DatasetTable:
     classes: Sequence[str]
     lengths: Mapping[str | None, int]
     columns: Mapping[str | None, pa.Table]
+    origin: str | None = None
+    names: Collection[str] | None = None
 
     def outcome(self, written: pa.Table) -> Outcome:
         if not written.num_rows:
@@ -79,6 +82,10 @@ class DatasetTable:
         rows = pa.array(np.arange(first, first + written.num_rows))
         table = self._with_brought_columns(cells.with_column(written, STORED_ROW, rows))
         table = self._with_stated_splits(table)
+        if self.origin:
+            table = cells.with_column(
+                table, FILE_NAME, pa.array([self.origin] * len(table), pa.large_string())
+            )
         if not (self.settings.deals or self.previous.kept):  # Spares making millions of rows.
             return Outcome(table, Changes())
         return self._reconciled(table)
@@ -118,13 +125,16 @@ class DatasetTable:
             table = cells.with_column(table, SOURCE, cells.column_of(SOURCE, places))
         rows = cells.rows_of(_with_subjects(table))
         found = [
-            Found(place, row, ids, files=[place] * by_place)
+            Found(place, row, ids, files=[place] * by_place, arrays=self.names)
             for place, row, ids in zip(places, rows, subject_ids, strict=True)
         ]
         stored = [
             Stored(row, [row[SOURCE]] if by_place and SOURCE in row else ())
             for row in previous.rows
         ]
+        for one in previous.described(stored) if self.names else ():
+            one.arrays = {*one.arrays, *({"label"} & one.row.keys())}
+            one.is_displaced = bool(self.origin) and one.row.get(FILE_NAME) != self.origin
         cohort = Cohort(reconcile(stored, found, previous.mode), self.classes, previous.classes)
         stated = [one for ids in subject_ids for one in ids]
         if settings.deals and not stated and "key" in table.column_names:

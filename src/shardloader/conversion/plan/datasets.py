@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -146,17 +146,24 @@ class PythonSource:
     settings: ConversionSettings
     runner: TaskRunner
     max_bytes: int
+    origin: str | None
     path = ""
 
     def plan(self, previous: Previous) -> ConversionPlan:
         return _plan(self, previous)
 
     def outcome(
-        self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
+        self,
+        plan: ConversionPlan,
+        previous: Previous,
+        written: pa.Table,
+        names: Collection[str],
+        has_failures: bool,
     ) -> Outcome:
         if has_failures and previous.mode == "prune":
             raise SourceError("Their keys are unknown, so --prune would take them for gone.")
-        return _table_of(self.parts, self.settings, previous, plan.classes).outcome(written)
+        table = _table_of(self.parts, self.settings, previous, plan.classes)
+        return replace(table, origin=self.origin, names=names).outcome(written)
 
 
 def _table_of(

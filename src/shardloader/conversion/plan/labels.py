@@ -26,12 +26,16 @@ _UNASKED = (_PARTICIPANTS, "labels.csv", "labels.tsv", "labels.xlsx")
 
 
 def join_table(
-    root: Path, layout: Layout, settings: ConversionSettings
+    root: Path, layout: Layout, settings: ConversionSettings, *, had_table: bool
 ) -> tuple[Path | None, dict[str, Row]]:
     """Give the cases their labels, columns and stated splits.
 
+    If the stored samples `had_table`, new folders do not take its place.
     Returns the table that was used, and each case's cells that only steer the split.
     """
+    if had_table and not (settings.labels or settings.columns or settings.subject_column):
+        for case in layout.cases:
+            case.label = None
     steering = [*settings.stratify_columns, *filter(None, [settings.split_column])]
     extra = [n for n in dict.fromkeys(steering) if n not in settings.columns + settings.dicom_tags]
     table = _apply_table(root, layout, replace(settings, columns=settings.columns + extra))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -44,7 +44,12 @@ class Source(Protocol):
         """List and describe its samples as far as that takes no reading, and say which to write."""
 
     def outcome(
-        self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
+        self,
+        plan: ConversionPlan,
+        previous: Previous,
+        written: pa.Table,
+        names: Collection[str],
+        has_failures: bool,
     ) -> Outcome:
         """`written` has the cells of the samples that were written, in stored order."""
 

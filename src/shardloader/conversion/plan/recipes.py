@@ -12,6 +12,7 @@ from shardloader.conversion.c_order import copy_into
 from shardloader.conversion.plan.grids import Turn, VoxelGrid, turn_onto
 from shardloader.conversion.preprocess.masks import as_grey, as_mask
 from shardloader.errors import SourceError
+from shardloader.roles import names
 from shardloader.roles.guess import how_to_state, lead_field
 from shardloader.roles.names import IMAGE, MASK
 from shardloader.schema import (
@@ -157,7 +158,10 @@ def write_recipe(
         recipe.constants["affine"] = headers[main].affine
     for name, items in case.items.items():
         # A mask that is merely guessed by its name may hold probabilities, and is stored as it is.
-        is_mask = roles.get(name, name) == MASK
+        # A palette's colours, though, are never what is meant.
+        has_palette = len(items) == 1 and headers[items[0]].picture_mode == "palette"
+        likely = MASK if has_palette and name != lead and names.is_mask(name) else name
+        is_mask = roles.get(name, likely) == MASK
         several = [item for item in items if len(headers[item].arrays) > 1]
         if several and (case.is_stack(name) or is_mask):
             raise SourceError(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +19,9 @@ import numpy as np
 
 from shardloader.cohort.cells import ITEMS, SOURCE, Row, as_text
 from shardloader.cohort.reconcile import Stored
+from shardloader.cohort.subjects import subject_ids_of
 from shardloader.conversion.plan.headers import FileState, Probe
+from shardloader.conversion.plan.recipes import on_one_grid
 from shardloader.errors import SourceError
 from shardloader.schema import name_of
 from shardloader.sources.formats import ArrayInfo, Header, Item
@@ -113,6 +116,7 @@ class StoredFiles:
             )
             if not files and SOURCE in row:
                 files = [row[SOURCE]]
+                is_displaced = _is_other_patient(row, by_name.get(row[SOURCE]))
             stored.append(Stored(row, files, is_displaced=is_displaced))
         return stored
 
@@ -156,7 +160,22 @@ class StoredFiles:
 
 
 def _is_other_scan(old: Item, old_probe: Probe, new: Item, new_probe: Probe) -> bool:
-    """A series that was exported again has other UIDs, but its files keep their names."""
+    if old.format != "dicom" or new.format != "dicom":
+        return old.path != new.path  # As a.jpg is beside a.png.
     if old.subject and new.subject and old.subject != new.subject:
         return True
-    return old.series != new.series and old_probe.first_file != new_probe.first_file
+    # A series that was exported again has other UIDs, but keeps its file names and its grid.
+    is_export = old_probe.first_file == new_probe.first_file and on_one_grid(
+        [old_probe.header, new_probe.header]
+    )
+    return old.series != new.series and not is_export
+
+
+def _is_other_patient(row: Row, now: Item | None) -> bool:
+    """For a row of an earlier release, which has a patient's digest only among its subject ids."""
+    if not (now and now.subject):
+        return False
+    patients = [
+        one for one in subject_ids_of(row) if re.fullmatch(f"[0-9a-f]{{{len(now.subject)}}}", one)
+    ]
+    return bool(patients) and now.subject not in patients

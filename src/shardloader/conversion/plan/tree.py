@@ -11,7 +11,7 @@ from __future__ import annotations
 import gc
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -76,7 +76,12 @@ class TreeSource:
         return plan
 
     def outcome(
-        self, plan: ConversionPlan, previous: Previous, written: pa.Table, has_failures: bool
+        self,
+        plan: ConversionPlan,
+        previous: Previous,
+        written: pa.Table,
+        names: Collection[str],
+        has_failures: bool,
     ) -> Outcome:
         assert plan.cohort is not None
         by_name = {}
@@ -180,7 +185,10 @@ class _Planner:
         """A stored sample needs no row in the table. If it has none, it keeps its cells."""
         layout, old_rows = self._layout, self._old_rows
         cases, earlier = list(layout.cases), len(layout.problems)
-        self._table, self._steering = labels.join_table(self._root, layout, self._settings)
+        had_table = "table" in self._previous.source_with({})
+        self._table, self._steering = labels.join_table(
+            self._root, layout, self._settings, had_table=had_table
+        )
         joined = {case.key for case in layout.cases}
         self._unjoined = {
             case.key
@@ -288,18 +296,19 @@ class _Planner:
             found.arrays = ()
             return
         found.row[ITEMS] = record_of(self._root, case.all_items, self._probes)
-        found.arrays = recipe.arrays if settings.transform is None else None
+        found.arrays = tree_samples.arrays_of(recipe) if settings.transform is None else None
         if code:
-            rest = [
-                *tree_samples.made_from(recipe, self._probes, settings),
-                *self._finisher.orders.items(),
-            ]
+            orders = self._finisher.orders.items()
+            rest, *alike = (
+                [*tree_samples.made_from(one, self._probes, settings), *orders]
+                for one in tree_samples.with_same_voxels(recipe, self._probes)
+            )
             found.row[SAMPLE_HASH] = digest([code, key, *rest])
-            found.same_as = [found.row[SAMPLE_HASH]]
+            found.same_as = [found.row[SAMPLE_HASH], *(digest([code, key, *one]) for one in alike)]
             # Another case may have lengthened the keys. That alone changes no voxel.
             old_key = self._memory.key_of(case.first)
             if old_key not in (None, key) and settings.transform is None:
-                found.same_as.append(digest([code, old_key, *rest]))
+                found.same_as += [digest([code, old_key, *one]) for one in (rest, *alike)]
         if settings.transform and key in self._unjoined:  # What it was given then is not known.
             found.same_as, found.row[SAMPLE_HASH] = [old.get(SAMPLE_HASH)], old.get(SAMPLE_HASH)
 

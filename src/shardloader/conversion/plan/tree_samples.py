@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,10 +33,10 @@ from shardloader.cohort.withdrawals import Scope, Withdrawals
 from shardloader.conversion.plan.hashes import digest
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.stored_files import Probes
-from shardloader.conversion.previous_version import Previous
+from shardloader.conversion.previous_version import Previous, channels_as_arrays
 from shardloader.conversion.settings import ConversionSettings
-from shardloader.roles.names import MASK
-from shardloader.schema import is_internal, name_of
+from shardloader.roles.names import IMAGE, MASK
+from shardloader.schema import MODALITY_PRESENT, is_internal, name_of
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, folders_of
 
@@ -122,6 +123,26 @@ def fields_in_table(recipe: Recipe, settings: ConversionSettings) -> frozenset[s
     if settings.transform is not None:
         return frozenset()
     return frozenset(table_constants(recipe)).difference(COHORT_COLUMNS)
+
+
+def arrays_of(recipe: Recipe) -> set[str]:
+    count = len(recipe.parts.get(IMAGE, ()))
+    present = recipe.constants.get(MODALITY_PRESENT, [True] * count)
+    return {*recipe.arrays, *channels_as_arrays(present)}
+
+
+def with_same_voxels(recipe: Recipe, probes: Probes) -> list[Recipe]:
+    """It, and any other that gives the same. A colour picture is the same among grey ones."""
+    parts = {
+        name: [
+            replace(part, rgb=not part.rgb)
+            if probes[part.item].header.picture_mode == "rgb" and not part.is_mask
+            else part
+            for part in own
+        ]
+        for name, own in recipe.parts.items()
+    }
+    return [recipe] if parts == recipe.parts else [recipe, replace(recipe, parts=parts)]
 
 
 def made_from(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> list[Any]:

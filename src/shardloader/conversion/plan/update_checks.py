@@ -23,6 +23,20 @@ def check_update(
     _require_same_kind_of_label(version, plan, settings)
     if unread := [entry for entry in cohort.entries if not entry.is_read]:
         _require_alike(version, plan, settings, unread)
+        if any(entry.to_write for entry in cohort.entries):
+            _require_same_mask_classes(version, plan)
+
+
+def _require_same_mask_classes(version: PreviousVersion, plan: ConversionPlan) -> None:
+    """New names alone are a correction. With new masks, they may be another site's numbering."""
+    before, now = (one.get("mask_classes", {}) for one in (version.manifest.source, plan.source))
+    for value in before.keys() & now.keys():
+        if str(before[value]).lower() != str(now[value]).lower():
+            raise ShardLoaderError(
+                f"In the stored masks {value} is {before[value]!r}, but dataset.json now calls it "
+                f"{now[value]!r}. If they are the same class, give it the stored name. If not, "
+                "convert the new cases into a folder of their own."
+            )
 
 
 def _require_labels(version: PreviousVersion, cohort: Cohort) -> None:

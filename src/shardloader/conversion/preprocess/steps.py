@@ -274,7 +274,8 @@ class Preprocess:
             if self.size and given != len(shape):
                 raise ValueError(doubts.about_channels_last(name, field))
             return len(shape)
-        if given == 1 and len(shape) >= 3 and min(shape[-3], shape[-1]) <= 4:
+        is_picture = field.is_stated and field.rank == 2
+        if given == 1 and len(shape) >= 3 and min(shape[-3], shape[-1]) <= 4 and not is_picture:
             raise ValueError(
                 f"its shape {shape} may include channels. Give --size one number per axis."
             )

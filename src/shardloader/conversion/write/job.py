@@ -115,7 +115,8 @@ class Conversion:
         if self.update and obstacles:
             raise ShardLoaderError(
                 f"{self.folder} cannot be updated with other settings ({'; '.join(obstacles)}). "
-                f"Leave those out, to use the stored ones. To replace it, pass {OVERWRITE}."
+                "Leave those out to use the stored ones, and give a transform its stored name. "
+                f"To replace the folder, pass {OVERWRITE}."
             )
         if not self.update and (changed := differences(before, now)):
             reason = f"its settings differ ({'; '.join(changed)})"
@@ -226,8 +227,11 @@ class Conversion:
             raise refusal(problems)
         written, kept = [result.written for result in results if result.written], previous.kept
         read = cells.joined(result.cells for result in results)
+        found = dict.fromkeys(name for result in results for name in result.names)
         try:
-            table, changes, leaving = self.source.outcome(plan, previous, read, bool(problems))
+            table, changes, leaving = self.source.outcome(
+                plan, previous, read, found, bool(problems)
+            )
         except SourceError as error:
             raise refusal(problems, str(error)) if problems else error from None
         if not table.num_rows:
@@ -237,7 +241,7 @@ class Conversion:
         moved = [n for r in results if r.written for n in r.names if n not in r.written.fields]
         always = [name for name in kept.table_fields if name in ("key", "label")] if kept else []
         planned = () if self.settings.transform else plan.fields
-        names = [*planned, *previous.fields, *(name for result in results for name in result.names)]
+        names = [*planned, *previous.fields, *found]
         # Only now is it known what a transform makes, or what the last part of a stream has.
         if not kept and (plan.fields or not (self.settings.transform and self.settings.preprocess)):
             require_fields(self.settings.roles, dict.fromkeys([*names, *plan.fields]))

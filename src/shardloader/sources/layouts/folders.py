@@ -68,6 +68,7 @@ def name_classes(layout: Layout, known: Sequence[str], *, insist: bool) -> None:
     """Label each case by the first folder level that tells the cases of its split apart."""
     if not insist:
         _pass_over_parts(layout)
+    _pass_over_deliveries(layout.cases, set(known))
     splits = defaultdict(list)
     for case in layout.cases:
         splits[case.split].append(case)
@@ -138,6 +139,22 @@ def _pass_over_parts(layout: Layout) -> None:
         layout.warnings.append(_no_labels(parts, "parts of one dataset"))
         for case in layout.cases:
             case.folders = tuple(name for name in case.folders if name not in parts)
+
+
+def _pass_over_deliveries(cases: Sequence[Case], known: set[str]) -> None:
+    """Folders above the stored classes, such as january/ and february/, are no new classes."""
+    depths: dict[tuple[str, ...], int] = {}
+    for chain in {case.folders for case in cases if not known.isdisjoint(case.folders)}:
+        depths[chain] = next(depth for depth, name in enumerate(chain) if name in known)
+    if not any(depths.values()):
+        return
+    above = {chain[:depth] for chain, depth in depths.items()}
+    for case in cases:
+        chain = case.folders
+        # A new class lies in a folder that holds a stored one, or else as deep as those do.
+        shared = max((len(one) for one in above if one == chain[: len(one)]), default=None)
+        depth = depths.get(chain, min(depths.values()) if shared is None else shared)
+        case.folders = chain[depth:]
 
 
 def _dividing_depth(cases: Sequence[Case], known: Sequence[str]) -> int | None:
