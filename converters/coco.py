@@ -5,6 +5,7 @@ python converters/coco.py coco.shards --split val annotations/instances_val2017.
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,7 @@ def main() -> None:
     parts = ("NAME", "JSON", "FOLDER")
     parser.add_argument("--split", nargs=3, action="append", required=True, metavar=parts)
     parser.add_argument("--to", choices=["arrow", "hdf5"], default="arrow")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion")
     parser.add_argument("--size", type=int, help="resize pictures to this many pixels a side")
     parser.add_argument("--compress", action="store_true", help="keep JPEGs and PNGs as they are")
     parser.add_argument("--on-error", choices=["fail", "skip"], default="fail")
@@ -85,4 +87,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except shardloader.ShardLoaderError as error:
+        sys.exit(str(error))

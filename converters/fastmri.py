@@ -4,6 +4,7 @@ python converters/fastmri.py knee.shards train=multicoil_train val=multicoil_val
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import h5py
@@ -50,6 +51,7 @@ def main() -> None:
     parser.add_argument("output")
     parser.add_argument("folders", nargs="+", metavar="SPLIT=FOLDER")
     parser.add_argument("--to", choices=["arrow", "hdf5"], default="arrow")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     if not all("=" in text for text in args.folders):
@@ -58,9 +60,14 @@ def main() -> None:
     splits = {split: Slices(Path(folder)) for split, folder in folders.items()}
     # Neither lies on k-space's grid, so neither may be cut or moved with it.
     roles = {n: "other" for one in splits.values() for n in one[0] if n in ("target", "sampled")}
-    summary = shardloader.convert(splits, args.output, to=args.to, roles=roles, jobs=args.jobs)
+    summary = shardloader.convert(
+        splits, args.output, to=args.to, roles=roles, jobs=args.jobs, overwrite=args.overwrite
+    )
     print(f"Wrote {summary.samples} slices to {args.output}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except shardloader.ShardLoaderError as error:
+        sys.exit(str(error))

@@ -7,6 +7,7 @@ import argparse
 import io
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,8 @@ import pyarrow.parquet as pq
 
 import shardloader
 
-SPLIT = re.compile(r"(?:^|[-/])(train|validation|valid|val|test)(?=[-/.])|(\w+)-\d{5}-of-\d{5}")
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 
 
 def batches(path: Path) -> Iterator[pa.RecordBatch]:
@@ -85,12 +87,23 @@ class Split:
             yield {"key": f"{self.name}/{index}", **row}
 
 
-def split_of(path: Path, root: Path) -> str:
-    """As in train-00000-of-00002.parquet, or train/data-00000-of-00002.arrow."""
+def split_in(name: str) -> str | None:
+    """A split's word keeps its name. A longer name, as in mnist_test, gives train, val or test."""
+    if name.lower() in SPLITS:
+        return name.lower()
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    found = {SPLITS.get(word.lower().removesuffix("set")) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def split_of(path: Path, root: Path) -> str | None:
+    """As in train-00000-of-00002.parquet, train/data-00000-of-00002.arrow or mnist_test.parquet."""
     if path.suffix == ".arrow" and path.name.startswith("data-"):
-        return "train" if path.parent == root else path.parent.name
-    match = SPLIT.search(path.relative_to(root).as_posix())
-    return (match[1] or match[2]) if match else "train"
+        return None if path.parent == root else path.parent.name
+    names = path.relative_to(root).with_suffix("").parts[::-1]
+    exact = [word for name in names for word in re.split("[-.]", name.lower()) if word in SPLITS]
+    numbered = re.findall(r"(\w+)-\d{5}-of-\d{5}", path.name)
+    return next(filter(None, [*exact, *numbered, *map(split_in, names)]), None)
 
 
 def main() -> None:
@@ -99,7 +112,9 @@ def main() -> None:
     parser.add_argument("dataset", type=Path, help="a folder, or one file")
     parser.add_argument("--label", help="the column of classes, if there are several")
     parser.add_argument("--masks", nargs="+", default=[], help="columns that are segmentations")
+    parser.add_argument("--role", action="append", default=[], metavar="NAME=ROLE")
     parser.add_argument("--to", choices=["arrow", "hdf5"], default="arrow")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion")
     parser.add_argument("--size", type=int, help="resize pictures to this many pixels a side")
     parser.add_argument("--compress", action="store_true", help="keep JPEGs and PNGs as they are")
     parser.add_argument("--on-error", choices=["fail", "skip"], default="fail")
@@ -111,12 +126,27 @@ def main() -> None:
             files[split_of(path, root)].append(path)
     if not files:
         parser.error(f"{source} holds no .parquet or .arrow files")
-    splits = {name: Split(name, paths, label) for name, paths in files.items()}
+    if None in files and len(files) > 1:
+        parser.error(
+            f"{files[None][0]} has no split in its name, while other files have. "
+            "Put train, val or test into its name, or move it away"
+        )
+    splits = {name or "train": Split(name or "train", one, label) for name, one in files.items()}
+    if not all("=" in text for text in options["role"]):
+        parser.error("give --role a field and its role, as in depth=image")
     roles = dict.fromkeys(options.pop("masks"), "mask")
-    summary = shardloader.convert(splits, roles=roles, **options)
+    roles |= dict(text.rsplit("=", 1) for text in options.pop("role"))
+    try:
+        summary = shardloader.convert(splits, roles=roles, **options)
+    except ValueError as error:  # Such as a role that is unknown, or that does not fit.
+        sys.exit(str(error))
     classes = max(len(split.classes) for split in splits.values())
     print(f"Wrote {summary.samples} samples of {classes} named classes to {options['output']}")
+    print("Splits:", ", ".join(splits))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except shardloader.ShardLoaderError as error:
+        sys.exit(str(error))

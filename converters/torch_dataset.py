@@ -26,16 +26,25 @@ def main() -> None:
     parser.add_argument("factory", metavar="MODULE:NAME", help="called with no arguments")
     parser.add_argument("--fields", nargs="+", help="names for the parts of tuple samples")
     parser.add_argument("--to", choices=["arrow", "hdf5"], default="arrow")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     sys.path.insert(0, os.getcwd())
     dataset = pkgutil.resolve_name(args.factory)()
     transform = partial(name_fields, args.fields) if args.fields else None
     summary = shardloader.convert(
-        dataset, args.output, to=args.to, transform=transform, jobs=args.jobs
+        dataset,
+        args.output,
+        to=args.to,
+        transform=transform,
+        jobs=args.jobs,
+        overwrite=args.overwrite,
     )
     print(f"Wrote {summary.samples} samples to {args.output}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except shardloader.ShardLoaderError as error:
+        sys.exit(str(error))

@@ -7,6 +7,7 @@ import argparse
 import io
 import itertools
 import posixpath
+import sys
 import tarfile
 from collections.abc import Iterator
 
@@ -62,6 +63,7 @@ def main() -> None:
     parser.add_argument("output")
     parser.add_argument("tars", nargs="+")
     parser.add_argument("--to", choices=["arrow", "hdf5"], default="arrow")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion")
     parser.add_argument("--size", type=int, help="resize pictures to this many pixels a side")
     parser.add_argument("--compress", action="store_true", help="keep JPEGs and PNGs as they are")
     parser.add_argument("--on-error", choices=["fail", "skip"], default="fail")
@@ -71,4 +73,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except shardloader.ShardLoaderError as error:
+        sys.exit(str(error))

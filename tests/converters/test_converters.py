@@ -121,7 +121,9 @@ def test_an_archives_folders_give_splits_and_classes(tmp_path, name):
     else:
         write_tar(tmp_path / name, files)
     done = run("archives.py", name, "--compress", cwd=tmp_path)
-    assert done.stdout.strip() == "Wrote 4 samples of 2 classes to out", done.stderr
+    assert done.stdout == "Wrote 4 samples of 2 classes to out\nSplits: train, val, test\n", (
+        done.stderr
+    )
     assert contents(tmp_path / "out", "train") == [(1, "dog"), (3, "cat")]
     assert contents(tmp_path / "out", "val") == [(2, "dog")]
     assert contents(tmp_path / "out", "test") == [(4, False)]
@@ -158,6 +160,93 @@ def test_a_hugging_face_dataset_keeps_its_splits_and_class_names(tmp_path, name)
     assert contents(tmp_path / "out", "train") == [(6, "a"), (5, "z")]
     assert [one["tags"] for one in ShardDataset(tmp_path / "out", split="train")] == ["[]", '["x"]']
     assert contents(tmp_path / "out", "test") == [(4, False)]
+
+
+def write_pictures(path, folders):
+    write_tar(path, {f"{folder}/a.png": png(n) for n, folder in enumerate(folders.split())})
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("Training/a Training/b Testing/b", {"training": "a b", "testing": "b"}),
+        ("x_train/x_train/a x_train/x_train/b x_val/x_val/b", {"train": "a b", "val": "b"}),
+        ("train_data/dev/a train_data/dev/b train_data/eval/a", {"dev": "a b", "eval": "a"}),
+        ("cat/train dog/train cat/test dog/test", {"train": "cat dog", "test": "cat dog"}),
+        ("ds/cat/images ds/dog/images", {None: "cat dog"}),
+        ("train truck test_tube", {None: "train truck test_tube"}),
+        ("train/train train/truck val/train", {"train": "train truck", "val": "train"}),
+    ],
+)
+def test_an_archives_class_is_where_its_folders_first_differ(tmp_path, folders, expected):
+    write_pictures(tmp_path / "a.tar", folders)
+    done = run("archives.py", "a.tar", cwd=tmp_path)
+    assert f"Splits: {', '.join(filter(None, expected)) or 'none'}\n" in done.stdout, done.stderr
+    for split, classes in expected.items():
+        assert [name for _, name in contents(tmp_path / "out", split or "all")] == classes.split()
+
+
+def test_each_class_may_have_its_own_archive(tmp_path):
+    for name in "ab":
+        write_pictures(tmp_path / f"{name}.tar", f"ds/{name}/images")
+    run("archives.py", "a.tar", "b.tar", cwd=tmp_path)
+    assert contents(tmp_path / "out", "all") == [(0, "a"), (0, "b")]
+
+
+def write_parquets(folder, names):
+    folder.mkdir()
+    for number, name in enumerate(names.split()):
+        picture = {"bytes": png(number), "path": None}
+        row = {"image": picture, "objects": {"bbox": [[1.0, 2.0, 5.0, 5.0]]}}
+        pq.write_table(pa.Table.from_pylist([row]), folder / f"{name}.parquet")
+
+
+def test_the_names_of_parquet_files_give_splits(tmp_path):
+    write_parquets(tmp_path / "hub", "dev mnist_test test_hard-00000-of-00001 train")
+    done = run("hugging_face.py", "hub", cwd=tmp_path)
+    assert "Splits: dev, test, test_hard, train\n" in done.stdout, done.stderr
+    for number, split in enumerate(["dev", "test", "test_hard", "train"]):
+        assert contents(tmp_path / "out", split) == [(number, False)]
+
+
+def test_files_without_a_split_are_refused_beside_files_with_one(tmp_path):
+    write_pictures(tmp_path / "a.tar", "Training/a Training/b more/a")
+    write_parquets(tmp_path / "hub", "train more")
+    for done in (
+        run("archives.py", "a.tar", cwd=tmp_path),
+        run("hugging_face.py", "hub", cwd=tmp_path),
+    ):
+        assert done.returncode == 2 and "more" in done.stderr and "no split" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_hugging_face_field_takes_a_role(tmp_path):
+    write_parquets(tmp_path / "hub", "all")
+    done = run("hugging_face.py", "hub", "--role", "objects_bbox=xywh", cwd=tmp_path)
+    assert done.returncode == 1 and "unknown" in done.stderr and "Traceback" not in done.stderr
+    run("hugging_face.py", "hub", "--role", "objects_bbox=xyxy", "--size", "24", cwd=tmp_path)
+    sample = ShardDataset(tmp_path / "out", split="train")[0]
+    assert sample["objects_bbox"].tolist() == [[3, 8, 15, 20]]
+
+
+@pytest.mark.parametrize(
+    "script", ["archives.py", "webdataset_tars.py", "hugging_face.py", "coco.py"]
+)
+def test_the_advice_to_overwrite_can_be_taken(tmp_path, script):
+    write_pictures(tmp_path / "a.tar", "a b")
+    write_parquets(tmp_path / "hub", "train")
+    sources = {"hugging_face.py": ["hub"], "coco.py": write_coco(tmp_path / "in")}
+    source = sources.get(script, ["a.tar"])
+    convert([{"x": 1}], tmp_path / "out")
+    done = run(script, *source, cwd=tmp_path)
+    assert done.returncode == 1 and "--overwrite" in done.stderr and "Traceback" not in done.stderr
+    assert run(script, *source, "--overwrite", cwd=tmp_path).returncode == 0
+
+
+def test_a_bad_picture_ends_with_the_message_alone(tmp_path):
+    write_tar(tmp_path / "a.tar", {"cat/0.jpg": png(1), "dog/0.jpg": b"junk"})
+    done = run("archives.py", "a.tar", cwd=tmp_path)
+    assert done.returncode == 1 and "dog/0.jpg" in done.stderr and "Traceback" not in done.stderr
 
 
 def write_coco(folder, **changes):

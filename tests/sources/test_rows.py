@@ -117,6 +117,52 @@ def test_what_is_no_table_is_refused(tmp_path, files, message):
         rows(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("images", "targets", "field"),
+    [("ct", "mask", "mask"), ("t1", "liverSeg", "seg"), ("data", "data_labels", "labels")],
+)
+def test_the_only_two_files_of_a_folder_are_joined(tmp_path, images, targets, field):
+    for folder in ("train", "val"):
+        write(tmp_path / f"{folder}/{images}.npy", x=IMAGES[:6])
+        write(tmp_path / f"{folder}/{targets}.npy", x=IMAGES[:6] % 2)
+    found = rows(tmp_path)["val"]
+    assert len(found) == 6 and found[5].keys() == {"key", "image", field}
+    assert_array_equal(found[5]["image"], IMAGES[5])
+    assert_array_equal(found[5][field], IMAGES[5] % 2)
+
+
+@pytest.mark.parametrize(
+    "names", ["ct pet mask", "ct_train mask_test", "image_1 mask_2", "a/ct b/mask", "x y a_mask"]
+)
+def test_masks_without_a_clear_partner_are_refused(tmp_path, names):
+    for name in names.split():
+        write(tmp_path / f"{name}.npy", x=IMAGES[:6])
+    with pytest.raises(SourceError, match=r"mask.* is named like masks.*a_images\.npy"):
+        rows(tmp_path)
+
+
+def test_masks_alone_are_a_dataset(tmp_path):
+    for name in ("mask_1", "mask_2"):
+        write(tmp_path / f"{name}.npy", x=IMAGES[:6])
+    assert len(rows(tmp_path)) == 12
+
+
+@pytest.mark.parametrize(
+    ("names", "count"),
+    [
+        ("cat/a dog/a", 1),
+        ("train/cat/a train/dog/a val/cat/a val/dog/a", 1),
+        ("train/a val/a", 0),
+        ("cat/a_images cat/a_labels dog/a_images dog/a_labels", 0),
+    ],
+)
+def test_folders_that_give_no_classes_get_a_warning(tmp_path, caplog, names, count):
+    for name in names.split():
+        write(tmp_path / f"in/{name}.npy", x=(LABELS if "labels" in name else IMAGES)[:6])
+    convert(tmp_path / "in", tmp_path / "out", rows=True, jobs=1)
+    assert caplog.text.count("folders give no classes") == count
+
+
 def test_damage_is_found_before_any_row_is_given(tmp_path):
     np.savez(path := tmp_path / "a.npz", image=IMAGES)
     data = bytearray(path.read_bytes())

@@ -8,7 +8,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
@@ -36,6 +36,7 @@ _ARRAY_WORD = re.compile(
     rf"(?<![a-z])(?:x|y|images?|imgs?|data|features|targets?|{MASK_WORDS})(?![a-z])(?=[^/]*$)",
     re.IGNORECASE,
 )
+_TARGET_WORD = re.compile(rf"\b(?:y|targets?|classes|{MASK_WORDS})\b", re.IGNORECASE)
 
 
 class _Column(NamedTuple):
@@ -143,6 +144,7 @@ def rows_in(
         for table in _tables_of(name, columns):
             by_split[table.split].append(table)
     _require_alike(by_split)
+    warnings += _folders_are_no_classes(by_split)
     return (
         Rows(by_split[None]) if None in by_split else {str(s): Rows(t) for s, t in by_split.items()}
     )
@@ -183,12 +185,67 @@ def _files_joined(
         word = len(columns) == 1 and _ARRAY_WORD.search(item.name)
         rest = (item.name[: word.start()], item.name[word.end() :]) if word else item
         groups[rest].append((word[0] if word else "", item))
+    alone = [files[0][1] for files in groups.values() if len(files) == 1]
+    partners = _partners([item for item in alone if len(arrays[item]) == 1], arrays)
+    taken = set(partners.values())
     for files in groups.values():
         first = files[0][1]
         if len(files) > 1:
             yield first.name, [(word, arrays[item][0]) for word, item in files]
-        else:
+        elif target := partners.get(first):
+            yield first.name, [(IMAGE, arrays[first][0]), (_target_in(target), arrays[target][0])]
+        elif first not in taken:
             yield first.name, [(column.name, column) for column in arrays[first]]
+
+
+def _target_in(item: Item) -> str:
+    """The word for masks or labels in a file's name, or ""."""
+    word = _TARGET_WORD.search(" ".join(_WORD.findall(item.path.stem)))
+    return word[0].lower().replace(" ", "_") if word else ""
+
+
+def _partners(single: Sequence[Item], items: Collection[Item]) -> dict[Item, Item]:
+    """By file of images, its masks or labels, among single arrays that no name has paired."""
+    if all(map(_target_in, items)):  # A dataset of masks alone.
+        return {}
+    by_folder, partners, unpaired = defaultdict(list), {}, set(single)
+    for item in items:
+        by_folder[item.path.parent].append(item)
+    for target in filter(_target_in, single):
+        others = [item for item in by_folder[target.path.parent] if item is not target]
+        if len(others) != 1 or others[0] not in unpaired or not _may_pair(others[0], target):
+            raise SourceError(
+                f"{target.path} is named like masks or labels, but it is unclear which file its "
+                "rows belong to. Put both into one folder, under names that differ in one word, "
+                "as in a_images.npy and a_masks.npy, or save both arrays in one npz or HDF5 file."
+            )
+        partners[others[0]] = target
+    return partners
+
+
+def _may_pair(images: Item, target: Item) -> bool:
+    """Not if their names give different splits or numbers."""
+    names = images.path.stem, target.path.stem
+    numbers = [re.findall(r"\d+", name) for name in names]
+    return (
+        not _target_in(images)
+        and words.split_in(names[0]) == words.split_in(names[1])
+        and (numbers[0] == numbers[1] or not all(numbers))
+    )
+
+
+def _folders_are_no_classes(by_split: Mapping[str | None, Sequence[_Table]]) -> Iterator[str]:
+    """A warning, if the rows of a split lie in several folders and have no labels."""
+    for tables in by_split.values():
+        columns = [pair for table in tables for pair in table.columns.items()]
+        folders = sorted({column.item.path.parent for _, column in columns})
+        if len(folders) > 1 and not any(is_label(name, one.info) for name, one in columns):
+            yield (
+                f"With --rows, folders give no classes, so the rows in {some(folders, 3)} get no "
+                "label. For labels, save a number for each row: as a_labels.npy beside "
+                "a_images.npy, or as an array called label in the same npz or HDF5 file."
+            )
+            return
 
 
 def _tables_of(name: str, columns: Sequence[tuple[str, _Column]]) -> Iterator[_Table]:
