@@ -8,11 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardloader.sources.formats.discovery import (
-    ARCHIVE_SCRIPTS,
-    TARS_AND_ZIPS,
-    reason_to_pass_over,
-)
 
 # The work for a path grows with the square of its depth, and no real dataset comes near this.
 MOST_LEVELS = 200
@@ -33,11 +28,14 @@ def why_not_a_folder(source: Path) -> str | None:
     """What to tell a user whose source is no folder."""
     if source.is_dir():
         return None
+    from shardloader.sources.formats import discovery  # It imports NumPy, which --help need not.
+
     if not source.exists():
         return f"{source} does not exist. Give the folder that holds the dataset."
-    if source.name.lower().endswith(TARS_AND_ZIPS):
-        return f"{source} is an archive. Unpack it and give its folder, or use {ARCHIVE_SCRIPTS}."
-    if source.is_file() and (reason := reason_to_pass_over(source)):
+    if source.name.lower().endswith(discovery.TARS_AND_ZIPS):
+        scripts = discovery.ARCHIVE_SCRIPTS
+        return f"{source} is an archive. Unpack it and give its folder, or use {scripts}."
+    if source.is_file() and (reason := discovery.reason_to_pass_over(source)):
         return f"{source} is no folder ({reason})."
     rows = " If it has a sample in each row, pass --rows." * (source.suffix.lower() in _ARRAY_FILES)
     return f"{source} is a file. Give the folder that holds the dataset.{rows}"
