@@ -1,4 +1,4 @@
-"""Provoke the well-known failures under both loaders, and print what happened. Linux only.
+"""Provoke the well-known failures under each loader, and print what happened. Linux only.
 
 python -m benchmarks.failures
 """
@@ -22,7 +22,8 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import table
 from shardloader import ShardLoader
 
-LOADERS = {"DataLoader": DataLoader, "ShardLoader": ShardLoader}
+RUN = "DataLoader under `run`"
+LOADERS = {"DataLoader": DataLoader, RUN: DataLoader, "ShardLoader": ShardLoader}
 PATIENCE_SECONDS = 60
 
 
@@ -124,6 +125,8 @@ SCENARIOS = {
 
 def provoke(name, loader):
     command, shm = [sys.executable, "-m", "benchmarks.failures", name, loader], SCENARIOS[name][1]
+    if loader == RUN:
+        command = [sys.executable, "-m", "shardloader.cli.main", "run", *command]
     if shm:
         mount = f'mount -t tmpfs -o size={shm} none /dev/shm && exec "$@"'
         prefix = ["unshare", "-m", "sh", "-c", mount, "-"]
@@ -155,7 +158,7 @@ def play(name, loader):
         return SCENARIOS[name][0](LOADERS[loader])
     except Exception as error:
         lines = str(error).strip().splitlines()
-        # The stock loader puts the cause below the worker's traceback, and ShardLoader above.
+        # A DataLoader puts the cause below the worker's traceback, and ShardLoader above.
         text = lines[-1] if lines[0].startswith("Caught") else " ".join(lines[:2])
         text = text.removeprefix(f"{type(error).__name__}: ")
         return f"`{type(error).__name__}: {text[:150]}{'...' if len(text) > 150 else ''}`"

@@ -8,6 +8,7 @@ from shardloader.errors import FormatError, ShardLoaderError, SourceError, Stora
 if TYPE_CHECKING:
     from shardloader.augmentation.augment import Augment
     from shardloader.conversion import convert, remove
+    from shardloader.dataloader.patch import patch_dataloader
     from shardloader.datasets.patches import GridPatches, RandomPatches
     from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.datasets.slices import Slices
@@ -32,6 +33,7 @@ __all__ = [
     "WorkerError",
     "convert",
     "for_accelerate",
+    "patch_dataloader",
     "remove",
     "save_nifti",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "Slices": "datasets.slices",
     "convert": "conversion",
     "for_accelerate": "frameworks",
+    "patch_dataloader": "dataloader.patch",
     "remove": "conversion",
     "save_nifti": "inference.nifti",
     "Stitcher": "inference.stitcher",

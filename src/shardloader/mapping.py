@@ -1,6 +1,7 @@
 """Memory maps that hold no descriptor and unmap themselves when their last view dies."""
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
@@ -46,6 +47,9 @@ if sys.platform == "win32":
     def advise(address: int, nbytes: int, advice: str) -> None:
         """Windows has no madvise."""
 
+    def populate(address: int, nbytes: int) -> int:
+        return errno.ENOSYS
+
 else:
     # Python's own mmap keeps a duplicate of the descriptor, so 10,000 shards would need 10,000.
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -57,6 +61,7 @@ else:
     # Python names it from 3.13 on. Its number differs between systems and processors.
     _IS_USUAL_LINUX = sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64")
     _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _IS_USUAL_LINUX else 0)
+    _MADV_POPULATE_READ = 22  # Shared memory comes out writable too, and sooner than by _WRITE.
 
     def map_descriptor(fd: int, nbytes: int, *, writable: bool = False, offset: int = 0) -> Array:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
@@ -83,3 +88,7 @@ else:
         if hasattr(mmap, advice):
             slack = address % mmap.PAGESIZE
             _libc.madvise(address - slack, nbytes + slack, getattr(mmap, advice))
+
+    def populate(address: int, nbytes: int) -> int:
+        """Fault pages in, on Linux. Returns 0, or the number of the error."""
+        return ctypes.get_errno() if _libc.madvise(address, nbytes, _MADV_POPULATE_READ) else 0

@@ -11,7 +11,7 @@ import torch
 from shardloader import ShardLoader
 from shardloader.loading.device import backend as devices
 from shardloader.loading.device.finish import Finish
-from shardloader.loading.order.schedule import BatchRequest
+from shardloader.loading.order.plan import BatchRequest
 from shardloader.ring.arena import Arena
 from tests.loading.simulated import LateBackend
 

@@ -43,7 +43,9 @@ def reserve():
 def test_a_slot_returns_only_with_its_last_view(reserve, derive):
     arena = reserve(limit=2 * MIB)
     slot, _ = arena.assign(), arena.assign()
-    kept = derive(torch.from_numpy(SlotAllocator(arena.lend(slot)).array((4, 4), np.dtype("f4"))))
+    kept = derive(
+        torch.from_numpy(SlotAllocator(arena.lend(slot), slot.pages).array((4, 4), np.dtype("f4")))
+    )
     assert arena.assign() is None
     del kept
     assert arena.assign() == slot

@@ -1,4 +1,4 @@
-"""shardloader: look at, check and time a shard folder."""
+"""shardloader: cure a training script, or look at, check and time a shard folder."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
 from shardloader.cli.locations import SHARDS
 from shardloader.cli.remove import remove
 from shardloader.cli.report import report
+from shardloader.cli.run import run
 from shardloader.cli.selftest import selftest
 
 
 @click.group("shardloader", context_settings=HELP_FLAGS)
 @click.version_option(__version__)
 def main() -> None:
-    """Look at, check and time the shard folders that convert-dataset writes."""
+    """Cure a training script, or look at, check and time what convert-dataset writes."""
 
 
 @main.command()
@@ -122,6 +123,7 @@ def verify(shards: Path | str) -> None:
 main.add_command(bench)
 main.add_command(remove)
 main.add_command(report)
+main.add_command(run)
 main.add_command(selftest)
 
 if __name__ == "__main__":

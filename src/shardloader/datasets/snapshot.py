@@ -154,6 +154,12 @@ class Snapshot(ABC):
         return permute(positions, len(self), key)
 
     @property
+    def decodes(self) -> bool:
+        """Whether any of its fields is stored compressed."""
+        stored = self.shards.reader.fields
+        return any(stored[name].is_encoded for name in self.fields if name in stored)
+
+    @property
     def runs_user_code(self) -> bool:
         return self.transform is not None or self.presentation.monai is not None
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardloader.ring.allocator import Allocator
+from shardloader.ring.allocator import Allocator, aligned
 from shardloader.schema import NUMBER_TYPES, Array
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name) for name in NUMBER_TYPES
 }
 TORCH_TYPES = {numpy_type: torch_type for torch_type, numpy_type in NUMPY_TYPES.items()}
+_MAX_PARTS = 64  # A sample with more is made of small things, such as a list of tokens.
 _SAME_WIDTH = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
@@ -31,6 +32,21 @@ def as_tensor(carrier: Array, dtype: torch.dtype) -> torch.Tensor:
 
 def empty(allocator: Allocator, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return as_tensor(allocator.array(shape, carrier_type(dtype)), dtype)
+
+
+def stacked_bytes(samples: Any) -> int:
+    """The room for default_collate's tensors, judged by the first sample. It may be too little."""
+    if type(samples) is not list or not samples:
+        return 0
+    nbytes, parts = 0, samples[:1]
+    for part in parts:  # The list grows while it is walked.
+        if type(part) is np.ndarray or (type(part) is torch.Tensor and is_ordinary(part)):
+            nbytes += aligned(part.nbytes * len(samples))
+        elif type(part) in (int, float):
+            nbytes += aligned(8 * len(samples))
+        elif type(part) in (dict, list, tuple) and len(parts) + len(part) < _MAX_PARTS:
+            parts += part.values() if type(part) is dict else part
+    return nbytes
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ from shardloader.loading import trainers
 from shardloader.loading.loader import ShardLoader
 
 logger = logging.getLogger("shardloader")
+_DEEPSPEED_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 # For each accelerator, the numbers that tell its loaders apart in a checkpoint.
 _numbers: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
@@ -33,7 +34,8 @@ class AcceleratedLoader:
         if not isinstance(loader, ShardLoader):
             raise TypeError(
                 f"for_accelerate takes an accelerator and a ShardLoader, not a "
-                f"{type(loader).__name__}. Give a DataLoader to accelerator.prepare."
+                f"{type(loader).__name__}. Give a DataLoader to accelerator.prepare, and start "
+                "the script with `shardloader run`."
             )
         self._accelerator = accelerator
         self._split = AccelerateSplit(accelerator, loader)
@@ -51,6 +53,11 @@ class AcceleratedLoader:
                 "With split_batches, len(loader) before for_accelerate is too small. Size the "
                 "schedule from the length of what for_accelerate returns."
             )
+        deepspeed = accelerator.deepspeed_plugin
+        if deepspeed and deepspeed.is_auto(
+            _DEEPSPEED_BATCH_SIZE
+        ):  # `prepare` asks DataLoaders only.
+            deepspeed.deepspeed_config[_DEEPSPEED_BATCH_SIZE] = self._split.batch_size
         self._join_checkpoints()
         accelerator.skip_first_batches = _skip_first_batches
 
@@ -78,7 +85,8 @@ class AcceleratedLoader:
         # Accelerate's function would build a stock DataLoader from this.
         raise AttributeError(
             "accelerate.skip_first_batches cannot rebuild this loader. Call "
-            "loader.skip_first_batches(n); in a Trainer, return that from get_resumed_dataloader."
+            "loader.skip_first_batches(n); in a Trainer, return that from get_resumed_dataloader. "
+            "Or use a DataLoader under `shardloader run`."
         )
 
     sampler = batch_sampler

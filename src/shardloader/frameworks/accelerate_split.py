@@ -1,6 +1,6 @@
 """How Accelerate would deal a loader's samples to its processes, as ShardLoader's arguments."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from typing import Any
 
 from accelerate.data_loader import prepare_data_loader
@@ -8,6 +8,7 @@ from accelerate.utils import synchronize_rng_states
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from shardloader.loading.loader import ShardLoader
+from shardloader.loading.order.stand_ins import OwnSampler
 
 _UNKNOWN = -1  # Accelerate's word for "do not trim the last batch".
 
@@ -20,9 +21,10 @@ class AccelerateSplit:
 
     def __init__(self, accelerator: Any, loader: ShardLoader) -> None:
         self._accelerator, self._loader = accelerator, loader
-        # Where the user gave no sampler, the loader shows a stand-in that cannot be iterated.
-        self._sampler = loader.sampler if isinstance(loader.sampler, Iterable) else None
-        self._batch_sampler = loader.batch_sampler
+        # The user's own, or None.
+        self._sampler = None if isinstance(loader.sampler, OwnSampler) else loader.sampler
+        self._given_batches = loader.batch_sampler if loader.batch_size is None else None
+        self._batch_sampler = self._given_batches
         if loader.batch_size is None and isinstance(self._sampler, BatchSampler):
             self._batch_sampler = self._sampler  # The dataset takes a batch's indices at once.
         rank, world_size = self._place()
@@ -32,7 +34,7 @@ class AccelerateSplit:
         if accelerator.split_batches:
             batch_size //= world_size
         own_batch_size = None if loader.batch_size is None else batch_size
-        self.total_batch_size = batch_size * world_size
+        self.batch_size, self.total_batch_size = batch_size, batch_size * world_size
 
         self.delivered_per_batch = 1  # What a batch adds to `delivered` in the loader's state.
         self.must_share_seed = False
@@ -41,7 +43,7 @@ class AccelerateSplit:
             self.changes.update(device=accelerator.device)
         if isinstance(loader.dataset, IterableDataset):
             self.changes.update(source=stock.dataset, batch_size=own_batch_size, distributed=False)
-        elif self._sampler is None and loader.batch_sampler is None:
+        elif self._sampler is None and self._given_batches is None:
             even = "pad" if accelerator.even_batches else False
             self.changes.update(batch_size=own_batch_size, distributed=True, even_batches=even)
             self.delivered_per_batch = self.total_batch_size
@@ -81,8 +83,8 @@ class AccelerateSplit:
 
     def _stock_order(self) -> dict[str, Any]:
         loader = self._loader
-        if loader.batch_sampler is not None:
-            return {"batch_sampler": loader.batch_sampler}
+        if self._given_batches is not None:
+            return {"batch_sampler": self._given_batches}
         batch_size = loader.batch_size
         if batch_size is None and self._sampler is None:
             batch_size = 1  # Accelerate deals out only batches.
@@ -90,13 +92,18 @@ class AccelerateSplit:
 
     def _prepared(self, dataset: Any, **order: Any) -> Any:
         accelerator = self._accelerator
+        mesh = accelerator._prepare_device_mesh()  # DeepSpeed has its own.
+        group = 1
+        if mesh is None and (deepspeed := accelerator.deepspeed_plugin):
+            # Its mesh is made only inside `prepare`, which may come later.
+            group = deepspeed.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or 1
         return prepare_data_loader(
             DataLoader(dataset, **order),
-            num_processes=accelerator.num_processes,
-            process_index=accelerator.process_index,
+            num_processes=accelerator.num_processes // group,
+            process_index=accelerator.process_index // group,
             split_batches=accelerator.split_batches,
             rng_types=list(accelerator.rng_types),
             dispatch_batches=False,
             even_batches=accelerator.even_batches,
-            torch_device_mesh=accelerator._prepare_device_mesh(),  # DeepSpeed has its own.
+            torch_device_mesh=mesh,
         )

@@ -19,12 +19,14 @@ from shardloader.loading.order.schedule import (
     StreamSchedule,
 )
 from shardloader.loading.order.weights import Weights
+from shardloader.machine import usable_cores
 from shardloader.shards.manifest import MANIFEST_NAME
+from shardloader.sizes import parse_size
 
 
 def as_given(constructor_locals: Mapping[str, Any]) -> dict[str, Any]:
     """ShardLoader's arguments, without those that were used up in making its dataset and seed."""
-    used_up = ("self", "__class__", "source", "dataset", "dataset_options", "generator", "seed")
+    used_up = ("self", "__class__", "source", "dataset", "dataset_options", "seed")
     return {name: value for name, value in constructor_locals.items() if name not in used_up}
 
 
@@ -63,6 +65,26 @@ def require_count(name: str, value: Any, least: int) -> None:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if value is not None and not (whole and value >= least):
         raise ValueError(f"{name} is {value!r}. Give an integer of {least} or more.")
+
+
+def warn_of_many_workers(count: int | None) -> None:
+    if count and count > (cores := usable_cores()):
+        warnings.warn(
+            f"This ShardLoader will create {count} worker processes in total, but may use only "
+            f"{cores} of the cores. Unless the workers mostly wait, lower num_workers.",
+            stacklevel=5,
+        )
+
+
+def parse_worker_memory(worker_memory: int | str | None, dataset: Any) -> int | None:
+    if worker_memory is None:
+        return None
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            "worker_memory needs a map-style dataset. A worker of an IterableDataset cannot be "
+            "replaced, since only it knows how far it has read. Leave worker_memory out."
+        )
+    return parse_size(worker_memory)
 
 
 def make_schedule(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,7 +41,7 @@ class BatchIterator(Iterator[Any]):
         self._pipeline: Pipeline | None = None
         self._token: object = None
         self._more_to_come, self._exhausted = True, False
-        self._failed_in_a_row = 0
+        self._failed_in_a_row = self._samples = 0
         self._returned_at = 0.0
 
     def __len__(self) -> int:
@@ -55,7 +56,9 @@ class BatchIterator(Iterator[Any]):
         return not self._more_to_come
 
     def __del__(self) -> None:
-        self._guard.run_if_idle(self._abandon)
+        # At exit the guard has been closed, and the modules that it needs may be gone.
+        if self._pipeline and not self._guard.closed:
+            self._guard.run_if_idle(self._abandon)
 
     def _next(self, called_at: float) -> Any:
         if self._exhausted:
@@ -78,6 +81,7 @@ class BatchIterator(Iterator[Any]):
             if pipeline.finish:
                 data = pipeline.finish(data, delivery.planned.request)
             self._count(delivery, called_at)
+            self._check_length(delivery.batch.samples)
             self._bookmark.advance(delivery.planned.after)
             return data
         self._exhausted = True
@@ -131,9 +135,20 @@ class BatchIterator(Iterator[Any]):
         stats.lent += delivery.lent
         stats.copied += not delivery.lent
         stats.read_seconds += delivery.seconds - batch.transform_seconds - batch.fetch_seconds
+        stats.cpu_seconds += delivery.cpu_seconds
         stats.fetch_seconds += batch.fetch_seconds
         stats.fetched_bytes += batch.fetched_bytes
         stats.transform_seconds += batch.transform_seconds
+
+    def _check_length(self, samples: int) -> None:
+        before, self._samples = self._samples, self._samples + samples
+        if before <= (promised := self._schedule.promised_samples) < self._samples:
+            warnings.warn(
+                f"Length of IterableDataset {type(self._schedule.dataset).__name__} was reported "
+                f"to be {promised}, but more samples have come. Each worker runs all of __iter__, "
+                "so have that take only its own part, by torch.utils.data.get_worker_info().",
+                stacklevel=5,
+            )
 
     def _abandon(self) -> None:
         """Workers that were started for this pass alone end with its iterator."""

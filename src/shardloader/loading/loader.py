@@ -18,7 +18,7 @@ from shardloader import torch_private
 from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.view import snapshot_of
 from shardloader.loading import arguments, trainers
-from shardloader.loading.batch.choose import Batching
+from shardloader.loading.batch.choose import Batching, choose_builder, default_collate_fn
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.device import backend as devices
 from shardloader.loading.guard import CallGuard
@@ -27,8 +27,15 @@ from shardloader.loading.order import ranks
 from shardloader.loading.order.distribution import Distribution
 from shardloader.loading.order.resuming import describe_dataset, why_inexact
 from shardloader.loading.order.schedule import PassSpec
+from shardloader.loading.order.stand_ins import OwnBatchSampler, OwnSampler
 from shardloader.loading.order.state import Bookmark, Position, from_state, to_state
-from shardloader.loading.pipeline import Pipeline, PipelineOptions, choose_workers
+from shardloader.loading.pipeline import (
+    PREFETCH_FACTOR,
+    Pipeline,
+    PipelineOptions,
+    choose_workers,
+    keeps_workers,
+)
 from shardloader.loading.resources import Resources
 from shardloader.loading.stats import Stats
 from shardloader.sizes import parse_size
@@ -78,6 +85,8 @@ class ShardLoader:
         weights: Draw with replacement: by one weight per sample, "balanced" by label, or
             "balanced:COLUMN" by a column of the dataset's table.
         on_error: "raise", or "skip" to log a failing sample and leave it out.
+        worker_memory: Replace a worker, between two batches, once its private memory has grown by
+            more than this, in bytes or as "2GB". For datasets that leak.
         **dataset_options: ShardDataset's keywords, such as `split`, when `source` is a path.
     """
 
@@ -115,6 +124,7 @@ class ShardLoader:
         even_batches: bool = True,
         weights: Any = None,
         on_error: Literal["raise", "skip"] = "raise",
+        worker_memory: int | str | None = None,
         **dataset_options: Any,
     ) -> None:
         self._given = arguments.as_given(locals())
@@ -134,17 +144,21 @@ class ShardLoader:
             even_batches=even_batches,
             distributed=distributed,
         )
-        arguments.require_count("prefetch_factor", prefetch_factor, 1)
 
         # DataLoader's attributes. Those not in _FIXED may be changed, and count from the next pass.
         # Only pin_memory is settled by the first.
-        self.dataset, self.drop_last, self.batch_sampler = dataset, drop_last, batch_sampler
+        self.dataset, self.drop_last, self._batch_sampler = dataset, drop_last, batch_sampler
         self.batch_size = batch_size if batch_sampler is None else None
         self.num_workers = num_workers
         self.collate_fn, self.worker_init_fn, self.timeout = collate_fn, worker_init_fn, timeout
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
         self.multiprocessing_context, self.in_order = multiprocessing_context, in_order
-        self.pin_memory = pin_memory
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self.generator = generator
+        if pin_memory and pin_memory_device:
+            warnings.warn(
+                "pin_memory_device is deprecated, and ignored. See device=.", stacklevel=2
+            )
 
         self._sampler, self._skip = sampler, arguments.skips_errors(on_error, dataset)
         self._expects_workers = bool(timeout or worker_init_fn or prefetch_factor)
@@ -152,6 +166,8 @@ class ShardLoader:
         self._device_transform = device_transform
         self._memory_limit = None if memory_limit is None else parse_size(memory_limit)
         self._slot_size = None if slot_size is None else parse_size(slot_size)
+        self._worker_memory = arguments.parse_worker_memory(worker_memory, dataset)
+        self._sampler_epoch: int | None = None  # In the last pass.
         wants_spares = self._skip and even_batches
         self._distribution = Distribution(
             self._schedule, rank, world_size, distributed, wants_spares
@@ -163,15 +179,19 @@ class ShardLoader:
         self._resources: Resources | None = None
         self._pipeline: Pipeline | None = None
         self._stats.shard_backed = self._snapshot() is not None
-        if timeout < 0 or (timeout and not self._choose_workers(world_size=1)):
+        if timeout < 0 or (
+            timeout and not choose_workers(dataset, self._snapshot(), self._options(1))
+        ):
             raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
         self._guard = CallGuard()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_guard" in vars(self):
-            old = getattr(self, name)
-            if value is not old and not (isinstance(old, int) and value == old):
+            old = self._as_set(name)
+            is_same = value is old or (isinstance(old, int) and value == old)
+            if not (is_same or (old is None and isinstance(value, OwnBatchSampler))):
                 raise ValueError(f"{name} cannot be changed on a ShardLoader. Make a new one.")
+            return
         if name == "multiprocessing_context" and isinstance(value, str):
             value = multiprocessing.get_context(value)
         super().__setattr__(name, value)
@@ -192,19 +212,72 @@ class ShardLoader:
     @property
     def num_workers(self) -> int:
         """As given, or as chosen."""
-        return self._choose_workers(self._distribution.ranks()[1])
+        return choose_workers(self.dataset, self._snapshot(), self._options())
 
     @num_workers.setter
     def num_workers(self, count: int | None) -> None:
         arguments.require_count("num_workers", count, 0)
+        arguments.warn_of_many_workers(count)
         self._num_workers = count
 
     @property
+    def prefetch_factor(self) -> int | None:
+        """As given, or else 2 where there are workers."""
+        return self._prefetch_factor or (PREFETCH_FACTOR if self.num_workers else None)
+
+    @prefetch_factor.setter
+    def prefetch_factor(self, factor: int | None) -> None:
+        arguments.require_count("prefetch_factor", factor, 1)
+        self._prefetch_factor = factor
+
+    @property
+    def persistent_workers(self) -> bool:
+        """As given, or as chosen."""
+        if self._persistent_workers is None and not self.num_workers:
+            return False
+        options = self._options()
+        builder = choose_builder(self.dataset, self._snapshot(), options.batching, {})
+        return keeps_workers(builder, options)
+
+    @persistent_workers.setter
+    def persistent_workers(self, persistent: bool | None) -> None:
+        self._persistent_workers = persistent
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        """The user's, or else one that gives the same batches as the loader does without."""
+        if self._collate_fn is not None:
+            return self._collate_fn
+        return default_collate_fn(self.dataset, batched=self._batching().batch_size is not None)
+
+    @collate_fn.setter
+    def collate_fn(self, function: Callable[[Any], Any] | None) -> None:
+        self._collate_fn = function
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        """As given. Only the default `seed` is drawn from it, when the loader is made."""
+        trainers.warn_if_rebuilt()
+        return self._generator
+
+    @generator.setter
+    def generator(self, generator: torch.Generator | None) -> None:
+        self._generator = generator
+
+    @property
     def sampler(self) -> Any:
-        """The user's, or else a stand-in with `set_epoch` and `len`."""
+        """The user's, or else this rank's indices in the next pass, with `set_epoch`."""
+        trainers.warn_if_overfitting()
         if self._sampler is None:
-            return _OwnSampler(self.set_epoch, self._samples_on_this_rank)
+            return OwnSampler(self._schedule, self._next_spec, self.set_epoch)
         return self._sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The user's, or else the indices of each batch. None where batching is off."""
+        if self.batch_size is None:
+            return self._batch_sampler
+        return OwnBatchSampler(self.sampler, self._schedule, self._next_spec)
 
     @property
     def epoch(self) -> int:
@@ -242,7 +315,7 @@ class ShardLoader:
             warnings.warn("An IterableDataset cannot resume: it starts again.", stacklevel=2)
             position = Position(position.epoch)
         elif position.delivered and not position.finished:
-            order = self._sampler if self.batch_sampler is None else self.batch_sampler
+            order = self._schedule.users_order()
             if reason := why_inexact(state, order, self._snapshot()):
                 warnings.warn(reason, stacklevel=2)
         self._guard.run(self._bookmark.load, position, seed)
@@ -275,19 +348,27 @@ class ShardLoader:
 
     def __replace__(self, **changes: Any) -> ShardLoader:
         """A loader with some other arguments, which shares this one's seed, position and counts."""
-        current = {name: vars(self).get(name, value) for name, value in self._given.items()}
-        current.update(source=self.dataset, num_workers=self._num_workers, seed=0)
-        if self.batch_sampler is not None:
+        current = {name: self._as_set(name) for name in self._given}
+        current.update(source=self.dataset, seed=0)
+        if self._batch_sampler is not None:
             current["batch_size"] = 1
         other = ShardLoader(**{**current, **changes})
         other._bookmark, other._stats = self._bookmark, self._stats
         return other
 
+    def _as_set(self, name: str) -> Any:
+        """An argument as the user has given or changed it, without any default filled in."""
+        if isinstance(getattr(ShardLoader, name, None), property):
+            return getattr(self, f"_{name}")
+        return vars(self).get(name, self._given.get(name))
+
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
-        spec = self._spec(self._bookmark.upcoming)
+        trainers.warn_if_writing_predictions()
+        self._sampler_epoch = trainers.reshuffle_for_monai(self._sampler, self._sampler_epoch)
+        spec = self._next_spec()
         snapshot = spec.snapshot
         self._distribution.announce(self, spec, self._bookmark)
-        resources, options = self._open_resources(spec), self._options(spec.world_size)
+        resources, options = self._open_resources(), self._options()
         pipeline = self._pipeline
         if pipeline and not pipeline.can_serve(snapshot, options):
             pipeline.abort()
@@ -302,12 +383,11 @@ class ShardLoader:
                 self._repeats,
                 self._stats,
             )
-            self._stats.workers, self._stats.cores = pipeline.workers, options.cores
         self._bookmark.begin_pass()
         pipeline.begin(spec)
         return pipeline, spec
 
-    def _open_resources(self, spec: PassSpec) -> Resources:
+    def _open_resources(self) -> Resources:
         if self._resources is None or self._resources.pid != os.getpid():
             if self._resources:  # They came through a fork, and stay the parent's.
                 self._resources.close()
@@ -316,7 +396,7 @@ class ShardLoader:
                 self._device,
                 self.pin_memory,
                 self._memory_limit,
-                ranks.local_ranks(spec.world_size),
+                ranks.local_ranks(self._distribution.job_size()),
                 self._stats,
                 self._guard.require_open,
             )
@@ -330,51 +410,38 @@ class ShardLoader:
         snapshot = self._last_snapshot = snapshot_of(self.dataset, self._last_snapshot)
         return snapshot
 
-    def _options(self, world_size: int) -> PipelineOptions:
-        batch_size = 1 if self.batch_sampler is not None else self.batch_size
+    def _batching(self) -> Batching:
+        batch_size = 1 if self._batch_sampler is not None else self.batch_size
+        return Batching(batch_size, self.drop_last, self._collate_fn, self._skip)
+
+    def _options(self, job_size: int | None = None) -> PipelineOptions:
         return PipelineOptions(
-            batching=Batching(batch_size, self.drop_last, self.collate_fn, self._skip),
+            batching=self._batching(),
             largest_batch=self._schedule.largest_batch(),
             num_workers=self._num_workers,
             expects_workers=self._expects_workers,
-            cores=ranks.cores_per_rank(world_size),
-            prefetch_factor=self.prefetch_factor,
-            persistent_workers=self.persistent_workers,
+            cores=ranks.cores_per_rank(job_size or self._distribution.job_size()),
+            prefetch_factor=self._prefetch_factor,
+            persistent_workers=self._persistent_workers,
             in_order=self.in_order,
             timeout=self.timeout,
             worker_init_fn=self.worker_init_fn,
             multiprocessing_context=self.multiprocessing_context,
             slot_size=self._slot_size,
+            worker_memory=self._worker_memory,
             device_transform=self._device_transform,
         )
-
-    def _choose_workers(self, world_size: int) -> int:
-        return choose_workers(self.dataset, self._snapshot(), self._options(world_size))
 
     def _spec(self, start: Position) -> PassSpec:
         return self._distribution.spec(start, self._bookmark, self._snapshot())
 
-    def _samples_on_this_rank(self) -> int:
-        spec = self._spec(Position())
-        if shares := self._schedule.shares(spec):
-            return shares.samples(spec.rank if spec.split else 0)
-        return len(self.dataset)
+    def _next_spec(self) -> PassSpec:
+        return self._spec(self._bookmark.upcoming)
 
     def _dataset_and_order(self) -> dict[str, str]:
         """In words. A saved state fits only a loader that gives the same."""
-        order = self._schedule.describe(self._distribution.ranks()[1])
+        order = self._schedule.describe(self._distribution.job_size())
         return {"dataset": describe_dataset(self.dataset, self._snapshot()), "order": order}
-
-
-class _OwnSampler:
-    """Lightning, like many a script, sets the epoch only through `loader.sampler.set_epoch`."""
-
-    def __init__(self, set_epoch: Callable[[int], None], length: Callable[[], int]) -> None:
-        self.set_epoch, self._length = set_epoch, length
-
-    def __len__(self) -> int:
-        """The samples of a full epoch on this rank."""
-        return self._length()
 
 
 def _draw_seed(generator: torch.Generator | None) -> int:

@@ -14,20 +14,29 @@ from typing import Any
 from shardloader.datasets.augmented import for_batches_of
 from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.view import snapshot_with_stated_roles
+from shardloader.loading.batch.build import Builder
 from shardloader.loading.batch.choose import Batching, casts_that_can_wait, choose_builder
 from shardloader.loading.batch.repeats import RepeatWatch
-from shardloader.loading.batch.worker import BatchFiller
+from shardloader.loading.batch.seeded_worker import SeededFiller
 from shardloader.loading.device.finish import Finish
 from shardloader.loading.device.transfer_prefetcher import TransferPrefetcher
 from shardloader.loading.order import lookahead
-from shardloader.loading.order.schedule import PassSpec, PlannedBatch, Schedule
-from shardloader.loading.prefetch import OnDemand, Prefetcher, TinyBatches, Workers
-from shardloader.loading.resources import Resources, WorkerOptions
+from shardloader.loading.order.plan import PlannedBatch
+from shardloader.loading.order.schedule import PassSpec, Schedule
+from shardloader.loading.prefetch import (
+    HELD_BY_CONSUMER,
+    OnDemand,
+    Prefetcher,
+    TinyBatches,
+    Workers,
+)
+from shardloader.loading.resources import Resources
 from shardloader.loading.stats import Stats
+from shardloader.workers.pool import WorkerOptions
 
+PREFETCH_FACTOR = 2
 _MAX_COPYING_WORKERS = 8  # Plain copies fill the memory bus well before this.
 _MAX_WORKERS = 16
-_HELD_BY_CONSUMER = 2  # A for loop still holds one batch while it asks for the next.
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class PipelineOptions:
     worker_init_fn: Callable[[int], None] | None
     multiprocessing_context: Any
     slot_size: int | None
+    worker_memory: int | None
     device_transform: Callable[[Any], Any] | None
 
 
@@ -63,6 +73,13 @@ def choose_workers(dataset: Any, snapshot: Snapshot | None, options: PipelineOpt
     if snapshot.shards.cache_bytes:  # Fetching and checking take a core for each few hundred MB/s.
         return min(options.cores, _MAX_WORKERS)
     return min(options.cores, _MAX_COPYING_WORKERS)
+
+
+def keeps_workers(builder: Builder, options: PipelineOptions) -> bool:
+    """The user may change their code's state between passes, and expects the next to see it."""
+    if options.persistent_workers is None:
+        return not builder.runs_user_code
+    return bool(options.persistent_workers)
 
 
 class Pipeline:
@@ -86,20 +103,22 @@ class Pipeline:
         late_casts = casts_that_can_wait(dataset, snapshot, options.batching) if device else {}
         builder = choose_builder(dataset, snapshot, options.batching, late_casts)
         self.workers = choose_workers(dataset, snapshot, options)
-        depth = self.workers * (options.prefetch_factor or 2)
+        depth = self.workers * (options.prefetch_factor or PREFETCH_FACTOR)
         self._cache, self._in_flight = lookahead.watch_node_cache(stats), max(depth, 1)
         self._looks_ahead = schedule.can_run_ahead and builder.wants_lookahead
 
-        # The user may change their code's state between passes, and expects the next to see it.
-        self.persistent = options.persistent_workers
-        if self.persistent is None:
-            self.persistent = not builder.runs_user_code
+        self.persistent = keeps_workers(builder, options)
         self.in_order = options.in_order or self.workers < 2
         is_foreseeable = schedule.can_run_ahead and not builder.runs_user_code
         self._runs_into_next_pass = is_foreseeable and self.persistent and self.in_order
 
+        stats.workers, stats.cores = self.workers, options.cores
+        stats.augments = snapshot is not None and snapshot.is_augmented
+        stats.decodes = snapshot is not None and snapshot.decodes
+        stats.could_renew = builder.is_repeatable and options.worker_memory is None
+
         transfers = resources.transfer is not None
-        resources.arena.serve(max(depth, transfers) + _HELD_BY_CONSUMER, self.workers)
+        resources.arena.serve(max(depth, transfers) + HELD_BY_CONSUMER, self.workers)
         size = options.largest_batch
         if nbytes := options.slot_size or (size and builder.exact_bytes(size)):
             resources.arena.fit(nbytes, headroom=1)
@@ -107,10 +126,21 @@ class Pipeline:
         can_prepare = schedule.can_run_ahead and not transfers  # A transfer needs slots.
         self.prefetcher: Prefetcher
         if self.workers:
-            init = options.worker_init_fn
-            filler = BatchFiller(builder, options.batching, late_casts, init, transfers)
-            context = options.multiprocessing_context
-            workers = WorkerOptions(self.workers, depth, self.in_order, options.timeout, context)
+            filler = SeededFiller(
+                builder=builder,
+                batching=options.batching,
+                late_casts=late_casts,
+                worker_init_fn=options.worker_init_fn,
+                for_device=transfers,
+            )
+            workers = WorkerOptions(
+                self.workers,
+                depth,
+                self.in_order,
+                options.timeout,
+                options.multiprocessing_context,
+                options.worker_memory,
+            )
             self.prefetcher = Workers(filler, resources, workers, repeats)
         elif can_prepare and size and builder.gains_from_preparing(size):
             self.prefetcher = TinyBatches(builder)
@@ -129,7 +159,7 @@ class Pipeline:
 
     def can_serve(self, snapshot: Snapshot | None, options: PipelineOptions) -> bool:
         """Whether the next pass can use these same stages and workers."""
-        return bool(self.persistent) and snapshot is self._snapshot and options == self._options
+        return self.persistent and snapshot is self._snapshot and options == self._options
 
     def begin(self, spec: PassSpec) -> None:
         """Start a pass, unless it is the very one that has been prefetched."""

@@ -17,11 +17,14 @@ from shardloader.loading.batch.pack import is_worth_lending, unpack
 from shardloader.loading.batch.repeats import RepeatWatch
 from shardloader.loading.batch.seeds import Seeder
 from shardloader.loading.batch.worker import BatchFiller
-from shardloader.loading.order.schedule import BatchRequest, PlannedBatch
-from shardloader.loading.resources import Resources, WorkerOptions
+from shardloader.loading.order.plan import BatchRequest, PlannedBatch
+from shardloader.loading.resources import Resources
 from shardloader.ring.allocator import SMALL_BYTES, SlotAllocator
+from shardloader.ring.pages import NO_PAGES
 from shardloader.ring.slots import Slot
+from shardloader.workers.pool import WorkerOptions
 
+HELD_BY_CONSUMER = 2  # A for loop still holds one batch while it asks for the next.
 _PREPARED_AT_ONCE = 32
 
 
@@ -29,6 +32,7 @@ class Delivery(NamedTuple):
     planned: PlannedBatch
     batch: Batch
     seconds: float = 0.0  # Spent building it.
+    cpu_seconds: float = 0.0  # The part of that in which a processor worked on it.
     lent: bool = False  # Whether it is a view of a slot.
     error: BaseException | None = None
 
@@ -63,12 +67,13 @@ class OnDemand:
     def take(self) -> Delivery | None:
         if (planned := next(self._plan, None)) is None:
             return None
-        start, lease = time.perf_counter(), None
+        start, cpu_start, lease = time.perf_counter(), time.thread_time(), None
         if slot := self._arena.assign():
             lease = self._resources.lend(slot) if slot.nbytes else None
             if lease is None:
                 self._arena.release(slot)
-        allocator = SlotAllocator(lease, 1 if self._resources.transfer else SMALL_BYTES)
+        smallest = 1 if self._resources.transfer else SMALL_BYTES
+        allocator = SlotAllocator(lease, slot.pages if slot else NO_PAGES, smallest)
         try:
             with self._seeder.preserved() if self._seeder else nullcontext():
                 if self._seeder:
@@ -80,7 +85,8 @@ class OnDemand:
             self._plan = iter(())
             return None
         self._resources.note_batch_size(allocator.needed)
-        return Delivery(planned, batch, time.perf_counter() - start, allocator.used > 0)
+        times = time.perf_counter() - start, time.thread_time() - cpu_start
+        return Delivery(planned, batch, *times, lent=allocator.used > 0)
 
     def ready(self) -> bool:
         return True
@@ -143,7 +149,7 @@ class Workers:
         filler: BatchFiller,
         resources: Resources,
         options: WorkerOptions,
-        repeats: RepeatWatch,
+        repeats: RepeatWatch | None = None,
     ) -> None:
         self._filler, self._resources, self._arena = filler, resources, resources.arena
         self._options, self._repeats = options, repeats
@@ -151,6 +157,7 @@ class Workers:
         self._sent: deque[PlannedBatch] = deque()
         self._tickets: deque[_Ticket] = deque()
         self._turns: deque[int] = deque()
+        self._declined: deque[PlannedBatch] = deque()  # By workers whose stream had ended.
 
     def start(self, plan: Iterator[PlannedBatch], worker_seed: int) -> None:
         if self._resources.pool is None:
@@ -162,6 +169,7 @@ class Workers:
             self._pool.result(ticket.worker, None)
             self._arena.release(ticket.slot)
         self._plan, self._sent, self._turns = plan, deque(), deque(range(self._options.count))
+        self._declined.clear()
 
     def take(self) -> Delivery | None:
         while True:
@@ -177,6 +185,7 @@ class Workers:
                 return delivery
             if ticket.worker in self._turns:  # Its part of the IterableDataset has ended.
                 self._turns.remove(ticket.worker)
+            self._declined.append(planned)
 
     def ready(self) -> bool:
         self._submit()
@@ -193,7 +202,8 @@ class Workers:
             if slot is None and (self._tickets or not at_least_one):
                 return
             slot = slot or self._arena.assign_empty()
-            if (planned := next(self._plan, None)) is None:
+            planned = self._declined.popleft() if self._declined else next(self._plan, None)
+            if planned is None:
                 self._arena.release(slot)
                 return
             worker = self._next_worker()
@@ -221,15 +231,15 @@ class Workers:
         if isinstance(result, Failure):
             self._arena.release(ticket.slot)
             return Delivery(planned, Batch(), error=result.rebuild())
-        (packed, *rest), seconds, streams = result
+        (packed, *rest), (seconds, cpu_seconds), streams = result
         lease = self._resources.lend(ticket.slot) if is_worth_lending(packed) else None
         batch = Batch(unpack(packed, ticket.slot.memory, lease), *rest)
         if lease is None:
             self._arena.release(ticket.slot)
         self._resources.note_batch_size(0)  # Even one that needs no room counts as the first.
-        if streams:
+        if streams and self._repeats:
             self._repeats.note(streams)
-        return Delivery(planned, batch, seconds, lease is not None)
+        return Delivery(planned, batch, seconds, cpu_seconds, lease is not None)
 
     def _enlarge(self, ticket: _Ticket, nbytes: int) -> Slot:
         self._resources.note_batch_size(nbytes)

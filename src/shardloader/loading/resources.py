@@ -7,17 +7,16 @@ the loader is gone, so anything it referred to could keep the loader alive for g
 from __future__ import annotations
 
 import atexit
-import multiprocessing
 import os
 import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 
+from shardloader.datasets.tensors import map_leaves
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.device import backend as devices
 from shardloader.loading.device.transfer import (
@@ -31,20 +30,11 @@ from shardloader.ring.arena import Arena
 from shardloader.ring.slots import Slot
 from shardloader.schema import Array
 from shardloader.sizes import format_size
-from shardloader.workers.pool import WorkerPool
+from shardloader.workers.pool import WorkerOptions, WorkerPool
 
 # Kept for good in a forked child. Even unmapping is unsafe there: a driver may have left the
 # pinned range out of the fork, and something else may live at that address by now.
 _inherited: list[Resources] = []
-
-
-@dataclass(frozen=True)
-class WorkerOptions:
-    count: int
-    depth: int  # Batches in flight, over all workers.
-    in_order: bool
-    timeout: float
-    context: Any
 
 
 class Resources:
@@ -64,6 +54,12 @@ class Resources:
         self._stats, self._while_waiting, self._warned = stats, while_waiting, False
         backend = devices.open_backend(device) if device else None
         pin_for = devices.pinning_device() if pin_memory and not backend else None
+        if pin_memory and not (device or pin_for):
+            warnings.warn(
+                "'pin_memory' argument is set as true but no accelerator is found that can use "
+                "it, so batches are not pinned.",
+                stacklevel=7,
+            )
         self.device = backend.device if backend else device
         staging_slots = STAGING_BUFFERS if backend and not backend.can_register else 0
         with ExitStack() as stack:  # Unwinds in reverse: workers stop, copies end, memory goes.
@@ -73,7 +69,8 @@ class Resources:
             if backend:
                 self.transfer = DeviceTransfer(backend, self.arena, stats)
             elif pin_for:
-                self.transfer = PinnedTransfer(pin_for)
+                pin = partial(map_leaves, function=devices.pin)
+                self.transfer = PinnedTransfer(partial(devices.select, pin_for), pin)
             if self.transfer:
                 stack.callback(self.transfer.close)
             stack.callback(self.stop_workers)
@@ -84,14 +81,9 @@ class Resources:
             atexit.register(_close_if_alive, weakref.ref(self))
 
     def start_workers(self, filler: BatchFiller, options: WorkerOptions) -> WorkerPool:
+        can_redo = filler.builder.is_repeatable
         self.pool = WorkerPool(
-            filler,
-            self.arena,
-            options.count,
-            options.context or multiprocessing,
-            options.timeout,
-            self._count_restart if filler.builder.is_repeatable else None,
-            self._while_waiting,
+            filler, self.arena, options, self._stats, self._while_waiting, can_redo=can_redo
         )
         self.pool.start()
         return self.pool
@@ -130,9 +122,6 @@ class Resources:
             self._stack.close()
         else:
             _inherited.append(self)
-
-    def _count_restart(self) -> None:
-        self._stats.restarts += 1
 
 
 def _close_if_alive(reference: weakref.ref[Resources]) -> None:

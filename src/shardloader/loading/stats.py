@@ -7,6 +7,7 @@ from shardloader.sizes import format_size
 _NEGLIGIBLE_WAIT = 0.05
 _SLOW_READ_BYTES_PER_SECOND = 1e9
 _DISK_BOUND_BATCH_SECONDS = 2e-3
+_GROWTH_BYTES = 500_000_000  # Imports, compiling and scratch memory stay well below this.
 _LARGER_BATCHES = "Raise batch_size: these batches are so quick that the cost per batch dominates."
 
 
@@ -39,6 +40,13 @@ class Stats:
     shard_backed: bool = False
     fetch_seconds: float = 0.0
     fetched_bytes: int = 0
+    cpu_seconds: float = 0.0
+    worker_growth_bytes: int = 0
+    renewals: int = 0
+    # For the advice.
+    augments: bool = False
+    decodes: bool = False
+    could_renew: bool = False
 
     @property
     def wait_fraction(self) -> float:
@@ -51,6 +59,11 @@ class Stats:
         """The one setting most worth changing."""
         if not self.batches:
             return "Nothing has been loaded yet."
+        if self.could_renew and self.worker_growth_bytes > max(_GROWTH_BYTES, 4 * self.slot_bytes):
+            return (
+                'Set worker_memory to what each worker may grow by, such as "1GB": one has grown '
+                f"by {format_size(self.worker_growth_bytes)}."
+            )
         if self.wait_fraction < _NEGLIGIBLE_WAIT:
             return "Change nothing: training hardly waits for data."
         if self.oversized > self.batches // 20:
@@ -79,10 +92,22 @@ class Stats:
             return "Move work from transform to device_transform or the conversion: cores are full."
         if not self.shard_backed:
             return "Pass a folder made by shardloader.convert: __getitem__ keeps every core busy."
+        computes = self.cpu_seconds > (self.read_seconds + self.transform_seconds) / 2
+        if computes and self.augments and self.decodes:
+            return (
+                "Convert without --compress, or move the Augment to device_transform: decoding "
+                "and augmenting keep every core busy."
+            )
+        if computes and self.augments:
+            return "Move the Augment to device_transform: augmenting keeps every core busy."
+        if computes and self.decodes:
+            return "Convert with --codec lz4, or without --compress: decoding fills every core."
         if self.slot_bytes / per_batch > _SLOW_READ_BYTES_PER_SECOND:
             return "Convert with a smaller --dtype or --size: every core copies at memory speed."
         if per_batch < _DISK_BOUND_BATCH_SECONDS:
             return _LARGER_BATCHES
+        if computes:
+            return "Give the job more cores: cutting and casting the samples keeps them all busy."
         return "Set the path to a copy on a faster, local disk: reading is far below RAM speed."
 
     def __str__(self) -> str:
@@ -98,9 +123,13 @@ class Stats:
             "transferring": f"{self.transfer_seconds:.3f} s",
             "batches": f"{self.lent} lent, {self.copied} copied, {self.oversized} oversized",
             "workers": f"{self.workers} on {self.cores} cores, {self.restarts} restarts",
+            "worker growth": f"up to {format_size(self.worker_growth_bytes)}, "
+            f"{self.renewals} renewed",
             "arena": f"{arena}, {'pinned' if self.pinned else 'not pinned'}{staging}",
             "advice": self.advice,
         }
         if not (self.fetch_seconds or self.fetched_bytes):
             del rows["fetching"]
+        if not self.workers:
+            del rows["worker growth"]
         return "\n".join(f"{name:<14}{text}" for name, text in rows.items())

@@ -21,6 +21,7 @@ from shardloader.machine import available_memory, describe_limits
 from shardloader.mapping import address_of, advise
 from shardloader.ring import forks
 from shardloader.ring.allocator import aligned
+from shardloader.ring.pages import NO_PAGES, Pages
 from shardloader.ring.shared import SharedMemory
 from shardloader.ring.slots import Event, Slot, State
 from shardloader.schema import Array
@@ -84,7 +85,7 @@ class Arena:
 
     def assign_empty(self) -> Slot:
         """A slot without memory, for a batch that will have to ask for room."""
-        return self._start_filling(Slot(0, np.empty(0, np.uint8)))
+        return self._start_filling(Slot(0, NO_PAGES))
 
     def enlarge(self, slot: Slot, nbytes: int) -> Slot:
         """Swap a slot that is too small. Only for the batch that is to be delivered next."""
@@ -141,7 +142,7 @@ class Arena:
         for slot in (*self.slots, *self._extra):
             _unpin(slot)
             if slot.state is State.LENT:
-                slot.memory = np.empty(0, np.uint8)  # Only its views keep it mapped from now on.
+                slot.pages = NO_PAGES  # Only its views keep it mapped from now on.
             else:
                 _discard_pages(slot)
         self.slots, self._free, self._busy, self._extra = [], [], set(), set()
@@ -150,7 +151,7 @@ class Arena:
     def _grow(self, batch_bytes: int, headroom: float) -> None:
         was_empty = not self.slot_bytes
         least, roomy = aligned(batch_bytes, _PAGE), aligned(int(batch_bytes * headroom), _PAGE)
-        available = available_memory() + self.nbytes
+        available = available_memory() + self.nbytes - self.shared.unreserved(self.nbytes)
         share = available // _DEFAULT_SHARE // self._local_ranks
         limit = self._given_limit or max(share, MIN_SLOTS * roomy)
         if limit < MIN_SLOTS * least:
@@ -199,7 +200,7 @@ class Arena:
                 break
             offset = slot.offset + slot.nbytes
         try:
-            return Slot(offset, self.shared.allocate(nbytes, offset))
+            return Slot(offset, Pages(self.shared.allocate(nbytes, offset)))
         except OSError as error:
             raise _out_of_memory(self.nbytes + nbytes, f"{error}. {describe_limits()}") from None
 
@@ -239,7 +240,7 @@ def _unpin(slot: Slot) -> None:
 def _discard_pages(slot: Slot) -> None:
     """Unmapping is not enough: the pages belong to the arena, which other processes hold too."""
     advise(address_of(slot.memory), slot.nbytes, "MADV_REMOVE")
-    slot.memory = np.empty(0, np.uint8)
+    slot.pages = NO_PAGES
 
 
 def _out_of_memory(nbytes: int, reason: str) -> MemoryError:

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from shardloader.mapping import map_descriptor
+from shardloader.ring.pages import can_reserve_late
 from shardloader.schema import Array
 
 if sys.platform == "win32":
@@ -32,6 +33,9 @@ if sys.platform == "win32":
         def map(self, nbytes: int, offset: int = 0) -> Array:
             name = f"{self._name}-{offset}-{nbytes}"
             return np.frombuffer(mmap.mmap(-1, nbytes, tagname=name), np.uint8)
+
+        def unreserved(self, allocated: int) -> int:
+            return 0
 
         def close(self) -> None:
             """There is no handle besides the mappings."""
@@ -50,8 +54,10 @@ else:
             os.set_inheritable(self._fd, False)
 
         def allocate(self, nbytes: int, offset: int = 0) -> Array:
-            """Reserve every page now: a page refused later would be a bus error."""
-            if sys.platform == "linux":
+            """Write to it through `Pages`. A page that is refused later would be a bus error."""
+            if can_reserve_late():
+                os.ftruncate(self._fd, max(os.fstat(self._fd).st_size, offset + nbytes))
+            elif sys.platform == "linux":
                 os.posix_fallocate(self._fd, offset, nbytes)
             elif not os.fstat(self._fd).st_size:
                 # macOS sets the size only once, but spends no memory on pages that are not used.
@@ -60,6 +66,12 @@ else:
 
         def map(self, nbytes: int, offset: int = 0) -> Array:
             return map_descriptor(self._fd, nbytes, writable=True, offset=offset)
+
+        def unreserved(self, allocated: int) -> int:
+            """How many of the `allocated` bytes take no memory yet."""
+            if not can_reserve_late():
+                return 0
+            return max(allocated - 512 * os.fstat(self._fd).st_blocks, 0)
 
         def close(self) -> None:
             fd, self._fd = self._fd, -1  # Its number may soon be that of another file.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
 from shardloader.ring.forks import ForkedChild
+from shardloader.ring.pages import Pages
 from shardloader.schema import Array
 
 
@@ -32,11 +33,15 @@ NEXT = {
 @dataclass(eq=False)
 class Slot:
     offset: int  # In the arena.
-    memory: Array
+    pages: Pages
     state: State = State.FREE
     lease: Callable[[], Array | None] | None = None  # Weak. Set while the user may have views.
     children: set[ForkedChild] = field(default_factory=set)  # Forked while it was lent.
     unpin: Callable[[], None] | None = None  # Set while a driver has it page-locked.
+
+    @property
+    def memory(self) -> Array:
+        return self.pages.memory
 
     @property
     def nbytes(self) -> int:

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from shardloader.processes import die_with_parent, die_with_parent_thread, ignore_signals
+from shardloader.ring.allocator import WorkerAllocator
+from shardloader.ring.pages import NO_PAGES, Pages
 from shardloader.ring.shared import SharedMemory
-from shardloader.schema import Array
 from shardloader.workers.channel import Address, Channel, ChannelFactory
+from shardloader.workers.growth import Growth
 from shardloader.workers.messages import (
     BUSY_WITH,
     CANCEL_BELOW,
@@ -41,6 +43,7 @@ class WorkerSetup:
     patience: float  # Seconds of silence after which the training process wants the stack.
     ignored_signals: frozenset[int]
     started_by_main_thread: bool
+    growth_limit: int | None
 
 
 def status_bytes(workers: int) -> int:
@@ -66,17 +69,21 @@ def run(setup: WorkerSetup, filler: Filler) -> None:
     setup.stack_log.unwatch()
     status[BUSY_WITH + setup.number] = IDLE
 
-    inbox = _Inbox(channel, setup.arena)
+    inbox, growth = _Inbox(channel, setup.arena), Growth(setup.growth_limit)
     while (fill := inbox.next_fill()) is not STOP:
         result = None
         if fill.ticket >= status[CANCEL_BELOW]:
             status[BUSY_WITH + setup.number] = fill.ticket
             setup.stack_log.watch(setup.patience)
             with suppress(_NotWanted):
-                result = filler.fill(fill.job, inbox.slot_at(fill.place), inbox.ask_for_room)
+                result = filler.fill(fill.job, inbox.allocator_at(fill.place))
             setup.stack_log.unwatch()
             status[BUSY_WITH + setup.number] = IDLE
-        channel.send((fill.ticket, result))
+        grown = growth.measure()
+        channel.send((fill.ticket, result, grown))
+        if setup.growth_limit and grown > setup.growth_limit:
+            inbox.wait_for_stop()  # Leaving now could lose that last message.
+            break
     channels.close()
 
 
@@ -90,24 +97,31 @@ class _Inbox:
     def __init__(self, channel: Channel, arena: SharedMemory) -> None:
         self._channel, self._arena = channel, arena
         self._waiting: deque[Any] = deque()
-        self._mapped: dict[tuple[int, int], Array] = {}
+        self._mapped: dict[tuple[int, int], Pages] = {}
         self._slots_dropped = 0
 
     def next_fill(self) -> Fill | None:
         message = self._waiting.popleft() if self._waiting else self._channel.receive()
         return STOP if message is STOP else Fill(*message)
 
-    def slot_at(self, place: tuple[int, int, int]) -> Array:
+    def wait_for_stop(self) -> None:
+        while self.next_fill() is not STOP:
+            pass
+
+    def allocator_at(self, place: tuple[int, int, int]) -> WorkerAllocator:
+        return WorkerAllocator(self._slot_at(place), self._ask_for_room)
+
+    def _slot_at(self, place: tuple[int, int, int]) -> Pages:
         offset, nbytes, slots_dropped = place
         if not nbytes:
-            return np.empty(0, np.uint8)
+            return NO_PAGES
         if slots_dropped > self._slots_dropped:
             self._slots_dropped, self._mapped = slots_dropped, {}
         if (offset, nbytes) not in self._mapped:
-            self._mapped[offset, nbytes] = self._arena.map(nbytes, offset)
+            self._mapped[offset, nbytes] = Pages(self._arena.map(nbytes, offset))
         return self._mapped[offset, nbytes]
 
-    def ask_for_room(self, nbytes: int) -> Array:
+    def _ask_for_room(self, nbytes: int) -> Pages:
         """No other job starts meanwhile, so a worker never holds more than one batch."""
         self._channel.send(NeedsRoom(nbytes))
         while not isinstance(message := self._channel.receive(), Room):
@@ -116,4 +130,4 @@ class _Inbox:
                 raise _NotWanted
         if message.place is None:
             raise _NotWanted
-        return self.slot_at(message.place)
+        return self._slot_at(message.place)

@@ -4,15 +4,15 @@
                        loader: STOP
 
 A worker whose result does not fit its slot first sends NeedsRoom, and waits for Room. So nothing
-large ever travels, or queues, in a socket.
+large ever travels, or queues, in a socket. A worker that has grown past its limit says so in
+Filled, and takes no further job.
 
 Fill and Filled travel as plain tuples, which pickle several times faster than named ones.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from shardloader.schema import Array
+from shardloader.ring.allocator import WorkerAllocator
 
 HELLO = "hello"
 STOP = None
@@ -50,6 +50,7 @@ class Room(NamedTuple):
 class Filled(NamedTuple):
     ticket: int
     result: Any  # None if cancelled.
+    growth: int  # Of the worker's private memory, in bytes.
 
 
 class Filler(Protocol):
@@ -57,7 +58,6 @@ class Filler(Protocol):
 
     def start(self, worker: int, workers: int) -> None: ...
 
-    def fill(self, job: Any, slot: Array, enlarge: Callable[[int], Array]) -> Any:
-        """`enlarge` swaps `slot` for one of that many bytes. What `slot` held is lost."""
+    def fill(self, job: Any, slot: WorkerAllocator) -> Any: ...
 
     def describe(self, job: Any) -> str: ...

@@ -1,5 +1,6 @@
 """Start workers, pass them jobs, replace those that die, and stop them."""
 
+import multiprocessing
 import threading
 import time
 import warnings
@@ -7,7 +8,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,8 +17,10 @@ from shardloader.errors import WorkerError
 from shardloader.machine import describe_limits, spare_address_space, spare_descriptors
 from shardloader.processes import parent_signals
 from shardloader.ring.arena import Arena
+from shardloader.ring.pages import Pages
 from shardloader.ring.shared import SharedMemory
 from shardloader.ring.slots import Slot
+from shardloader.sizes import format_size
 from shardloader.workers import loop
 from shardloader.workers.channel import ChannelFactory, socket_folder, wait_for_message
 from shardloader.workers.messages import (
@@ -43,6 +47,24 @@ _DESCRIPTORS_PER_WORKER = 7
 _DESCRIPTORS_TO_START = 16  # ZeroMQ's own, in this process and then in a fork of it.
 
 
+@dataclass(frozen=True)
+class WorkerOptions:
+    count: int
+    depth: int  # Jobs in flight, over all workers.
+    in_order: bool
+    timeout: float
+    context: Any
+    growth_limit: int | None = None  # A worker that grows by more bytes than this is renewed.
+
+
+class Counts(Protocol):
+    """Where a pool records what happens to its workers."""
+
+    restarts: int
+    renewals: int
+    worker_growth_bytes: int
+
+
 class WorkerPool:
     """Each worker answers its own jobs in order. After any error from here, `close` the pool."""
 
@@ -50,26 +72,30 @@ class WorkerPool:
         self,
         filler: Filler,
         arena: Arena,
-        size: int,
-        context: Any,
-        timeout: float,
-        on_restart: Callable[[], None] | None,
+        options: WorkerOptions,
+        counts: Counts,
         while_waiting: Callable[[], None],
+        *,
+        can_redo: bool,
     ) -> None:
-        """Without `on_restart`, a death is fatal. `while_waiting` may raise to end a wait.
+        """Without `can_redo`, a death is fatal. `while_waiting` may raise to end a wait.
 
         The caller keeps `filler` alive. The pool must not: whoever closes the pool of a forgotten
         loader would then hold the user's code, and whatever that holds, for good.
         """
         self._filler_reference = weakref.ref(filler)
-        self._arena, self._size, self._context, self._timeout = arena, size, context, timeout
-        self._on_restart, self._while_waiting = on_restart, while_waiting
+        self._arena, self._size, self._timeout = arena, options.count, options.timeout
+        self._context, self._growth_limit = options.context or multiprocessing, options.growth_limit
+        self._counts, self._while_waiting, self._can_redo = counts, while_waiting, can_redo
+        self._warned_of_small_limit = False
         self._waited_for_any = 0.0
         with _explaining_failed_starts():
-            _check_descriptors(size)
+            _check_descriptors(self._size)
             self._channels = ChannelFactory()
             self._shared_status = SharedMemory()
-            self._status = self._shared_status.allocate(loop.status_bytes(size)).view(np.int64)
+            status = Pages(self._shared_status.allocate(loop.status_bytes(self._size)))
+            status.reserve(len(status.memory))
+            self._status = status.memory.view(np.int64)
         self._workers: dict[int, WorkerProcess] = {}
         self._deaths: Counter[int] = Counter()
         self._last_ticket = IDLE
@@ -77,6 +103,10 @@ class WorkerPool:
     @property
     def pids(self) -> list[int | None]:
         return [worker.pid for worker in self._workers.values()]
+
+    @property
+    def processes(self) -> list[Any]:
+        return [worker.process for worker in self._workers.values()]
 
     @property
     def _filler(self) -> Filler:
@@ -127,6 +157,10 @@ class WorkerPool:
         if filled.ticket != fill.ticket:
             raise WorkerError(f"Worker {number} answered job {filled.ticket}, not {fill.ticket}.")
         self._deaths.pop(fill.ticket, None)
+        worker.answered += 1
+        self._counts.worker_growth_bytes = max(self._counts.worker_growth_bytes, filled.growth)
+        if self._growth_limit and filled.growth > self._growth_limit:
+            self._renew(worker, filled.growth)
         return filled.result
 
     def cancel(self) -> None:
@@ -221,6 +255,7 @@ class WorkerPool:
             patience=self._timeout or SILENCE_SECONDS,
             ignored_signals=parent_signals(),
             started_by_main_thread=threading.current_thread() is threading.main_thread(),
+            growth_limit=self._growth_limit,
         )
         worker.start(self._context, setup, self._filler)
         return worker
@@ -229,23 +264,42 @@ class WorkerPool:
         ticket = self._current(worker).ticket
         self._deaths[ticket] += 1
         story = f"{worker.describe_death()}. That was {self._activity(worker)}"
-        if not self._on_restart or self._deaths[ticket] == MAX_DEATHS:
+        if not self._can_redo or self._deaths[ticket] == MAX_DEATHS:
             verdict = (
                 f"It is the batch's death number {MAX_DEATHS}. Try these with num_workers=0."
-                if self._on_restart
+                if self._can_redo
                 else "A worker of an IterableDataset cannot be replaced."
             )
             if spare_address_space() is not None:  # Native code that runs out of it often crashes.
                 verdict += f" {describe_limits()}"
             raise WorkerError(f"{story}. {verdict}{_stack_section(worker.stack_log.read())}")
+        self._hand_on(worker)
+        self._counts.restarts += 1
+        warnings.warn(f"{story}. It was replaced and its batches redone.", RuntimeWarning, 2)
+
+    def _renew(self, worker: WorkerProcess, growth: int) -> None:
+        """End a worker that has outgrown its limit. It has begun none of its other jobs."""
+        worker.channel.send(STOP)
+        worker.wait(_GRACE_SECONDS)
+        self._hand_on(worker)
+        self._counts.renewals += 1
+        if worker.answered == 1 and not self._warned_of_small_limit:
+            self._warned_of_small_limit = True
+            warnings.warn(
+                f"A worker grew by {format_size(growth)} in its very first batch. Raise "
+                "worker_memory well above that, or each batch may need a new worker.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _hand_on(self, worker: WorkerProcess) -> None:
+        """Start another worker with this one's number and unanswered jobs."""
         worker.close()
         with _explaining_failed_starts():
             _check_descriptors(1)
         self._launch([worker.number])
         for fill in worker.pending:
             self._workers[worker.number].send(fill)
-        self._on_restart()
-        warnings.warn(f"{story}. It was replaced and its batches redone.", RuntimeWarning, 2)
 
     def _current(self, worker: WorkerProcess) -> Fill:
         """The job a worker was on. Replies to the jobs before it may have been lost with it."""

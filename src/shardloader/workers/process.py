@@ -21,8 +21,9 @@ class WorkerProcess:
         self.number, self.channel = number, channel
         self.pid: int | None = None
         self.pending: deque[Fill] = deque()  # Sent and not yet answered, oldest first.
+        self.answered = 0
         self.stack_log = StackLog()
-        self._process: Any = None
+        self.process: Any = None
         self._exit_code: int | None = None
         self._oom_kills_at_start = oom_kills()
 
@@ -30,31 +31,31 @@ class WorkerProcess:
         return f"Worker {self.number} (pid {self.pid})"
 
     def start(self, context: Any, setup: loop.WorkerSetup, filler: Filler) -> None:
-        self._process = context.Process(
+        self.process = context.Process(
             target=loop.run, args=(setup, filler), name=f"{_NAME}-{self.number}", daemon=True
         )
-        processes.start_child(context, self._process)
-        self.pid = self._process.pid
+        processes.start_child(context, self.process)
+        self.pid = self.process.pid
 
     def send(self, fill: Fill) -> None:
         self.pending.append(fill)
         self.channel.send(tuple(fill))
 
     def has_ended(self) -> bool:
-        return not (self._process and self._process.pid) or processes.has_ended(self._process)
+        return not (self.process and self.process.pid) or processes.has_ended(self.process)
 
     def wait(self, seconds: float) -> None:
         if not self.has_ended():
-            self._process.join(seconds)
+            self.process.join(seconds)
 
     def current_stack(self) -> str:
         return self.stack_log.ask(self.pid) if self.pid else ""
 
     def kill(self) -> None:
         """When this returns, the process is gone."""
-        if self._process and self._process.pid:
-            self._exit_code = processes.end_child(self._process)
-        self._process = None
+        if self.process and self.process.pid:
+            self._exit_code = processes.end_child(self.process)
+        self.process = None
 
     def describe_death(self) -> str:
         self.kill()

@@ -11,7 +11,7 @@ import torch.utils.data
 
 from shardloader.errors import DamagedSample, ShardLoaderError, StorageError
 from shardloader.loading.batch.exceptions import with_note
-from shardloader.loading.order.schedule import BatchRequest
+from shardloader.loading.order.plan import BatchRequest
 from shardloader.ring.allocator import HEAP, Allocator
 
 MAX_LISTED = 32

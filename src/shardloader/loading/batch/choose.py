@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from shardloader.datasets.fields import Casts
 from shardloader.datasets.snapshot import Snapshot
-from shardloader.datasets.view import ShardView, is_customised
+from shardloader.datasets.view import ShardView, is_customised, unwrap
 from shardloader.loading.batch.build import Builder, Collate
 from shardloader.loading.batch.from_dataset import IterableDatasetBuilder, MapDatasetBuilder
 from shardloader.loading.batch.from_shards import ShardBatchBuilder, ShardSampleBuilder
@@ -51,6 +51,14 @@ def casts_that_can_wait(dataset: Any, snapshot: Snapshot | None, batching: Batch
     if snapshot.runs_user_code:  # There is no telling which types it makes.
         early.update(snapshot.presentation.padding.values or ())
     return {name: cast for name, cast in snapshot.presentation.casts.items() if name not in early}
+
+
+def default_collate_fn(dataset: Any, *, batched: bool) -> Collate:
+    """The function that does with samples what the loader does without a `collate_fn`."""
+    if not batched:
+        return torch.utils.data.default_convert
+    view, _ = unwrap(dataset)
+    return view.collate if isinstance(view, ShardView) else torch.utils.data.default_collate
 
 
 def _users_collate(collate_fn: Collate | None, snapshot: Snapshot | None) -> Collate | None:

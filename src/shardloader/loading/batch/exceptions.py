@@ -54,7 +54,9 @@ def _with_text(error: BaseException, text: str) -> BaseException:
 class Failure:
     """Always picklable, whatever the exception holds."""
 
-    text: str
+    message: str
+    trace: str
+    worker: int
     lineage: list[tuple[str, str]]  # Module and name of its type, then of each base.
     whole: bytes | None
     attributes: dict[str, bytes | None]
@@ -65,17 +67,21 @@ class Failure:
         origin = error.__cause__ if type(error.__cause__) in type(error).__bases__ else error
         trace = "".join(traceback.format_exception(origin))
         return cls(
-            f"{error}\n\nIn worker {worker}:\n{trace.rstrip()}",
+            str(error),
+            trace,
+            worker,
             [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
             _dumps(origin),
             {name: _dumps(value) for name, value in vars(error).items()},
         )
 
     def rebuild(self) -> BaseException:
+        text = f"{self.message}\n\nIn worker {self.worker}:\n{self.trace.rstrip()}"
+        return _with_text(self.original(), text)
+
+    def original(self) -> BaseException:
         error = _loads(self.whole)
-        if not isinstance(error, BaseException):
-            error = self._without_constructor()
-        return _with_text(error, self.text)
+        return error if isinstance(error, BaseException) else self._without_constructor()
 
     def _without_constructor(self) -> BaseException:
         attributes = {name: _loads(value) for name, value in self.attributes.items()}

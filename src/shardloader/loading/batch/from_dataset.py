@@ -8,6 +8,7 @@ from typing import Any
 from shardloader import torch_private
 from shardloader.datasets.collate import default_collate
 from shardloader.datasets.snapshot import Snapshot
+from shardloader.datasets.tensors import stacked_bytes
 from shardloader.loading.batch.build import (
     Batch,
     Builder,
@@ -18,7 +19,7 @@ from shardloader.loading.batch.build import (
     noted,
 )
 from shardloader.loading.batch.from_shards import keys_note
-from shardloader.loading.order.schedule import BatchRequest
+from shardloader.loading.order.plan import BatchRequest
 from shardloader.ring.allocator import Allocator
 
 
@@ -76,6 +77,7 @@ class MapDatasetBuilder(IndexedBuilder):
 
     def _stack(self, samples: Any, allocator: Allocator) -> Any:
         if self._snapshot is None:
+            allocator.expect(stacked_bytes(samples))
             return default_collate(samples, allocator)
         return self._snapshot.collate(samples, allocator)
 
@@ -127,4 +129,5 @@ class IterableDatasetBuilder(Builder):
         self._items = iter(self.dataset)
 
     def _stack(self, samples: Any, allocator: Allocator) -> Any:
+        allocator.expect(stacked_bytes(samples))
         return default_collate(samples, allocator)

@@ -17,7 +17,7 @@ from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.view import in_range
 from shardloader.errors import ShardLoaderError, StorageError
 from shardloader.loading.batch.build import MAX_LISTED, Batch, Collate, IndexedBuilder, Places
-from shardloader.loading.order.schedule import BatchRequest
+from shardloader.loading.order.plan import BatchRequest
 from shardloader.per_process import PerProcess
 from shardloader.ring.allocator import HEAP, Allocator
 from shardloader.sampling.order import hashed

@@ -6,7 +6,7 @@ machinery is never involved.
 
 import io
 import pickle
-from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 
 from shardloader.datasets.tensors import as_tensor, carrier_type, is_ordinary, map_leaves
 from shardloader.mapping import address_of
-from shardloader.ring.allocator import SMALL_BYTES, SlotAllocator, aligned
+from shardloader.ring.allocator import ALIGNMENT, SMALL_BYTES, WorkerAllocator, aligned
 from shardloader.schema import Array
 
 _INLINE_BYTES = 1024  # Metadata arrays this small go in the pickle and leave the slot's size alone.
@@ -29,9 +29,7 @@ _Extent: TypeAlias = tuple[int, int, bool]
 Packed: TypeAlias = tuple[bytes | _Extent, list[_Extent]]
 
 
-def pack(
-    batch: object, filled: SlotAllocator, enlarge: Callable[[int], Array], *, for_device: bool
-) -> Packed:
+def pack(batch: object, filled: WorkerAllocator, *, for_device: bool) -> Packed:
     """Move into the slot what is not there yet. `filled` says how much of it is taken.
 
     With `for_device`, only tensors that a transfer is sure to replace may be lent, so that pinned
@@ -45,7 +43,7 @@ def pack(
     if is_large:
         parts.append(np.frombuffer(file.getbuffer(), np.uint8))
         lendable.append(False)
-    offsets = _place(parts, filled, enlarge)
+    offsets = _place(parts, filled)
     extents = [
         (offset, part.nbytes, lend)
         for offset, part, lend in zip(offsets, parts, lendable, strict=True)
@@ -59,7 +57,7 @@ def unpack(packed: Packed, slot: Array, lease: Array | None) -> Any:
     buffers = [
         lease[offset : offset + nbytes]
         if lend and lease is not None
-        else slot[offset : offset + nbytes].copy()
+        else _aligned_copy(slot[offset : offset + nbytes])
         for offset, nbytes, lend in extents
     ]
     if isinstance(structure, bytes):
@@ -68,14 +66,22 @@ def unpack(packed: Packed, slot: Array, lease: Array | None) -> Any:
     return pickle.loads(slot.data[offset : offset + nbytes], buffers=buffers)
 
 
+def _aligned_copy(data: Array) -> Array:
+    """Aligned as torch's tensors are, since a matrix product's last bits can depend on that."""
+    room = np.empty(len(data) + ALIGNMENT, np.uint8)
+    start = -address_of(room) % ALIGNMENT
+    copy = room[start : start + len(data)]
+    copy[...] = data
+    return copy
+
+
 def is_worth_lending(packed: Packed) -> bool:
     return any(lend for _, _, lend in packed[1])
 
 
-def _place(parts: list[_Part], filled: SlotAllocator, enlarge: Callable[[int], Array]) -> list[int]:
+def _place(parts: list[_Part], filled: WorkerAllocator) -> list[int]:
     """Each part's offset in the slot, after copying those that lay elsewhere."""
     slot, end = filled.slot, filled.used
-    assert slot is not None
     start = address_of(slot)
     found = [_offset_within(part, start, end) for part in parts]
     needed = end + sum(
@@ -84,7 +90,9 @@ def _place(parts: list[_Part], filled: SlotAllocator, enlarge: Callable[[int], A
     if needed > len(slot):
         parts = [_detached(part, start, end) for part in parts]
         needed = max(needed, sum(aligned(part.nbytes) for part in parts))
-        slot, end, found = enlarge(needed), 0, [None] * len(parts)
+        filled.enlarge(needed)
+        slot, end, found = filled.slot, 0, [None] * len(parts)
+    filled.pages.reserve(needed)
     offsets = []
     for part, offset in zip(parts, found, strict=True):
         if offset is None:
@@ -133,6 +141,7 @@ class _Pickler(pickle.Pickler):
         self.parts: list[_Part] = []
         self.lendable: list[bool] = []
         self._movable = movable
+        self.dispatch_table = _registered_reducers()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
@@ -169,6 +178,16 @@ class _Pickler(pickle.Pickler):
             tensor = tensor.permute(axes)
         self.parts.append(tensor)
         return _tensor, (_BYTES, tuple(tensor.shape), _TYPE_NAMES[tensor.dtype], order)
+
+
+def _registered_reducers() -> dict[Any, Any]:
+    """Those that multiprocessing would use, but for torch's, which make shared segments."""
+    reducers = ForkingPickler(io.BytesIO()).dispatch_table
+    return {kind: reducer for kind, reducer in reducers.items() if not _is_torchs(reducer)}
+
+
+def _is_torchs(reducer: Any) -> bool:
+    return getattr(reducer, "__module__", None) == "torch.multiprocessing.reductions"
 
 
 def _stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:

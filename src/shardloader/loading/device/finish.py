@@ -10,7 +10,7 @@ import torch
 from shardloader.datasets.tensors import map_leaves
 from shardloader.loading.batch.seeds import Seeder
 from shardloader.loading.device import backend as devices
-from shardloader.loading.order.schedule import BatchRequest
+from shardloader.loading.order.plan import BatchRequest
 from shardloader.sampling.order import mix
 
 

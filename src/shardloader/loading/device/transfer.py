@@ -65,11 +65,11 @@ def _start_thread(select_device: Callable[[], None]) -> None:
 class PinnedTransfer:
     """pin_memory=True without a device: the user will make the copy, on a stream unknown here."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._helper = _Helper(partial(devices.select, device))
+    def __init__(self, select_device: Callable[[], None], pin: Callable[[Any], Any]) -> None:
+        self._helper, self._pin = _Helper(select_device), pin
 
     def begin(self, batch: Any) -> Callable[[], Any]:
-        return self._helper.submit(partial(map_leaves, function=devices.pin), batch).result
+        return self._helper.submit(self._pin, batch).result
 
     def retire(self, *, wait: bool) -> None:
         if wait:

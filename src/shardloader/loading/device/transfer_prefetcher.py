@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardloader.loading.device.transfer import Transfer
-from shardloader.loading.order.schedule import PlannedBatch
+from shardloader.loading.order.plan import PlannedBatch
 from shardloader.loading.prefetch import Delivery, Prefetcher
 from shardloader.loading.stats import Stats
 

@@ -23,24 +23,33 @@ class Distribution:
     distributed: bool | None
     wants_spares: bool  # Whether a batch that is skipped whole would put the ranks out of step.
     announced: bool = False
+    _lightnings: tuple[int, int] | None = None  # Kept, for calls that do not come from Lightning.
+
+    def job_size(self) -> int:
+        """How many processes the job has."""
+        return find_rank(self.rank, self.world_size)[1]
 
     def ranks(self) -> tuple[int, int]:
-        """This rank, and how many there are."""
-        return find_rank(self.rank, self.world_size)
+        """This rank, and how many there are. Processes that share one model count as one."""
+        found = find_rank(self.rank, self.world_size)
+        if found[1] == 1 or self.rank is not None or self.world_size is not None:
+            return found
+        self._lightnings = trainers.lightning_ranks() or self._lightnings
+        return self._lightnings or found
 
     def seed(self, bookmark: Bookmark) -> int:
         if (seed := bookmark.seed) is not None:
             return seed
-        return self.schedule.default_seed(bookmark.drawn_seed, self.ranks()[1])
+        return self.schedule.default_seed(bookmark.drawn_seed, self.job_size())
 
     def spec(self, start: Position, bookmark: Bookmark, snapshot: Snapshot | None) -> PassSpec:
         rank, world_size = self.ranks()
-        may_split = world_size > 1 and self.distributed is not False
+        may_split = self.job_size() > 1 and self.distributed is not False
         needs_spares = may_split and self.wants_spares
         spec = PassSpec(self.seed(bookmark), start, rank, world_size, needs_spares, snapshot)
         spec = self.schedule.fill_in(spec, may_split=may_split)
         was_asked = self.distributed is not None or self.rank is not None
-        if spec.split and snapshot is None and not was_asked:
+        if spec.split and world_size > 1 and snapshot is None and not was_asked:
             raise ValueError(
                 f"There are {world_size} ranks, and this {type(self.schedule.dataset).__name__} "
                 "may be split among them already. Pass distributed=True to have it split, or "
@@ -51,10 +60,14 @@ class Distribution:
     def announce(self, loader: object, spec: PassSpec, bookmark: Bookmark) -> None:
         """Log this rank's share once, and warn of what is odd about the pass that begins."""
         shares = self.schedule.shares(spec)
-        if spec.world_size == 1 or shares is None:
+        if spec.world_size == 1:
             return
-        if not self.announced:
-            self.announced = True
+        is_first, self.announced = not self.announced, True
+        if shares is None:
+            if is_first and self.distributed is not False:
+                trainers.warn_if_not_dealt(loader, self.schedule.users_order())
+            return
+        if is_first:
             share = f"its share, one of {spec.world_size}" if spec.split else "every sample"
             seed = f"The seed is {spec.seed}"
             if bookmark.seed is None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardloader.datasets.snapshot import Shards
 from shardloader.loading.order.blocks import StoredBlocks
-from shardloader.loading.order.schedule import PlannedBatch
+from shardloader.loading.order.plan import PlannedBatch
 from shardloader.loading.stats import Stats
 from shardloader.storage.pages import PAGE_BYTES
 from shardloader.storage.prefetch import ColdWatch

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 import xxhash
 
 from shardloader.datasets.snapshot import Snapshot
 from shardloader.loading import trainers
 from shardloader.loading.order.blocks import StoredBlocks
+from shardloader.loading.order.plan import BatchRequest, PlannedBatch, as_yielded
 from shardloader.loading.order.state import Position
 from shardloader.loading.order.weights import Weights
 from shardloader.sampling.order import draw, mix, permute
@@ -26,30 +27,6 @@ from shardloader.schema import Array
 
 _POSITIONS_AT_ONCE = 16384  # Ordering costs far less per sample in blocks.
 _SPARES = 16
-
-
-class BatchRequest(NamedTuple):
-    """What a worker needs to make one batch."""
-
-    indices: Any  # An int64 array, a sampler's list, or None for an IterableDataset.
-    epoch_key: int
-    position: int
-    rank: int
-    spares: Any = ()  # Stand-ins, should every sample fail while ranks must stay in step.
-    lookahead: Any = ()  # What to fetch for later batches: see lookahead.py.
-
-    @property
-    def key(self) -> int:
-        """Seeds the user code that runs for this batch."""
-        return mix(self.epoch_key, self.position, self.rank)
-
-
-class PlannedBatch(NamedTuple):
-    """A request, and the position that a checkpoint records once its batch is delivered."""
-
-    request: BatchRequest
-    after: Position
-    last: bool  # Of this rank's pass.
 
 
 class PassSpec(NamedTuple):
@@ -73,6 +50,9 @@ class PassSpec(NamedTuple):
     def next_epoch(self) -> PassSpec:
         return self._replace(start=Position(self.start.epoch + 1))
 
+    def from_the_start(self) -> PassSpec:
+        return self._replace(start=Position(self.start.epoch))
+
 
 @dataclass
 class Schedule(ABC):
@@ -84,6 +64,7 @@ class Schedule(ABC):
 
     can_resume = True  # Whether a pass can begin in the middle of an epoch.
     can_run_ahead = False  # Whether later batches can be planned without the user noticing.
+    promised_samples = math.inf  # What len() has said, where the dataset may yield more.
 
     @abstractmethod
     def describe(self, world_size: int) -> str:
@@ -115,9 +96,21 @@ class Schedule(ABC):
         """The order of this pass under shuffle="blocks"."""
         return None
 
+    def batches(self, spec: PassSpec) -> Iterator[list[int]] | None:
+        """The indices of each batch. None if the user's code decides them."""
+        return None
+
+    def indices(self, spec: PassSpec) -> Iterator[Any]:
+        """What a DataLoader's `sampler` yields where the user gave none."""
+        return iter(range(len(self.dataset)))
+
     def largest_batch(self) -> int | None:
         """The most samples in a batch, where that is known."""
         return self.batch_size
+
+    def users_order(self) -> Any:
+        """Their sampler, batch sampler or IterableDataset. None for the loader's own order."""
+        return None
 
     def set_epoch(self, epoch: int) -> None:  # noqa: B027
         """Tell whoever keeps an epoch of their own."""
@@ -177,6 +170,12 @@ class ComputedSchedule(Schedule):
 
     def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         return self._plan(spec, self._weights(spec))
+
+    def batches(self, spec: PassSpec) -> Iterator[list[int]]:
+        return (planned.request.indices.tolist() for planned in self.plan(spec))
+
+    def indices(self, spec: PassSpec) -> Iterator[int]:
+        return itertools.chain.from_iterable(self.batches(spec))
 
     def _weights(self, spec: PassSpec) -> Array | None:
         return self.weights.cumulative() if self.weights and self.length(spec) else None
@@ -287,6 +286,9 @@ class SamplerSchedule(Schedule):
             recent.extend(indices[:1])
             indices, number = following, number + 1
 
+    def users_order(self) -> Any:
+        return self.sampler
+
     def set_epoch(self, epoch: int) -> None:
         """Pass it on to the sampler, or to the one inside a batch sampler."""
         for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
@@ -296,8 +298,8 @@ class SamplerSchedule(Schedule):
 
     def _batches(self) -> Iterator[list[Any]]:
         if self.batch_size is None:
-            return (list(map(_as_yielded, batch)) for batch in self.sampler)
-        return _in_batches(map(_as_yielded, self.sampler), self.batch_size, self.drop_last)
+            return (list(map(as_yielded, batch)) for batch in self.sampler)
+        return _in_batches(map(as_yielded, self.sampler), self.batch_size, self.drop_last)
 
     def _state(self) -> Any:
         return copy.deepcopy(self.sampler.state_dict()) if self.is_stateful else None
@@ -315,28 +317,23 @@ class StreamSchedule(Schedule):
         return "an IterableDataset"
 
     def length(self, spec: PassSpec) -> int:
-        return _batch_count(len(self.dataset), self.batch_size, self.drop_last)
+        self.promised_samples = samples = len(self.dataset)
+        return _batch_count(samples, self.batch_size, self.drop_last)
+
+    def indices(self, spec: PassSpec) -> Iterator[None]:
+        return itertools.repeat(None)
 
     def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         self.passes += 1
         request = BatchRequest(None, spec.epoch_key, self.passes, spec.rank)
         return itertools.repeat(PlannedBatch(request, spec.start, False))
 
+    def users_order(self) -> Any:
+        return self.dataset
+
     def worker_seed(self, spec: PassSpec) -> int:
         """The same on all ranks: streams shuffle their files by it, and then deal them out."""
         return super().worker_seed(spec._replace(rank=0))
-
-
-def _as_yielded(index: Any) -> Any:
-    """An index as it is now. It is used later, when the sampler may have changed it."""
-    if type(index) is int:
-        return index
-    if type(index) in (list, tuple):
-        return type(index)(map(_as_yielded, index))
-    if isinstance(index, torch.Tensor):
-        return index.clone()
-    # What can be a dict's key does not change, and a copy of it might not find its entry.
-    return index if isinstance(index, Hashable) else copy.deepcopy(index)
 
 
 def _in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:

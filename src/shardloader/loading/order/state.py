@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-STATE_VERSION = 1
+# Version 2 differs only in `sampler_state`, so a state without one is still written as version 1.
+STATE_VERSIONS = (1, 2)
 
 
 class Position(NamedTuple):
@@ -63,7 +64,12 @@ class Bookmark:
 
 
 def to_state(position: Position, seed: int, must_match: Mapping[str, Any]) -> dict[str, Any]:
-    return {"version": STATE_VERSION, "seed": seed, **position._asdict(), **must_match}
+    state = {"version": 1, "seed": seed, **position._asdict(), **must_match}
+    if position.sampler_state is not None:
+        # torch.distributed.checkpoint loads only those keys that a fresh loader's state has, nested
+        # ones too. It does not look into a tuple.
+        state.update(version=2, sampler_state=(position.sampler_state,))
+    return state
 
 
 def from_state(state: Mapping[str, Any], must_match: Mapping[str, Any]) -> tuple[Position, int]:
@@ -80,6 +86,10 @@ def from_state(state: Mapping[str, Any], must_match: Mapping[str, Any]) -> tuple
         if not isinstance(state.get(name), int) or (name == "delivered" and state[name] < 0):
             raise ValueError(f"The state is damaged: {name} is {state.get(name)!r}.")
     finished, sampler_state = bool(state.get("finished")), state.get("sampler_state")
+    if state["version"] == 2 and sampler_state is not None:
+        if not (isinstance(sampler_state, tuple | list) and len(sampler_state) == 1):
+            raise ValueError(f"The state is damaged: sampler_state is {sampler_state!r}.")
+        (sampler_state,) = sampler_state
     return Position(state["epoch"], state["delivered"], finished, sampler_state), state["seed"]
 
 
@@ -88,8 +98,8 @@ def _require_version(state: Mapping[str, Any]) -> None:
         raise ValueError(
             f"A state with the keys {list(state)} is not from ShardLoader.state_dict()."
         )
-    if state["version"] != STATE_VERSION:
+    if state["version"] not in STATE_VERSIONS:
         raise ValueError(
-            f"The state has version {state['version']!r}; this release reads {STATE_VERSION}. "
-            "Upgrade shardloader."
+            f"The state has version {state['version']!r}; this release reads up to "
+            f"{STATE_VERSIONS[-1]}. Upgrade shardloader."
         )
