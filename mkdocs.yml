@@ -18,6 +18,7 @@ nav:
   - index.md
   - Tutorial: tutorial.md
   - How to:
+      - how-to/run.md
       - how-to/from-dataloader.md
       - how-to/from-monai.md
       - how-to/from-nnunet.md

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 import shardloader
 from shardloader import RandomPatches, ShardDataset
 from shardloader.cli.main import main
-from shardloader.loading.order.state import STATE_VERSION
+from shardloader.loading.order.state import STATE_VERSIONS
 from shardloader.shards.manifest import FORMAT_VERSION, Manifest
 from tests.fixtures import cohort, plans
-from tests.fixtures.generate import HERE, loaders, next_batch, sample
+from tests.fixtures.generate import HERE, STATES, next_batch, sample, stateful_loaders
 
 VERSION_2 = HERE / "shards-v2"
 
@@ -85,9 +85,13 @@ def test_version_3_takes_an_update_after_its_originals_are_gone(tmp_path):
     assert made.fields["image"].channels == ("t1", "t2")
 
 
-@pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
+@pytest.mark.parametrize("version", STATE_VERSIONS)
 def test_states_of_every_version_resume_with_the_same_batch(version):
-    assert_resume(HERE / f"states-v{version}.json", loaders())
+    assert_resume(HERE / f"states-v{version}.json", STATES[version]())
+
+
+def test_a_samplers_state_of_version_1_resumes_with_the_same_batch():
+    assert_resume(HERE / "states-v1-stateful.json", stateful_loaders())
 
 
 def test_states_of_folds_and_mixtures_resume_with_the_same_batch():

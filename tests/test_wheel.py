@@ -21,6 +21,9 @@ def test_the_installed_wheel_converts_loads_and_benchmarks(tmp_path):
     (wheel,) = (tmp_path / "dist").iterdir()
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     assert (site / "shardloader" / "py.typed").exists()
+    assert (site / "shardloader.pth").exists()
+    served = "import torch; print(type(iter(torch.utils.data.DataLoader([0], num_workers=1))))"
+    assert "RingIterator" in run(site / "bin" / "shardloader", "run", sys.executable, "-c", served)
     run(sys.executable, ROOT / "examples" / "make_demo_data.py", "mri")
     run(site / "bin" / "convert-dataset", "mri", "--to", "arrow")
     load = (

@@ -9,13 +9,20 @@ import re
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, DeepSpeedPlugin
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+)
 
 from shardloader import ShardDataset, ShardLoader, for_accelerate
 from tests.scenarios.running import ROOT
@@ -216,6 +223,30 @@ def hugging_face(data, out):
     return *whole, run(ours, "again", "ours/checkpoint-4") if can_resume else None
 
 
+def warnings_after_prepare(listed):
+    def is_warned(dataset, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(Accelerator(cpu=True).prepare(ShardLoader(dataset, **options)))
+        return any("every process reads the same" in str(one.message) for one in caught)
+
+    return [
+        is_warned(listed, sampler=SubsetRandomSampler(range(13))),
+        is_warned(Stream()),
+        is_warned(listed, sampler=DistributedSampler(listed)),
+        is_warned(Stream(), distributed=False),
+    ]
+
+
+def with_deepspeeds_tensor_parallelism(data):
+    """Accelerate's real plugin, without DeepSpeed itself."""
+    config = {"tensor_parallel": {"autotp_size": 2}, "zero_optimization": {"stage": 1}}
+    with mock.patch.object(Accelerator, "deepspeed_plugin", DeepSpeedPlugin(hf_ds_config=config)):
+        torch.manual_seed(dist.get_rank())
+        loader = for_accelerate(Accelerator(cpu=True), ShardLoader(data, 3, True))
+    return [label for batch in loader for label in batch["label"].tolist()]
+
+
 def main(rank, shards, out):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     dist.init_process_group("gloo", (out / "store").as_uri(), rank=rank, world_size=2)
@@ -241,6 +272,8 @@ def main(rank, shards, out):
     results["resume"] = resume(data, out)
     results["resume a random sampler"] = resume_a_random_sampler(data)
     results["without the helper"] = without_the_helper(data, out)
+    results["warned after prepare"] = warnings_after_prepare(listed)
+    results["autotp"] = with_deepspeeds_tensor_parallelism(data)
     results["hugging face"] = hugging_face(data, out)
     (out / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()

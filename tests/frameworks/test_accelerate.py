@@ -95,3 +95,12 @@ def test_the_hugging_face_recipe_resumes_in_mid_epoch(ranks):
             pytest.skip("this Trainer has no get_resumed_dataloader")
         assert resumed["seen"] == whole["seen"][8:]
         assert (resumed["rates"], resumed["scores"]) == (whole["rates"], whole["scores"])
+
+
+def test_an_order_that_prepare_does_not_split_is_warned_of(ranks):
+    assert [rank["warned after prepare"] for rank in ranks] == [[True, True, False, False]] * 2
+
+
+def test_deepspeeds_tensor_parallel_group_gets_the_same_batches(ranks):
+    assert ranks[0]["autotp"] == ranks[1]["autotp"]
+    assert sorted(ranks[0]["autotp"]) == EVERY_SAMPLE

@@ -65,3 +65,9 @@ def test_a_users_sampler_gives_the_stock_loaders_samples_and_rates(ranks, case, 
 
 def test_a_batch_sampler_that_cannot_be_split_is_warned_of(ranks):
     assert all(rank["warned"] for rank in ranks)
+
+
+def test_the_halves_of_a_tensor_parallel_model_get_the_same_batches(ranks):
+    assert ranks[0]["tensor parallel"] == ranks[1]["tensor parallel"]
+    for first, second in ranks[0]["tensor parallel"]:
+        assert first != second and sorted(first) == [*range(21)]

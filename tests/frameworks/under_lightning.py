@@ -10,7 +10,14 @@ from pathlib import Path
 
 import lightning
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+)
 
 from shardloader import ShardDataset, ShardLoader
 
@@ -20,6 +27,9 @@ class Recorder(lightning.LightningModule):
         super().__init__()
         self.layer, self.aside = torch.nn.Linear(1, 1), aside
         self.found = {"trained": [[], []], "validated": [], "rates": [], "aside": []}
+
+    def configure_model(self):
+        """ModelParallelStrategy insists on it."""
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.01)
@@ -39,7 +49,7 @@ class Recorder(lightning.LightningModule):
         self.found["aside"] = [label for batch in self.aside for label in batch["label"].tolist()]
 
 
-def fit(train, validation=None, aside=(), **options):
+def fit(train, validation=None, aside=(), strategy="ddp", **options):
     model = Recorder(aside)
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
@@ -47,7 +57,7 @@ def fit(train, validation=None, aside=(), **options):
     lightning.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy="ddp",
+        strategy=strategy,
         max_epochs=2,
         num_sanity_val_steps=0,
         **quiet,
@@ -83,6 +93,16 @@ def main(shards, out):
         warnings.simplefilter("always")
         fit(ShardLoader(data, batch_sampler=[[0, 1], [2]]))
     results["warned"] = any("cannot be split" in str(warning.message) for warning in caught)
+
+    def in_halves(loader):
+        strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+        torch.manual_seed(torch.distributed.get_rank())
+        return fit(loader(), strategy=strategy)["trained"]
+
+    results["tensor parallel"] = [
+        in_halves(lambda: ShardLoader(data, 4, True)),
+        in_halves(lambda: ShardLoader(data, 4, sampler=RandomSampler(data))),
+    ]
     (out / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
 

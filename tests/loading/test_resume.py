@@ -103,8 +103,8 @@ def test_a_state_from_other_data_is_refused_with_both_descriptions(shards, tmp_p
             other.load_state_dict(state)
     with pytest.raises(ValueError, match=r"sequential.*shuffled"):
         ShardLoader(shards, shuffle=True).load_state_dict(state)
-    with pytest.raises(ValueError, match="version 2"):
-        ShardLoader(shards).load_state_dict({**state, "version": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        ShardLoader(shards).load_state_dict({**state, "version": 3})
 
 
 def test_a_plain_sampler_resumes_by_skipping_without_loading():

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardloader import ShardLoader
+from shardloader.ring import pages, shared
 from shardloader.workers.channel import Channel
 from tests.builders import write_shards
 from tests.scenarios.running import linux_only, workers_of
@@ -130,6 +131,33 @@ def test_outgrown_slots_give_their_memory_back():
     assert sum(batch.numel() for batch in loader) == 12_700_009
     held = os.fstat(loader._resources.arena.shared._fd).st_blocks * 512
     assert 0 < held <= loader.stats().arena_bytes + 6_500_000  # The last extra slot may linger.
+
+
+@pytest.mark.skipif(not pages.can_reserve_late(), reason="needs Linux 5.14")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_only_what_is_written_takes_memory(workers):
+    loader = ShardLoader(Sized([100_000] * 9), num_workers=workers, slot_size="50MB")
+    assert checked_sizes(list(loader)) == [100_000] * 9
+    assert 0 < os.fstat(loader._resources.arena.shared._fd).st_blocks * 512 < 20_000_000
+
+
+@pytest.mark.skipif(not pages.can_reserve_late(), reason="needs Linux 5.14")
+def test_a_page_that_the_kernel_refuses_is_an_error_and_no_bus_error():
+    loader = ShardLoader(Sized([100_000]), num_workers=0, slot_size="1MB")
+    list(loader)
+    loader.dataset.sizes = [900_000]
+    os.ftruncate(loader._resources.arena.shared._fd, 0)  # Its pages can no longer be had.
+    with pytest.raises(MemoryError, match="no memory for a batch of 900"):
+        list(loader)
+
+
+@linux_only
+def test_an_older_kernel_reserves_the_slots_at_once(monkeypatch):
+    for module in (pages, shared):
+        monkeypatch.setattr(module, "can_reserve_late", lambda: False)
+    loader = ShardLoader(Sized([100_000] * 9), num_workers=2, slot_size="1MB")
+    assert checked_sizes(list(loader)) == [100_000] * 9
+    assert os.fstat(loader._resources.arena.shared._fd).st_blocks * 512 >= 6_000_000
 
 
 @linux_only

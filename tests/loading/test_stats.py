@@ -1,9 +1,11 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
-from shardloader import ShardLoader
+from shardloader import Augment, ShardLoader
 from shardloader.loading.stats import Stats
+from tests.builders import write_shards
 
 STARVED = Stats(
     batches=100,
@@ -32,6 +34,13 @@ STARVED = Stats(
         ({"read_seconds": 0.001}, "batch_size"),
         ({"shard_backed": False}, "shardloader.convert"),
         ({"slot_bytes": 10**7}, "local disk"),
+        ({"slot_bytes": 10**7, "augments": True, "cpu_seconds": 1}, "local disk"),
+        ({"slot_bytes": 10**7, "cpu_seconds": 9}, "more cores"),
+        ({"augments": True, "cpu_seconds": 9}, "Move the Augment"),
+        ({"decodes": True, "cpu_seconds": 9}, "--codec lz4"),
+        ({"augments": True, "decodes": True, "cpu_seconds": 9}, "decoding and augmenting"),
+        ({"worker_growth_bytes": 10**10, "could_renew": True, "wait_seconds": 0}, "worker_memory"),
+        ({"worker_growth_bytes": 10**10}, "memory speed"),
         ({}, "memory speed"),
     ],
 )
@@ -53,3 +62,15 @@ def test_a_snapshot_counts_what_was_delivered(shards, workers):
     assert (after.batches, after.samples, after.lent + after.copied) == (7, 40, 7)
     assert after.arena_bytes == after.slots * after.slot_bytes > 0
     assert min(after.wait_seconds, after.read_seconds, after.transform_seconds) > 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("codec", "augment"), [("zstd", None), (None, Augment(flip=(0,)))])
+def test_the_advice_is_told_what_the_work_is(tmp_path, workers, codec, augment):
+    samples = [{"image": np.ones((1, 64, 64, 64), np.float32)}] * 4
+    folder = write_shards(tmp_path / "s", samples, codec=codec)
+    loader = ShardLoader(folder, 2, num_workers=workers, augment=augment)
+    list(loader)
+    stats = loader.stats()
+    assert (stats.decodes, stats.augments) == (bool(codec), bool(augment))
+    assert stats.cpu_seconds > 0

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.view import snapshot_of
+from shardloader.loading import trainers
 from shardloader.loading.order.schedule import (
     ComputedSchedule,
     SamplerSchedule,
@@ -72,7 +73,7 @@ def warn_of_many_workers(count: int | None) -> None:
         warnings.warn(
             f"This ShardLoader will create {count} worker processes in total, but may use only "
             f"{cores} of the cores. Unless the workers mostly wait, lower num_workers.",
-            stacklevel=5,
+            stacklevel=trainers.users_stacklevel(),
         )
 
 

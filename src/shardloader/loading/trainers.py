@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -177,6 +179,12 @@ def _callers_locals(packages: tuple[str, ...]) -> Iterator[Mapping[str, Any]]:
     while frame and _package(frame) in packages:
         yield frame.f_locals
         frame = frame.f_back
+
+
+def users_stacklevel() -> int:
+    """For warnings.warn: that of the first call from outside this package."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return 1 + sum(1 for _ in takewhile(lambda one: _package(one[0]) == "shardloader", frames))
 
 
 def _caller() -> FrameType | None:

@@ -73,7 +73,6 @@ class ChannelFactory:
     """One process's ZeroMQ context. Never use one across a fork."""
 
     def __init__(self) -> None:
-        _check_that_threads_start()
         self._context = zmq.Context()
 
     def listen(self, folder: str | None, name: str) -> tuple[Channel, Address]:
@@ -114,8 +113,11 @@ class ChannelFactory:
         return socket
 
 
-def _check_that_threads_start() -> None:
-    """ZeroMQ aborts the whole process if it cannot start its threads. This raises instead."""
+def check_that_threads_start() -> None:
+    """ZeroMQ aborts the whole process if it cannot start its threads. This raises instead.
+
+    Workers save the time: the pool explains a worker's death by the limits in force.
+    """
     done = threading.Event()
     started = []
     try:

@@ -5,57 +5,55 @@ inherited page that it writes to, if only to count a reference. That takes milli
 so it is read now and then, and whenever the page faults say that the limit may have been passed.
 """
 
-import math
 import mmap
+import os
 import re
 import sys
 import time
-from pathlib import Path
+from io import FileIO
 
 import psutil
 
-_LOOK_SECONDS = 0.005  # Quicker batches than this would notice even the quick reading.
 _SURVEY_SECONDS = 1.0
 _SURVEY_SHARE = 0.005  # Of the worker's time.
 _FINEST_STEP = 1 / 16  # Of the limit.
 
 
 class Growth:
-    """Made in the worker, once that is ready for its first batch."""
+    """Made before any code of the user's runs, which may leave no descriptor to spare."""
 
     def __init__(self, limit: int | None) -> None:
-        self._limit, self._process = limit, psutil.Process()
-        self._bytes = self._copied = 0
-        self._allocated_at_start = _allocated(self._process)
+        self._limit, self._memory = limit, _Memory()
+        self._copied = self._faults_at_survey = 0
         self._inherited_at_start: int | None = None
-        self._next_look, self._next_survey = 0.0, time.monotonic() + _SURVEY_SECONDS
-        self._faults_at_survey = 0
-        if limit:
+
+    def start(self) -> None:
+        """Count from now."""
+        self._allocated_at_start = self._memory.allocated()
+        self._next_survey = time.monotonic() + _SURVEY_SECONDS
+        if self._limit:
             self._survey(self._allocated_at_start)
 
     def measure(self) -> int:
-        now = time.monotonic()
-        if now < self._next_look and not self._limit:
-            return self._bytes
-        self._next_look = now + _LOOK_SECONDS
-        allocated = _allocated(self._process)
+        allocated = self._memory.allocated()
         new = allocated - self._allocated_at_start
-        may_have_copied = (_faults() - self._faults_at_survey) * mmap.PAGESIZE
-        if now > self._next_survey or may_have_copied > self._room(new + self._copied):
+        if time.monotonic() > self._next_survey or self._may_have_passed_limit(new + self._copied):
             self._survey(allocated)
-        self._bytes = max(new + self._copied, 0)
-        return self._bytes
+        return max(new + self._copied, 0)
 
-    def _room(self, grown: int) -> float:
-        return max(self._limit - grown, self._limit * _FINEST_STEP) if self._limit else math.inf
+    def _may_have_passed_limit(self, known_growth: int) -> bool:
+        if not self._limit:
+            return False
+        most_copied = (self._memory.faults() - self._faults_at_survey) * mmap.PAGESIZE
+        return most_copied > max(self._limit - known_growth, self._limit * _FINEST_STEP)
 
     def _survey(self, allocated: int) -> None:
         began = time.monotonic()
-        inherited = _still_inherited(allocated)
+        inherited = self._memory.still_inherited(allocated)
         if self._inherited_at_start is None:
             self._inherited_at_start = inherited
         self._copied = self._inherited_at_start - inherited
-        self._faults_at_survey = _faults()
+        self._faults_at_survey = self._memory.faults()
         pause = (time.monotonic() - began) / _SURVEY_SHARE
         self._next_survey = began + max(pause, _SURVEY_SECONDS)
 
@@ -66,28 +64,37 @@ if sys.platform == "linux":
     # Of each private mapping. The ring and the shards are shared ones.
     _WRITTEN_KB = re.compile(rb"^\S+ ...p .*\n(?:.*\n)+?Private_Dirty: +(\d+)", re.MULTILINE)
 
-    def _allocated(process: psutil.Process) -> int:
-        """The resident bytes that no file backs. Inherited ones count, copied or not."""
-        memory = process.memory_info()
-        return int(memory.rss - memory.shared)
+    class _Memory:
+        def __init__(self) -> None:
+            self._totals, self._mappings = FileIO("/proc/self/statm"), FileIO("/proc/self/smaps")
 
-    def _still_inherited(allocated: int) -> int:
-        written = _WRITTEN_KB.findall(Path("/proc/self/smaps").read_bytes())
-        return allocated - 1024 * sum(map(int, written))
+        def allocated(self) -> int:
+            """The resident bytes that no file backs. Inherited ones count, copied or not."""
+            _, resident, backed, *_ = os.pread(self._totals.fileno(), 256, 0).split()
+            return (int(resident) - int(backed)) * mmap.PAGESIZE
 
-    def _faults() -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        def still_inherited(self, allocated: int) -> int:
+            self._mappings.seek(0)
+            return allocated - 1024 * sum(map(int, _WRITTEN_KB.findall(self._mappings.readall())))
+
+        def faults(self) -> int:
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 else:
 
-    def _allocated(process: psutil.Process) -> int:
-        if sys.platform == "win32":
-            return int(process.memory_info().private)
-        return int(process.memory_full_info().uss)
+    class _Memory:
+        """Here the one reading includes any copies."""
 
-    def _still_inherited(allocated: int) -> int:
-        """What `_allocated` gives here includes any copies."""
-        return 0
+        def __init__(self) -> None:
+            self._process = psutil.Process()
 
-    def _faults() -> int:
-        return 0
+        def allocated(self) -> int:
+            if sys.platform == "win32":
+                return int(self._process.memory_info().private)
+            return int(self._process.memory_full_info().uss)
+
+        def still_inherited(self, allocated: int) -> int:
+            return 0
+
+        def faults(self) -> int:
+            return 0

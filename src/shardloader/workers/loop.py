@@ -63,13 +63,15 @@ def run(setup: WorkerSetup, filler: Filler) -> None:
     if setup.started_by_main_thread:  # Any other thread may end long before its process.
         die_with_parent_thread()
 
+    growth = Growth(setup.growth_limit)
     # Not at the first job: workers may wait for each other here, and only one may have a job.
     setup.stack_log.watch(setup.patience)
     filler.start(setup.number, setup.workers)
     setup.stack_log.unwatch()
     status[BUSY_WITH + setup.number] = IDLE
 
-    inbox, growth = _Inbox(channel, setup.arena), Growth(setup.growth_limit)
+    inbox = _Inbox(channel, setup.arena)
+    growth.start()
     while (fill := inbox.next_fill()) is not STOP:
         result = None
         if fill.ticket >= status[CANCEL_BELOW]:

@@ -22,7 +22,12 @@ from shardloader.ring.shared import SharedMemory
 from shardloader.ring.slots import Slot
 from shardloader.sizes import format_size
 from shardloader.workers import loop
-from shardloader.workers.channel import ChannelFactory, socket_folder, wait_for_message
+from shardloader.workers.channel import (
+    ChannelFactory,
+    check_that_threads_start,
+    socket_folder,
+    wait_for_message,
+)
 from shardloader.workers.messages import (
     BUSY_WITH,
     CANCEL_BELOW,
@@ -44,7 +49,7 @@ _GRACE_SECONDS = 2.0
 _START_SECONDS = 120.0  # Added to `timeout` at the start, since a spawned worker imports torch.
 _LONGEST_POLL_SECONDS = 1.0  # If one took longer, the whole job was suspended.
 _DESCRIPTORS_PER_WORKER = 7
-_DESCRIPTORS_TO_START = 16  # ZeroMQ's own, in this process and then in a fork of it.
+_DESCRIPTORS_TO_START = 18  # Mostly ZeroMQ's own, in this process and then in a fork of it.
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class WorkerPool:
         self._waited_for_any = 0.0
         with _explaining_failed_starts():
             _check_descriptors(self._size)
+            check_that_threads_start()
             self._channels = ChannelFactory()
             self._shared_status = SharedMemory()
             status = Pages(self._shared_status.allocate(loop.status_bytes(self._size)))
@@ -226,7 +232,8 @@ class WorkerPool:
         for attempts_left in reversed(range(MAX_DEATHS)):
             with socket_folder() as folder:
                 with _explaining_failed_starts():
-                    workers = [self._start_worker(number, folder) for number in numbers]
+                    signals = parent_signals()
+                    workers = [self._start_worker(number, folder, signals) for number in numbers]
                 dead = [worker for worker in workers if not self._listen(worker, timeout)]
             if not dead:
                 return
@@ -241,7 +248,9 @@ class WorkerPool:
                 worker.close()
             numbers = [worker.number for worker in dead]
 
-    def _start_worker(self, number: int, folder: str | None) -> WorkerProcess:
+    def _start_worker(
+        self, number: int, folder: str | None, signals: frozenset[int]
+    ) -> WorkerProcess:
         channel, address = self._channels.listen(folder, str(number))
         worker = self._workers[number] = WorkerProcess(number, channel)
         self._status[BUSY_WITH + number] = STARTING
@@ -253,7 +262,7 @@ class WorkerPool:
             status=self._shared_status,
             stack_log=worker.stack_log,
             patience=self._timeout or SILENCE_SECONDS,
-            ignored_signals=parent_signals(),
+            ignored_signals=signals,
             started_by_main_thread=threading.current_thread() is threading.main_thread(),
             growth_limit=self._growth_limit,
         )
