@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.workloads import MemmapDataset, Workload
-from shardloader import ShardLoader
+from shardloader import ShardLoader, patch_dataloader
 from shardloader.machine import usable_cores
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
@@ -42,6 +42,11 @@ def stock(dataset, batch_size, workers, **options):
     return DataLoader(
         dataset, batch_size, True, num_workers=workers, persistent_workers=persistent, **options
     )
+
+
+def patched(dataset, batch_size, workers):
+    patch_dataloader()  # Each contender has a process to itself.
+    return stock(dataset, batch_size, workers)
 
 
 def over(kind, loader):
@@ -119,6 +124,7 @@ def litdata_streaming(path, batch_size, workers):
 DEFAULT = "ShardLoader, defaults"
 GATHER = "stock, hand-written gather"
 STOCK = "stock, 2 workers"
+RUN = "stock under `run`, 2 workers"
 CONTENDERS = {
     DEFAULT: Contender(ours, Workload.shards, (None,)),
     "ShardLoader, HDF5": Contender(ours, lambda w: w.shards("hdf5"), (None,)),
@@ -129,6 +135,7 @@ CONTENDERS = {
         ours, lambda w: w.scaled(10).shards(), (None,), only=("small",)
     ),
     "ShardLoader, unconverted, 2 workers": Contender(over(MemmapDataset, ours)),
+    RUN: Contender(over(MemmapDataset, patched)),
     STOCK: Contender(over(MemmapDataset, stock)),
     GATHER: Contender(hand_written, workers=PROCESSES),
     "Grain": Contender(grain_threads, workers=THREADS, needs="grain"),

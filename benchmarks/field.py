@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS, DEFAULT, GATHER, STOCK
+from benchmarks.contenders import CONTENDERS, DEFAULT, GATHER, RUN, STOCK
 from benchmarks.harness import (
     interleaved,
     isolated,
@@ -27,6 +27,7 @@ UNCONVERTED = "ShardLoader, unconverted, 2 workers"
 RATIOS = [
     (DEFAULT, STOCK),
     (UNCONVERTED, STOCK),
+    (RUN, STOCK),
     *((DEFAULT, other) for other in (GATHER, "Grain", "SPDL", "LitData", *LIMITS)),
 ]
 

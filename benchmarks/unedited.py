@@ -57,12 +57,13 @@ def jobs(effort):
         rows, options = MemmapDataset(workload.npy()), {"batch_size": workload.batch_size}
         short = Subset(rows, range(min(4 * workload.batch_size, len(rows))))
         options["shuffle"] = True
-        found[name] = Job(rows, 10, options)
-        found[f"{name}, persistent workers"] = Job(rows, 10, options | PERSISTENT)
-        found[f"{name}, own `collate_fn`"] = Job(rows, 5, options | {"collate_fn": own_collate})
+        epochs = 2 if name == "small" else 10  # Its epochs have many more batches.
+        found[name] = Job(rows, epochs, options)
+        found[f"{name}, persistent workers"] = Job(rows, epochs, options | PERSISTENT)
+        found[f"{name}, own `collate_fn`"] = Job(rows, epochs // 2, options | {"collate_fn": own_collate})
         found[f"{name}, epochs of 4 batches"] = Job(short, 20, options)
     return found | {
-        "one tiny batch an epoch": Job(Subset(Uneven(), [0]), 50),
+        "one tiny batch an epoch": Job(Subset(Uneven(), [0]), 30),
         "the same, spawned": Job(Subset(Uneven(), [0]), 1, {"multiprocessing_context": "spawn"}),
         "1 kB to 200 MB, first epoch": Job(Uneven(), 1),
         "1 kB to 200 MB": Job(Uneven(), 3),
