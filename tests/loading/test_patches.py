@@ -189,7 +189,7 @@ def test_a_field_that_only_one_split_has_is_cut_too(tmp_path):
 
 def test_foreground_asks_for_the_mask_that_a_transform_never_saw(folder):
     dataset = ShardDataset(folder, fields=["image"], transform=unchanged)
-    with pytest.raises(ValueError, match="Keep the mask in fields="):
+    with pytest.raises(ValueError, match="Keep it in fields="):
         RandomPatches(dataset, 8, foreground=1)[0]
 
 

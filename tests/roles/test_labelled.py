@@ -110,4 +110,4 @@ def test_one_of_several_masks_has_to_be_named(tmp_path):
         centres(data)
     assert VALUES[tuple(centres(data, around="seg").T)].all()
     with pytest.raises(TypeError, match="foreground is"):
-        RandomPatches(data, 4, foreground={1: 0.5})
+        RandomPatches(data, 4, foreground="half")

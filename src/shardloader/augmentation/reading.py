@@ -21,7 +21,7 @@ from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import compiling
 from shardloader.roles import coordinates
 from shardloader.schema import Array, Role, exact_cast
-from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
+from shardloader.shards.samples import ALL, Box, Samples, Shape, whole, within
 
 _VOXELS_AT_ONCE = 1 << 16  # Small samples are changed together, as many as stay in the cache.
 _BACKWARDS = slice(None, None, -1)
@@ -66,11 +66,22 @@ def frames_of(
 
 
 class AugmentedReader:
-    """Reads a batch's samples as a plan says. `anchors` holds voxels to keep in view, by row."""
+    """Reads a batch's samples as a plan says.
+
+    `anchors` holds voxels to keep in view, by row. What lies outside `surroundings`, a start and a
+    stop for each row, is padding. If the cut `overhangs`, frames may reach past the stored arrays.
+    """
 
     def __init__(
-        self, samples: Samples, plan: AugmentPlan, anchors: Mapping[int, Sequence[int]]
+        self,
+        samples: Samples,
+        plan: AugmentPlan,
+        anchors: Mapping[int, Sequence[int]],
+        surroundings: tuple[Array, Array] | None = None,
+        *,
+        overhangs: bool = False,
     ) -> None:
+        self._surroundings, self._overhangs = surroundings, overhangs
         self._samples, self._plan, self._params = samples, plan, plan.spatial
         warps, crops = plan.spatial.warps.tolist(), plan.spatial.crops
         self._resamples = warps if crops is None else [True] * len(warps)
@@ -78,7 +89,7 @@ class AugmentedReader:
         self._strides = plan.spatial.strides.tolist()
         # By row, the starts and stops of crops that are only resized and mirrored.
         self._upright: dict[int, list[list[int]]] = {}
-        if crops is not None:
+        if crops is not None and not overhangs:
             boxes = (crops + plan.spatial.frames.starts[:, np.newaxis]).tolist()
             rows = (row for row in range(len(warps)) if not (warps[row] or row in anchors))
             self._upright = {row: boxes[row] for row in rows}
@@ -93,6 +104,9 @@ class AugmentedReader:
     @cached_property
     def _touched(self) -> list[tuple[list[int], list[int]]]:
         starts, stops = self.maps.touched(self._params.frames.stored)
+        if self._surroundings is not None:
+            starts = np.maximum(starts, in_3d(self._surroundings[0], 0))
+            stops = np.maximum(np.minimum(stops, in_3d(self._surroundings[1], 1)), starts)
         return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
     def box(self, voxels: Voxels, row: int, window: Box) -> Box:
@@ -189,9 +203,15 @@ class AugmentedReader:
         shape = _shape_of(box)
         if shape != out.shape:
             out[...] = fill
-            out = out[whole(shape)]
-        if 0 not in shape:
-            self._samples.copy_box(voxels.name, row, box, self._mirrored(out, row, voxels.rank))
+        if 0 in shape:
+            return
+        if self._overhangs:  # The padding is mirrored too.
+            origin = self._params.frames.starts[row, -voxels.rank :].tolist()
+            inside: Any = within(tuple(slice(at, None) for at in origin), box[-voxels.rank :])
+            out = self._mirrored(out, row, voxels.rank)[(..., *inside)]
+        else:
+            out = self._mirrored(out[whole(shape)], row, voxels.rank)
+        self._samples.copy_box(voxels.name, row, box, out)
 
     def _resize(self, voxels: Voxels, row: int, box: Box, out: Array) -> None:
         height, width = out.shape[-2:]

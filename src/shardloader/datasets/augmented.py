@@ -118,14 +118,17 @@ class Augmenter:
         draws: Array | None,
         affines: Array | None,
         anchors: Mapping[int, Sequence[int]] | None = None,
+        surroundings: tuple[Array, Array] | None = None,
     ) -> Cut:
-        """`affines` are those of the whole samples. `anchors` holds voxels to keep in, by row."""
+        """`affines` are those of the whole samples. See AugmentedReader for the rest."""
         layout, main = self.layout, self.layout.grid.main
-        windows = [plain.box(main, row) for row in range(len(plain))]
+        windows = [plain.frame(main, row) for row in range(len(plain))]
         shapes = plain.shapes(main), plain.stored_shapes(main)
         frames = reading.frames_of(layout, windows, *shapes, affines)
         plan = AugmentPlan(layout, fresh_draws(len(plain)) if draws is None else draws, frames)
-        reader = reading.AugmentedReader(plain.samples, plan, anchors or {})
+        reader = reading.AugmentedReader(
+            plain.samples, plan, anchors or {}, surroundings, overhangs=plain.overhangs
+        )
         cut = _AugmentedCut(plain, layout, reader)
         if affines is not None and "affine" in self.fields:
             cut.computed["affine"] = reader.maps.moved(affines, layout.space.rank)

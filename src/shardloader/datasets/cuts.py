@@ -7,7 +7,7 @@ from shardloader.datasets.padding import Padding
 from shardloader.roles.coordinates import moved
 from shardloader.roles.grid import Grid
 from shardloader.schema import Array, Role
-from shardloader.shards.samples import Box, Samples, Shape, box_of, whole
+from shardloader.shards.samples import Box, Samples, Shape, box_of, whole, within
 
 
 class Cut:
@@ -17,6 +17,7 @@ class Cut:
     """
 
     reshaped: frozenset[str] = frozenset()
+    overhangs = False
 
     def __init__(self, samples: Samples, padding: Padding) -> None:
         self.samples, self.padding = samples, padding
@@ -38,6 +39,10 @@ class Cut:
     def box(self, name: str, row: int) -> Box:
         """The part of the stored array that is read."""
         return whole(self.stored_shapes(name)[row])
+
+    def frame(self, name: str, row: int) -> Box:
+        """What `Augment` mirrors and turns. It reaches past the array if the cut `overhangs`."""
+        return self.box(name, row)
 
     def copy(self, name: str, rows: range, out: Array) -> None:
         """Write these rows into `out`, cast to its type, and pad what they leave free."""
@@ -72,13 +77,19 @@ class GridCut(Cut):
 
 
 class BoxCut(GridCut):
-    """Takes a box of `size` at each sample's origin."""
+    """Takes a box of `size` at each sample's origin, which may be negative if it `overhangs`."""
 
     def __init__(
-        self, samples: Samples, padding: Padding, grid: Grid, size: Shape, origins: Array
+        self,
+        samples: Samples,
+        padding: Padding,
+        grid: Grid,
+        size: Shape,
+        origins: Array,
+        overhangs: bool = False,
     ) -> None:
         super().__init__(samples, padding, grid)
-        self._size = size
+        self._size, self.overhangs = size, overhangs
         self._origins: list[list[int]] = origins.tolist()
 
     def moved(self, values: Array, role: Role, row: int) -> Array:
@@ -94,8 +105,27 @@ class BoxCut(GridCut):
             return super().box(name, row)
         shape, rank = self.stored_shapes(name)[row], len(self._size)
         axes = zip(self._origins[row], self._size, shape[-rank:], strict=True)
-        inside = [slice(first, min(first + width, extent)) for first, width, extent in axes]
+        inside = [slice(max(at, 0), min(max(at + width, 0), extent)) for at, width, extent in axes]
         return (*whole(shape[:-rank]), *inside)
+
+    def frame(self, name: str, row: int) -> Box:
+        box, sides = self.box(name, row), zip(self._origins[row], self._size, strict=True)
+        if not self.overhangs:
+            return box
+        return (*box[: -len(self._size)], *(slice(at, at + width) for at, width in sides))
+
+    def copy(self, name: str, rows: range, out: Array) -> None:
+        if not (self.overhangs and name in self.grid.voxels):
+            super().copy(name, rows, out)
+            return
+        self.samples.expect(name, {row: self.box(name, row) for row in rows})
+        for target, row in zip(out, rows, strict=True):
+            box = self.box(name, row)
+            inside = target[within(self.frame(name, row), box)]
+            if inside.shape != target.shape:
+                target[...] = self.padding.value(name, out.dtype)
+            if inside.size:
+                self.samples.copy_box(name, row, box, inside)
 
 
 class HeldSamples(Samples):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,13 +16,12 @@ from shardloader.datasets import grids
 from shardloader.datasets.augmented import Augmenter
 from shardloader.datasets.cuts import BoxCut, Cut, HeldSamples
 from shardloader.datasets.fields import FieldReader, Sample
-from shardloader.datasets.foreground import labelled_voxels, mask_to_follow
+from shardloader.datasets.foreground import Foreground
 from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.tensors import NUMPY_TYPES, plain_tensor
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
 from shardloader.roles.guess import regridded, same_in_most
-from shardloader.roles.names import MASK
 from shardloader.sampling import boxes
 from shardloader.sampling.order import uniform
 from shardloader.schema import Array, Field
@@ -43,6 +41,7 @@ class PatchSnapshot(Snapshot):
 
     kind = "patches of shards"
     pads_samples = True
+    overhangs = False  # Whether the padding is part of the patch, on whichever side it lies.
 
     def __init__(
         self,
@@ -88,6 +87,13 @@ class PatchSnapshot(Snapshot):
     ) -> Places:
         """Where the patches lie, given the extents of their volumes."""
 
+    def affines(self, samples: Samples, grid: Grid) -> Array | None:
+        return grids.affines_of(samples, grid)
+
+    def surroundings(self, origins: Array) -> tuple[Array, Array] | None:
+        """The starts and stops of all that a turned or zoomed patch may show. None: the volume."""
+        return None
+
     def rows(self, indices: Array) -> Array:
         return self.volumes.rows(self.volume_indices(indices))
 
@@ -125,13 +131,13 @@ class PatchSnapshot(Snapshot):
     ) -> Cut:
         extents = grids.extents_of(samples, grid)
         if draws is None and self.is_random:
-            draws = fresh_draws(len(indices))
+            draws = self.alone(fresh_draws(len(indices)))
         origins, anchors = self.places(indices, draws, extents, samples, fields)
-        cut = BoxCut(samples, self.presentation.padding, grid, self.size, origins)
+        cut = BoxCut(samples, self.presentation.padding, grid, self.size, origins, self.overhangs)
         cut.computed["origin"] = origins
-        affines = grids.affines_of(samples, grid)
+        affines = self.affines(samples, grid)
         if augmenter is not None:
-            return augmenter.cut(cut, draws, affines, anchors)
+            return augmenter.cut(cut, draws, affines, anchors, self.surroundings(origins))
         if affines is not None and len(self.size) <= 3:
             cut.computed["affine"] = grids.moved_affines(affines, origins)
         return cut
@@ -192,23 +198,21 @@ class RandomPatchSnapshot(PatchSnapshot):
         size: Shape,
         transform: Transform | None,
         per_volume: int,
-        foreground: float,
+        foreground: float | Mapping[Any, float],
         around: str | None,
         augment: Augment | None,
     ) -> None:
         super().__init__(volumes, size, transform, augment)
-        self._per_volume, self._foreground = per_volume, foreground
-        self._mask = around
-        if foreground or around:
-            self._mask = mask_to_follow(self.stored_fields, self.grid, around, self.shards.path)
+        self._per_volume, path = per_volume, self.shards.path
+        self.foreground = Foreground.of(foreground, around, self.stored_fields, self.grid, path)
+        self.foreground.warn_of_absent_classes(volumes)
 
     def __len__(self) -> int:
         return len(self.volumes) * self._per_volume
 
     @property
     def options(self) -> str:
-        around = f" around {self._mask}" * (self._mask not in (None, MASK))
-        return f"size {self.size}, foreground {self._foreground:g}{around}"
+        return f"size {self.size}, {self.foreground}"
 
     def volume_indices(self, indices: Array) -> Array:
         return indices // self._per_volume
@@ -226,18 +230,10 @@ class RandomPatchSnapshot(PatchSnapshot):
         chances = uniform(np.arange(3 + len(self.size)), draws[:, np.newaxis])
         origins = boxes.anywhere(extents, self.size, chances[:, 3:])
         anchors = {}
-        for row in np.flatnonzero(chances[:, 0] < self._foreground).tolist():
-            if self._mask is None or self._mask not in fields:
-                raise ValueError(
-                    f"foreground needs {self._mask!r}, but the dataset's transform gives only "
-                    f"{sorted(fields)}. Keep the mask in fields= and in what the transform returns."
-                )
-            if len(voxels := labelled_voxels(samples, fields, self._mask, row)):
-                extent = extents[row].tolist()
-                flat = boxes.labelled_voxel(voxels, *chances[row, 1:3])
-                voxel = np.unravel_index(flat % math.prod(extent), extent)  # Drops channel axes.
-                anchors[row] = [int(at) for at in voxel]
-                origins[row] = boxes.around(anchors[row], extent, self.size)
+        for row in np.flatnonzero(chances[:, 0] < self.foreground.share).tolist():
+            extent = extents[row].tolist()
+            if voxel := self.foreground.voxel(samples, fields, row, extent, chances[row, 1:3]):
+                anchors[row], origins[row] = voxel, boxes.around(voxel, extent, self.size)
         return origins, anchors
 
 

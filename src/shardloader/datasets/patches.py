@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 
 from shardloader.augmentation.augment import Augment
 from shardloader.datasets import grids
 from shardloader.datasets.augmented import augment_of, require_augment
+from shardloader.datasets.nnunet_patches import NnUnetPatchSnapshot
 from shardloader.datasets.patch_snapshots import GridPatchSnapshot, RandomPatchSnapshot
 from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.view import ShardView, snapshot_of, unwrap
 from shardloader.roles import doubts
 from shardloader.shards.samples import Shape
+
+_SAMPLINGS = {"inside": RandomPatchSnapshot, "nnunet": NnUnetPatchSnapshot}
 
 
 class VolumeView(ShardView):
@@ -59,8 +63,12 @@ class RandomPatches(VolumeView):
         dataset: A ShardDataset, or a Subset of one.
         size: One int, or one for each spatial axis. None takes the whole of that axis.
         per_volume: Patches from each volume in one epoch.
-        foreground: The share of patches centred on a labelled voxel.
-        around: The mask that has those voxels. Default: `mask`, or else the only mask.
+        foreground: The share of patches centred on a labelled voxel. Or a share for each class,
+            by its number or name, as in `{1: 0.1, 3: 0.4}`. The other patches lie anywhere.
+        around: The mask that has those voxels, or a field of points to centre on. Default:
+            `mask`, or else the only mask.
+        sampling: "inside" keeps a patch within its volume where it fits. "nnunet" places patches
+            as nnU-Net does: each batch has its share of foreground ones, and they may overhang.
         augment: Random changes to each patch, made while it is read and before `transform`.
         transform: Runs on each patch.
     """
@@ -72,34 +80,36 @@ class RandomPatches(VolumeView):
         dataset: Any,
         size: int | Sequence[int | None],
         per_volume: int = 1,
-        foreground: float = 0.0,
+        foreground: float | Mapping[int | str, float] = 0.0,
         *,
         around: str | None = None,
+        sampling: Literal["inside", "nnunet"] = "inside",
         augment: Augment | None = None,
         transform: Transform | None = None,
     ) -> None:
         super().__init__(dataset, transform)
         self.size, self._around = _patch_size(size, self._volumes()), around
         self.per_volume, self.foreground = per_volume, foreground
+        if sampling not in _SAMPLINGS:
+            raise ValueError(f"sampling is {sampling!r}. Give 'inside' or 'nnunet'.")
+        self._sampling = sampling
         if augment is not None:
             self.augment = require_augment(augment)
         self.snapshot()  # Refuses wrong arguments now.
 
     def _settings(self) -> tuple[Any, ...]:
         places = self.size, self.per_volume, self.foreground
-        return self._volumes(), *places, augment_of(self, RandomPatches), self.transform
+        # A dict may be changed in place. None ends the items, should there be more or fewer.
+        shares = self.foreground.items() if isinstance(self.foreground, Mapping) else ()
+        changes = augment_of(self, RandomPatches), self.transform
+        return self._volumes(), *places, *changes, *chain.from_iterable(shares), None
 
     def _freeze(self) -> Snapshot:
         volumes = self._volumes()
         if operator.index(self.per_volume) < 1:
             raise ValueError(f"per_volume is {self.per_volume}. Give 1 or more.")
-        message = f"foreground is {self.foreground!r}. Give a share from 0 to 1."
-        if not hasattr(self.foreground, "__float__"):
-            raise TypeError(message)
-        if not 0 <= self.foreground <= 1:
-            raise ValueError(message)
         size, augment = _patch_size(self.size, volumes), augment_of(self, RandomPatches)
-        return RandomPatchSnapshot(
+        return _SAMPLINGS[self._sampling](
             volumes, size, self.transform, self.per_volume, self.foreground, self._around, augment
         )
 

@@ -149,6 +149,14 @@ class Snapshot(ABC):
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         """Locate the samples, and settle what to take from each."""
 
+    def in_batch(self, draws: Array, places: Array, batch_size: int) -> Array:
+        """The draws of the samples at these places of a batch, should their place matter."""
+        return draws
+
+    def alone(self, draws: Array) -> Array:
+        """The draws of samples whose batch is not known."""
+        return draws
+
     def shuffled(self, positions: Array, key: int) -> Array:
         """The indices at `positions` of a random order of all the samples."""
         return permute(positions, len(self), key)

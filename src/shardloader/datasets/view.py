@@ -168,6 +168,12 @@ class SubsetSnapshot(Snapshot):
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         return self._whole.cut(self._indices[indices], draws)
 
+    def in_batch(self, draws: Array, places: Array, batch_size: int) -> Array:
+        return self._whole.in_batch(draws, places, batch_size)
+
+    def alone(self, draws: Array) -> Array:
+        return self._whole.alone(draws)
+
     def read_samples(self, indices: Array, draws: Array | None) -> list[Sample]:
         return self._whole.read_samples(self._indices[indices], draws)
 

@@ -1,4 +1,4 @@
-"""Where patches lie. An origin is a patch's first voxel, and is never negative."""
+"""Where patches lie. An origin is a patch's first voxel."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,19 @@ def around(voxel: Sequence[int], extent: Sequence[int], size: Sequence[int]) -> 
     """Centre a patch on a voxel, sliding it inward at the edges."""
     axes = zip(voxel, extent, size, strict=True)
     return [max(min(int(at) - width // 2, length - width), 0) for at, length, width in axes]
+
+
+def nnunet_origins(
+    extents: Array, size: Sequence[int], first_cut: Sequence[int]
+) -> tuple[Array, Array]:
+    """The lowest and highest origins that nnU-Net gives a patch that may lie anywhere.
+
+    It pads the volume on both sides, places a box of the size `first_cut`, and keeps its middle.
+    """
+    patch, box = np.array(size), np.array(first_cut)
+    margin = (np.maximum(box - patch, box - extents) + 1) // 2
+    inset = box // 2 - patch // 2
+    return inset - margin, inset + extents + margin - box
 
 
 def labelled_voxel(index: Array, class_chance: float, voxel_chance: float) -> int:

@@ -100,6 +100,12 @@ def whole(shape: Shape) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 
+def within(frame: Box, box: Box) -> Box:
+    """Where `box` lies in an array that holds `frame`."""
+    sides = zip(frame, box, strict=True)
+    return tuple(slice(side.start - at.start, side.stop - at.start) for at, side in sides)
+
+
 def box_of(array: Array, box: Box) -> Array:
     index: Any = (*box, ...)  # The ellipsis keeps an array without axes an array.
     return read_only(array[index])

@@ -98,7 +98,10 @@ class SnapshotBuilder(IndexedBuilder):
             return indices, None
         offsets = np.arange(len(indices)) if places is None else np.array(places)
         positions = hashed(offsets + request.position, request.epoch_key)
-        return indices, hashed(positions ^ indices.astype(np.uint64), request.epoch_key)
+        draws = hashed(positions ^ indices.astype(np.uint64), request.epoch_key)
+        if self.batched:
+            return indices, self.snapshot.in_batch(draws, offsets, len(request.indices))
+        return indices, self.snapshot.alone(draws)
 
     def _stack(self, samples: Any, allocator: Allocator) -> Any:
         return self.snapshot.collate(samples, allocator)
