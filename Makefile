@@ -38,9 +38,10 @@ peers: $(READY)
 bench: peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(READY): pyproject.toml requirements-dev.txt
+$(READY): pyproject.toml requirements-dev.txt requirements-nnunet.txt
 	@echo "Setting up .venv. The first time, this takes a few minutes."
 	@$(PYTHON) -m venv .venv
 	@$(INSTALL) -r requirements-dev.txt
+	@$(INSTALL) --no-deps -r requirements-nnunet.txt
 	@$(INSTALL) --no-build-isolation --no-deps -e .
 	@touch $@

@@ -17,7 +17,7 @@ NOTICE = "<!-- Do not edit. `make reference` writes this page from the {}. -->"
 GROUPS = {
     "Converting": ["convert", "remove"],
     "Datasets": ["ShardDataset", "RandomPatches", "GridPatches", "Slices", "Augment"],
-    "Loading": ["ShardLoader", "for_accelerate", "patch_dataloader"],
+    "Loading": ["ShardLoader", "for_accelerate", "for_nnunet", "patch_dataloader"],
     "Predicting": ["Stitcher", "save_nifti"],
     "Errors": ["ShardLoaderError", "SourceError", "FormatError", "StorageError", "WorkerError"],
 }

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardloader.datasets.patches import GridPatches, RandomPatches
     from shardloader.datasets.shard_dataset import ShardDataset
     from shardloader.datasets.slices import Slices
-    from shardloader.frameworks import for_accelerate
+    from shardloader.frameworks import for_accelerate, for_nnunet
     from shardloader.inference.nifti import save_nifti
     from shardloader.inference.stitcher import Stitcher
     from shardloader.loading.loader import ShardLoader
@@ -33,6 +33,7 @@ __all__ = [
     "WorkerError",
     "convert",
     "for_accelerate",
+    "for_nnunet",
     "patch_dataloader",
     "remove",
     "save_nifti",
@@ -44,6 +45,7 @@ _HOMES = {
     "Slices": "datasets.slices",
     "convert": "conversion",
     "for_accelerate": "frameworks",
+    "for_nnunet": "frameworks",
     "patch_dataloader": "dataloader.patch",
     "remove": "conversion",
     "save_nifti": "inference.nifti",

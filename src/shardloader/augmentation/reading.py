@@ -96,7 +96,11 @@ class AugmentedReader:
 
     @cached_property
     def maps(self) -> VoxelMaps:
-        maps = self._params.composed()
+        maps, frames = self._params.composed(), self._params.frames
+        if self._surroundings is not None:  # A sample turns about their middle.
+            middles = in_3d(self._surroundings[0] + self._surroundings[1], 1)
+            shifts = (middles - frames.extents) / 2 - frames.starts
+            maps = replace(maps, offsets=maps.offsets + shifts * np.c_[self._resamples])
         if not self._anchors:
             return maps
         return maps.holding(list(self._anchors), in_3d(np.array(list(self._anchors.values())), 0))

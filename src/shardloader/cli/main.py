@@ -14,6 +14,7 @@ from shardloader import __version__
 from shardloader.cli.bench import bench
 from shardloader.cli.console import BAD_DATA, HELP_FLAGS, reporting, say
 from shardloader.cli.locations import SHARDS
+from shardloader.cli.nnunet import nnunet
 from shardloader.cli.remove import remove
 from shardloader.cli.report import report
 from shardloader.cli.run import run
@@ -121,6 +122,7 @@ def verify(shards: Path | str) -> None:
 
 
 main.add_command(bench)
+main.add_command(nnunet)
 main.add_command(remove)
 main.add_command(report)
 main.add_command(run)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from shardloader.frameworks.accelerate import AcceleratedLoader
@@ -34,3 +36,35 @@ def for_accelerate(
     if isinstance(loader, AcceleratedLoader):
         return loader
     return AcceleratedLoader(accelerator, loader, schedule_from_len)
+
+
+def for_nnunet(
+    trainer: Any,
+    *,
+    shards: str | os.PathLike[str] | None = None,
+    compress: bool = False,
+    codec: Literal["zstd", "lz4"] | None = None,
+) -> tuple[Iterator[dict[str, Any]], Iterator[dict[str, Any]]]:
+    """What `get_dataloaders` returns, for an nnU-Net trainer of your own.
+
+    It first makes shards of nnU-Net's preprocessed data, unless it has them already.
+
+    Args:
+        trainer: An `nnUNetTrainer` that has been initialised, as it is in `get_dataloaders`.
+        shards: The folder to keep the shards in. Default: `shardloader`, in the preprocessed
+            dataset's folder.
+        compress: Make the shards smaller, and loading slower.
+        codec: Compress with this codec. lz4 loads faster but is larger.
+
+    Returns:
+        Endless iterators of the training and the validation batches. They are closed when the
+        training ends.
+
+    Raises:
+        ShardLoaderError: The trainer has transforms of its own, or this nnU-Net is a version that
+            has not been checked.
+    """
+    from shardloader.frameworks.nnunet.loaders import loaders_for
+    from shardloader.frameworks.nnunet.shards import Storage
+
+    return loaders_for(trainer, Storage(shards, compress, codec))

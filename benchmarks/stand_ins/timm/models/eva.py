@@ -1,0 +1,1 @@
+from timm.layers import __getattr__  # noqa: F401

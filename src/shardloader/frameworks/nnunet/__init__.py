@@ -1,0 +1,1 @@
+"""Feed nnU-Net's own trainer from shards of its own preprocessed data."""
