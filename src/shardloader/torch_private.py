@@ -93,7 +93,7 @@ def shard_datapipe(datapipe: Any, share: int, shares: int) -> None:
 # What follows is for `shardloader run`.
 
 
-class Changed(Exception):
+class Changed(ImportError):
     """This torch lacks a private name, or uses it in another way."""
 
 
@@ -151,16 +151,15 @@ class WorkerSetup:
     batched: bool
     collate_fn: Callable[[Any], Any]
     drop_last: bool
-    base_seed: int
     datapipe_seed: int
     world_size: int
     rank: int
 
-    def become_worker(self, worker: int, workers: int) -> None:
-        seed = self.base_seed + worker
+    def become_worker(self, worker: int, workers: int, base_seed: int) -> None:
+        seed = base_seed + worker
         random.seed(seed)
         torch.manual_seed(seed)
-        np.random.seed(_worker._generate_state(self.base_seed, worker))
+        np.random.seed(_worker._generate_state(base_seed, worker))
         self.seed_datapipe(self.datapipe_seed)
         set_worker_info(worker, workers, seed, self.dataset)
         if is_any_datapipe(self.dataset):
@@ -203,6 +202,7 @@ class StockIterator(_MultiProcessingIter):  # type: ignore[misc]
         _dataloader._BaseDataLoaderIter.__init__(self, loader)  # This draws the seeds.
         with _noticing_changes():
             self.world_size: int = self._world_size
+            self.base_seed: int = self._base_seed
             self.pin_function: Callable[[Any], Any] | None = None
             if self._pin_memory:
                 pin_memory = _dataloader._utils.pin_memory.pin_memory  # type: ignore[attr-defined]
@@ -213,7 +213,6 @@ class StockIterator(_MultiProcessingIter):  # type: ignore[misc]
                 batched=self._auto_collation,
                 collate_fn=self._collate_fn,
                 drop_last=self._drop_last,
-                base_seed=self._base_seed,
                 datapipe_seed=self.datapipe_seed,
                 world_size=self._world_size,
                 rank=self._rank,

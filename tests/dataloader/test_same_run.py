@@ -299,7 +299,7 @@ def test_a_dead_worker_is_replaced_and_only_its_draws_differ(patched):
     batches = iter(DataLoader(Augmented(), num_workers=2))
     first = next(batches)
     os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
-    with pytest.warns(RuntimeWarning, match="SIGKILL.*samples"):
+    with pytest.warns(RuntimeWarning, match="SIGKILL.*replaced"):
         assert [batch["index"].item() for batch in (first, *batches)] == [*range(13)]
 
 
@@ -334,3 +334,41 @@ def test_workers_end_with_their_iterator_and_idle_loaders_hold_next_to_nothing(p
     assert me.num_fds() <= descriptors + 2
     del loaders, loader
     assert me.num_fds() <= descriptors
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_memory_format_and_odd_arrays_survive(channels):
+    def collate(_):
+        frozen = np.arange(4)
+        frozen.flags.writeable = False
+        images = torch.ones(2, 9, 9, channels).permute(0, 3, 1, 2)
+        return images, frozen, np.arange(900, dtype=">f4")
+
+    def program():
+        ((images, frozen, swapped),) = DataLoader([0], num_workers=1, collate_fn=collate)
+        return images.detach_().stride(), frozen.flags.writeable, swapped.dtype.str
+
+    both_ways(program)
+
+
+class Corrupt(ValueError):
+    pass
+
+
+def test_a_chained_error_keeps_its_own_type():
+    def collate(_):
+        raise Corrupt("mine") from ValueError("the cause")
+
+    found = both_ways(lambda: outcomes(DataLoader([0], num_workers=1, collate_fn=collate)))
+    assert found[0][0] == "Corrupt"
+
+
+def test_a_stream_is_closed_after_a_break(tmp_path, patched):
+    class Logs(IterableDataset):
+        def __iter__(self):
+            with open(tmp_path / "log", "w") as log:
+                log.write("begun")
+                yield from range(99)
+
+    next(iter(DataLoader(Logs(), num_workers=1)))
+    assert (tmp_path / "log").read_text() == "begun"

@@ -2,6 +2,7 @@
 
 import warnings
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
@@ -111,3 +112,34 @@ def test_a_half_used_iterator_that_outlives_the_modules_is_quiet(tmp_path):
     os.kept = guard, batches
     """
     assert run(body, None, tmp_path) == ""
+
+
+def test_a_subclass_may_have_methods_and_values_of_those_names():
+    class Own(ShardLoader):
+        prefetch_factor = 4
+
+        def __init__(self):
+            super().__init__(NUMBERS, 7, collate_fn=self.collate_fn)
+
+        def collate_fn(self, samples):
+            return sum(samples)
+
+        def generator(self):
+            return "mine"
+
+    assert (list(Own()), Own().generator()) == ([21], "mine")
+
+
+def test_a_loader_can_be_copied_by_its_attributes_and_patched():
+    first = ShardLoader(NUMBERS, 4)
+    second = ShardLoader(first.dataset, first.batch_size, batch_sampler=first.batch_sampler)
+    with mock.patch.object(second, "collate_fn", len):
+        assert list(second) == [4, 3]
+    assert_same(list(second), list(first))
+
+
+def test_a_sampler_that_is_lent_to_another_loader_warns_when_it_repeats():
+    other = DataLoader(NUMBERS, sampler=ShardLoader(NUMBERS, shuffle=True).sampler)
+    list(other)
+    with pytest.warns(UserWarning, match="same order again"):
+        list(other)

@@ -89,3 +89,14 @@ def test_without_a_limit_the_stats_show_the_growth_and_advise_one():
 def test_an_iterable_dataset_is_refused_with_the_reason():
     with pytest.raises(ValueError, match="only it knows how far it has read"):
         ShardLoader(ChainDataset([]), num_workers=1, worker_memory="1GB")
+
+
+def test_a_generator_that_worker_init_fn_seeds_does_not_repeat():
+    def seed(_):
+        dataset.rng = np.random.default_rng(torch.utils.data.get_worker_info().seed)
+
+    dataset = Leaks(40 * MB)
+    options = {"worker_init_fn": seed, "collate_fn": lambda _: dataset.rng.random()}
+    options["multiprocessing_context"] = "fork"
+    draws = list(ShardLoader(dataset, num_workers=2, worker_memory="100MB", **options))
+    assert len(set(draws)) == 24

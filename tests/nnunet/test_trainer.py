@@ -171,7 +171,7 @@ def test_each_rank_has_its_own_size_foreground_and_patches(tmp_path, base, monke
     )
     assert kind == "EndlessLoader"
     assert (len(first[0]["data"]), len(second[0]["data"])) == (2, 1)
-    # Only a foreground patch overhangs the far edges of this case, and only the second rank has any.
+    # Only a foreground patch overhangs this case's far edges, and only the second rank has any.
     assert [any(not batch["data"][..., -1].any() for batch in one) for one in (first, second)] == [
         False,
         True,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -27,7 +28,10 @@ from shardloader.errors import ShardLoaderError
     help="Compress with this codec. lz4 loads faster but is larger.",
 )
 def nnunet(
-    arguments: tuple[str, ...], shards: Path | None, compress: bool, codec: str | None
+    arguments: tuple[str, ...],
+    shards: Path | None,
+    compress: bool,
+    codec: Literal["zstd", "lz4"] | None,
 ) -> None:
     """Train as `nnUNetv2_train ARGUMENTS` does, with shardloader's loaders.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import signal
@@ -46,9 +47,12 @@ def _become(program: str, command: tuple[str, ...], environment: dict[str, str])
         for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends the command its own.
             signal.signal(number, lambda *_: None)
         sys.exit(subprocess.call([program, *command[1:]], env=environment))
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and exec would keep that.
+    # Python ignores these, and exec would keep that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execve(program, command, environment)
+    try:
+        os.execve(program, command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        os.execve("/bin/sh", ["sh", program, *command[1:]], environment)  # It has no #! line.

@@ -7,6 +7,7 @@ generator with the training loop. And each worker makes the very batches that to
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -23,7 +24,9 @@ from shardloader.loading.device.transfer_prefetcher import TransferPrefetcher
 from shardloader.loading.order.plan import BatchRequest, PlannedBatch, as_yielded
 from shardloader.loading.order.state import Position
 from shardloader.loading.prefetch import HELD_BY_CONSUMER, Prefetcher, Workers
-from shardloader.workers.pool import WorkerOptions
+from shardloader.workers.pool import WorkerOptions, require_descriptors
+
+_GRACE_SECONDS = 5.0  # torch waits so long for each worker to end.
 
 
 class _Requested(Iterator[PlannedBatch]):
@@ -43,6 +46,7 @@ class RingIterator(torch_private.StockIterator):
 
     def __init__(self, loader: Any) -> None:
         """Starts the workers, or raises WorkerError. No index has been drawn yet."""
+        require_descriptors(loader.num_workers)  # Before the sampler notices anything.
         super().__init__(loader)
         self._loader, self._persistent = weakref.ref(loader), loader.persistent_workers
         self._options = WorkerOptions(
@@ -51,6 +55,7 @@ class RingIterator(torch_private.StockIterator):
             in_order=loader.in_order,
             timeout=loader.timeout,
             context=loader.multiprocessing_context,
+            grace_seconds=_GRACE_SECONDS * loader.num_workers,
         )
         builder = StockBuilder(self.worker_setup)
         self._filler = StockFiller(builder=builder, worker_init_fn=loader.worker_init_fn)
@@ -71,6 +76,7 @@ class RingIterator(torch_private.StockIterator):
         if self._ring is None and not self._failed:
             raise StopIteration
         if not (self._ring and self._ring.is_usable):
+            self._leave_quietly_at_exit()
             raise RuntimeError(
                 "This iterator's pass has ended: it was interrupted, its workers failed, or it "
                 "was inherited through a fork. Call iter(loader) again."
@@ -107,14 +113,14 @@ class RingIterator(torch_private.StockIterator):
             self._pinning = PinnedTransfer(select, pin)
             self._prefetcher = TransferPrefetcher(self._prefetcher, self._pinning, ring.stats)
         self._ring, self._requested = ring, _Requested()
-        self._guarded(self._prefetcher.start, self._requested, self.worker_setup.base_seed)
+        self._guarded(self._prefetcher.start, self._requested, self.base_seed)
 
     def _finish_last_pass(self) -> None:
         """After a `break`, torch's workers still make what was asked for. That draws numbers."""
         while self._prefetcher.take() is not None:
             pass
         self._requested = _Requested()
-        self._prefetcher.start(self._requested, self.worker_setup.base_seed)
+        self._prefetcher.start(self._requested, self.base_seed)
 
     def _request(self) -> None:
         try:
@@ -131,8 +137,14 @@ class RingIterator(torch_private.StockIterator):
             return self._ring.guard.run(action, *arguments)
         except BaseException:  # Such as Ctrl-C between two lines: trust no worker's queue now.
             self._failed = True
+            self._leave_quietly_at_exit()
             self.stop_workers()
             raise
+
+    def _leave_quietly_at_exit(self) -> None:
+        """A daemon thread may still be taking batches when the exit handlers close the ring."""
+        if self._ring and self._ring.guard.closed and threading.current_thread().daemon:
+            raise SystemExit
 
     def _give_back(self, ring: rings.Ring) -> None:
         self._prefetcher.stop()

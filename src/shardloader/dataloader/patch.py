@@ -8,9 +8,6 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import torch
-
-from shardloader import torch_private
 from shardloader.errors import WorkerError
 
 _active: DataLoaderPatch | None = None
@@ -25,6 +22,9 @@ def patch_dataloader() -> DataLoaderPatch:
     Returns:
         An object whose `undo()` takes it back.
     """
+    # Not at the top: under `shardloader run`, importing torch calls this very function.
+    import torch  # noqa: F401
+
     global _active
     _active = _active or DataLoaderPatch()
     return _active
@@ -36,8 +36,10 @@ class DataLoaderPatch:
         self._explained: set[int] = set()  # The ids of loaders that are being handed to torch.
         self._restore: Callable[[], None] | None = None
         try:
-            self._restore = torch_private.replace_iterator(self._iterator, self._note_other)
-        except torch_private.Changed as error:
+            from shardloader.torch_private import replace_iterator
+
+            self._restore = replace_iterator(self._iterator, self._note_other)
+        except ImportError as error:
             self._warn("every DataLoader", f"{error}. Upgrade shardloader")
 
     def undo(self) -> None:
@@ -52,14 +54,16 @@ class DataLoaderPatch:
     def _iterator(self, loader: Any, make_stock: Callable[[], Any]) -> Any:
         if not (loader.num_workers and loader.prefetch_factor):  # Without the latter, torch raises.
             return make_stock()
-        generator = loader.generator or torch.default_generator
+        from torch import default_generator
+
+        generator = loader.generator or default_generator
         before = generator.get_state()
         try:
             _require_processes(loader)
             from shardloader.dataloader.iterator import RingIterator  # Not before it is needed.
 
             iterator = RingIterator(loader)
-        except (ImportError, WorkerError, torch_private.Changed) as error:
+        except (ImportError, WorkerError) as error:
             self._warn(f"this {type(loader).__name__}", str(error))
         else:
             return iterator.begun(loader)

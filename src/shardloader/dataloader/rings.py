@@ -13,6 +13,7 @@ from shardloader.loading.resources import Resources
 from shardloader.loading.stats import Stats
 
 _MAX_IDLE = 2  # For training and validation. A script may hold hundreds of loaders.
+_FIRST_SLOT_BYTES = 1 << 20  # So that workers need not wait for room for small batches.
 _idle: dict[int, tuple[weakref.ref[Any], Ring]] = {}  # By the loader's id, oldest first.
 
 
@@ -28,6 +29,7 @@ class Ring:
         except (OSError, ValueError) as error:
             raise WorkerError(f"The ring could not be made: {error}") from error
         self.resources.arena.fit(0)  # Only a first batch can be refused, and torch refuses none.
+        self.resources.arena.fit(_FIRST_SLOT_BYTES, headroom=1)
         self.guard.on_close = self.resources.close
         weakref.finalize(self, self.guard.close)
 

@@ -21,7 +21,7 @@ FIRST_PASS = 1
 
 
 class StockBuilder(Builder):
-    """A request's `position` is the number of its pass, and `epoch_key` the DataPipes' seed."""
+    """As for any stream, a request's `position` counts passes and `epoch_key` seeds DataPipes."""
 
     def __init__(self, setup: torch_private.WorkerSetup) -> None:
         super().__init__(setup.dataset, setup.collate_fn, setup.batched)
@@ -46,6 +46,9 @@ class StockBuilder(Builder):
                 return Batch(exhausted=True)
             raise
 
+    def close(self) -> None:
+        vars(self).pop("_fetch", None)
+
     def describe(self, request: BatchRequest) -> str:
         if self.setup.is_iterable:
             return f"a batch of {type(self.dataset).__name__}"
@@ -68,7 +71,7 @@ class StockFiller(BatchFiller):
     builder: StockBuilder
 
     def _become_worker(self, worker: int, workers: int) -> None:
-        self.builder.setup.become_worker(worker, workers)
+        self.builder.setup.become_worker(worker, workers, self.base_seed)
         if self.worker_init_fn:
             self.worker_init_fn(worker)
         self.builder.begin_pass(FIRST_PASS)

@@ -54,9 +54,8 @@ class AcceleratedLoader:
                 "schedule from the length of what for_accelerate returns."
             )
         deepspeed = accelerator.deepspeed_plugin
-        if deepspeed and deepspeed.is_auto(
-            _DEEPSPEED_BATCH_SIZE
-        ):  # `prepare` asks DataLoaders only.
+        # `prepare` would take it from a real DataLoader.
+        if deepspeed and deepspeed.is_auto(_DEEPSPEED_BATCH_SIZE):
             deepspeed.deepspeed_config[_DEEPSPEED_BATCH_SIZE] = self._split.batch_size
         self._join_checkpoints()
         accelerator.skip_first_batches = _skip_first_batches

@@ -133,6 +133,9 @@ class ShardLoader:
         dataset = arguments.open_source(dataset if source is None else source, dataset_options)
         if shuffle is not None and torch_private.is_datapipe(dataset):
             dataset, shuffle = torch_private.shuffle_datapipe(dataset, bool(shuffle)), None
+        if isinstance(batch_sampler, OwnBatchSampler) and batch_size == batch_sampler.batch_size:
+            batch_sampler = self._given["batch_sampler"] = None  # Copied from another loader.
+        arguments.require_count("prefetch_factor", prefetch_factor, 1)
         self._schedule = arguments.make_schedule(
             dataset,
             batch_size=batch_size,
@@ -154,7 +157,8 @@ class ShardLoader:
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
         self.multiprocessing_context, self.in_order = multiprocessing_context, in_order
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
-        self.generator = generator
+        if generator is not None:  # A subclass may have a use of its own for that name.
+            self.generator = generator
         if pin_memory and pin_memory_device:
             warnings.warn(
                 "pin_memory_device is deprecated, and ignored. See device=.", stacklevel=2
@@ -223,17 +227,16 @@ class ShardLoader:
     @property
     def prefetch_factor(self) -> int | None:
         """As given, or else 2 where there are workers."""
-        return self._prefetch_factor or (PREFETCH_FACTOR if self.num_workers else None)
+        return self._as_set("prefetch_factor") or (PREFETCH_FACTOR if self.num_workers else None)
 
     @prefetch_factor.setter
     def prefetch_factor(self, factor: int | None) -> None:
-        arguments.require_count("prefetch_factor", factor, 1)
-        self._prefetch_factor = factor
+        vars(self)["prefetch_factor"] = factor
 
     @property
     def persistent_workers(self) -> bool:
         """As given, or as chosen."""
-        if self._persistent_workers is None and not self.num_workers:
+        if self._as_set("persistent_workers") is None and not self.num_workers:
             return False
         options = self._options()
         builder = choose_builder(self.dataset, self._snapshot(), options.batching, {})
@@ -241,28 +244,29 @@ class ShardLoader:
 
     @persistent_workers.setter
     def persistent_workers(self, persistent: bool | None) -> None:
-        self._persistent_workers = persistent
+        vars(self)["persistent_workers"] = persistent
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
         """The user's, or else one that gives the same batches as the loader does without."""
-        if self._collate_fn is not None:
-            return self._collate_fn
+        given: Callable[[Any], Any] | None = self._as_set("collate_fn")
+        if given is not None:
+            return given
         return default_collate_fn(self.dataset, batched=self._batching().batch_size is not None)
 
     @collate_fn.setter
     def collate_fn(self, function: Callable[[Any], Any] | None) -> None:
-        self._collate_fn = function
+        vars(self)["collate_fn"] = function
 
     @property
     def generator(self) -> torch.Generator | None:
         """As given. Only the default `seed` is drawn from it, when the loader is made."""
         trainers.warn_if_rebuilt()
-        return self._generator
+        return vars(self).get("generator")
 
     @generator.setter
     def generator(self, generator: torch.Generator | None) -> None:
-        self._generator = generator
+        vars(self)["generator"] = generator
 
     @property
     def sampler(self) -> Any:
@@ -357,9 +361,12 @@ class ShardLoader:
         return other
 
     def _as_set(self, name: str) -> Any:
-        """An argument as the user has given or changed it, without any default filled in."""
-        if isinstance(getattr(ShardLoader, name, None), property):
-            return getattr(self, f"_{name}")
+        """An argument as the user has given or changed it, without any default filled in.
+
+        The properties keep that under their own names, where it also is if a subclass hides them.
+        """
+        if name == "num_workers":
+            return self._num_workers
         return vars(self).get(name, self._given.get(name))
 
     def _begin_pass(self) -> tuple[Pipeline, PassSpec]:
@@ -412,7 +419,7 @@ class ShardLoader:
 
     def _batching(self) -> Batching:
         batch_size = 1 if self._batch_sampler is not None else self.batch_size
-        return Batching(batch_size, self.drop_last, self._collate_fn, self._skip)
+        return Batching(batch_size, self.drop_last, self._as_set("collate_fn"), self._skip)
 
     def _options(self, job_size: int | None = None) -> PipelineOptions:
         return PipelineOptions(
@@ -421,8 +428,8 @@ class ShardLoader:
             num_workers=self._num_workers,
             expects_workers=self._expects_workers,
             cores=ranks.cores_per_rank(job_size or self._distribution.job_size()),
-            prefetch_factor=self._prefetch_factor,
-            persistent_workers=self._persistent_workers,
+            prefetch_factor=self._as_set("prefetch_factor"),
+            persistent_workers=self._as_set("persistent_workers"),
             in_order=self.in_order,
             timeout=self.timeout,
             worker_init_fn=self.worker_init_fn,

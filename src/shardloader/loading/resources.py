@@ -110,9 +110,9 @@ class Resources:
         if not self._warned:
             self._warned = True
             warnings.warn(
-                f"A batch of {format_size(nbytes)} takes more than half of memory_limit, or too "
-                "much of the free memory. It arrived whole, but by a slower way. Raise the one "
-                "that is short, or lower batch_size.",
+                f"A batch of {format_size(nbytes)} takes more than half of memory_limit, if you "
+                "gave one, or too much of the free memory. It arrived whole, but by a slower way. "
+                "Raise the one that is short, or lower batch_size.",
                 RuntimeWarning,
                 stacklevel=2,
             )

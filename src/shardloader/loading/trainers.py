@@ -105,11 +105,11 @@ def reshuffle_for_monai(sampler: Any, last_epoch: int | None) -> int | None:
     """
     if not isinstance(sampler, DistributedSampler):
         return None
-    if sampler.epoch == last_epoch:
-        for local in _callers_locals(("ignite", "monai")):
-            if _descends_from(engine := local.get("self"), "Workflow"):
-                sampler.set_epoch(engine.state.epoch)  # type: ignore[union-attr]
-                break
+    callers = (local.get("self") for local in _callers_locals(("ignite", "monai")))
+    engine: Any = next((one for one in callers if _descends_from(one, "Workflow")), None)
+    # In the engine's first epoch, a sampler's 0 may be the user's choice.
+    if engine and sampler.epoch == (last_epoch or 0) and engine.state.epoch > 1:
+        sampler.set_epoch(engine.state.epoch)
     return sampler.epoch
 
 

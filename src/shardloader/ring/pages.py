@@ -41,7 +41,7 @@ class Pages:
         if populate(address_of(self.memory) + start, end - start) in (errno.ENOMEM, errno.EFAULT):
             raise MemoryError(
                 f"The system has no memory for a batch of {format_size(end)}. {describe_limits()} "
-                "Lower batch_size or memory_limit, or give the job more memory."
+                "Lower batch_size or num_workers, or give the job more memory."
             )
         self._reserved = end
 

@@ -24,7 +24,8 @@ class Growth:
 
     def __init__(self, limit: int | None) -> None:
         self._limit, self._memory = limit, _Memory()
-        self._copied = self._faults_at_survey = 0
+        self._last = self._copied = self._faults_at_survey = 0
+        self._next_look = 0.0
         self._inherited_at_start: int | None = None
 
     def start(self) -> None:
@@ -35,11 +36,16 @@ class Growth:
             self._survey(self._allocated_at_start)
 
     def measure(self) -> int:
+        began = time.monotonic()
+        if began < self._next_look and not self._limit:
+            return self._last
         allocated = self._memory.allocated()
+        self._next_look = began + (time.monotonic() - began) / _SURVEY_SHARE
         new = allocated - self._allocated_at_start
         if time.monotonic() > self._next_survey or self._may_have_passed_limit(new + self._copied):
             self._survey(allocated)
-        return max(new + self._copied, 0)
+        self._last = max(new + self._copied, 0)
+        return self._last
 
     def _may_have_passed_limit(self, known_growth: int) -> bool:
         if not self._limit:
@@ -61,12 +67,14 @@ class Growth:
 if sys.platform == "linux":
     import resource
 
+    _SMAPS = "/proc/self/smaps"
     # Of each private mapping. The ring and the shards are shared ones.
     _WRITTEN_KB = re.compile(rb"^\S+ ...p .*\n(?:.*\n)+?Private_Dirty: +(\d+)", re.MULTILINE)
 
     class _Memory:
         def __init__(self) -> None:
-            self._totals, self._mappings = FileIO("/proc/self/statm"), FileIO("/proc/self/smaps")
+            self._totals = FileIO("/proc/self/statm")
+            self._mappings = FileIO(_SMAPS) if os.access(_SMAPS, os.R_OK) else None
 
         def allocated(self) -> int:
             """The resident bytes that no file backs. Inherited ones count, copied or not."""
@@ -74,6 +82,8 @@ if sys.platform == "linux":
             return (int(resident) - int(backed)) * mmap.PAGESIZE
 
         def still_inherited(self, allocated: int) -> int:
+            if self._mappings is None:  # Some kernels are built without it.
+                return 0
             self._mappings.seek(0)
             return allocated - 1024 * sum(map(int, _WRITTEN_KB.findall(self._mappings.readall())))
 

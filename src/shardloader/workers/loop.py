@@ -36,6 +36,7 @@ class WorkerSetup:
 
     number: int
     workers: int
+    renewals: int
     address: Address
     arena: SharedMemory
     status: SharedMemory
@@ -66,7 +67,7 @@ def run(setup: WorkerSetup, filler: Filler) -> None:
     growth = Growth(setup.growth_limit)
     # Not at the first job: workers may wait for each other here, and only one may have a job.
     setup.stack_log.watch(setup.patience)
-    filler.start(setup.number, setup.workers)
+    filler.start(setup.number, setup.workers, setup.renewals)
     setup.stack_log.unwatch()
     status[BUSY_WITH + setup.number] = IDLE
 
@@ -86,6 +87,7 @@ def run(setup: WorkerSetup, filler: Filler) -> None:
         if setup.growth_limit and grown > setup.growth_limit:
             inbox.wait_for_stop()  # Leaving now could lose that last message.
             break
+    filler.stop()
     channels.close()
 
 

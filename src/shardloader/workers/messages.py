@@ -54,9 +54,12 @@ class Filled(NamedTuple):
 
 
 class Filler(Protocol):
-    """The work itself. `start` and `fill` run in a worker and report errors as results."""
+    """The work itself. All but `describe` run in a worker, and report errors as results."""
 
-    def start(self, worker: int, workers: int) -> None: ...
+    def start(self, worker: int, workers: int, renewals: int) -> None:
+        """`renewals` counts the workers of this number that have outgrown their limit."""
+
+    def stop(self) -> None: ...
 
     def fill(self, job: Any, slot: WorkerAllocator) -> Any: ...
 

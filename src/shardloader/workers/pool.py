@@ -45,7 +45,6 @@ from shardloader.workers.process import WorkerProcess
 
 MAX_DEATHS = 3  # Over one batch, or in a row while starting.
 SILENCE_SECONDS = 120.0  # Until the first warning. Each later one waits twice as long.
-_GRACE_SECONDS = 2.0
 _START_SECONDS = 120.0  # Added to `timeout` at the start, since a spawned worker imports torch.
 _LONGEST_POLL_SECONDS = 1.0  # If one took longer, the whole job was suspended.
 _DESCRIPTORS_PER_WORKER = 7
@@ -60,6 +59,7 @@ class WorkerOptions:
     timeout: float
     context: Any
     growth_limit: int | None = None  # A worker that grows by more bytes than this is renewed.
+    grace_seconds: float = 2.0  # For the workers to finish what they are doing, when they stop.
 
 
 class Counts(Protocol):
@@ -92,10 +92,11 @@ class WorkerPool:
         self._arena, self._size, self._timeout = arena, options.count, options.timeout
         self._context, self._growth_limit = options.context or multiprocessing, options.growth_limit
         self._counts, self._while_waiting, self._can_redo = counts, while_waiting, can_redo
-        self._warned_of_small_limit = False
+        self._grace_seconds, self._warned_of_small_limit = options.grace_seconds, False
+        self._renewals: Counter[int] = Counter()
         self._waited_for_any = 0.0
+        require_descriptors(self._size)
         with _explaining_failed_starts():
-            _check_descriptors(self._size)
             check_that_threads_start()
             self._channels = ChannelFactory()
             self._shared_status = SharedMemory()
@@ -181,7 +182,7 @@ class WorkerPool:
             for worker in running:
                 worker.channel.send(STOP)
             # A moment to finish, since a dataset may hold a lock or be writing a cache file.
-            deadline = time.monotonic() + _GRACE_SECONDS
+            deadline = time.monotonic() + self._grace_seconds
             for worker in running:
                 worker.wait(max(deadline - time.monotonic(), 0))
         finally:
@@ -200,7 +201,7 @@ class WorkerPool:
     def _listen(self, worker: WorkerProcess, timeout: float) -> Any:
         """The worker's next message, or None if it has died."""
         waited, warn_after = self._waited_for_any, SILENCE_SECONDS
-        self._waited_for_any = 0.0
+        self._waited_for_any, activity = 0.0, self._status.tobytes()
         while True:
             before = time.monotonic()
             try:
@@ -210,6 +211,8 @@ class WorkerPool:
             self._while_waiting()
             if worker.has_ended():
                 return None
+            if timeout and activity != (now := self._status.tobytes()):
+                waited, activity = 0.0, now  # As in torch, any worker's progress resets the clock.
             if timeout and waited > timeout:
                 stack = worker.current_stack()
                 worker.kill()
@@ -257,6 +260,7 @@ class WorkerPool:
         setup = loop.WorkerSetup(
             number=number,
             workers=self._size,
+            renewals=self._renewals[number],
             address=address,
             arena=self._arena.shared,
             status=self._shared_status,
@@ -289,7 +293,8 @@ class WorkerPool:
     def _renew(self, worker: WorkerProcess, growth: int) -> None:
         """End a worker that has outgrown its limit. It has begun none of its other jobs."""
         worker.channel.send(STOP)
-        worker.wait(_GRACE_SECONDS)
+        worker.wait(self._grace_seconds)
+        self._renewals[worker.number] += 1
         self._hand_on(worker)
         self._counts.renewals += 1
         if worker.answered == 1 and not self._warned_of_small_limit:
@@ -304,8 +309,7 @@ class WorkerPool:
     def _hand_on(self, worker: WorkerProcess) -> None:
         """Start another worker with this one's number and unanswered jobs."""
         worker.close()
-        with _explaining_failed_starts():
-            _check_descriptors(1)
+        require_descriptors(1)
         self._launch([worker.number])
         for fill in worker.pending:
             self._workers[worker.number].send(fill)
@@ -321,12 +325,13 @@ class WorkerPool:
         return f"while loading {self._filler.describe(self._current(worker).job)}"
 
 
-def _check_descriptors(workers: int) -> None:
+def require_descriptors(workers: int) -> None:
     """Without a descriptor, ZeroMQ aborts the process or silently fails to connect."""
     needed = _DESCRIPTORS_TO_START + _DESCRIPTORS_PER_WORKER * workers
     spare = spare_descriptors()
     if spare is not None and spare < needed:
-        raise OSError(f"they need {needed} more open files, and only {spare} are left")
+        with _explaining_failed_starts():
+            raise OSError(f"they need {needed} more open files, and only {spare} are left")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """`shardloader run` puts this folder on PYTHONPATH, so every Python under it starts here.
 
-It may be any Python, so this file imports nothing that a bare interpreter has not loaded.
+It may be any Python from 3.7 on, and one without shardloader. So this file imports next to nothing.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -36,7 +36,7 @@ class Storage:
 
     folder: str | os.PathLike[str] | None = None
     compress: bool = False
-    codec: Any = None
+    codec: Literal["zstd", "lz4"] | None = None
 
 
 class _Cases:
@@ -75,7 +75,7 @@ def shards_of(
     sources = [source, *([Path(previous).resolve()] if previous else [])]
     keys = _keys(cases, sources)
     home = Path(storage.folder) if storage.folder else source.parent / "shardloader"
-    codec = storage.codec or ("zstd" if storage.compress else None)
+    codec: Any = storage.codec or ("zstd" if storage.compress else None)
     name = f"{source.name}-{_digest([_LAYOUT, codec, *map(str, sources)])}"
     folder = home / f"{name}-{_digest([_stamps(one) for one in sources])}.shards"
     if (folder / MANIFEST_NAME).exists():

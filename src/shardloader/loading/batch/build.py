@@ -50,6 +50,9 @@ class Builder(ABC):
     def describe(self, request: BatchRequest) -> str:
         """For errors: which samples the request is for."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of a stream that has been begun, so that its `finally` blocks run."""
+
     def exact_bytes(self, batch_size: int) -> int | None:
         """The size of a batch's arrays, if that is known in advance."""
         return None

@@ -40,6 +40,7 @@ def _with_text(error: BaseException, text: str) -> BaseException:
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     try:
         subclass: Any = type(kind.__name__, (kind,), {"__str__": lambda _: text, **names})
+        subclass._is_reworded = True
         twin: BaseException = subclass.__new__(subclass, *arguments)
     except Exception:  # It forbids that. Keep the type, and let the traceback carry the text.
         error.__cause__ = WorkerError(text)
@@ -64,7 +65,7 @@ class Failure:
     @classmethod
     def capture(cls, error: BaseException, worker: int) -> Failure:
         # Where with_note had to make a subclass, only the original can be pickled.
-        origin = error.__cause__ if type(error.__cause__) in type(error).__bases__ else error
+        origin = (hasattr(error, "_is_reworded") and error.__cause__) or error
         trace = "".join(traceback.format_exception(origin))
         return cls(
             str(error),

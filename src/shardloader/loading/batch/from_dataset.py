@@ -119,6 +119,9 @@ class IterableDatasetBuilder(Builder):
     def describe(self, request: BatchRequest) -> str:
         return f"a batch of {type(self.dataset).__name__}"
 
+    def close(self) -> None:
+        self._items = None
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pass": 0, "_items": None}
 

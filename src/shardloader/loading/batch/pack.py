@@ -145,8 +145,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
-            if value.nbytes < _INLINE_BYTES or value.dtype.hasobject:
-                return NotImplemented
+            if value.nbytes < _INLINE_BYTES or value.dtype.hasobject or not value.dtype.isnative:
+                # By the stock loader's protocol, which gives writable arrays in native byte order.
+                return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
             return self._reduce_array(value)
         if not (isinstance(value, torch.Tensor) and is_ordinary(value)):
             return NotImplemented
@@ -171,13 +172,16 @@ class _Pickler(pickle.Pickler):
             self.lendable.append(tensor.nbytes >= SMALL_BYTES)
         else:
             self.lendable.append(id(tensor) in self._movable and tensor.nbytes > 0)
-        order = None
+        shape, strides = tuple(tensor.shape), tensor.stride()
         if not tensor.is_contiguous():  # Keep the memory format, such as channels_last.
             axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-            order = [axes.index(axis) for axis in range(tensor.ndim)]
             tensor = tensor.permute(axes)
+            if not tensor.is_contiguous():  # It has gaps or overlaps, which the copy will not.
+                dense = torch.empty(tensor.shape, device="meta").stride()
+                strides = tuple(dense[axes.index(axis)] for axis in range(tensor.ndim))
         self.parts.append(tensor)
-        return _tensor, (_BYTES, tuple(tensor.shape), _TYPE_NAMES[tensor.dtype], order)
+        # Even the stride of an axis of size 1 counts: it chooses a convolution's algorithm.
+        return _tensor, (_BYTES, shape, _TYPE_NAMES[tensor.dtype], strides)
 
 
 def _registered_reducers() -> dict[Any, Any]:
@@ -200,11 +204,11 @@ def _array(data: Array, shape: tuple[int, ...], dtype: np.dtype[Any], transposed
 
 
 def _tensor(
-    data: Array, shape: tuple[int, ...], type_name: str, order: list[int] | None
+    data: Array, shape: tuple[int, ...], type_name: str, strides: tuple[int, ...]
 ) -> torch.Tensor:
     dtype = getattr(torch, type_name)
-    tensor = as_tensor(np.ndarray(shape, carrier_type(dtype), data), dtype)
-    return tensor if order is None else tensor.permute(order)
+    steps = [stride * dtype.itemsize for stride in strides] if len(data) else None
+    return as_tensor(np.ndarray(shape, carrier_type(dtype), data, 0, steps), dtype)
 
 
 def _subclass(plain: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:

@@ -40,7 +40,8 @@ class SeededFiller(BatchFiller):
     def _become_worker(self, worker: int, workers: int) -> None:
         self._seeder: Seeder | None = None
         self._owned: OwnedGenerators | None = None
-        dataset, seed = self.builder.dataset, self.base_seed + worker
+        # With the old seed, a generator that worker_init_fn seeds would repeat its draws.
+        dataset, seed = self.builder.dataset, self.base_seed + worker + workers * self._renewals
         user_code = dataset, self.builder.collate_fn
         torch_private.set_worker_info(worker, workers, seed, dataset)
         if torch_private.is_datapipe(dataset):

@@ -26,10 +26,10 @@ class BatchFiller(ABC):
     builder: Builder
     worker_init_fn: Callable[[int], None] | None
     for_device: bool = False
-    base_seed: int = 0
+    base_seed: int = 0  # Of the seeds that get_worker_info() shows.
 
-    def start(self, worker: int, workers: int) -> None:
-        self._worker, self._start_failure = worker, None
+    def start(self, worker: int, workers: int, renewals: int) -> None:
+        self._worker, self._renewals, self._start_failure = worker, renewals, None
         torch.set_num_threads(1)
         torch_private.forbid_shared_segments()
         try:
@@ -49,6 +49,9 @@ class BatchFiller(ABC):
         except Exception as error:
             return self._capture(error)
         return (packed, *rest), times, self._newly_used_generators()
+
+    def stop(self) -> None:
+        self.builder.close()
 
     def describe(self, job: Any) -> str:
         return self.builder.describe(BatchRequest(*job))

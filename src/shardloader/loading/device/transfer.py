@@ -9,9 +9,11 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, Protocol
 
 import torch
@@ -23,6 +25,7 @@ from shardloader.ring.allocator import aligned
 from shardloader.ring.arena import Arena
 
 STAGING_BUFFERS = 2
+_Task = tuple[Future[Any], Callable[[Any], Any], list[Any]]
 
 
 class Transfer(Protocol):
@@ -36,15 +39,23 @@ class Transfer(Protocol):
 
 
 class _Helper:
-    """One thread for host-side copies, which release the GIL."""
+    """One thread for host-side copies, which release the GIL.
 
-    def __init__(self, select: Callable[[], None]) -> None:
-        self._executor = ThreadPoolExecutor(1, "shardloader-copy", _start_thread, (select,))
+    A ThreadPoolExecutor would refuse work once the main thread has ended, and training may go on.
+    """
+
+    def __init__(self, select_device: Callable[[], None]) -> None:
+        self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
+        self._thread = Thread(None, _work, "shardloader-copy", (select_device, self._tasks))
+        self._thread.daemon = True
         self._latest: Future[Any] | None = None
 
     def submit(self, function: Callable[[Any], Any], batch: Any) -> Future[Any]:
-        box = [batch]  # Emptied by the task, so the lease ends before its result is seen.
-        self._latest = self._executor.submit(lambda: function(box.pop()))
+        if self._thread.ident is None:
+            self._thread.start()
+        self._latest = Future()
+        # The task empties the list, so that the lease ends before its result is seen.
+        self._tasks.put((self._latest, function, [batch]))
         return self._latest
 
     def wait(self) -> None:
@@ -54,12 +65,19 @@ class _Helper:
 
     def close(self) -> None:
         self.wait()
-        self._executor.shutdown(wait=False)
+        self._tasks.put(None)
 
 
-def _start_thread(select_device: Callable[[], None]) -> None:
+def _work(select_device: Callable[[], None], tasks: SimpleQueue[_Task | None]) -> None:
     torch.set_num_threads(1)  # As torch's pinning thread does, to leave the workers their cores.
-    select_device()
+    while task := tasks.get():
+        future, function, box = task
+        try:
+            select_device()
+            future.set_result(function(box.pop()))
+        except BaseException as error:
+            future.set_exception(error)
+        del task, future, function
 
 
 class PinnedTransfer:

@@ -66,6 +66,11 @@ class Schedule(ABC):
     can_run_ahead = False  # Whether later batches can be planned without the user noticing.
     promised_samples = math.inf  # What len() has said, where the dataset may yield more.
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the loader itself draws another order for each epoch."""
+        return False
+
     @abstractmethod
     def describe(self, world_size: int) -> str:
         """For saved states, so it must not change between releases."""
@@ -134,6 +139,10 @@ class ComputedSchedule(Schedule):
     _blocks: tuple[Snapshot, StoredBlocks] | None = field(default=None, init=False, repr=False)
 
     can_run_ahead = True
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.shuffle) or self.weights is not None
 
     def describe(self, world_size: int) -> str:
         if self.weights is not None:
