@@ -75,7 +75,7 @@ def _variables(root, **more):
 
 
 def train(root, way, fold, device):
-    """The mean Dice of the fold's held-out cases, and the seconds of the whole command."""
+    """The mean Dice of the fold's held-out cases, and the seconds and CPU seconds of the whole command."""
     results, start = root / "results" / way, time.perf_counter()
     variables = _variables(
         root,
@@ -86,9 +86,14 @@ def train(root, way, fold, device):
     )
     arguments = ["4", "narrow", str(fold), "-tr", "Short", "-device", device]
     command = [sys.executable, *PROGRAMS[way], *arguments]
-    subprocess.run(command, env=variables, check=True, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    times = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     summary = results / NAME / f"Short__nnUNetPlans__narrow/fold_{fold}/validation/summary.json"
-    return json.loads(summary.read_text())["foreground_mean"]["Dice"], time.perf_counter() - start
+    return json.loads(summary.read_text())["foreground_mean"]["Dice"], *times
 
 
 def run(root, source, folds, steps, device):
@@ -100,10 +105,10 @@ def run(root, source, folds, steps, device):
     for fold in range(folds):
         with ThreadPoolExecutor(len(PROGRAMS)) as threads:
             runs = [threads.submit(train, root, way, fold, device) for way in PROGRAMS]
-        dice, seconds = zip(*(one.result() for one in runs), strict=True)
-        rows.append([fold, *(f"{n:.3f}" for n in dice), *(f"{n:.0f}" for n in seconds)])
+        dice, seconds, cpu = zip(*(one.result() for one in runs), strict=True)
+        rows.append([fold, *(f"{n:.3f}" for n in dice), *(f"{n:.0f}" for n in seconds + cpu)])
         print(*rows[-1], file=sys.stderr, flush=True)
-    titles = [f"{figure}, {way}" for figure in ("Dice", "seconds") for way in PROGRAMS]
+    titles = [f"{figure}, {way}" for figure in ("Dice", "seconds", "CPU s") for way in PROGRAMS]
     return table(["fold", *titles], rows)
 
 
