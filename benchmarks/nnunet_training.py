@@ -75,7 +75,7 @@ def _variables(root, **more):
 
 
 def train(root, way, fold, device):
-    """The mean Dice of the fold's held-out cases, and the seconds and CPU seconds of the whole command."""
+    """The mean Dice of the held-out cases, and the whole command's seconds and CPU seconds."""
     results, start = root / "results" / way, time.perf_counter()
     variables = _variables(
         root,
