@@ -60,7 +60,9 @@ def jobs(effort):
         epochs = 2 if name == "small" else 10  # Its epochs have many more batches.
         found[name] = Job(rows, epochs, options)
         found[f"{name}, persistent workers"] = Job(rows, epochs, options | PERSISTENT)
-        found[f"{name}, own `collate_fn`"] = Job(rows, epochs // 2, options | {"collate_fn": own_collate})
+        found[f"{name}, own `collate_fn`"] = Job(
+            rows, epochs // 2, options | {"collate_fn": own_collate}
+        )
         found[f"{name}, epochs of 4 batches"] = Job(short, 20, options)
     return found | {
         "one tiny batch an epoch": Job(Subset(Uneven(), [0]), 30),

@@ -1,9 +1,10 @@
 """Blend the predictions for GridPatches or Slices back into whole volumes."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,29 +13,48 @@ import torch
 from shardloader.datasets.patch_snapshots import GridPatchSnapshot
 from shardloader.datasets.patches import GridPatches
 from shardloader.datasets.slices import Slices, SliceSnapshot
+from shardloader.inference.blending import Blend
+from shardloader.inference.classes import SourceClasses, class_type, classes_of
+from shardloader.inference.nifti import write_nifti
+from shardloader.inference.placing import Placing
 from shardloader.sampling.boxes import Tiling
 
 _SIGMA = 1 / 8  # Of the patch size, as in nnU-Net.
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass
 class _Volume:
-    total: torch.Tensor
-    weight: torch.Tensor
-    missing: set[tuple[int, ...]]  # The origins of the patches still to come.
+    blend: Blend
+    channels: int
+    classes: torch.Tensor | None = None  # With argmax.
+    in_source: SourceClasses | None = None  # With save_to.
 
 
 class Stitcher:
-    """Holds only the volumes in progress, on the predictions' device.
+    """Holds only the volumes in progress.
 
     Args:
         patches: The GridPatches or Slices that are being predicted. Their samples need a `key`.
         weights: "gaussian" trusts a patch's centre most; "uniform" averages plainly. Slices do
             not overlap, so it makes no difference to them.
+        dtype: That of the scores: float32, or float16 or bfloat16 for half the memory.
+        device: Where volumes are held and returned. Default: the predictions' device.
+        argmax: Return each voxel's best class in place of the scores. A voxel's scores are then
+            dropped as soon as its last patch has come, which takes far less memory.
+        save_to: With `argmax`, a folder in which to write each volume's classes as `KEY.nii.gz`,
+            just as `save_nifti(scores, ..., argmax=True)` would.
     """
 
     def __init__(
-        self, patches: GridPatches | Slices, weights: Literal["gaussian", "uniform"] = "gaussian"
+        self,
+        patches: GridPatches | Slices,
+        weights: Literal["gaussian", "uniform"] = "gaussian",
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        argmax: bool = False,
+        save_to: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(patches, GridPatches | Slices):
             raise TypeError(
@@ -43,7 +63,13 @@ class Stitcher:
             )
         if weights not in ("gaussian", "uniform"):
             raise ValueError(f"weights is {weights!r}. Give 'gaussian' or 'uniform'.")
-        snapshot = patches.snapshot()
+        if dtype not in _TYPES:
+            raise ValueError(f"dtype is {dtype!r}. Give one of {_TYPES}.")
+        if save_to is not None and not argmax:
+            raise ValueError("save_to writes classes. Add argmax=True, or use save_nifti.")
+        self._dtype, self._argmax, self._folder = dtype, argmax, save_to
+        self._device = None if device is None else torch.device(device)
+        self._snapshot = snapshot = patches.snapshot()
         assert isinstance(snapshot, GridPatchSnapshot | SliceSnapshot)
         if snapshot.is_augmented:
             raise ValueError("Augmented slices do not line up. Leave augment= out to stitch them.")
@@ -61,7 +87,9 @@ class Stitcher:
             self._slice_axis, weights = snapshot.axis, "uniform"
         else:
             self._size, self._tiling = snapshot.size, snapshot.tiling
-        self._window = _gaussian(self._size) if weights == "gaussian" else torch.ones(self._size)
+        if save_to is not None and len(self._size) != 3:
+            raise ValueError(f"save_to writes volumes, but the patches' size is {self._size}.")
+        self._windows = [_window(width, weights) for width in self._size]
         self._volumes: dict[str, _Volume] = {}
         self._warned = False
 
@@ -80,7 +108,8 @@ class Stitcher:
             predictions: Floating-point scores of the shape (N, C, *size).
 
         Returns:
-            For each volume that this completes, its key and its scores as float32 (C, *extent).
+            For each volume that this completes, its key and its scores (C, *extent). With
+            `argmax`, its classes (*extent) instead: uint8, or int32 for over 256 classes.
         """
         place = "origin" if self._slice_axis is None else "slice"
         if "key" not in batch or place not in batch:
@@ -97,23 +126,26 @@ class Stitcher:
                 f"The predictions are {predictions.dtype}, and blending labels would invent "
                 "classes. Stitch the scores, then take the argmax; or pass .float()."
             )
-        self._window = self._window.to(predictions.device)
         finished = []
         origins = batch[place].tolist()
         if (axis := self._slice_axis) is not None:
             origins = [[number * (a == axis) for a in range(3)] for number in origins]
             predictions = predictions.unsqueeze(2 + axis)
-        patches = zip(keys, origins, predictions.detach().float(), strict=True)
+        patches = zip(keys, origins, predictions.detach(), strict=True)
         for key, origin, prediction in patches:
             volume = self._volumes.get(key) or self._begin(key, prediction)
-            if tuple(origin) not in volume.missing:
+            if tuple(origin) not in volume.blend.missing:
                 raise ValueError(
                     f"The patch of {key!r} at {origin} was added before, or is from another grid. "
                     "Make a Stitcher for each pass, and average an ensemble before adding."
                 )
-            self._blend(volume, tuple(origin), prediction)
-            if not volume.missing:
-                finished.append((key, self._volumes.pop(key).total.div_(volume.weight)))
+            if len(prediction) != volume.channels:
+                raise ValueError(
+                    f"The patch of {key!r} at {origin} has {len(prediction)} channels, but earlier "
+                    f"ones had {volume.channels}. Make a Stitcher for each kind of prediction."
+                )
+            if (result := self._blend(key, tuple(origin), prediction)) is not None:
+                finished.append((key, result))
         return finished
 
     def _extent(self, key: str) -> list[int]:
@@ -139,23 +171,43 @@ class Stitcher:
                 RuntimeWarning,
                 stacklevel=3,
             )
+        device = self._device or prediction.device
         count = self._tiling.counts(np.array(extent)).prod()
-        self._volumes[key] = _Volume(
-            prediction.new_zeros((len(prediction), *extent)),
-            prediction.new_zeros(extent),
-            {tuple(self._tiling.origin(np.array(extent), number)) for number in range(count)},
-        )
-        return self._volumes[key]
+        origins = [self._tiling.origin(np.array(extent), number) for number in range(count)]
+        starts = [sorted(set(along)) for along in zip(*origins, strict=True)]
+        blend = Blend(extent, starts, self._windows, self._dtype, device, self._argmax)
+        volume = _Volume(blend, len(prediction))
+        if self._argmax:
+            volume.classes = torch.empty(extent, dtype=class_type(volume.channels), device=device)
+        if self._folder is not None:
+            volume.in_source = SourceClasses(Placing(self._snapshot, key), volume.channels)
+        self._volumes[key] = volume
+        return volume
 
-    def _blend(self, volume: _Volume, origin: tuple[int, ...], prediction: torch.Tensor) -> None:
-        volume.missing.remove(origin)
-        box = tuple(slice(at, at + width) for at, width in zip(origin, self._size, strict=True))
-        unpadded = tuple(slice(0, width) for width in volume.weight[box].shape)
-        window = self._window[unpadded]
-        volume.weight[box] += window
-        volume.total[(slice(None), *box)] += prediction[(slice(None), *unpadded)] * window
+    def _blend(
+        self, key: str, origin: tuple[int, ...], prediction: torch.Tensor
+    ) -> torch.Tensor | None:
+        """The volume's scores or classes, if this patch was its last."""
+        volume = self._volumes[key]
+        result = volume.classes
+        for box, scores in volume.blend.add(origin, prediction):
+            if volume.classes is None:
+                result = scores  # Without argmax, the only block is the whole volume.
+                continue
+            volume.classes[box] = classes_of(scores)
+            if volume.in_source is not None:
+                volume.in_source.add(scores, volume.classes[box], [side.start for side in box])
+        if not volume.blend.is_complete:
+            return None
+        if volume.in_source is not None:
+            path = Path(self._folder or "", f"{key.lstrip('/')}.nii.gz")
+            write_nifti(volume.in_source.finished(), volume.in_source.placing, path)
+        del self._volumes[key]
+        return result
 
 
-def _gaussian(size: tuple[int, ...]) -> torch.Tensor:
-    axes = [((torch.arange(width) - (width - 1) / 2) / (_SIGMA * width)) for width in size]
-    return reduce(lambda grid, axis: grid[..., None] * axis, (torch.exp(-(a**2) / 2) for a in axes))
+def _window(width: int, weights: str) -> torch.Tensor:
+    offsets = torch.arange(width, dtype=torch.float32) - (width - 1) / 2
+    if weights == "uniform":
+        return torch.ones_like(offsets)
+    return torch.exp(-((offsets / (_SIGMA * width)) ** 2) / 2)
