@@ -23,6 +23,7 @@ nav:
       - how-to/from-monai.md
       - how-to/from-nnunet.md
       - how-to/augment.md
+      - how-to/recipes.md
       - how-to/check-quality.md
       - how-to/changing-cohort.md
       - how-to/compress.md
