@@ -89,8 +89,8 @@ def validate(model, volumes, args, device):
     stitcher, cases, scores = Stitcher(patches), iter(mine), []
     for batch in ShardLoader(patches, 4, distributed=False, device=device):
         for key, probabilities in stitcher.add(batch, model(batch["image"]).softmax(1)):
+            save_nifti(probabilities, volumes, key, args.predictions / f"{key}.nii.gz", argmax=True)
             labels = probabilities.argmax(0).cpu()
-            save_nifti(labels, volumes, key, args.predictions / f"{key}.nii.gz")
             chosen = functional.one_hot(labels, args.classes).movedim(-1, 0).float()
             scores.append(dice(chosen[None], next(cases)["mask"][None]))
             print(f"{key}: Dice", *(f"{value:.3f}" for value in scores[-1]), flush=True)

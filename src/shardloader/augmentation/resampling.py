@@ -1,14 +1,14 @@
 """Hand one sample to the resampling kernels, in blocks that stay in the cache. It needs Numba."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
 from shardloader.augmentation.geometry import VoxelMap, spline
 from shardloader.augmentation.scratch import scratch
-from shardloader.kernels import loops
+from shardloader.kernels import loops, separable
 from shardloader.kernels.strides import flat, lies_in_rows, span
 from shardloader.schema import Array
 
@@ -27,6 +27,21 @@ def prepare(image_types: Iterable[str], mask_types: Iterable[str]) -> None:
         loops.blend.compiled(_interpolated_type(np.dtype(name)))
     for name in mask_types:
         loops.pick.compiled(np.dtype(name))
+
+
+def prepare_taps(types: Iterable[str]) -> None:
+    for name in types:
+        separable.weigh.compiled(_interpolated_type(np.dtype(name)))
+
+
+def sample_taps(source: Array, taps: Sequence[Array], out: Array) -> None:
+    """Like `sample_linear`, but by indices and weights along each axis in turn."""
+    voxel = _interpolated_type(source.dtype)
+    weigh = separable.weigh.compiled(voxel)
+    plane, row = scratch("plane", source.shape[2:]), scratch("row", source.shape[3:])
+    for readable, targets in _readable(source, voxel, out):
+        for voxels, target in zip(_flat_channels(readable), targets, strict=True):
+            weigh(voxels, _strides(readable), *taps, plane, row, target)
 
 
 def sample_linear(source: Array, voxel_map: VoxelMap, fill: float, out: Array) -> None:

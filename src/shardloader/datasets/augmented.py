@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -227,14 +227,24 @@ def _warn(
     for step in recipe.steps:
         with suppress(FormatError):  # A damaged sample speaks when its turn comes.
             found += step.doubts(Evidence(fields, grid, affines))
-    if any(step.blends for step in recipe.steps):
-        for name in sorted((layout.voxels.keys() & shards.reader.fields.keys()) - said):
-            if doubts.may_be_mask(name, fields[name]):
-                said.add(name)
-                found += _about_values(shards, name)
     new = [doubt for doubt in dict.fromkeys(found) if doubt not in said]
     said.update(new)
     grids.warn(new)
+    if any(step.blends for step in recipe.steps):
+        warn_of_blended_masks(shards, fields, layout.voxels)
+
+
+def warn_of_blended_masks(
+    shards: Shards, fields: Mapping[str, Field], names: Iterable[str]
+) -> None:
+    """About those of `names` that count as images, but hold what looks like classes."""
+    if get_worker_info() is not None:
+        return
+    said = _said.setdefault(shards, set())
+    for name in sorted((shards.reader.fields.keys() & names) - said):
+        if doubts.may_be_mask(name, fields[name]):
+            said.add(name)
+            grids.warn(_about_values(shards, name))
 
 
 def _about_values(shards: Shards, name: str) -> Iterator[str]:

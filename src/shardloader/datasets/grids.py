@@ -1,7 +1,7 @@
 """The grid that a dataset's patches, slices and augmentation work on, and how far it reaches."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -54,8 +54,12 @@ def extents_of_rows(shards: Shards, rows: Array, grid: Grid) -> Array:
     if not field.varies or not len(rows):
         extent = np.array(field.max_shape[-grid.rank :], np.int64)
         return np.broadcast_to(extent, (len(rows), grid.rank))
-    parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
-    return np.concatenate([extents_of(shards.reader.select(part), grid) for part in parts])
+    return np.concatenate([extents_of(samples, grid) for samples in in_parts(shards, rows)])
+
+
+def in_parts(shards: Shards, rows: Array) -> Iterator[Samples]:
+    """Any number of stored samples, located some at a time."""
+    return map(shards.reader.select, np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)))
 
 
 def affines_of(samples: Samples, grid: Grid) -> Array | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardloader.datasets.foreground import annotated_voxel, masks_on
 from shardloader.datasets.patch_snapshots import Places, RandomPatchSnapshot
+from shardloader.datasets.respacing import aimed_at, as_stored
 from shardloader.roles.grid import Grid
 from shardloader.sampling import boxes
 from shardloader.sampling.order import uniform
@@ -52,13 +53,15 @@ class NnUnetPatchSnapshot(RandomPatchSnapshot):
         chances = uniform(np.arange(3 + len(self.size)), draws[:, np.newaxis])
         lowest, highest = boxes.nnunet_origins(extents, self.size, self.first_cut)
         origins = lowest + (chances[:, 3:] * (highest - lowest + 1)).astype(np.int64)
+        stored, stored_extents = as_stored(samples, extents)
         for row, is_forced in enumerate((draws & _FORCED).tolist()):
-            extent, voxel = extents[row].tolist(), None
+            extent, voxel = stored_extents[row].tolist(), None
             if is_forced:
-                voxel = self.foreground_voxel(samples, fields, row, extent, chances[row, 1:3])
+                voxel = self.foreground_voxel(stored, fields, row, extent, chances[row, 1:3])
             if voxel is None:
-                voxel = self.annotated_voxel(samples, fields, row, extent, int(draws[row]))
+                voxel = self.annotated_voxel(stored, fields, row, extent, int(draws[row]))
             if voxel is not None:  # At the far edges, nnU-Net lets it overhang.
+                voxel = aimed_at(samples, row, voxel)
                 origins[row] = np.maximum(voxel - np.array(self.size) // 2, lowest[row])
         return origins, {}
 

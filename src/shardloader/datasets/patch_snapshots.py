@@ -12,11 +12,12 @@ import torch
 
 from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.draws import fresh_draws
-from shardloader.datasets import grids
-from shardloader.datasets.augmented import Augmenter
+from shardloader.datasets import grids, respacing
+from shardloader.datasets.augmented import Augmenter, warn_of_blended_masks
 from shardloader.datasets.cuts import BoxCut, Cut, HeldSamples
 from shardloader.datasets.fields import FieldReader, Sample
 from shardloader.datasets.foreground import Foreground
+from shardloader.datasets.respacing import Respaced, Spacing
 from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.tensors import NUMPY_TYPES, plain_tensor
 from shardloader.roles import doubts
@@ -49,9 +50,11 @@ class PatchSnapshot(Snapshot):
         size: Shape,
         transform: Transform | None,
         augment: Augment | None = None,
+        spacing: Spacing | None = None,
     ) -> None:
-        self.volumes, self.size, self._augment = volumes, size, augment
-        self.is_augmented = self.does_real_work = augment is not None
+        self.volumes, self.size, self._augment, self.spacing = volumes, size, augment, spacing
+        self.is_augmented = augment is not None
+        self.does_real_work = self.is_augmented or spacing is not None
         shards = volumes.shards
         stored, self.grid = grids.with_rank(
             shards, grids.grid_of(shards, volumes.fields), len(size)
@@ -63,6 +66,8 @@ class PatchSnapshot(Snapshot):
         if "origin" in chosen:
             grids.warn([_ORIGIN_IS_TAKEN])
         fields = self._patch_fields(chosen, self.grid)
+        if spacing:
+            warn_of_blended_masks(shards, chosen, chosen.keys() & self.grid.voxels)
         whole = shards.reader.fields
         if volumes.transform is not None:  # It may give the axes another meaning.
             whole = {name: field.unsettled for name, field in whole.items()}
@@ -86,6 +91,10 @@ class PatchSnapshot(Snapshot):
         fields: Mapping[str, Field],
     ) -> Places:
         """Where the patches lie, given the extents of their volumes."""
+
+    @property
+    def options(self) -> str:
+        return f"size {self.size}" + f", spacing {self.spacing}" * bool(self.spacing)
 
     def affines(self, samples: Samples, grid: Grid) -> Array | None:
         return grids.affines_of(samples, grid)
@@ -129,6 +138,8 @@ class PatchSnapshot(Snapshot):
         indices: Array,
         draws: Array | None,
     ) -> Cut:
+        if self.spacing:
+            samples = Respaced(samples, fields, grid, self.spacing)
         extents = grids.extents_of(samples, grid)
         if draws is None and self.is_random:
             draws = self.alone(fresh_draws(len(indices)))
@@ -164,6 +175,8 @@ class PatchSnapshot(Snapshot):
         arrays = {name: _storable(tensors[name]).numpy(force=True) for name in held}
         casts = {name: tensors[name].dtype for name in held if name not in grid.coordinates}
         fields = self._patch_fields(held, grid)
+        if self.spacing:
+            casts = {n: cast for n, cast in casts.items() if not respacing.widens(n, held[n], grid)}
         if augmenter := self._fit_augment(fields, grid, held):
             fields = augmenter.fields
             casts = {name: cast for name, cast in casts.items() if not augmenter.widens(name)}
@@ -179,10 +192,11 @@ class PatchSnapshot(Snapshot):
         return field.meaning_as(self.stored_fields.get(name, field))
 
     def _patch_fields(self, fields: Mapping[str, Field], grid: Grid) -> dict[str, Field]:
-        rank, patch = len(self.size), dict(fields)
+        rank = len(self.size)
+        patch = respacing.resampled_fields(fields, grid) if self.spacing else dict(fields)
         for name in fields.keys() & grid.voxels:
             shape, most = fields[name].shape[:-rank], fields[name].max_shape[:-rank]
-            patch[name] = replace(fields[name], shape=shape + self.size, max_shape=most + self.size)
+            patch[name] = replace(patch[name], shape=shape + self.size, max_shape=most + self.size)
         return {**patch, "origin": Field("int64", (rank,), (rank,))}
 
     def _stored_id(self) -> bytes:
@@ -201,8 +215,9 @@ class RandomPatchSnapshot(PatchSnapshot):
         foreground: float | Mapping[Any, float],
         around: str | None,
         augment: Augment | None,
+        spacing: Spacing | None = None,
     ) -> None:
-        super().__init__(volumes, size, transform, augment)
+        super().__init__(volumes, size, transform, augment, spacing)
         self._per_volume, path = per_volume, self.shards.path
         self.foreground = Foreground.of(foreground, around, self.stored_fields, self.grid, path)
         self.foreground.warn_of_absent_classes(volumes)
@@ -212,7 +227,7 @@ class RandomPatchSnapshot(PatchSnapshot):
 
     @property
     def options(self) -> str:
-        return f"size {self.size}, {self.foreground}"
+        return f"{super().options}, {self.foreground}"
 
     def volume_indices(self, indices: Array) -> Array:
         return indices // self._per_volume
@@ -230,22 +245,32 @@ class RandomPatchSnapshot(PatchSnapshot):
         chances = uniform(np.arange(3 + len(self.size)), draws[:, np.newaxis])
         origins = boxes.anywhere(extents, self.size, chances[:, 3:])
         anchors = {}
+        stored, stored_extents = respacing.as_stored(samples, extents)
         for row in np.flatnonzero(chances[:, 0] < self.foreground.share).tolist():
-            extent = extents[row].tolist()
-            if voxel := self.foreground.voxel(samples, fields, row, extent, chances[row, 1:3]):
-                anchors[row], origins[row] = voxel, boxes.around(voxel, extent, self.size)
+            extent = stored_extents[row].tolist()
+            if voxel := self.foreground.voxel(stored, fields, row, extent, chances[row, 1:3]):
+                anchors[row] = respacing.aimed_at(samples, row, voxel)
+                origins[row] = boxes.around(anchors[row], extents[row].tolist(), self.size)
         return origins, anchors
 
 
 class GridPatchSnapshot(PatchSnapshot):
     def __init__(
-        self, volumes: Snapshot, size: Shape, transform: Transform | None, overlap: Sequence[float]
+        self,
+        volumes: Snapshot,
+        size: Shape,
+        transform: Transform | None,
+        overlap: Sequence[float],
+        spacing: Spacing | None = None,
     ) -> None:
-        super().__init__(volumes, size, transform)
+        super().__init__(volumes, size, transform, None, spacing)
         self.tiling = boxes.Tiling(size, overlap)
         self._overlap = tuple(overlap)
         rows = volumes.rows(np.arange(len(volumes)))
-        self.extents = grids.extents_of_rows(self.shards, rows, self.grid)
+        if spacing:
+            self.extents = respacing.extents_of_rows(self.shards, rows, self.grid, spacing)
+        else:
+            self.extents = grids.extents_of_rows(self.shards, rows, self.grid)
         self.counts = self.tiling.counts(self.extents).prod(axis=1)
         self._firsts = np.concatenate([[0], np.cumsum(self.counts)])
 
@@ -254,7 +279,7 @@ class GridPatchSnapshot(PatchSnapshot):
 
     @property
     def options(self) -> str:
-        return f"size {self.size}, overlap {self._overlap}"
+        return f"{super().options}, overlap {self._overlap}"
 
     def volume_indices(self, indices: Array) -> Array:
         return np.asarray(self._firsts.searchsorted(indices, "right") - 1)

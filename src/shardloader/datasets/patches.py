@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from shardloader.augmentation.augment import Augment
-from shardloader.datasets import grids
+from shardloader.datasets import grids, respacing
 from shardloader.datasets.augmented import augment_of, require_augment
 from shardloader.datasets.nnunet_patches import NnUnetPatchSnapshot
 from shardloader.datasets.patch_snapshots import GridPatchSnapshot, RandomPatchSnapshot
+from shardloader.datasets.respacing import Spacing
 from shardloader.datasets.shard_dataset import ShardDataset
 from shardloader.datasets.snapshot import Snapshot, Transform
 from shardloader.datasets.view import ShardView, snapshot_of, unwrap
@@ -28,6 +29,8 @@ class VolumeView(ShardView):
 
     The first of its `_settings` is `_volumes()`.
     """
+
+    _spacing: Spacing | None = None
 
     def __init__(self, dataset: Any, transform: Transform | None) -> None:
         inner, _ = unwrap(dataset)
@@ -69,6 +72,8 @@ class RandomPatches(VolumeView):
             `mask`, or else the only mask.
         sampling: "inside" keeps a patch within its volume where it fits. "nnunet" places patches
             as nnU-Net does: each batch has its share of foreground ones, and they may overhang.
+        spacing: Millimetres between a patch's voxels: one number, or one for each axis. Volumes
+            are resampled as they are read, and `size` counts the new voxels.
         augment: Random changes to each patch, made while it is read and before `transform`.
         transform: Runs on each patch.
     """
@@ -84,11 +89,13 @@ class RandomPatches(VolumeView):
         *,
         around: str | None = None,
         sampling: Literal["inside", "nnunet"] = "inside",
+        spacing: float | Sequence[float] | None = None,
         augment: Augment | None = None,
         transform: Transform | None = None,
     ) -> None:
         super().__init__(dataset, transform)
-        self.size, self._around = _patch_size(size, self._volumes()), around
+        self.size, self._spacing = _size_and_spacing(size, spacing, self._volumes())
+        self._around = around
         self.per_volume, self.foreground = per_volume, foreground
         if sampling not in _SAMPLINGS:
             raise ValueError(f"sampling is {sampling!r}. Give 'inside' or 'nnunet'.")
@@ -108,10 +115,10 @@ class RandomPatches(VolumeView):
         volumes = self._volumes()
         if operator.index(self.per_volume) < 1:
             raise ValueError(f"per_volume is {self.per_volume}. Give 1 or more.")
-        size, augment = _patch_size(self.size, volumes), augment_of(self, RandomPatches)
-        return _SAMPLINGS[self._sampling](
-            volumes, size, self.transform, self.per_volume, self.foreground, self._around, augment
-        )
+        size, spacing = _size_and_spacing(self.size, self._spacing, volumes)
+        places = self.per_volume, self.foreground, self._around
+        augment = augment_of(self, RandomPatches)
+        return _SAMPLINGS[self._sampling](volumes, size, self.transform, *places, augment, spacing)
 
 
 class GridPatches(VolumeView):
@@ -121,6 +128,8 @@ class GridPatches(VolumeView):
         dataset: A ShardDataset, or a Subset of one.
         size: One int, or one for each spatial axis. None takes the whole of that axis.
         overlap: The share of a patch that its neighbour covers too: one, or one for each axis.
+        spacing: Millimetres between a patch's voxels: one number, or one for each axis. Volumes
+            are resampled as they are read, and `size` counts the new voxels.
         transform: Runs on each patch.
     """
 
@@ -130,10 +139,12 @@ class GridPatches(VolumeView):
         size: int | Sequence[int | None],
         overlap: float | Sequence[float] = 0.25,
         *,
+        spacing: float | Sequence[float] | None = None,
         transform: Transform | None = None,
     ) -> None:
         super().__init__(dataset, transform)
-        self.size, self.overlap = _patch_size(size, self._volumes()), overlap
+        self.size, self._spacing = _size_and_spacing(size, spacing, self._volumes())
+        self.overlap = overlap
         self.snapshot()  # Refuses wrong arguments now.
 
     def _settings(self) -> tuple[Any, ...]:
@@ -141,7 +152,7 @@ class GridPatches(VolumeView):
 
     def _freeze(self) -> Snapshot:
         volumes = self._volumes()
-        size = _patch_size(self.size, volumes)
+        size, spacing = _size_and_spacing(self.size, self._spacing, volumes)
         shares = _per_axis(self.overlap, len(size))
         are_shares = (hasattr(share, "__float__") and 0 <= share < 1 for share in shares)
         if len(shares) != len(size) or not all(are_shares):
@@ -149,11 +160,30 @@ class GridPatches(VolumeView):
                 f"overlap is {self.overlap!r}. Give a share from 0 up to, but not, 1; or one such "
                 f"share for each of the {len(size)} axes."
             )
-        return GridPatchSnapshot(volumes, size, self.transform, [float(share) for share in shares])
+        return GridPatchSnapshot(volumes, size, self.transform, list(map(float, shares)), spacing)
 
 
-def _patch_size(size: int | Sequence[int | None], volumes: Snapshot) -> Shape:
-    name = grids.grid_of(volumes.shards, volumes.fields).main
+def _size_and_spacing(
+    size: int | Sequence[int | None], spacing: Any, volumes: Snapshot
+) -> tuple[Shape, Spacing | None]:
+    shards, grid = volumes.shards, grids.grid_of(volumes.shards, volumes.fields)
+    field = shards.reader.fields[grid.main]
+    sizes = _checked_sizes(size, grid.main, volumes)
+    longest = field.max_shape[-len(sizes) :]
+    if spacing is not None:
+        respacing.require_affine(grid)
+        spacing = respacing.checked(spacing, len(sizes), grid.main, field)
+        if None in sizes:
+            _, grid = grids.with_rank(shards, grid, len(sizes))
+            extents = respacing.extents_of_rows(
+                shards, np.arange(len(shards.reader)), grid, spacing
+            )
+            longest = extents.max(axis=0, initial=1).tolist()
+    axes = zip(sizes, longest, strict=True)
+    return tuple(most if one is None else operator.index(one) for one, most in axes), spacing
+
+
+def _checked_sizes(size: int | Sequence[int | None], name: str, volumes: Snapshot) -> list[Any]:
     field = volumes.shards.reader.fields[name]
     shape, ranks, sizes = field.max_shape, field.possible_ranks, _per_axis(size, field.rank)
     if field.channel_axis == "last" and len(sizes) == field.rank:
@@ -175,8 +205,7 @@ def _patch_size(size: int | Sequence[int | None], volumes: Snapshot) -> Shape:
             f"size is {size}, but field {name!r} is {field}, so a square patch would be mostly "
             f"padding. If its first axis is channels, give size=({size},). If not, give both."
         )
-    axes = zip(sizes, shape[-len(sizes) :], strict=True)
-    return tuple(longest if wanted is None else operator.index(wanted) for wanted, longest in axes)
+    return sizes
 
 
 def _per_axis(value: Any, rank: int) -> list[Any]:

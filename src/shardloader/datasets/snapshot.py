@@ -125,6 +125,7 @@ class Snapshot(ABC):
     is_augmented = False
     does_real_work = False  # Whether a cut costs far more than a copy, so that workers pay.
     pads_samples = False  # Whether even a single sample may hold padding, as a patch does.
+    spacing: tuple[float, ...] | None = None  # In millimetres, if volumes are resampled when read.
 
     def __init__(
         self,

@@ -138,7 +138,7 @@ class SubsetSnapshot(Snapshot):
 
     def __init__(self, whole: Snapshot, length: int, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
-        self._whole, self._length = whole, length
+        self._whole, self._length, self.spacing = whole, length, whole.spacing
         for flag in _SNAPSHOT_FLAGS:
             setattr(self, flag, getattr(whole, flag))
         # Copies, to notice a list that is shuffled in place.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardloader.datasets.snapshot import Shards, Snapshot
+from shardloader.roles.spacing import grid_for_spacing
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE, Array, Field
 from shardloader.shards.samples import Shape, whole
 
@@ -29,7 +30,12 @@ class Placing:
                     f"The affine of {key!r} is singular, so it places nothing: {affine.tolist()}. "
                     "Repair the source's header, and convert again."
                 )
-        self.predicted = self._stored
+        self.predicted = affine, extent = self._stored
+        if spacing := snapshot.spacing:
+            if len(spacing) != 3:
+                raise ValueError(f"Only volumes can be saved, but the spacing is {spacing}.")
+            extent, to_stored = grid_for_spacing(extent, affine, spacing)
+            self.predicted = VoxelGrid(affine @ to_stored, extent)
         self.to_predicted = _between(self.source, self.predicted)
         self.interpolates = np.abs(self.to_predicted - self.to_predicted.round()).max() > NOISE
 

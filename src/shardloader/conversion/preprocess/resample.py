@@ -22,22 +22,6 @@ def interpolated_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return np.result_type(stored, np.float32) if stored.kind in "fc" else np.dtype(np.float32)
 
 
-def grid_for_spacing(
-    shape: Sequence[int], affine: Array, spacing: Sequence[float]
-) -> tuple[tuple[int, ...], Array]:
-    """The shape at `spacing`, and the matrix from its voxel indices to the old ones.
-
-    The two grids share their first corner, and so cover the same space to half a voxel.
-    """
-    steps = np.asarray(spacing) / np.linalg.norm(affine[:3, :3], axis=0)
-    steps[np.abs(steps - 1) < 1e-5] = 1  # Headers keep spacings in single precision.
-    single = np.asarray(shape) == 1  # One slice stays one slice, in its own plane.
-    sizes = np.where(single, 1, np.maximum(np.floor(np.asarray(shape) / steps + 0.5 + 1e-4), 1))
-    to_old = np.diag([*steps, 1.0])
-    to_old[:3, 3] = np.where(single, 0, (steps - 1) / 2)
-    return tuple(map(int, sizes)), to_old
-
-
 def background_of(channel: Array) -> Any:
     """0, unless the lowest value fills every corner, as air or padding does in CT."""
     corners = channel[np.ix_(*[[0, -1]] * channel.ndim)]

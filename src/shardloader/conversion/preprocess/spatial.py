@@ -12,6 +12,7 @@ import numpy as np
 from shardloader.conversion.preprocess import resample
 from shardloader.roles.coordinates import moved
 from shardloader.roles.labelled import labelled, unlabelled_voxel
+from shardloader.roles.spacing import grid_for_spacing
 from shardloader.schema import Array, Field
 
 
@@ -37,7 +38,7 @@ class Spatial:
         self._follow(to_old)
 
     def respace(self, spacing: Sequence[float], cubic: bool) -> None:
-        shape, to_old = resample.grid_for_spacing(self.shape, self.affine, spacing)
+        shape, to_old = grid_for_spacing(self.shape, self.affine, spacing)
         for name, array in self.arrays.items():
             if self.fields[name].role == "mask":
                 self.arrays[name] = resample.nearest(array, shape, np.diag(to_old)[:3].tolist())

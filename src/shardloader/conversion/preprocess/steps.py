@@ -26,6 +26,7 @@ from shardloader.roles.grid import Grid
 from shardloader.roles.guess import how_to_state, regridded, same_in_most
 from shardloader.roles.labelled import labelled
 from shardloader.roles.names import IMAGE, MASK
+from shardloader.roles.spacing import grid_for_spacing
 from shardloader.schema import MAIN_GRID, MODALITY_PRESENT, Array, Field
 from shardloader.sources.formats.item import Kind
 
@@ -103,7 +104,7 @@ class Preprocess:
         # A plan predicts once more when it has measured the median.
         is_unmeasured = self.spacing == options.MEDIAN and self.figures is None
         if affine is not None and self.spacing and not is_unmeasured:
-            shape, to_old = resample.grid_for_spacing(shape, affine, self._millimetres())
+            shape, to_old = grid_for_spacing(shape, affine, self._millimetres())
             affine = affine @ to_old
         if self.size:
             shape = self._target_size(shape, kind, _flat_axis(shape, kind))
