@@ -19,8 +19,7 @@ from shardloader import GridPatches, ShardDataset, ShardLoader, Stitcher, conver
 
 EXTENT, VOXEL, CLASSES, SIZE = (512, 512, 300), (0.8, 0.8, 1.5), 100, 128
 # The stored spacing, the overlap, and the type of the Stitcher.
-RUNS = [(None, 0.25, "float32"), (None, 0.25, "float16"), (None, 0.5, "float16")]
-RUNS += [(1.5, 0.5, "float16")]
+RUNS = [(None, 0.5, "float16"), (None, 0.25, "float16"), (1.5, 0.5, "float16")]
 
 
 def organs():
@@ -41,9 +40,9 @@ def stitch(folder, overlap, dtype):
     scores, seconds = torch.empty(1, CLASSES, SIZE, SIZE, SIZE), 0
     for batch in ShardLoader(grid, 1, num_workers=0):
         scores.zero_().scatter_(1, batch["mask"].long(), 1)
-        start = time.perf_counter()
+        start = time.process_time()
         stitcher.add(batch, scores)
-        seconds += time.perf_counter() - start
+        seconds += time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB.
     del scores
     right = (np.asarray(nibabel.load(folder / "ct.nii.gz").dataobj) == organs()).mean()
@@ -75,7 +74,7 @@ def accuracy(root, task):
     ]
     for spacing in (0.7, 1.5, 2):
         shards = convert(samples, root / str(spacing), spacing=spacing, roles={"image": "image"})
-        grid = GridPatches(ShardDataset(shards), 16, 0.5)
+        grid = GridPatches(ShardDataset(shards), round(24 / spacing), 0.25)
         whole = Stitcher(grid)
         lean = Stitcher(grid, dtype=torch.float16, argmax=True, save_to=root / "lean")
         for batch in ShardLoader(grid, 16, num_workers=0):
@@ -99,9 +98,11 @@ if __name__ == "__main__":
         parser.error("accuracy needs a folder with labelsTr")
     with tempfile.TemporaryDirectory() as temporary:
         if arguments.what == "memory":
-            titles = ["spacing", "overlap", "dtype", "peak memory", "stitching", "voxels right"]
-            rows = list(memory(Path(temporary)))
+            titles = ["spacing", "overlap", "dtype", "peak memory", "CPU time", "voxels right"]
+            rows = memory(Path(temporary))
         else:
             titles = ["spacing", "scores.argmax(0)", "argmax=True", "save_to, float16"]
-            rows = list(accuracy(Path(temporary), arguments.task))
-    print(f"On {machine()}\n\n{table(titles, rows)}")
+            rows = accuracy(Path(temporary), arguments.task)
+        print(f"On {machine()}\n\n{table(titles, [])}", end="")
+        for row in rows:  # Each takes a minute or so.
+            print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -75,7 +75,7 @@ def test_classes_are_those_of_the_scores_for_any_grid_and_order(tmp_path, cut):
 
 def test_only_the_scores_that_await_a_patch_are_held():
     extent, starts = (200, 200, 60), [range(0, 161, 32)] * 2 + [(0, 20)]
-    blend = blending.Blend(extent, starts, [torch.ones(40)] * 3, torch.float16, "cpu", True)
+    blend = blending.Blend(extent, starts, [torch.ones(40)] * 3, torch.float16, "cpu", True, 1)
     held = []
     for origin in itertools.product(*starts):
         list(blend.add(origin, torch.ones(1, 40, 40, 40)))

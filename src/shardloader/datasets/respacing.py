@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,9 +34,7 @@ def checked(spacing: Any, rank: int, name: str, field: Field) -> Spacing:
         )
     values = np.asarray(spacing).tolist()
     values = values if isinstance(values, list) else [values] * rank
-    are_lengths = (
-        isinstance(v, Real) and v is not True and 0 < float(v) < math.inf for v in values
-    )
+    are_lengths = (type(v) in (int, float) and 0 < v < math.inf for v in values)
     if len(values) != rank or not all(are_lengths):
         raise ValueError(
             f"spacing is {spacing!r}. Give millimetres above 0: one number, or one for each of the "

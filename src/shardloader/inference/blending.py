@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-_SCORES_AT_ONCE = 1 << 21  # Bounds the float32 copies that blending makes.
+_SCORES_AT_ONCE = 1 << 18  # Bounds the float32 copies that blending makes.
 
 
 class _Overlap(NamedTuple):
@@ -45,7 +45,8 @@ class Blend:
         windows: For each axis, the weights along a patch.
         dtype: That of the sums.
         device: Where they are held.
-        in_blocks: Whether to cut the volume into blocks, which share their outer layers of voxels.
+        in_blocks: Whether to cut the volume into blocks. If not, all of it is one.
+        shared: How many layers of voxels neighbouring blocks have in common: 0 or 1.
     """
 
     def __init__(
@@ -56,12 +57,13 @@ class Blend:
         dtype: torch.dtype,
         device: torch.device,
         in_blocks: bool,
+        shared: int,
     ) -> None:
         self.missing = set(product(*starts))  # The origins of the patches still to come.
         self._dtype, self._device, self._unsettled = dtype, device, len(self.missing)
         self._weights = list(map(_weights, extent, starts, windows))
         self._overlaps = [
-            _overlaps(length, firsts, len(window), in_blocks)
+            _overlaps(length, firsts, len(window), in_blocks, shared)
             for length, firsts, window in zip(extent, starts, windows, strict=True)
         ]
         self._blocks: dict[tuple[tuple[int, int], ...], _Block] = {}
@@ -96,7 +98,7 @@ class Blend:
 
 
 def _split(scores: torch.Tensor) -> Sequence[torch.Tensor]:
-    return scores.split(max(_SCORES_AT_ONCE // scores[0].numel(), 1))
+    return torch.split(scores, max(_SCORES_AT_ONCE // math.prod(scores.shape[1:]), 1))
 
 
 def _mean(block: _Block) -> torch.Tensor:
@@ -124,14 +126,14 @@ def _weights(length: int, starts: Sequence[int], window: torch.Tensor) -> dict[i
 
 
 def _overlaps(
-    length: int, starts: Sequence[int], width: int, in_blocks: bool
+    length: int, starts: Sequence[int], width: int, in_blocks: bool, shared: int
 ) -> dict[int, list[_Overlap]]:
     """By start, the blocks that a patch reaches into along one axis."""
     spans = [(0, length)]
     if in_blocks and length > 1:
-        # The layers that blocks share are those just outside a patch.
-        layers = {at for start in starts for at in (start - 1, start + width) if 0 < at < length}
-        spans = [(first, last + 1) for first, last in pairwise(sorted({0, length - 1, *layers}))]
+        # A shared layer lies just outside a patch, so that no block waits longer for it.
+        cuts = {at for start in starts for at in (start - shared, start + width) if 0 < at < length}
+        spans = [(a, b + shared) for a, b in pairwise(sorted({0, length - shared, *cuts}))]
     overlaps: dict[int, list[_Overlap]] = {start: [] for start in starts}
     for first, stop in spans:
         reaching = [start for start in starts if first - width < start < stop]

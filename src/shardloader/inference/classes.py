@@ -25,7 +25,14 @@ def class_type(count: int) -> torch.dtype:
 
 
 def classes_of(scores: torch.Tensor) -> torch.Tensor:
-    best, classes = scores.max(0)
+    """`scores.argmax(0)`, which on a CPU takes five times as long as this loop."""
+    best = scores[0].to(torch.promote_types(scores.dtype, torch.float32), copy=True)
+    classes, is_better = torch.zeros_like(best), torch.empty_like(best)
+    for number in range(1, len(scores)):
+        channel = scores[number].to(best.dtype)
+        torch.gt(channel, best, out=is_better)
+        torch.maximum(classes, is_better.mul_(number), out=classes)
+        torch.maximum(best, channel, out=best)
     if best.isnan().any():
         raise ValueError("Some scores are NaN, so no class is the best. Check the model's output.")
     return classes.to(class_type(len(scores)))
@@ -34,8 +41,8 @@ def classes_of(scores: torch.Tensor) -> torch.Tensor:
 class SourceClasses:
     """The class of each voxel of a source file: the best of its interpolated scores.
 
-    It is filled in from blocks of scores. Neighbouring blocks must share a layer of voxels, so that
-    each position lies within one. Interpolated scores are never held for more than a few voxels.
+    It is filled in from blocks of scores. If the placing interpolates, neighbouring blocks must
+    share a layer of voxels, so that each position lies within one.
     """
 
     def __init__(self, placing: Placing, count: int) -> None:

@@ -27,8 +27,8 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 class _Volume:
     blend: Blend
     channels: int
-    classes: torch.Tensor | None = None  # With argmax.
-    in_source: SourceClasses | None = None  # With save_to.
+    classes: torch.Tensor | None  # With argmax.
+    in_source: SourceClasses | None  # With save_to.
 
 
 class Stitcher:
@@ -175,12 +175,14 @@ class Stitcher:
         count = self._tiling.counts(np.array(extent)).prod()
         origins = [self._tiling.origin(np.array(extent), number) for number in range(count)]
         starts = [sorted(set(along)) for along in zip(*origins, strict=True)]
-        blend = Blend(extent, starts, self._windows, self._dtype, device, self._argmax)
-        volume = _Volume(blend, len(prediction))
+        classes, in_source, channels = None, None, len(prediction)
         if self._argmax:
-            volume.classes = torch.empty(extent, dtype=class_type(volume.channels), device=device)
+            classes = torch.empty(extent, dtype=class_type(channels), device=device)
         if self._folder is not None:
-            volume.in_source = SourceClasses(Placing(self._snapshot, key), volume.channels)
+            in_source = SourceClasses(Placing(self._snapshot, key), channels)
+        shared = 1 if in_source and in_source.placing.interpolates else 0
+        blend = Blend(extent, starts, self._windows, self._dtype, device, self._argmax, shared)
+        volume = _Volume(blend, channels, classes, in_source)
         self._volumes[key] = volume
         return volume
 

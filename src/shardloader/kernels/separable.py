@@ -43,10 +43,10 @@ def weigh(
             for z in range(width):
                 row[z] = 0
             for t in range(len(rows)):
-                weight, y = row_weights[t, j], uint64(rows[t, j])
+                weight, taken = row_weights[t, j], uint64(rows[t, j])
                 if weight != 0:
                     for z in range(width):
-                        row[z] += weight * plane[y, z]
+                        row[z] += weight * plane[taken, z]
             for k in range(count):
                 out[i, j, k] = column_weights[0, k] * row[columns[0, k]]
             for t in range(1, len(columns)):
