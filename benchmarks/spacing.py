@@ -13,7 +13,7 @@ from benchmarks.patches import SIZE, generate, pairs
 from shardloader import Augment, RandomPatches, ShardDataset
 from shardloader.kernels import compiling
 
-SECONDS, REPEATS, SPACINGS = 2, 3, (0.8, 1.5)
+SECONDS, REPEATS, SPACINGS = 1, 3, (0.8, 1.5)
 
 
 def cost(patch, count):
