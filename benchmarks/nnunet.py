@@ -17,7 +17,7 @@ import torch
 
 from benchmarks import nnunet_data, nnunet_training
 from benchmarks.harness import isolated, machine, rounded, table
-from benchmarks.workloads import DATA
+from benchmarks.workloads import DATA, warm
 from shardloader import for_nnunet
 
 ROOT = DATA / "nnunet"
@@ -36,6 +36,7 @@ def measure(dataset, name, options, patches):
     with contextlib.redirect_stdout(io.StringIO()):
         trainer = nnunet_data.trainer_for(ROOT, name, dataset=dataset)
         loaders = trainer.get_dataloaders() if options is None else for_nnunet(trainer, **options)
+    warm(ROOT / "preprocessed" / dataset)
     for _ in range(_WARM_UP_BATCHES):
         next(loaders[0])
     batches, cpu, start = 0, cpu_seconds(), time.perf_counter()

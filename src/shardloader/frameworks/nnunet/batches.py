@@ -106,7 +106,7 @@ class Targets:
             outside = labels[:, 0] < 0
             for channel in self.masked_channels:
                 np.copyto(data[:, channel], 0, where=outside)
-        np.maximum(labels, 0, out=labels)
+        torch.from_numpy(labels).clamp_(min=0)  # Several times quicker than NumPy.
         inputs = self._with_previous(data, seg[:, 1]) if self.previous_labels else data
         target = np.ascontiguousarray(labels) if self.regions is None else self._regions(labels)
         if self.scales is None:
