@@ -1,10 +1,11 @@
 """Train the real nnU-Net with its loaders and with ours, and compare its own final Dice.
 
-python -m benchmarks.nnunet_training FOLDER [--folds 3] [--steps 1000] [--device cpu]
+python -m benchmarks.nnunet_training FOLDER [--folds 3] [--steps 800] [--device cpu]
 
 FOLDER has the imagesTr and labelsTr of the Medical Segmentation Decathlon's hippocampus task. The
-plan is nnU-Net's 3d_fullres with a narrower network and batches of two. The two runs of a fold go
-side by side, with one thread and one worker each, from the same first weights.
+plan is nnU-Net's 3d_fullres with a narrower network, smaller patches and batches of two, and it is
+trained by Adam, which learns in far fewer steps. The two runs of a fold go side by side, with one
+thread and one worker each, from the same first weights.
 """
 
 import argparse
@@ -28,6 +29,7 @@ PROGRAMS = {
 }
 TRAINER = """
 import torch
+from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 class Short(nnUNetTrainer):
@@ -37,6 +39,10 @@ class Short(nnUNetTrainer):
         self.num_epochs, self.num_iterations_per_epoch = 10, {steps} // 10
         self.num_val_iterations_per_epoch = 2
         super().initialize()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.network.parameters())
+        return optimizer, PolyLRScheduler(optimizer, 0.01, self.num_epochs)
 """
 
 
@@ -65,7 +71,7 @@ def prepare(root, source):
     widths = network["arch_kwargs"]["features_per_stage"]
     widths[:] = [width // 4 for width in widths]
     narrow = {"inherits_from": "3d_fullres", "batch_size": 2, "architecture": network}
-    plans["configurations"]["narrow"] = narrow
+    plans["configurations"]["narrow"] = {**narrow, "patch_size": [32, 48, 32]}
     plans_file.write_text(json.dumps(plans))
 
 
@@ -116,7 +122,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("--folds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print(f"On {machine()}\n\n{run(DATA / 'nnunet', **vars(arguments))}")
