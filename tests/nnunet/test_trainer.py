@@ -1,5 +1,6 @@
 """The shards' upkeep, the refusals, several ranks, and the command."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -54,8 +55,31 @@ def test_shards_are_made_once_and_again_when_a_case_changes(tmp_path, base):
 
     (base / "cases" / "case0.b2nd").unlink()
     nnUNetDatasetBlosc2.save_seg(torch.full((1, *EXTENTS[0]), 7.0).numpy(), f"{base}/cases/case0")
-    assert next(for_nnunet(trainer)[1])["data"].max() == 7
+    assert next(for_nnunet(trainer_for(tmp_path, "main"))[1])["data"].max() == 7
+    assert len(list(base.glob("shardloader/*.shards"))) == 2  # The first trainer still has its own.
+    del trainer
+    gc.collect()
+    for_nnunet(trainer_for(tmp_path, "main"))
     assert len(list(base.glob("shardloader/*.shards"))) == 1
+
+
+def test_shards_move_with_their_dataset_and_are_made_again_after_a_purge(tmp_path):
+    write(tmp_path / "a", PLANS, EXTENTS)
+    for_nnunet(trainer_for(tmp_path / "a", "main"))
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    trainer = trainer_for(moved, "main")
+    trainer.log_file = str(tmp_path / "log")
+    for_nnunet(trainer)
+    assert "of disk" not in log_of(trainer)
+    next(moved.glob("preprocessed/*/shardloader/*.shards/shard*")).unlink()
+    next(for_nnunet(trainer)[0])
+    assert "of disk" in log_of(trainer)
+
+
+def test_an_edited_copy_of_nnunet_is_refused(monkeypatch):
+    monkeypatch.setattr(nnUNetTrainer, "get_training_transforms", lambda *_: None)
+    with pytest.raises(ShardLoaderError, match="get_training_transforms has been edited"):
+        for_nnunet(None)
 
 
 @linux_only
@@ -83,7 +107,7 @@ def test_compressed_shards_lie_elsewhere_and_give_the_same_batches(tmp_path, bas
     plain, *others = (next(for_nnunet(trainer, shards=tmp_path / "s", **way)[0]) for way in ways)
     for batch in others:
         assert batch["data"].equal(plain["data"]) and batch["target"][1].equal(plain["target"][1])
-    assert len(list(tmp_path.glob("s/*.shards"))) == 3 and not (base / "shardloader").exists()
+    assert list(tmp_path.glob("s/*.shards")) and not (base / "shardloader").exists()
 
 
 def test_a_cascade_needs_its_predictions_and_notices_new_ones(tmp_path, base):

@@ -13,7 +13,7 @@ from shardloader.augmentation.augment import Augment
 from shardloader.datasets.foreground import read_whole, unravelled
 from shardloader.datasets.nnunet_patches import NnUnetPatchSnapshot
 from shardloader.datasets.snapshot import Snapshot
-from shardloader.frameworks.nnunet.shards import ANNOTATED, DATA, LOCATIONS, SEG
+from shardloader.frameworks.nnunet.cases import ANNOTATED, DATA, LOCATIONS, SEG
 from shardloader.ring.allocator import HEAP
 from shardloader.roles.grid import Grid
 from shardloader.sampling import boxes

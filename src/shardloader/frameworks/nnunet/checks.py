@@ -1,12 +1,22 @@
 """Refuse what would train otherwise than it does with nnU-Net's own loaders."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from typing import Any
+
+import xxhash
 
 from shardloader.errors import ShardLoaderError
 
 CHECKED_VERSIONS = ("2.8.0", "2.8.1")
+# Of the code that our loaders stand in for, without its white space.
+_CHECKED_SOURCES = {
+    "get_dataloaders": "30a95fda9fb158ec",
+    "get_training_transforms": "176ea3407da32a15",
+    "get_validation_transforms": "ac6932f26ad7e78f",
+    "nnUNetDataLoader": "8cf1ac4c6eed311d",
+}
 _INSTEAD = "Train it with nnUNetv2_train."
 
 
@@ -35,12 +45,31 @@ def require_nnunets_own(trainer: Any, methods: Iterable[str]) -> None:
             )
 
 
-def require_plain_cases(trainer: Any, cases: Any) -> None:
+def require_unedited() -> None:
+    """Labs edit their copy of nnU-Net, whose version number then says nothing."""
+    from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+    for name, checksum in _CHECKED_SOURCES.items():
+        code = getattr(nnUNetTrainer, name, nnUNetDataLoader)
+        if xxhash.xxh3_64_hexdigest("".join(inspect.getsource(code).split()).encode()) != checksum:
+            raise ShardLoaderError(
+                f"{name} has been edited in {inspect.getfile(code)}, and shardloader's loaders "
+                "would leave that change out. Undo it, or train with nnUNetv2_train."
+            )
+
+
+def require_plain_cases(trainer: Any, datasets: Sequence[Any]) -> None:
     """A `load_case` of the user's may give something new each time, which shards cannot."""
-    if not type(cases).load_case.__module__.startswith("nnunetv2.training.dataloading."):
+    for dataset in datasets:
+        if not type(dataset).load_case.__module__.startswith("nnunetv2.training.dataloading."):
+            raise ShardLoaderError(
+                f"{type(trainer).__name__} reads its cases through {type(dataset).__name__}."
+                f"load_case, which shardloader would call only once for each. {_INSTEAD}"
+            )
+    if len({(one.source_folder, one.folder_with_segs_from_previous_stage) for one in datasets}) > 1:
         raise ShardLoaderError(
-            f"{type(trainer).__name__} reads its cases through {type(cases).__name__}.load_case, "
-            f"which shardloader would call only once for each. {_INSTEAD}"
+            f"{type(trainer).__name__} validates on another folder than it trains on. {_INSTEAD}"
         )
 
 

@@ -19,7 +19,8 @@ from shardloader.datasets.view import SubsetSnapshot
 from shardloader.errors import SourceError
 from shardloader.frameworks.nnunet import checks
 from shardloader.frameworks.nnunet.batches import Batches, Targets, TrainerPatches
-from shardloader.frameworks.nnunet.shards import DATA, SEG, Storage, disk_bytes, shards_of
+from shardloader.frameworks.nnunet.cases import DATA, SEG, Cases
+from shardloader.frameworks.nnunet.shards import Shards, Storage
 from shardloader.loading.loader import ShardLoader
 from shardloader.loading.order.ranks import cores_per_rank, find_rank
 from shardloader.sizes import format_size
@@ -33,7 +34,10 @@ _CASCADE_TRANSFORMS = (
 class EndlessLoader(Iterator[dict[str, Any]]):
     """What nnU-Net calls `next` on. It fetches a first batch at once, so that faults show early."""
 
-    def __init__(self, batches: Batches, workers: int, device: torch.device) -> None:
+    def __init__(
+        self, batches: Batches, workers: int, device: torch.device, shards: Shards
+    ) -> None:
+        self._shards = shards  # So that they are not deleted.
         self.loader = ShardLoader(
             batches,
             batch_size=None,
@@ -55,26 +59,25 @@ class EndlessLoader(Iterator[dict[str, Any]]):
 
 def loaders_for(trainer: Any, storage: Storage) -> tuple[EndlessLoader, EndlessLoader]:
     checks.require_checked_version()
+    checks.require_unedited()
     checks.require_nnunets_own(trainer, ("get_training_transforms", "get_validation_transforms"))
-    from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
     from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
-    if trainer.dataset_class is None:
-        trainer.dataset_class = infer_dataset_class(trainer.preprocessed_dataset_folder)
     workers = min(get_allowed_n_proc_DA(), cores_per_rank(find_rank(None, None)[1]))
-    folders, volumes = [], []
-    for cases in trainer.get_tr_and_val_datasets():
-        checks.require_plain_cases(trainer, cases)
-        say = trainer.print_to_log_file
-        folders.append(shards_of(cases, trainer.label_manager, storage, max(workers, 1), say))
-        volumes.append(_volumes(folders[-1], cases.identifiers))
-    training = EndlessLoader(_training_batches(trainer, volumes[0]), workers, trainer.device)
+    datasets = trainer.get_tr_and_val_datasets()
+    checks.require_plain_cases(trainer, datasets)
+    cases, say = Cases(datasets[0], trainer.label_manager), trainer.print_to_log_file
+    shards = Shards(cases, storage, max(workers, 1), say)
+    volumes = [_volumes(shards.folder, dataset.identifiers) for dataset in datasets]
+    training = EndlessLoader(
+        _training_batches(trainer, volumes[0]), workers, trainer.device, shards
+    )
     batches = _validation_batches(trainer, volumes[1])
-    validation = EndlessLoader(batches, math.ceil(workers / 2), trainer.device)
+    validation = EndlessLoader(batches, math.ceil(workers / 2), trainer.device, shards)
     _close_when_training_ends(trainer, training, validation)
     trainer.print_to_log_file(
         f"shardloader {__version__} feeds this training, with {workers} workers, from "
-        f"{folders[0]} ({format_size(disk_bytes(folders[0]))})."
+        f"{shards.folder} ({format_size(shards.nbytes)})."
     )
     return training, validation
 
@@ -87,8 +90,9 @@ def _volumes(folder: Path, keys: list[str]) -> Snapshot:
     rows = cases.shards.rows_by_key
     if missing := [key for key in keys if key not in rows]:
         raise SourceError(
-            f"The split names {len(missing)} cases that have not been preprocessed, such as "
-            f"{missing[0]}. Correct splits_final.json, or run nnUNetv2_preprocess."
+            f"The split names {len(missing)} cases that are not there, such as {missing[0]}. "
+            "Correct splits_final.json, run nnUNetv2_preprocess, or in a cascade train all folds "
+            "of the previous stage."
         )
     return SubsetSnapshot(cases, len(cases), [[rows[key] for key in keys]])
 

@@ -1,33 +1,30 @@
 """Keep shards of nnU-Net's preprocessed cases: made once, and again when those change.
 
-A folder is called NAME-SOURCE-STATE.shards. SOURCE stands for where the cases lie and how they are
-compressed, and STATE for the sizes and times of their files.
+NAME-STATE.shards        STATE stands for the codec, and the sizes and times of the files
+NAME-STATE.TOKEN.use     locked by a training that reads those shards, so that they stay
+NAME.lock                locked by whoever converts or deletes
 """
 
 from __future__ import annotations
 
 import os
+import secrets
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 
 from shardloader.conversion import convert
-from shardloader.errors import SourceError
-from shardloader.shards.manifest import MANIFEST_NAME
+from shardloader.errors import FormatError, SourceError
+from shardloader.frameworks.nnunet.cases import LAYOUT, ROLES, Cases
+from shardloader.shards.audit import require_every_shard
+from shardloader.shards.folder import ShardFolder
 from shardloader.sizes import format_size
-
-# The stored fields. SEG has a second channel in a cascade: the previous stage's prediction.
-DATA, SEG = "image", "seg"
-# nnU-Net's class_locations, as sorted rows of (number of the class or region, flat index).
-LOCATIONS = "locations"
-ANNOTATED = -1  # In place of that number, for voxels that do not hold the ignore label.
-_LAYOUT = 1  # Raise it when those fields change, so that older shards are made again.
 
 
 @dataclass(frozen=True)
@@ -39,105 +36,78 @@ class Storage:
     codec: Literal["zstd", "lz4"] | None = None
 
 
-class _Cases:
-    """A map-style dataset over one of nnU-Net's."""
+class Shards:
+    """Makes `folder` if need be. No other training deletes it while this object lives."""
 
-    def __init__(self, cases: Any, keys: list[str], annotated_key: tuple[int, ...] | None) -> None:
-        self._cases, self._keys, self._annotated_key = cases, keys, annotated_key
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        data, seg, previous, properties = self._cases.load_case(self._keys[index])
-        data, seg = np.asarray(data[:], np.float32), np.asarray(seg[:])
-        if previous is not None:
-            seg = np.concatenate([seg, np.asarray(previous[:], np.int16)[np.newaxis]])
-        locations = self._locations(properties["class_locations"], data.shape[1:])
-        return {"key": self._keys[index], DATA: data, SEG: seg, LOCATIONS: locations}
-
-    def _locations(self, by_class: dict[Any, Any], extent: tuple[int, ...]) -> Any:
-        rows = np.empty((0, 2), np.int64)
-        for number, (key, voxels) in enumerate(by_class.items()):
-            if len(voxels):
-                flat = np.ravel_multi_index(tuple(np.asarray(voxels)[:, 1:].T), extent)
-                numbers = np.full_like(flat, ANNOTATED if key == self._annotated_key else number)
-                rows = np.concatenate([rows, np.stack([numbers, flat], axis=1)])
-        return rows[np.argsort(rows[:, 0], kind="stable")]
-
-
-def shards_of(
-    cases: Any, labels: Any, storage: Storage, jobs: int, say: Callable[[str], None]
-) -> Path:
-    """The shards of all cases in the folder of `cases`, whichever fold those are."""
-    source = Path(cases.source_folder).resolve()
-    previous = cases.folder_with_segs_from_previous_stage
-    sources = [source, *([Path(previous).resolve()] if previous else [])]
-    keys = _keys(cases, sources)
-    home = Path(storage.folder) if storage.folder else source.parent / "shardloader"
-    codec: Any = storage.codec or ("zstd" if storage.compress else None)
-    name = f"{source.name}-{_digest([_LAYOUT, codec, *map(str, sources)])}"
-    folder = home / f"{name}-{_digest([_stamps(one) for one in sources])}.shards"
-    if (folder / MANIFEST_NAME).exists():
-        return folder
-    with _lock(home, name, say):
-        if not (folder / MANIFEST_NAME).exists():  # Another fold may have made it meanwhile.
-            for outdated in home.iterdir():
-                if outdated.name.startswith(f"{name}-") and outdated.suffix == ".shards":
-                    shutil.rmtree(outdated)
-            size = format_size(_plain_bytes(cases, keys))
-            say(
-                f"shardloader is converting {len(keys)} cases to {folder}. That takes "
-                f"{'less than' if codec else 'about'} {size} of disk, and is done once."
-            )
-            annotated = (-1, *labels.all_labels) if labels.has_ignore_label else None
-            roles: Any = {DATA: "image", SEG: "mask", LOCATIONS: "other"}
-            convert(_Cases(cases, keys, annotated), folder, roles=roles, codec=codec, jobs=jobs)
-    return folder
-
-
-def disk_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir() if file.is_file())
-
-
-def _keys(cases: Any, sources: list[Path]) -> list[str]:
-    keys = sorted(cases.get_identifiers(str(sources[0])))
-    for previous in sources[1:]:
-        predicted = {file.stem for file in previous.glob("*")}
-        if missing := sorted(set(cases.identifiers) - predicted):
+    def __init__(
+        self, cases: Cases, storage: Storage, jobs: int, say: Callable[[str], None]
+    ) -> None:
+        home = Path(storage.folder) if storage.folder else cases.folder.parent / "shardloader"
+        codec: Any = storage.codec or ("zstd" if storage.compress else None)
+        # Without the roots of the paths, so that a dataset can be moved with its shards.
+        origin = cases.folder.parts[-2:], cases.previous and cases.previous.parts[-3:]
+        self._name = f"{cases.folder.name}-{_digest(origin)}"
+        self.folder = home / f"{self._name}-{_digest([LAYOUT, codec, *cases.stamps()])}.shards"
+        self._use = FileLock(self.folder.with_suffix(f".{secrets.token_hex(4)}.use"))
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            held = self._lock(say)
+        except OSError as error:
+            if _is_whole(self.folder):  # Somebody else's, which may be read all the same.
+                return
             raise SourceError(
-                f"{previous} lacks the previous stage's prediction for {len(missing)} cases, such "
-                f"as {missing[0]}. Train all five folds of that stage first, with this trainer."
-            )
-        keys = [key for key in keys if key in predicted]
-    return keys
+                f"The shards cannot be written to {home}: {error.strerror}. Choose another place "
+                "with --shards (in Python, shards=)."
+            ) from None
+        with held:
+            self._delete_unused()
+            if not _is_whole(self.folder):
+                size = f"{'less than' if codec else 'about'} {format_size(cases.plain_bytes())}"
+                say(
+                    f"shardloader is converting {len(cases)} cases to {self.folder}. That takes "
+                    f"{size} of disk, and is done once."
+                )
+                shutil.rmtree(self.folder, ignore_errors=True)
+                convert(cases, self.folder, roles=ROLES, codec=codec, jobs=jobs)
+            self._use.acquire()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.iterdir() if file.is_file())
+
+    def _lock(self, say: Callable[[str], None]) -> Any:
+        lock = FileLock(self.folder.with_name(f"{self._name}.lock"))
+        try:
+            return lock.acquire(timeout=1)
+        except Timeout:
+            say(f"shardloader is waiting for another process to make {self.folder}.")
+            return lock.acquire()
+
+    def _delete_unused(self) -> None:
+        """Older states of these cases, and the marks of trainings that have ended."""
+        files = [one for one in self.folder.parent.iterdir() if one.name.startswith(self._name)]
+        wanted = {self.folder.stem}
+        for mark in (file for file in files if file.suffix == ".use"):
+            try:
+                FileLock(mark).acquire(timeout=0).lock.release()
+            except OSError:  # It is locked, or another user's.
+                wanted.add(Path(mark.stem).stem)
+            else:
+                with suppress(OSError):
+                    mark.unlink()
+        for folder in files:
+            if folder.suffix == ".shards" and folder.stem not in wanted:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
-def _stamps(folder: Path) -> list[tuple[str, int, int]]:
-    """Without the .npy files, which nnU-Net unpacks from the others when a training starts."""
-    files = {file.name: file.stat() for file in folder.iterdir() if file.suffix != ".npy"}
-    return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in files.items())
+def _is_whole(folder: Path) -> bool:
+    """Scratch disks are purged file by file."""
+    try:
+        require_every_shard(ShardFolder(folder))
+    except (FormatError, OSError):
+        return False
+    return True
 
 
 def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(value).encode())[:10]
-
-
-def _plain_bytes(cases: Any, keys: list[str]) -> int:
-    arrays = (array for key in keys for array in cases.load_case(key)[:3] if array is not None)
-    return sum(int(np.prod(array.shape)) * array.dtype.itemsize for array in arrays)
-
-
-def _lock(home: Path, name: str, say: Callable[[str], None]) -> Any:
-    lock = FileLock(home / f"{name}.lock")
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        return lock.acquire(timeout=0)
-    except Timeout:
-        say(f"shardloader is waiting for another process, which is converting to {home}.")
-        return lock.acquire()
-    except OSError as error:
-        raise SourceError(
-            f"The shards cannot be written to {home}: {error.strerror}. Choose another place "
-            "with --shards (in Python, shards=)."
-        ) from None
