@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.harness import Effort, machine
 from benchmarks.workloads import DATA
 
-SUITES = ("field", "unedited", "user_code", "training", "cold", "patches", "failures")
+SUITES = ("field", "unedited", "user_code", "training", "cold", "patches", "pictures", "failures")
 
 
 def main():

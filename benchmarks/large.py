@@ -64,7 +64,7 @@ def load(folder, seconds, is_cold):
         batches = chain.from_iterable(repeat(loader))
         for _ in ("warming up", "timed"):
             start, samples, cpu = time.perf_counter(), 0, family_costs()[0]
-            while time.perf_counter() - start < seconds:
+            while not samples or time.perf_counter() - start < seconds:
                 samples += touch(next(batches))
         elapsed, (cpu_now, tables) = time.perf_counter() - start, family_costs()
     gigabytes = samples * IMAGES.sample_bytes / 1e9

@@ -18,7 +18,7 @@ from scipy.spatial.transform import Rotation
 from shardloader import Augment
 from shardloader.augmentation.steps import STEPS
 from shardloader.kernels import compiling
-from shardloader.kernels.moments import moments
+from shardloader.kernels.values import rescale
 from tests.augmentation.scans import drawn, plan_for, scan, stacked
 from tests.builders import assert_same
 
@@ -60,7 +60,8 @@ def test_one_number_stands_for_a_range():
 
 
 def test_augment_has_a_keyword_for_each_step_in_the_order_in_which_they_run():
-    assert list(inspect.signature(Augment).parameters)[: len(STEPS)] == [s.name for s in STEPS]
+    keywords = [name for name in inspect.signature(Augment).parameters if name != "crop_area"]
+    assert keywords[: len(STEPS)] == [step.name for step in STEPS]
 
 
 def test_an_augment_is_an_immutable_value():
@@ -202,7 +203,13 @@ def test_false_leaves_a_step_out_of_nnunets_recipe_as_none_does():
 def compile_anew(tmp_path, monkeypatch):
     """As a new process would, with a temporary folder of its own."""
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return lambda: moments.compiled.__wrapped__()
+    return lambda: rescale.compiled.__wrapped__()
+
+
+def doubled(kernel):
+    values = np.float32([[1, 3]])
+    kernel(values, np.arange(1), np.array([[2, 0, -np.inf, np.inf]]))
+    return values.tolist()
 
 
 def test_a_kernel_is_compiled_once_and_again_only_if_its_cache_is_damaged(
@@ -212,7 +219,7 @@ def test_a_kernel_is_compiled_once_and_again_only_if_its_cache_is_damaged(
     assert compile_anew().stats.cache_hits
     (saved,) = tmp_path.rglob("*.nbc")
     saved.write_bytes(b"torn")
-    assert compile_anew()(np.float32([1, 3])) == (2, 1)
+    assert doubled(compile_anew()) == [[2, 6]]
     assert "cannot be cached" in caplog.text
 
 
@@ -220,5 +227,5 @@ def test_a_kernel_is_compiled_once_and_again_only_if_its_cache_is_damaged(
 def test_code_is_never_loaded_from_a_folder_that_others_can_write(compile_anew, tmp_path, caplog):
     (folder := tmp_path / f"shardloader-kernels-{os.getuid()}").mkdir()
     folder.chmod(0o777)
-    assert compile_anew()(np.float32([1, 3])) == (2, 1)
+    assert doubled(compile_anew()) == [[2, 6]]
     assert not list(folder.iterdir()) and "open to other users" in caplog.text

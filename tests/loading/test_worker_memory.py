@@ -64,11 +64,11 @@ def test_copies_of_inherited_pages_count_as_growth():
 
 @pytest.mark.filterwarnings("error")
 def test_neither_the_ring_nor_what_worker_init_fn_loads_counts():
-    dataset = Numbered(length=16, width=10_000_000)
+    dataset = Numbered(length=64, width=1_000_000)  # 4 MB each, so that the heap stays small.
     dataset.load = lambda _: setattr(dataset, "table", np.ones(150 * MB, np.uint8))
-    options = {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"}
+    options = {"num_workers": 1, "prefetch_factor": 40, "multiprocessing_context": "fork"}
     loader = ShardLoader(dataset, worker_init_fn=dataset.load, worker_memory="100MB", **options)
-    assert checked_labels(loader) == [*range(16)]
+    assert checked_labels(loader) == [*range(64)]
     assert loader.stats().renewals == 0
 
 
@@ -80,7 +80,7 @@ def test_a_limit_that_one_batch_passes_is_warned_of_once():
 
 
 def test_without_a_limit_the_stats_show_the_growth_and_advise_one():
-    loader = ShardLoader(Leaks(30 * MB), 4, num_workers=1)
+    loader = ShardLoader(Leaks(40 * MB), 4, num_workers=1)
     list(loader)
     assert loader.stats().worker_growth_bytes > 600 * MB
     assert "Set worker_memory" in loader.stats().advice

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -32,6 +33,11 @@ class Augment:
             voxels where there is no affine. 5 means (0, 5).
         resized_crop: The size to which a random part of the sample is resized, as one int or one
             for each spatial axis.
+        crop_area: A range for the share of the area that `resized_crop` takes. 0.2 means (0.2, 1).
+            The default is (0.08, 1).
+        resize: The size to which the whole sample is resized: one int for its shortest side, or
+            one for each spatial axis.
+        center_crop: The size of the middle part that is kept, given like `resized_crop`.
         flip: The spatial axes to mirror, each half of the time. True means all of them. "LR", "AP"
             and "SI" name the axes that run left to right, front to back and head to foot.
         bias_field: A range for the strength of a smooth shading, as the largest logarithm of its
@@ -41,10 +47,14 @@ class Augment:
         blur: A range for the sigma of a Gaussian blur, in voxels. 1 means (0, 1).
         brightness: A range of factors for the values. 0.25 means (0.75, 1.25).
         contrast: A range of factors for the distance from the mean. 0.25 means (0.75, 1.25).
+        saturation: A range of factors for a colour's distance from grey. 0.4 means (0.6, 1.4).
+        hue: A range of turns of the colour wheel, up to 0.5. 0.1 means (-0.1, 0.1).
         low_resolution: A range for the share of voxels kept along each axis. 0.5 means (0.5, 1).
         inverted_gamma: Like `gamma`, on the negated image.
         gamma: A range of exponents. The mean and deviation are kept. 0.3 means (0.7, 1.3).
-        p: The chance of each step, as one number or by name. Steps that are not named get 1.
+        normalize: `(mean, std)`, each one number or one for each channel. For uint8 pictures they
+            are shares of 255, and the pictures come as float32.
+        p: The chance of each random step, as one number or by name. Those not named get 1.
         p_channel: Once an intensity step is chosen, its chance for each channel, given like `p`.
         keep_thick_slices: Turn, zoom, deform and coarsen only within the slice plane, in volumes
             whose slices are over three times as thick as their pixels are wide.
@@ -60,23 +70,39 @@ class Augment:
         scale: Range = None,
         elastic: Range = None,
         resized_crop: int | Sequence[int] | None = None,
+        crop_area: Range = None,
+        resize: int | Sequence[int] | None = None,
+        center_crop: int | Sequence[int] | None = None,
         flip: bool | int | str | Sequence[int | str] | None = None,
         bias_field: Range = None,
         noise: Range = None,
         blur: Range = None,
         brightness: Range = None,
         contrast: Range = None,
+        saturation: Range = None,
+        hue: Range = None,
         low_resolution: Range = None,
         inverted_gamma: Range = None,
         gamma: Range = None,
+        normalize: Sequence[float | Sequence[float]] | None = None,
         p: Chances = 1.0,
         p_channel: Chances = 1.0,
         keep_thick_slices: bool = False,
         **unknown: object,
     ) -> None:
         given = locals()
-        steps = {step.name: given[step.name] for step in STEPS}
+        steps = {step.name: given[step.name] for step in STEPS} | {"crop_area": crop_area}
         self._recipe = Recipe.of(steps | unknown, p, p_channel, keep_thick_slices)
+        keywords = self._recipe.keywords()
+        zooms_out = "scale" in keywords and keywords["scale"][0] < keywords["scale"][1] <= 1
+        if zooms_out and "resized_crop" in keywords and is_left_out(crop_area):
+            warnings.warn(
+                f"scale={keywords['scale']} zooms out here, so that padding surrounds the picture. "
+                f"For the `scale` of torchvision's RandomResizedCrop, give crop_area="
+                f"{keywords['scale']} in its place. If you do mean to zoom out, add "
+                "crop_area=(0.08, 1).",
+                stacklevel=2,
+            )
 
     @classmethod
     def nnunet(cls, **changes: Any) -> Augment:
@@ -144,7 +170,9 @@ class Augment:
         return self._recipe.keywords()
 
     def __setstate__(self, keywords: dict[str, Any]) -> None:
-        Augment.__init__(self, **keywords)
+        with warnings.catch_warnings():  # They were given when it was first made.
+            warnings.simplefilter("ignore")
+            Augment.__init__(self, **keywords)
 
     def __repr__(self) -> str:
         keywords = (f"{name}={value!r}" for name, value in self._recipe.keywords().items())

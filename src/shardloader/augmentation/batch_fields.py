@@ -55,7 +55,8 @@ def fitted(
             for name, value in tensors.items()
             if value.shape[:1] == largest.shape[:1]
         )
-        if found := _fitted(recipe, forms, tuple(roles.items()), known):
+        padded = frozenset(name for name in tensors if shape_key(name) in batch)
+        if found := _fitted(recipe, forms, tuple(roles.items()), known, padded):
             return found
     found_shapes = {name: tuple(value.shape) for name, value in tensors.items()}
     raise ValueError(
@@ -71,6 +72,7 @@ def _fitted(
     forms: _Forms,
     roles: tuple[tuple[str, Role], ...],
     known: Known | None,
+    padded: frozenset[str],
 ) -> Fitted | None:
     """From each tensor's name, type and shape for one sample. None if there is no image."""
     read = Grid.of(known.fields) if known else None
@@ -94,7 +96,7 @@ def _fitted(
     shapes = {name: field.max_shape for name, field in fields.items()}
     fields = regridded(fields, grid, grid.rank, same_in_most([shapes]))
     grid = _fitting(Grid.of(fields) or grid, shapes, bool(recipe.spatial))
-    return Fitted(Layout(recipe, fields, grid, stored), stored_size)
+    return Fitted(Layout(recipe, fields, grid, stored, is_padded=grid.main in padded), stored_size)
 
 
 def _told(forms: _Forms, roles: Mapping[str, Role], known: Mapping[str, Field]) -> dict[str, Field]:

@@ -110,6 +110,7 @@ class _BatchChanger:
         main, rank = layout.grid.main, layout.space.rank
         images, shapes = batch[main], batch.get(shape_key(main))
         self._rank, self._device, self._is_padded = rank, images.device, shapes is not None
+        self._layout = layout
         self._size = layout.size or tuple(images.shape[-rank:])
 
         def for_each(size: Sequence[int]) -> Array:
@@ -151,9 +152,12 @@ class _BatchChanger:
             groups = voxels.groups(moved.shape[1])
             changes = self._plan.changes(voxels, groups, slice(0, len(moved)))
             change_in_torch(moved.view(len(moved) * groups, -1, *moved.shape[-2:]), changes)
-        if self._is_padded and self._params.crops is None:
+        if normalize := voxels.normalize:
+            moved = moved.round_().clamp_(0, 255) if voxels.kind == "picture" else moved
+            normalize.in_torch(moved.flatten(2), voxels.full_scale)
+        if self._is_padded and self._layout.size is None:
             tensors.fill_beyond(moved, self._extents, fill)
-        if voxels.kind == "picture":
+        if voxels.kind == "picture" and not normalize:
             moved = tensors.as_picture(moved)
         return moved.reshape(*values.shape[: -self._rank], *self._size)
 
@@ -183,7 +187,7 @@ class _BatchChanger:
         shares = lattice(self._rank, self._maps.probes)
         places = low + upload(shares, self._device) * (high - low)
         landed = self._maps.found(places.flatten(1, 2) - 0.5).reshape(places.shape) + 0.5
-        is_resized = self._params.crops is not None
+        is_resized = self._layout.size is not None
         ends = upload(self._maps.sizes, self._device) if is_resized else self._extents
         landed = torch.minimum(landed.clamp(min=0), ends[:, None, None, -self._rank :])
         new_low, new_high = landed.amin(2), landed.amax(2)
@@ -194,30 +198,36 @@ class _BatchChanger:
         """In float32. Samples that are only mirrored keep their exact values."""
         shape = (*volumes.shape[:2], *(1, *self._size)[-3:])
         moved = volumes.new_empty(shape, dtype=torch.float32)
-        warps, crops = self._params.warps, self._params.crops
-        resizes = crops is not None and is_picture and not self._is_padded
-        blends = warps if crops is None or resizes else np.ones_like(warps)
+        warps, rescales = self._params.warps, self._params.rescales
+        has_unknown_crops = self._is_padded and self._params.crops is not None
+        averages = rescales and is_picture and not has_unknown_crops
+        blends = warps if averages or not rescales else np.ones_like(warps)
         for blend, chosen in (True, blends.nonzero()[0]), (False, (~blends).nonzero()[0]):
             if not len(chosen):
                 continue
             rows = upload(chosen, self._device, torch.int64)
-            if resizes and not blend:
-                moved[rows, :, 0] = self._resized(volumes[:, :, 0], chosen, rows).float()
+            if averages and not blend:
+                moved[rows, :, 0] = self._resized(volumes[:, :, 0], chosen, rows, fill)
             else:
                 source, extents = volumes[rows].float(), self._extents[rows]
                 moved[rows] = tensors.sample(source, self._at[rows], extents, fill, not blend)
         return moved
 
-    def _resized(self, pictures: Tensor, chosen: Array, rows: Tensor) -> Tensor:
-        """The crops of the chosen pictures. `rows` is `chosen` on the device."""
-        assert self._params.crops is not None
-        crops = []
-        for row in chosen.tolist():
-            (_, top, left), (_, bottom, right) = self._params.crops[row].tolist()
-            crop = pictures[row, :, top:bottom, left:right]
-            crops.append(tensors.resize_picture(crop, self._size))
-        resized, is_mirrored = torch.stack(crops), beside(rows, self._params.strides)[rows] < 0
+    def _resized(self, pictures: Tensor, chosen: Array, rows: Tensor, fill: float) -> Tensor:
+        """The chosen pictures, averaged as they shrink. `rows` is `chosen` on the device."""
+        if self._params.crops is None:
+            windows = beside(self._extents, self._params.windows())[rows, :, 1:]
+            extents = self._extents[rows, 1:]
+            resized = tensors.resize_windows(pictures[rows], windows, extents, self._size, fill)
+        else:
+            crops = []
+            for row in chosen.tolist():
+                (_, top, left), (_, bottom, right) = self._params.crops[row].tolist()
+                crop = pictures[row, :, top:bottom, left:right]
+                crops.append(tensors.resize_picture(crop, self._size))
+            resized = torch.stack(crops)
+        is_mirrored = beside(rows, self._params.strides)[rows] < 0
         for axis in (-2, -1):
             flips = is_mirrored[:, axis, None, None, None]
             resized = torch.where(flips, resized.flip(axis), resized)
-        return resized
+        return resized.float()

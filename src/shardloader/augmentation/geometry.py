@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -56,6 +56,7 @@ class Space:
     Attributes:
         subject: The field whose axes they are, for messages.
         rank: 2 or 3.
+        extent: Their lengths, if those are the same in every sample.
         has_affine: Whether each sample has an affine for them.
         flat_axis: In 3D, the axis along which every volume is stored one voxel thick.
         is_waveform: In 2D, whether the axes are channels and time.
@@ -64,6 +65,7 @@ class Space:
 
     subject: str
     rank: int
+    extent: tuple[int, ...] | None = None
     has_affine: bool = False
     flat_axis: int | None = None
     is_waveform: bool = False
@@ -122,21 +124,39 @@ class SpatialParams:
         strides: (N, 3): the signed source voxels to an output voxel, before any crop or rotation.
         knots: (N, 3, ...): the knots of a spline of further shifts, in source voxels.
         crops: (N, 2, 3), on the host: the start and stop of the part that is resized to the output.
+        resized: (N, 3), in place of `crops`: the size to which all of the sample is brought. The
+            output shows its middle.
+        rescales: Whether every sample is resized, in one of those two ways.
         warps: (N,), on the host: whether a sample is more than mirrored, cropped and resized.
         bends: (N,), on the host: whether its knots count.
     """
 
-    def __init__(self, frames: Frames, resizes: bool) -> None:
+    def __init__(self, frames: Frames, crops: bool) -> None:
         self.frames, lengths = frames, frames.lengths
         self.rotations: Numbers | None = None
         self.strides: Numbers = np.ones(lengths.shape)
         self.knots: Numbers | None = None
-        self.crops = lengths[:, np.newaxis] * [[0], [1]] if resizes else None
+        self.crops = lengths[:, np.newaxis] * [[0], [1]] if crops else None
+        self.resized: Numbers | None = None
+        self.rescales = crops
         self.warps, self.bends = np.zeros(len(lengths), bool), np.zeros(len(lengths), bool)
 
     def stretch(self, factors: Numbers) -> None:
         """Multiply the strides. The product lies on the device if either of the two does."""
         self.strides = beside(factors, self.strides) * beside(self.strides, factors)
+
+    def windows(self) -> Numbers | None:
+        """(N, 2, 3): the edges of what fills the output, unless that is the frame as it is."""
+        frames, put = self.frames, partial(beside, self.frames.extents)
+        if self.crops is not None:  # A crop that was drawn with a batch's padding shrinks to fit.
+            return put(self.crops) * (frames.extents / put(np.maximum(frames.lengths, 1)))[:, None]
+        if self.resized is None:
+            return None
+        xp, sizes = library(self.resized), put(frames.sizes)
+        half = (self.resized - sizes) / 2
+        starts = xp.where(half > 0, xp.round(half), xp.ceil(half))  # As torchvision rounds.
+        scales = frames.extents.clip(min=1) / self.resized
+        return xp.stack([starts, starts + sizes], 1) * scales[:, None]
 
     def composed(self) -> VoxelMaps:
         """One map for each sample."""
@@ -144,26 +164,16 @@ class SpatialParams:
         strides = put(self.strides)
         # The source's point to turn about, and the output's point that shows it.
         centres = pivots = (frames.extents - 1) / 2
-        if self.crops is not None:
-            # A crop that was drawn with a batch's padding shrinks to fit.
-            shares = frames.extents / put(np.maximum(frames.lengths, 1))
-            crops, sizes = put(self.crops) * shares[:, None], put(frames.sizes)
-            centres, pivots = (crops.sum(1) - 1) / 2, (sizes - 1) / 2
-            strides = strides * (crops[:, 1] - crops[:, 0]) / sizes
+        if (windows := self.windows()) is not None:
+            sizes = put(frames.sizes)
+            centres, pivots = (windows.sum(1) - 1) / 2, (sizes - 1) / 2
+            strides = strides * (windows[:, 1] - windows[:, 0]) / sizes
         turns = put(_IDENTITY if self.rotations is None else self.rotations)
         if self.rotations is not None and frames.affines is not None:
             turns = turns * frames.spacing[:, None] / frames.spacing[:, :, None]
         matrices = turns * strides[:, None]
         offsets = frames.starts + centres - (matrices * pivots[:, None]).sum(2)
         return VoxelMaps(matrices, offsets, frames.sizes, self.knots)
-
-
-class VoxelMap(NamedTuple):
-    """One row of VoxelMaps."""
-
-    matrix: Array
-    offset: Array
-    knots: Array | None
 
 
 @dataclass(frozen=True)
@@ -175,7 +185,7 @@ class VoxelMaps:
     sizes: Array
     knots: Numbers | None
 
-    def __getitem__(self, rows: slice | list[int]) -> VoxelMaps:
+    def __getitem__(self, rows: slice | list[int] | Array) -> VoxelMaps:
         knots = None if self.knots is None else self.knots[rows]
         return VoxelMaps(self.matrices[rows], self.offsets[rows], self.sizes[rows], knots)
 

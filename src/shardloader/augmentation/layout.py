@@ -8,11 +8,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from shardloader.augmentation.geometry import Space
 from shardloader.augmentation.recipe import Recipe
+from shardloader.augmentation.step import SpatialStep
+from shardloader.augmentation.steps.normalize import Normalize
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
 from shardloader.schema import Field
 
-# How voxels are sampled. A picture is 2D and uint8, and stays uint8.
+# How voxels are sampled. A picture is 2D and uint8, and stays so unless it is normalised.
 Kind: TypeAlias = Literal["image", "picture", "complex", "mask"]
 
 
@@ -23,8 +25,11 @@ class Voxels(NamedTuple):
         name: Its key, which also seeds its intensity steps.
         kind: How it is sampled.
         rank: How many of its last axes move.
-        is_adjusted: Whether the intensity steps change it.
+        is_adjusted: Whether the intensity steps and `normalize` change it.
         alike: How many channels in a row are changed as one. None means all.
+        is_grey: Whether it has one channel.
+        is_stackable: Whether it is stored uncompressed, and has one shape in all samples.
+        normalize: That step, if it applies.
     """
 
     name: str
@@ -32,6 +37,20 @@ class Voxels(NamedTuple):
     rank: int
     is_adjusted: bool
     alike: int | None
+    is_grey: bool
+    is_stackable: bool
+    normalize: Normalize | None
+
+    @property
+    def delivered_type(self) -> str | None:
+        """None if the field keeps its own."""
+        if self.kind == "complex":
+            return "complex64"
+        return "float32" if self.kind == "image" or self.normalize else None
+
+    @property
+    def full_scale(self) -> float:
+        return 255 if self.kind == "picture" else 1
 
     def groups(self, channels: int) -> int:
         return 1 if self.alike is None else channels // self.alike
@@ -47,6 +66,7 @@ class Layout:
         grid: Which of those move together.
         stored: The fields that the samples are cut from, which say what their axes are.
         alike: How many channels in a row are one image, as a slice and its neighbours are.
+        is_padded: Whether samples of many sizes have been padded to the shapes of `fields`.
     """
 
     recipe: Recipe
@@ -54,6 +74,7 @@ class Layout:
     grid: Grid
     stored: Mapping[str, Field]
     alike: int = 1
+    is_padded: bool = False
 
     def __post_init__(self) -> None:
         recipe, fields, grid, stored = self.recipe, self.fields, self.grid, self.stored
@@ -69,10 +90,10 @@ class Layout:
             ok or step.is_pointwise for ok, step in zip(is_mirror, recipe.steps, strict=True)
         ):
             raise ValueError(doubts.about_channels_last(last[0], stored[last[0]]))
-        self.space = _space(recipe, f"field {names[0]!r}, {fields[names[0]]},", grid, stored)
+        self.space = self._space(names[0])
         for step in recipe.steps:
             step.check(self.space)
-        sizes = (step.size(self.space) for step in recipe.spatial)
+        sizes = (step.size(self.space) for step in reversed(recipe.spatial))
         self.size = next((size for size in sizes if size), None)
         self.voxels = {name: self._voxels(name, name in last) for name in names}
 
@@ -80,28 +101,52 @@ class Layout:
         field, rank = self.fields[name], self.space.rank
         if self.grid.rank == 1 and field.shape[-2:-1] != self.stored[self.grid.main].shape[:1]:
             rank = 1  # It shares only the waveform's time.
-        if field.role == "mask" or field.dtype == "bool":
-            return Voxels(name, "mask", rank, False, None)
-        is_adjusted = field.role == "image" and bool(self.recipe.intensity)
-        if field.dtype.startswith("complex"):
-            if is_adjusted:
-                raise ValueError(
-                    f"Field {name!r} is complex, and {self.recipe.intensity[0].name} has no "
-                    "meaning for that. Keep to the spatial steps, or store its magnitude."
-                )
-            return Voxels(name, "complex", rank, False, None)
-        if field.dtype == "uint8" and rank == 2:
-            return Voxels(name, "picture", rank, is_adjusted, None)
-        return Voxels(name, "image", rank, is_adjusted, None if has_channels_last else self.alike)
+        kind = _kind(field, rank)
+        steps = [step for step in self.recipe.steps if not isinstance(step, SpatialStep)]
+        is_adjusted = kind != "mask" and field.role == "image" and bool(steps)
+        if kind == "complex" and is_adjusted:
+            raise ValueError(
+                f"Field {name!r} is complex, and {steps[0].name} has no meaning for that. Keep to "
+                "the spatial steps, or store its magnitude."
+            )
+        for step in steps if is_adjusted else ():
+            step.check_image(name, field, rank)
+        stored = self.stored.get(name, field)
+        return Voxels(
+            name,
+            kind,
+            rank,
+            is_adjusted,
+            alike=self.alike if kind == "image" and not has_channels_last else None,
+            is_grey=field.shape[:-rank] in ((), (1,)),
+            is_stackable=not (stored.is_encoded or stored.varies),
+            normalize=self.recipe.normalize if is_adjusted else None,
+        )
+
+    def _space(self, name: str) -> Space:
+        """A waveform counts as a plane of channels and time."""
+        field, grid, main = self.fields[name], self.grid, self.stored[self.grid.main]
+        subject = f"field {name!r}, {field},"
+        is_waveform = 1 in (grid.rank, main.rank) and len(main.shape) == 2
+        rank = 2 if is_waveform else grid.rank
+        if rank not in (2, 3):
+            raise ValueError(f"Augment needs 2 or 3 spatial axes, but {subject} has {rank}.")
+        flat = [axis for axis, most in enumerate(main.max_shape[-3:]) if most == 1 and rank == 3]
+        varies = self.is_padded or None in field.shape[-rank:]
+        return Space(
+            subject,
+            rank,
+            extent=None if varies else field.max_shape[-rank:],
+            has_affine=grid.has_affine,
+            flat_axis=flat[0] if len(flat) == 1 else None,
+            is_waveform=is_waveform,
+            keep_thick_slices=self.recipe.keep_thick_slices,
+        )
 
 
-def _space(recipe: Recipe, subject: str, grid: Grid, stored: Mapping[str, Field]) -> Space:
-    """A waveform counts as a plane of channels and time."""
-    main = stored[grid.main]
-    is_waveform = 1 in (grid.rank, main.rank) and len(main.shape) == 2
-    rank = 2 if is_waveform else grid.rank
-    if rank not in (2, 3):
-        raise ValueError(f"Augment needs 2 or 3 spatial axes, but {subject} has {rank}.")
-    flat = [axis for axis, most in enumerate(main.max_shape[-3:]) if most == 1 and rank == 3]
-    flat_axis = flat[0] if len(flat) == 1 else None
-    return Space(subject, rank, grid.has_affine, flat_axis, is_waveform, recipe.keep_thick_slices)
+def _kind(field: Field, rank: int) -> Kind:
+    if field.role == "mask" or field.dtype == "bool":
+        return "mask"
+    if field.dtype.startswith("complex"):
+        return "complex"
+    return "picture" if field.dtype == "uint8" and rank == 2 else "image"

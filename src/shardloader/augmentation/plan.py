@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from shardloader.augmentation.draws import Streams, key_of, mixed
-from shardloader.augmentation.geometry import Frames, SpatialParams
+from shardloader.augmentation.geometry import Frames, Numbers, SpatialParams
 from shardloader.augmentation.layout import Layout, Voxels
 from shardloader.augmentation.step import Channels, IntensityParams, IntensityStep
+from shardloader.augmentation.steps.resized_crop import ResizedCrop
 from shardloader.augmentation.tensors import upload
 from shardloader.schema import Array
 
@@ -35,8 +36,9 @@ class AugmentPlan:
         streams, self._taken = layout.recipe.drawn(draws)
         self._keys, self._is_used = streams.sample_keys, list(map(any, self._taken.tolist()))
         self._drawn: dict[tuple[str, int], list[_Drawn]] = {}
-        self.spatial = SpatialParams(frames, layout.size is not None)
-        for n, step in enumerate(layout.recipe.spatial):
+        spatial = layout.recipe.spatial
+        self.spatial = SpatialParams(frames, any(isinstance(s, ResizedCrop) for s in spatial))
+        for n, step in enumerate(spatial):
             if self._is_used[n]:
                 step.apply(self.spatial, step.draw(streams.of_step(n), frames), self._taken[n])
 
@@ -50,8 +52,9 @@ class AugmentPlan:
         for step, chosen, values in self._drawn[voxels.name, groups]:
             samples, channels = chosen[rows].nonzero()
             if len(samples):
-                places, owners = samples * groups + channels, samples + rows.start
-                params = IntensityParams(values[owners, channels], places, owners, self._frames)
+                places, owners = samples * chosen.shape[1] + channels, samples + rows.start
+                drawn = np.ascontiguousarray(values[owners, channels])
+                params = IntensityParams(drawn, places, owners, self._frames)
                 changes.append((step, params))
         return changes
 
@@ -66,16 +69,31 @@ class AugmentPlan:
         keys = mixed(field_keys[..., np.newaxis] ^ np.arange(groups, dtype=np.uint64))
         count, shape = 1 + max(step.numbers for step in used.values()), keys.shape[1:]
         streams = Streams.of(keys.reshape(len(used), -1), count, sample_keys.repeat(groups, 1))
-        channels = Channels(voxels.rank, 255 if voxels.kind == "picture" else 1)
+        channels = Channels(voxels.rank, voxels.full_scale)
         for k, (n, step) in enumerate(used.items()):
             chosen = streams.shares[k, :, 0].reshape(shape) < step.channel_chance
             chosen &= self._taken[n, :, np.newaxis]
             values = step.draw(streams.of_step(k), channels)
-            yield _Drawn(step, chosen, values.reshape(shape + values.shape[1:]))
+            values = values.reshape(shape + values.shape[1:])
+            if not step.mixes_colours:
+                yield _Drawn(step, chosen, values)
+            elif not voxels.is_grey:
+                yield _Drawn(step, chosen[:, :1], values[:, :1])
 
 
 def change_in_torch(volumes: Tensor, changes: Changes) -> None:
     """Change float32 (M, D, H, W) in place."""
     for step, params in changes:
         places = upload(params.places, volumes.device, torch.int64)
-        volumes[places] = step.in_torch(volumes[places], params)
+        seen = _seen_by(step, volumes)
+        seen[places] = step.in_torch(seen[places], params)
+
+
+def change_with_kernels(volumes: Array, changes: Changes) -> None:
+    """The same, in contiguous memory."""
+    for step, params in changes:
+        step.with_kernels(_seen_by(step, volumes), params)
+
+
+def _seen_by(step: IntensityStep, volumes: Numbers) -> Numbers:
+    return volumes.reshape(-1, 3, *volumes.shape[2:]) if step.mixes_colours else volumes

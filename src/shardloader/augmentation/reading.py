@@ -1,268 +1,222 @@
-"""Augment stored samples on their way into given memory, reading only what the output shows."""
+"""Augment stored samples on their way into given memory, as many at once as stay in the cache."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from shardloader.augmentation import tensors
-from shardloader.augmentation.geometry import Frames, VoxelMap, VoxelMaps, in_3d
+from shardloader.augmentation import sampling
 from shardloader.augmentation.layout import Layout, Voxels
-from shardloader.augmentation.plan import AugmentPlan, change_in_torch
+from shardloader.augmentation.plan import AugmentPlan, Changes, change_in_torch, change_with_kernels
+from shardloader.augmentation.regions import Regions, Way
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import compiling
-from shardloader.roles import coordinates
-from shardloader.schema import Array, Role, exact_cast
-from shardloader.shards.samples import ALL, Box, Samples, Shape, whole, within
+from shardloader.schema import Array, exact_cast
+from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
 
-_VOXELS_AT_ONCE = 1 << 16  # Small samples are changed together, as many as stay in the cache.
+_VOXELS_AT_ONCE = 1 << 18
 _BACKWARDS = slice(None, None, -1)
 
 
 def prepare(layout: Layout) -> None:
     """Compile what this layout needs, and nothing else."""
-    if not compiling.has_numba():
-        return
-    for step in layout.recipe.steps:
-        step.prepare()
-    if any(step.blends for step in layout.recipe.spatial):
-        from shardloader.augmentation import resampling
-
-        types = {name: layout.fields[name].dtype for name in layout.voxels}
-        masks = [types.pop(name) for name, one in layout.voxels.items() if one.kind == "mask"]
-        resampling.prepare(types.values(), masks)
+    if compiling.has_numba():
+        for step in layout.recipe.steps:
+            step.prepare()
+        sampling.prepare(layout)
 
 
-def frames_of(
-    layout: Layout,
-    windows: Sequence[Box],
-    sizes: Sequence[Shape],
-    stored: Sequence[Shape],
-    affines: Array | None,
-) -> Frames:
-    """From each sample's box without augmentation, its padded shape, and its stored shape."""
-    rank = layout.space.rank
-    one, zero = (1,) * (3 - rank), (0,) * (3 - rank)
-    rows = [
-        (
-            zero + tuple(side.start for side in window[-rank:]),
-            one + _shape_of(window[-rank:]),
-            one + (layout.size or size[-rank:]),
-            one + shape[-rank:],
-        )
-        for window, size, shape in zip(windows, sizes, stored, strict=True)
-    ]
-    starts, extents, outputs, volumes = np.array(rows).swapaxes(0, 1)
-    affines = None if affines is None else np.asarray(affines, np.float64)
-    return Frames(layout.space, extents, outputs, starts, extents, volumes, affines)
-
-
-class AugmentedReader:
-    """Reads a batch's samples as a plan says.
-
-    `anchors` holds voxels to keep in view, by row. What lies outside `surroundings`, a start and a
-    stop for each row, is padding. If the cut `overhangs`, frames may reach past the stored arrays.
-    """
+class VoxelReader:
+    """Reads one field of a batch's samples as a plan says. `shapes` are those of their arrays."""
 
     def __init__(
         self,
         samples: Samples,
+        shapes: list[Shape],
+        voxels: Voxels,
         plan: AugmentPlan,
-        anchors: Mapping[int, Sequence[int]],
-        surroundings: tuple[Array, Array] | None = None,
-        *,
-        overhangs: bool = False,
+        regions: Regions,
     ) -> None:
-        self._surroundings, self._overhangs = surroundings, overhangs
-        self._samples, self._plan, self._params = samples, plan, plan.spatial
-        warps, crops = plan.spatial.warps.tolist(), plan.spatial.crops
-        self._resamples = warps if crops is None else [True] * len(warps)
-        self._anchors = {row: voxel for row, voxel in anchors.items() if self._resamples[row]}
-        self._strides = plan.spatial.strides.tolist()
-        # By row, the starts and stops of crops that are only resized and mirrored.
-        self._upright: dict[int, list[list[int]]] = {}
-        if crops is not None and not overhangs:
-            boxes = (crops + plan.spatial.frames.starts[:, np.newaxis]).tolist()
-            rows = (row for row in range(len(warps)) if not (warps[row] or row in anchors))
-            self._upright = {row: boxes[row] for row in rows}
+        self._samples, self._shapes, self._voxels = samples, shapes, voxels
+        self._plan, self._regions = plan, regions
+        self._ways, self._starts, self._stops = regions.boxes(voxels.kind == "picture")
+        self._is_empty = np.any(self._stops <= self._starts, axis=1)
+        self._ways[self._is_empty] = Way.COPY
+        self._is_stackable = (
+            voxels.is_stackable and len(set(shapes)) == 1 and regions.is_small_and_whole.all()
+        )
 
-    @cached_property
-    def maps(self) -> VoxelMaps:
-        maps, frames = self._params.composed(), self._params.frames
-        if self._surroundings is not None:  # A sample turns about their middle.
-            middles = in_3d(self._surroundings[0] + self._surroundings[1], 1)
-            shifts = (middles - frames.extents) / 2 - frames.starts
-            maps = replace(maps, offsets=maps.offsets + shifts * np.c_[self._resamples])
-        if not self._anchors:
-            return maps
-        return maps.holding(list(self._anchors), in_3d(np.array(list(self._anchors.values())), 0))
+    def box(self, row: int) -> Box:
+        """The part of the array that `write` reads."""
+        rank = self._voxels.rank
+        sides = map(slice, self._starts[row].tolist(), self._stops[row].tolist())
+        return whole(self._shapes[row][:-rank]) + tuple(sides)[-rank:]
 
-    @cached_property
-    def _touched(self) -> list[tuple[list[int], list[int]]]:
-        starts, stops = self.maps.touched(self._params.frames.stored)
-        if self._surroundings is not None:
-            starts = np.maximum(starts, in_3d(self._surroundings[0], 0))
-            stops = np.maximum(np.minimum(stops, in_3d(self._surroundings[1], 1)), starts)
-        return list(zip(starts.tolist(), stops.tolist(), strict=True))
-
-    def box(self, voxels: Voxels, row: int, window: Box) -> Box:
-        """The part of the array that `write` reads, given the part without augmentation."""
-        if not self._resamples[row]:
-            return window
-        starts, stops = self._upright[row] if self._resizes(voxels, row) else self._touched[row]
-        return window[: -voxels.rank] + tuple(map(slice, starts, stops))[-voxels.rank :]
-
-    def moved(self, values: Array, role: Role, row: int, rank: int) -> Array:
-        """A sample's points or boxes, which have `rank` axes."""
-        maps = self.maps[row : row + 1]
-        if not self._params.bends[row]:
-            maps = replace(maps, knots=None)
-        size = maps.sizes[0, -rank:].tolist()
-        return coordinates.moved(values, role, lambda p: maps.found(p[None])[0], size, maps.probes)
-
-    def write(self, voxels: Voxels, first: int, boxes: list[Box], fill: float, out: Array) -> None:
-        """Fill `out`, of any type and strides, with the rows from `first` on.
-
-        Each is read from its `box`, and outside the stored array is `fill`.
-        """
-        if voxels.kind in ("image", "picture"):
-            # In torch, a sample's rounding would depend on which others are changed with it.
-            at_once = _VOXELS_AT_ONCE if compiling.has_numba() else 0
-            count = max(at_once // max(out[0].size, 1), 1)
-            for start in range(0, len(out), count):
-                some = slice(start, start + count)
-                self._write_images(voxels, first + start, boxes[some], fill, out[some])
-            return
-        write_one = self._write_mask if voxels.kind == "mask" else self._write_complex
-        for place, box in enumerate(boxes):
-            write_one(voxels, first + place, box, fill, out[place])
-
-    def _write_mask(self, voxels: Voxels, row: int, box: Box, fill: float, out: Array) -> None:
-        if not self._interpolates(row, box):
-            self._copy(voxels, row, box, fill, out)
-            return
-        source = self._samples.read_box(voxels.name, row, box)
-        with _working(out, source.dtype if _holds(source.dtype, fill) else out.dtype) as work:
-            self._resample(voxels, row, box, source, fill, work)
-
-    def _write_complex(self, voxels: Voxels, row: int, box: Box, fill: float, out: Array) -> None:
-        values = np.empty(out.shape, np.complex64)
-        if self._interpolates(row, box):
-            source = self._samples.read_box(voxels.name, row, box)
-            for part in (np.real, np.imag):
-                with _working(part(values), np.float32) as work:
-                    self._resample(voxels, row, box, part(source), part(fill), work)
+    def expect(self, rows: range) -> None:
+        if self._is_stackable:
+            boxes = dict.fromkeys(rows, whole(self._shapes[rows[0]]))
         else:
-            self._copy(voxels, row, box, fill, values)
-        out[...] = values
+            boxes = {row: self.box(row) for row in rows}
+        self._samples.expect(self._voxels.name, boxes)
 
-    def _write_images(
-        self, voxels: Voxels, first: int, boxes: list[Box], fill: float, out: Array
-    ) -> None:
-        rows, is_picture = range(first, first + len(out)), voxels.kind == "picture"
-        groups = voxels.groups(math.prod(out.shape[1 : -voxels.rank]))
-        changes = self._plan.changes(voxels, groups, slice(first, rows.stop)) if out.size else []
-        is_blended = any(self._resamples[row] and row not in self._upright for row in rows)
-        is_exact = is_picture and not (changes or is_blended)
-        with _working(out, out.dtype if is_exact else np.float32) as work:
-            for row, box, target in zip(rows, boxes, work, strict=True):
-                if not self._interpolates(row, box):
-                    self._copy(voxels, row, box, fill, target)
-                elif self._resizes(voxels, row):
-                    self._resize(voxels, row, box, target)
+    def write(self, rows: range, fill: float, out: Array) -> None:
+        """Fill `out`, of any type and strides. Outside the stored array is `fill`."""
+        is_stackable = self._is_stackable
+        # In torch, a sample's rounding would depend on which others are changed with it.
+        at_once = _VOXELS_AT_ONCE if compiling.has_numba() else 0
+        largest = max(out[0].size, math.prod(self._shapes[rows[0]]) if is_stackable else 1, 1)
+        count = max(at_once // largest, 1)
+        move = self._move_stacked if is_stackable and count > 1 else self._move_each
+        for start in range(0, len(out), count):
+            some, target = rows[start : start + count], out[start : start + count]
+            if self._voxels.kind == "mask":
+                move(some, fill, target)
+                continue
+            changes = self._changes(some, target)
+            with _working(target, self._working_type(some, target, bool(changes))) as work:
+                move(some, fill, work)
+                self._adjust(some, changes, fill, work)
+
+    def _changes(self, rows: range, out: Array) -> Changes:
+        groups = self._voxels.groups(math.prod(out.shape[1 : -self._voxels.rank]))
+        span = slice(rows.start, rows.stop)
+        return self._plan.changes(self._voxels, groups, span) if out.size else []
+
+    def _working_type(self, rows: range, out: Array, is_changed: bool) -> DTypeLike:
+        voxels = self._voxels
+        if voxels.kind == "picture" and not (is_changed or voxels.normalize):
+            return np.float32 if self._ways[rows.start : rows.stop].any() else out.dtype
+        return np.complex64 if voxels.kind == "complex" else np.float32
+
+    def _adjust(self, rows: range, changes: Changes, fill: float, work: Array) -> None:
+        """The intensity steps, a picture's rounding, and `normalize`."""
+        voxels, has_numba = self._voxels, compiling.has_numba()
+        channels = math.prod(work.shape[1 : -voxels.rank])
+        if changes:
+            plane = (1, *work.shape[-voxels.rank :])[-2:]
+            volumes = work.reshape(len(work) * voxels.groups(channels), -1, *plane)
+            if has_numba:
+                change_with_kernels(volumes, changes)
+            else:
+                change_in_torch(torch.from_numpy(volumes), changes)
+        is_blended = Way.RESAMPLE in self._ways[rows.start : rows.stop].tolist()
+        if voxels.kind == "picture" and (changes or is_blended):
+            # In this order, min and max pass over a fill that is NaN.
+            np.rint(work, out=work).clip(min(0, fill), max(255, fill), out=work)
+        if voxels.normalize and work.size:
+            images = work.reshape(len(work), channels, -1)
+            if has_numba:
+                voxels.normalize.with_kernels(images, voxels.full_scale)
+            else:
+                voxels.normalize.in_torch(torch.from_numpy(images), voxels.full_scale)
+
+    def _move_each(self, rows: range, fill: float, out: Array) -> None:
+        name, samples = self._voxels.name, self._samples
+        for place, row in enumerate(rows):
+            box, way, target = self.box(row), self._ways[row], out[place : place + 1]
+            if way == Way.COPY:
+                inside = self._padded(row, fill, target)[0]
+                if inside.size:
+                    samples.copy_box(name, row, box, inside)
+            elif way == Way.RESIZE:
+                if self._regions.params.crops is None:
+                    source = samples.read_box(name, row, box)
                 else:
-                    source = self._samples.read_box(voxels.name, row, box)
-                    self._resample(voxels, row, box, source, fill, target)
-            if changes:
-                plane = (1, *work.shape[-voxels.rank :])[-2:]
-                volumes = work.reshape(len(work) * groups, -1, *plane)
-                if compiling.has_numba():
-                    for step, params in changes:
-                        step.with_kernels(volumes, params)
-                else:
-                    change_in_torch(torch.from_numpy(volumes), changes)
-            if is_picture and not is_exact:
-                # In this order, min and max pass over a fill that is NaN.
-                np.rint(work, out=work).clip(min(0, fill), max(255, fill), out=work)
+                    source = samples.read_reduced(name, row, box, target.shape[-2:])
+                self._resize(np.array([row]), source[np.newaxis], None, fill, target)
+            else:
+                source = samples.read_box(name, row, box)
+                self._resample(np.array([row]), source[np.newaxis], fill, target)
 
-    def _interpolates(self, row: int, box: Box) -> bool:
-        return self._resamples[row] and 0 not in _shape_of(box)
+    def _move_stacked(self, rows: range, fill: float, out: Array) -> None:
+        """Whole samples of one shape are read in one call, and those that move alike in one."""
+        span = slice(rows.start, rows.stop)
+        stack, ways = self._samples.gather(self._voxels.name, span), self._ways[span]
+        mirrors = self._regions.is_mirrored[span] @ (1, 2, 4)
+        kinds = np.where(ways == Way.COPY, -mirrors, ways)
+        for kind in set(kinds.tolist()):
+            places = np.flatnonzero(kinds == kind)
+            some, is_all = places + rows.start, len(places) == len(out)
+            sources = stack if is_all else stack[places]
+            part = out if is_all else np.empty((len(places), *out.shape[1:]), out.dtype)
+            if kind == Way.RESAMPLE:
+                self._resample(some, sources, fill, part)
+            elif kind == Way.RESIZE:
+                self._resize(some, sources, self._starts[some, 1:], fill, part)
+            else:
+                self._padded(some[0], fill, part)[...] = sources[(ALL, *self.box(some[0]))]
+            if not is_all:
+                out[places] = part
 
-    def _resizes(self, voxels: Voxels, row: int) -> bool:
-        return voxels.kind == "picture" and row in self._upright
-
-    def _mirrored(self, array: Array, row: int, rank: int) -> Array:
-        ways: list[Any] = [_BACKWARDS if one < 0 else ALL for one in self._strides[row][-rank:]]
-        return array[(..., *ways)]
-
-    def _copy(self, voxels: Voxels, row: int, box: Box, fill: float, out: Array) -> None:
-        shape = _shape_of(box)
-        if shape != out.shape:
+    def _padded(self, row: int, fill: float, out: Array) -> Array:
+        """Pad outputs that are copied like this row's, and give the view that its box goes into."""
+        rank = self._voxels.rank
+        if self._is_empty[row]:
             out[...] = fill
-        if 0 in shape:
-            return
-        if self._overhangs:  # The padding is mirrored too.
-            origin = self._params.frames.starts[row, -voxels.rank :].tolist()
-            inside: Any = within(tuple(slice(at, None) for at in origin), box[-voxels.rank :])
-            out = self._mirrored(out, row, voxels.rank)[(..., *inside)]
-        else:
-            out = self._mirrored(out[whole(shape)], row, voxels.rank)
-        self._samples.copy_box(voxels.name, row, box, out)
+            return out[..., :0]
+        low, high = self._regions.windows[row, :, -rank:].astype(int).tolist()
+        starts, stops = self._starts[row, -rank:].tolist(), self._stops[row, -rank:].tolist()
+        shown: Any = [slice(b - a) for a, b in zip(low, high, strict=True)]
+        ways: Any = [_BACKWARDS if one else ALL for one in self._regions.is_mirrored[row, -rank:]]
+        within: Any = [slice(a - at, b - at) for at, a, b in zip(low, starts, stops, strict=True)]
+        inside: Array = out[(..., *shown)][(..., *ways)][(..., *within)]
+        if inside.shape != out.shape:
+            out[...] = fill
+        return inside
 
-    def _resize(self, voxels: Voxels, row: int, box: Box, out: Array) -> None:
-        height, width = out.shape[-2:]
-        source = self._samples.read_reduced(voxels.name, row, box, (height, width))
-        picture = torch.from_numpy(source.reshape(-1, *source.shape[-2:]).copy("K"))
-        resized = tensors.resize_picture(picture, (height, width)).numpy()
-        out[...] = self._mirrored(resized, row, 2).reshape(out.shape)
-
-    def _resample(
-        self, voxels: Voxels, row: int, box: Box, source: Array, fill: float, out: Array
+    def _resize(
+        self, rows: Array, sources: Array, corners: Array | None, fill: float, out: Array
     ) -> None:
-        maps, rank, offset = self.maps, voxels.rank, np.zeros(3)
-        offset[-rank:] = maps.offsets[row, -rank:] - [side.start for side in box[-rank:]]
-        source, out = (a.reshape(-1, *(1, 1, *a.shape[-rank:])[-3:]) for a in (source, out))
-        knots = maps.knots[row] if maps.knots is not None and self._params.bends[row] else None
-        voxel_map, nearest = VoxelMap(maps.matrices[row], offset, knots), voxels.kind == "mask"
-        if compiling.has_numba():
-            from shardloader.augmentation import resampling
+        """`corners` says where the boxes lie in `sources`. None if that is just one box."""
+        starts, regions = self._starts[rows, 1:], self._regions
+        windows, lengths = regions.windows[rows, :, 1:] - starts[:, None], self._stops[rows, 1:]
+        lengths = lengths - starts
+        if corners is None:  # A JPEG's may have been decoded at a smaller scale.
+            found = np.array([sources.shape[-2:]])
+            windows, corners, lengths = windows * (found / lengths), 0 * starts, found
+        sources, out = (a.reshape(len(a), -1, *a.shape[-2:]) for a in (sources, out))
+        boxes, is_mirrored = np.stack([corners, lengths], 1), regions.is_mirrored[rows, 1:]
+        sampling.resize(sources, boxes, windows, is_mirrored, fill, out)
 
-            sample = resampling.sample_nearest if nearest else resampling.sample_linear
-            sample(source, voxel_map, fill, out)
-        else:
-            _sample_in_torch(source, voxel_map, fill, out, nearest)
+    def _resample(self, rows: Array, sources: Array, fill: float, out: Array) -> None:
+        """`sources` holds the rows' boxes."""
+        kind, rank, maps = self._voxels.kind, self._voxels.rank, self._regions.maps[rows]
+        offsets = maps.offsets - self._starts[rows]
+        offsets[:, :-rank] = 0
+        knots = maps.knots if self._regions.params.bends[rows].any() else None
+        maps = replace(maps, offsets=offsets, knots=knots)
+        parts: Any = [(sources, fill, out, np.float32)]
+        if kind == "mask":
+            parts = [
+                (sources, fill, out, sources.dtype if _holds(sources.dtype, fill) else out.dtype)
+            ]
+        elif kind == "complex":
+            parts = [(of(sources), of(fill), of(out), np.float32) for of in (np.real, np.imag)]
+        for source, value, target, dtype in parts:
+            with _working(target, dtype, "resampled") as work:
+                source, work = (_as_volumes(array, rank) for array in (source, work))
+                sampling.resample(source, maps, value, work, kind == "mask", rank == 3)
 
 
-def _sample_in_torch(
-    source: Array, voxel_map: VoxelMap, fill: float, out: Array, nearest: bool
-) -> None:
-    source = source.astype(out.dtype)
-    if nearest:  # torch cannot gather every type, but it can gather their bits.
-        bits = f"i{out.itemsize}"
-        fill = np.full(1, fill, out.dtype).view(bits).item()
-        source, out = source.view(bits), out.view(bits)
-    volumes = torch.from_numpy(source)[None]
-    matrix, offset, knots = (None if part is None else part[np.newaxis] for part in voxel_map)
-    at = VoxelMaps(matrix, offset, np.array([out.shape[1:]]), knots).beside(volumes).all_positions()
-    extents = tensors.upload([source.shape[1:]], volumes.device)
-    out[...] = tensors.sample(volumes, at, extents, fill, nearest)[0].numpy()
+def _as_volumes(samples: Array, rank: int) -> Array:
+    """As (N, C, D, H, W)."""
+    return samples.reshape(len(samples), -1, *(1, 1, *samples.shape[-rank:])[-3:])
 
 
 @contextmanager
-def _working(out: Array, dtype: DTypeLike) -> Iterator[Array]:
+def _working(out: Array, dtype: DTypeLike, purpose: str = "output") -> Iterator[Array]:
     """Contiguous memory of this type for the values of `out`: itself, if it is such."""
     if out.dtype == dtype and out.flags.c_contiguous:
         yield out
     else:
-        work = scratch("output", out.shape, dtype)
+        work = scratch(purpose, out.shape, dtype)
         yield work
         out[...] = work
 
@@ -272,7 +226,3 @@ def _holds(dtype: DTypeLike, value: float) -> bool:
         exact_cast(np.array([value]), dtype)
         return True
     return False
-
-
-def _shape_of(box: Box) -> Shape:
-    return tuple(side.stop - side.start for side in box)

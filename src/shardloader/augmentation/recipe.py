@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -14,6 +14,8 @@ import numpy as np
 from shardloader.augmentation.draws import Streams, key_of, mixed
 from shardloader.augmentation.step import IntensityStep, SpatialStep, Step
 from shardloader.augmentation.steps import STEPS
+from shardloader.augmentation.steps.normalize import Normalize
+from shardloader.augmentation.steps.resized_crop import CropArea, ResizedCrop
 from shardloader.schema import Array
 
 
@@ -29,7 +31,7 @@ class Recipe:
         cls, keywords: Mapping[str, Any], p: object, p_channel: object, keep_thick_slices: object
     ) -> Recipe:
         """Raises TypeError or ValueError with what to type."""
-        kinds, parsed = {kind.name: kind for kind in STEPS}, {}
+        kinds, parsed = {kind.name: kind for kind in STEPS} | {CropArea.name: CropArea}, {}
         for name, value in keywords.items():
             if name not in kinds:
                 raise TypeError(f"Augment has no step {name!r}. {_choices(name, list(kinds))}")
@@ -37,16 +39,21 @@ class Recipe:
                 value = value.tolist()
             if not is_left_out(value) and (values := kinds[name].parse(value)) is not None:
                 parsed[name] = values
+        _check_sizes(parsed)
         if not isinstance(keep_thick_slices, bool):
             raise TypeError(f"keep_thick_slices is {keep_thick_slices!r}. Give True or False.")
+        areas = parsed.pop(CropArea.name, None)
+        by_chance = [name for name in parsed if kinds[name].is_random]
         by_channel = [name for name in parsed if issubclass(kinds[name], IntensityStep)]
-        chances = _chances("p", p, list(parsed), "step")
+        chances = _chances("p", p, by_chance, "random step")
         channel_chances = _chances("p_channel", p_channel, by_channel, "intensity step")
-        steps = (
-            kinds[name](values, chances.get(name, 1.0), channel_chances.get(name, 1.0))
+        steps = {
+            name: kinds[name](values, chances.get(name, 1.0), channel_chances.get(name, 1.0))
             for name, values in parsed.items()
-        )
-        return cls(tuple(steps), keep_thick_slices)
+        }
+        if areas and isinstance(crop := steps[ResizedCrop.name], ResizedCrop):
+            steps[crop.name] = replace(crop, areas=areas)
+        return cls(tuple(steps.values()), keep_thick_slices)
 
     @cached_property
     def spatial(self) -> list[SpatialStep]:
@@ -56,6 +63,10 @@ class Recipe:
     def intensity(self) -> list[IntensityStep]:
         return [step for step in self.steps if isinstance(step, IntensityStep)]
 
+    @cached_property
+    def normalize(self) -> Normalize | None:
+        return next((step for step in self.steps if isinstance(step, Normalize)), None)
+
     def keywords(self) -> dict[str, Any]:
         """Those with which Augment makes this recipe."""
         options = {
@@ -63,7 +74,7 @@ class Recipe:
             "p_channel": {s.name: s.channel_chance for s in self.steps if s.channel_chance < 1},
             "keep_thick_slices": self.keep_thick_slices,
         }
-        arguments = {step.name: step.argument for step in self.steps}
+        arguments = {name: value for step in self.steps for name, value in step.keywords().items()}
         return arguments | {name: value for name, value in options.items() if value}
 
     @cached_property
@@ -88,6 +99,17 @@ class Recipe:
 
 def is_left_out(value: object) -> bool:
     return value is None or value is False
+
+
+def _check_sizes(parsed: Mapping[str, object]) -> None:
+    if "crop_area" in parsed and "resized_crop" not in parsed:
+        raise ValueError("crop_area says how much resized_crop takes. Add resized_crop=224.")
+    for name in ("resize", "center_crop"):
+        if name in parsed and "resized_crop" in parsed:
+            raise ValueError(
+                f"resized_crop and {name} both set the output's size. Train with resized_crop, "
+                "and evaluate with a second Augment that has resize and center_crop."
+            )
 
 
 def _chances(keyword: str, given: object, names: Sequence[str], kind: str) -> dict[str, float]:

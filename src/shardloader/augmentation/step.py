@@ -45,6 +45,7 @@ class Step(ABC):
     numbers: ClassVar[int] = 3  # The most random numbers that one draw takes.
     blends: ClassVar[bool] = True  # Whether an image gains values that it did not have.
     is_pointwise: ClassVar[bool] = False  # Whether it does not matter which axis is which.
+    is_random: ClassVar[bool] = True  # If not, every sample gets it, whatever `p` says.
 
     values: tuple[Any, ...]
     chance: float = 1.0
@@ -83,8 +84,16 @@ class Step(ABC):
         """What `parse` makes `values` of."""
         return self.values[0] if len(self.values) == 1 else self.values
 
+    def keywords(self) -> dict[str, Any]:
+        """Those of Augment that make it, apart from the chances."""
+        return {self.name: self.argument}
+
     def check(self, space: Space) -> None:
         """Raise ValueError unless it suits these axes."""
+        return None
+
+    def check_image(self, name: str, field: Field, rank: int) -> None:
+        """Raise ValueError unless it can change the values of this image."""
         return None
 
     def doubts(self, evidence: Evidence) -> Iterator[str]:
@@ -103,9 +112,9 @@ class SpatialStep(Step):
         """The size of every output, if this step sets it."""
         return None
 
-    @abstractmethod
     def draw(self, streams: Streams, frames: Frames) -> Array:
         """A row of values for each sample."""
+        return np.empty((len(frames.sizes), 0))
 
     @abstractmethod
     def apply(self, params: SpatialParams, values: Array, taken: Array) -> None:
@@ -144,10 +153,6 @@ class IntensityParams(NamedTuple):
     rows: Array
     frames: Frames
 
-    def each(self, volumes: Array) -> Iterator[tuple[Array, Any]]:
-        for place, value in zip(self.places.tolist(), self.values.tolist(), strict=True):
-            yield volumes[place], value
-
     def thick(self) -> Numbers:
         """For each volume, a flag on the axis of its thick slices, which only 3D has."""
         if self.frames.space.rank == 2:
@@ -163,6 +168,8 @@ class IntensityStep(Step):
 
     It sees float32 volumes (M, D, H, W): each is a channel, or all channels that change alike.
     """
+
+    mixes_colours: ClassVar[bool] = False
 
     @abstractmethod
     def draw(self, streams: Streams, channels: Channels) -> Array:

@@ -71,5 +71,27 @@ def resize_picture(picture: Tensor, size: Sequence[int]) -> Tensor:
     return resized[0] if has_uint8_kernel else as_picture(resized[0])
 
 
+def resize_windows(
+    pictures: Tensor, windows: Tensor, extents: Tensor, size: Sequence[int], fill: float
+) -> Tensor:
+    """The same for a window of each of (N, C, H, W), in rounded float32.
+
+    `windows` (N, 2, 2) has their low and high edges, which may lie between pixels. Pixels around a
+    window count too, but only the near corner of `extents` (N, 2) is real.
+    """
+    values, is_inside = pictures.float(), []
+    for axis, count in enumerate(size):
+        low, high = windows[:, :, axis, None, None].unbind(1)
+        step, extent = (high - low) / count, extents[:, axis, None, None]
+        centres = low + step * (torch.arange(count, device=low.device)[:, None] + 0.5)
+        pixels = torch.arange(pictures.shape[2 + axis], device=low.device) + 0.5
+        weights = (step.clamp(min=1) - (pixels - centres).abs()).clamp_(min=0) * (pixels < extent)
+        weights /= weights.sum(2, keepdim=True).clamp_(min=1e-6)
+        values = (weights[:, None] @ values).transpose(2, 3)
+        is_inside.append((centres >= 0) & (centres < extent))
+    inside = is_inside[0] & is_inside[1].transpose(1, 2)
+    return values.round_().masked_fill_(~inside[:, None], fill)
+
+
 def as_picture(values: Tensor) -> Tensor:
     return values.round().clamp_(0, 255).to(torch.uint8)

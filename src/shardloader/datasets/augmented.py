@@ -17,19 +17,20 @@ from shardloader.augmentation.augment import Augment
 from shardloader.augmentation.batch_fields import Known
 from shardloader.augmentation.batches import augment_batch
 from shardloader.augmentation.draws import fresh_draws
+from shardloader.augmentation.geometry import Frames, SpatialParams, in_3d
 from shardloader.augmentation.layout import Layout, Voxels
 from shardloader.augmentation.plan import AugmentPlan
+from shardloader.augmentation.regions import Regions
 from shardloader.augmentation.step import Evidence
 from shardloader.datasets import grids
-from shardloader.datasets.cuts import Cut, GridCut
+from shardloader.datasets.cuts import Cut, GridCut, last_axes
 from shardloader.datasets.snapshot import Presentation, Shards, Snapshot, Transform, WholeSamples
 from shardloader.errors import FormatError
-from shardloader.roles import doubts
+from shardloader.roles import coordinates, doubts
 from shardloader.roles.grid import Grid
 from shardloader.schema import Array, Field, Role
 from shardloader.shards.samples import Box, Shape, first_value
 
-_DELIVERED_TYPES = {"image": "float32", "complex": "complex64"}
 _AFFINES_JUDGED = 8
 _SAMPLES_TRIED = 3  # For one whose voxels are not blank.
 
@@ -67,6 +68,7 @@ def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
     tuple_names = presentation.names if presentation.as_tuple else ()
     known = Known(snapshot.fields, stored, is_cut, tuple_names)
     is_reviewed = False
+    _refuse_cast_pictures(augment, snapshot)
 
     def affines() -> Array:
         indices = np.arange(min(len(snapshot), _AFFINES_JUDGED))
@@ -81,6 +83,18 @@ def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
 
     options = {"pad": presentation.padding.values or 0, **given, "known": known, "review": review}
     return lambda batch: augment_batch(augment.recipe, batch, **options)
+
+
+def _refuse_cast_pictures(augment: Augment, snapshot: Snapshot) -> None:
+    """Once a picture is float, nothing says that `normalize` counts in shares of 255."""
+    for name, cast in snapshot.presentation.casts.items():
+        field = snapshot.fields.get(name)
+        is_picture = field and (field.role, field.dtype, field.rank) == ("image", "uint8", 2)
+        if augment.recipe.normalize and is_picture and cast.is_floating_point:
+            raise ValueError(
+                f"dtype= casts {name!r} before the device_transform, so normalize would not know "
+                "that it runs to 255. Leave it out of dtype=, since normalize gives float32."
+            )
 
 
 class Augmenter:
@@ -120,29 +134,40 @@ class Augmenter:
         anchors: Mapping[int, Sequence[int]] | None = None,
         surroundings: tuple[Array, Array] | None = None,
     ) -> Cut:
-        """`affines` are those of the whole samples. See AugmentedReader for the rest."""
-        layout, main = self.layout, self.layout.grid.main
-        windows = [plain.frame(main, row) for row in range(len(plain))]
-        shapes = plain.shapes(main), plain.stored_shapes(main)
-        frames = reading.frames_of(layout, windows, *shapes, affines)
+        """`affines` are those of the whole samples. See Regions for the rest."""
+        layout, rank = self.layout, self.layout.space.rank
+        frames = self._frames(plain, layout.grid.main, rank, affines)
         plan = AugmentPlan(layout, fresh_draws(len(plain)) if draws is None else draws, frames)
-        reader = reading.AugmentedReader(
-            plain.samples, plan, anchors or {}, surroundings, overhangs=plain.overhangs
-        )
-        cut = _AugmentedCut(plain, layout, reader)
+        regions = Regions(plan.spatial, anchors or {}, surroundings, overhangs=plain.overhangs)
+        readers = {}
+        for name, voxels in layout.voxels.items():
+            own, shapes = regions, plain.stored_shapes(name)
+            if not layout.recipe.spatial and name != layout.grid.main:  # Its extent may differ.
+                unmoved = SpatialParams(self._frames(plain, name, voxels.rank, None), crops=False)
+                own = Regions(unmoved, {}, overhangs=plain.overhangs)
+            readers[name] = reading.VoxelReader(plain.samples, shapes, voxels, plan, own)
+        cut = _AugmentedCut(plain, layout, regions, readers)
         if affines is not None and "affine" in self.fields:
-            cut.computed["affine"] = reader.maps.moved(affines, layout.space.rank)
+            cut.computed["affine"] = regions.maps.moved(affines, layout.space.rank)
         return cut
 
     def widens(self, name: str) -> bool:
         """Whether a field comes as floats, even if it holds integers."""
         if name in self.layout.voxels:
-            return self.layout.voxels[name].kind in _DELIVERED_TYPES
+            return self.layout.voxels[name].delivered_type is not None
         return name == "affine" and self.layout.grid.has_affine
+
+    def _frames(self, plain: Cut, name: str, rank: int, affines: Array | None) -> Frames:
+        (starts, extents), size = plain.frames(name, rank), self.layout.size
+        stored = last_axes(plain.stored_shapes(name), rank)
+        sizes = last_axes([size] * len(plain) if size else plain.shapes(name), rank)
+        extents, sizes, stored = in_3d(np.array([extents, sizes, stored]), 1)
+        affines = None if affines is None else np.asarray(affines, np.float64)
+        return Frames(self.layout.space, extents, sizes, in_3d(starts, 0), extents, stored, affines)
 
     def _output(self, voxels: Voxels) -> Field:
         field, rank, size = self.layout.fields[voxels.name], voxels.rank, self.layout.size
-        field = replace(field, dtype=_DELIVERED_TYPES.get(voxels.kind, field.dtype))
+        field = replace(field, dtype=voxels.delivered_type or field.dtype)
         if size is None:
             return field
         shape, most = field.shape[:-rank], field.max_shape[:-rank]
@@ -176,13 +201,19 @@ class AugmentedSamples(WholeSamples):
 
 
 class _AugmentedCut(GridCut):
-    def __init__(self, plain: Cut, layout: Layout, reader: reading.AugmentedReader) -> None:
+    def __init__(
+        self, plain: Cut, layout: Layout, regions: Regions, readers: dict[str, reading.VoxelReader]
+    ) -> None:
         super().__init__(plain.samples, plain.padding, layout.grid)
         self.computed = dict(plain.computed)
-        self._plain, self._layout, self._reader = plain, layout, reader
+        self._plain, self._layout, self._regions, self._readers = plain, layout, regions, readers
 
     def moved(self, values: Array, role: Role, row: int) -> Array:
-        return self._reader.moved(values, role, row, self.grid.rank)
+        maps = self._regions.maps[row : row + 1]
+        if not self._regions.params.bends[row]:
+            maps = replace(maps, knots=None)
+        size = maps.sizes[0, -self.grid.rank :].tolist()
+        return coordinates.moved(values, role, lambda p: maps.found(p[None])[0], size, maps.probes)
 
     def shapes(self, name: str) -> list[Shape]:
         shapes, size = self._plain.shapes(name), self._layout.size
@@ -192,8 +223,7 @@ class _AugmentedCut(GridCut):
         return [shape[:-rank] + size[-rank:] for shape in shapes]
 
     def box(self, name: str, row: int) -> Box:
-        window, voxels = self._plain.box(name, row), self._layout.voxels.get(name)
-        return window if voxels is None else self._reader.box(voxels, row, window)
+        return self._readers[name].box(row) if name in self._readers else self._plain.box(name, row)
 
     def copy(self, name: str, rows: range, out: Array) -> None:
         if name in self._layout.voxels:
@@ -204,15 +234,15 @@ class _AugmentedCut(GridCut):
             self._plain.copy(name, rows, out)
 
     def _copy_voxels(self, name: str, rows: range, out: Array) -> None:
-        voxels, fill = self._layout.voxels[name], self.padding.value(name, out.dtype)
-        boxes, shapes = [self.box(name, row) for row in rows], self.shapes(name)
-        self.samples.expect(name, dict(zip(rows, boxes, strict=True)))
-        if all(shapes[row] == out.shape[1:] for row in rows):
-            self._reader.write(voxels, rows[0], boxes, fill, out)
+        reader, shapes = self._readers[name], self.shapes(name)
+        fill = self.padding.value(name, out.dtype)
+        reader.expect(rows)
+        if set(shapes[rows.start : rows.stop]) == {out.shape[1:]}:
+            reader.write(rows, fill, out)
             return
-        for row, box, target in zip(rows, boxes, out, strict=True):
+        for row, target in zip(rows, out, strict=True):
             corner = self.padding.fill_beyond(name, target, shapes[row])
-            self._reader.write(voxels, row, [box], fill, corner[np.newaxis])
+            reader.write(range(row, row + 1), fill, corner[np.newaxis])
 
 
 def _warn(

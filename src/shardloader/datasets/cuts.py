@@ -3,11 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from shardloader.datasets.padding import Padding
 from shardloader.roles.coordinates import moved
 from shardloader.roles.grid import Grid
 from shardloader.schema import Array, Role
 from shardloader.shards.samples import Box, Samples, Shape, box_of, whole, within
+
+
+def last_axes(shapes: Sequence[Shape], rank: int) -> Array:
+    """Their lengths, as (N, rank)."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return np.array([shapes[0][-rank:]], np.int64).repeat(len(shapes), 0)
+    return np.array([shape[-rank:] for shape in shapes], np.int64)
 
 
 class Cut:
@@ -40,9 +49,13 @@ class Cut:
         """The part of the stored array that is read."""
         return whole(self.stored_shapes(name)[row])
 
-    def frame(self, name: str, row: int) -> Box:
-        """What `Augment` mirrors and turns. It reaches past the array if the cut `overhangs`."""
-        return self.box(name, row)
+    def frames(self, name: str, rank: int) -> tuple[Array, Array]:
+        """What `Augment` mirrors and turns: its starts and lengths (N, rank) on the last axes.
+
+        It reaches past the array if the cut `overhangs`.
+        """
+        lengths = last_axes(self.stored_shapes(name), rank)
+        return np.zeros_like(lengths), lengths
 
     def copy(self, name: str, rows: range, out: Array) -> None:
         """Write these rows into `out`, cast to its type, and pad what they leave free."""
@@ -108,11 +121,14 @@ class BoxCut(GridCut):
         inside = [slice(max(at, 0), min(max(at + width, 0), extent)) for at, width, extent in axes]
         return (*whole(shape[:-rank]), *inside)
 
-    def frame(self, name: str, row: int) -> Box:
-        box, sides = self.box(name, row), zip(self._origins[row], self._size, strict=True)
+    def frames(self, name: str, rank: int) -> tuple[Array, Array]:
+        (starts, lengths), cut = super().frames(name, rank), slice(-len(self._size), None)
+        low = np.array(self._origins)
+        high = low + self._size
         if not self.overhangs:
-            return box
-        return (*box[: -len(self._size)], *(slice(at, at + width) for at, width in sides))
+            low, high = np.maximum(low, 0), np.minimum(np.maximum(high, 0), lengths[:, cut])
+        starts[:, cut], lengths[:, cut] = low, high - low
+        return starts, lengths
 
     def copy(self, name: str, rows: range, out: Array) -> None:
         if not (self.overhangs and name in self.grid.voxels):
@@ -121,7 +137,8 @@ class BoxCut(GridCut):
         self.samples.expect(name, {row: self.box(name, row) for row in rows})
         for target, row in zip(out, rows, strict=True):
             box = self.box(name, row)
-            inside = target[within(self.frame(name, row), box)]
+            frame = tuple(slice(at, None) for at in self._origins[row])
+            inside = target[(..., *within(frame, box[-len(frame) :]))]
             if inside.shape != target.shape:
                 target[...] = self.padding.value(name, out.dtype)
             if inside.size:

@@ -1,7 +1,7 @@
 """The grid that a dataset's patches, slices and augmentation work on, and how far it reaches."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -44,8 +44,12 @@ def warn(doubts: Iterable[str]) -> None:
 def extents_of(samples: Samples, grid: Grid) -> Array:
     """One row for each sample. Raises ValueError unless its fields on the grid agree on it."""
     shapes = {name: samples.shapes(name) for name in sorted(grid.voxels)}
-    extents = [_common_extent(shapes, row, grid.rank) for row in range(len(samples))]
-    return np.array(extents, np.int64).reshape(-1, grid.rank)
+    rows = list(zip(*shapes.values(), strict=True))
+    extents = {
+        row: _common_extent(dict(zip(shapes, row, strict=True)), grid.rank)
+        for row in dict.fromkeys(rows)
+    }
+    return np.array([extents[row] for row in rows], np.int64).reshape(-1, grid.rank)
 
 
 def extents_of_rows(shards: Shards, rows: Array, grid: Grid) -> Array:
@@ -73,12 +77,11 @@ def moved_affines(affines: Array, origins: Array) -> Array:
     return moved
 
 
-def _common_extent(shapes: Mapping[str, Sequence[Shape]], row: int, rank: int) -> Shape:
-    extent, *others = {column[row][-rank:] for column in shapes.values()}
+def _common_extent(shapes: dict[str, Shape], rank: int) -> Shape:
+    extent, *others = {shape[-rank:] for shape in shapes.values()}
     if others or len(extent) != rank:
-        found = {name: column[row] for name, column in shapes.items()}
         raise ValueError(
-            f"One box with {rank} axes cannot be cut from the shapes {found}. Bring these fields "
+            f"One box with {rank} axes cannot be cut from the shapes {shapes}. Bring these fields "
             'onto one grid when converting, or give the odd one the role "other" in roles=.'
         )
     return extent

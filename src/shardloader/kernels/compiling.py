@@ -10,6 +10,7 @@ import logging
 import os
 import stat
 import tempfile
+import zlib
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -33,6 +34,7 @@ _OPTIONS: dict[str, Any] = {
     "nogil": True,
     "no_cfunc_wrapper": True,
 }
+_to_inline: list[Function] = []
 
 
 @cache
@@ -54,9 +56,9 @@ def has_numba() -> bool:
 class Kernel:
     """A function that is compiled for one signature only, so that no call can start another.
 
-    It may call nothing outside its own file, because Numba's cache would miss a change there. Its
-    inner loop should run over consecutive memory with unsigned indices, which is what lets LLVM
-    use vector instructions. Every constant is cast, since Numba would otherwise compute in 64 bits.
+    It may call only its own file and `intrinsics`, because Numba's cache would miss a change
+    elsewhere. Its inner loop should run over consecutive memory with unsigned indices, which lets
+    LLVM use vector instructions. Every constant is cast, or Numba would compute in 64 bits.
     """
 
     def __init__(self, function: Function, signature: str) -> None:
@@ -69,6 +71,8 @@ class Kernel:
     def _compile(self, voxel: np.dtype[np.generic] | None = None) -> Function:
         import numba
 
+        while _to_inline:
+            numba.extending.register_jitable(forceinline=True, **_OPTIONS)(_to_inline.pop())
         bits = 8 * voxel.itemsize if voxel is not None else 0
         signature = self._signature.format(voxel=voxel, bits=f"uint{bits}", pair=f"uint{2 * bits}")
         arguments = tuple(map(_numba_type, signature.split(", ")))
@@ -92,11 +96,18 @@ def kernel(signature: str) -> Callable[[Function], Kernel]:
     return lambda function: Kernel(function, signature)
 
 
+def inlined(function: Function) -> Function:
+    """A decorator for a plain function that kernels call."""
+    _to_inline.append(function)
+    return function
+
+
 def _compile_through(folder: Path, function: Function, arguments: tuple[Any, ...]) -> Function:
     import numba
 
     config: Any = numba.config
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+    shared = zlib.crc32(Path(__file__).with_name("intrinsics.py").read_bytes())
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(folder / f"{shared:x}")
     try:
         compiled: Function = numba.njit(arguments, cache=True, **_OPTIONS)(function)
         return compiled

@@ -34,6 +34,6 @@ def last_axis_first(source: Array, out: Array) -> None:
 def _kernel(dtype: np.dtype[np.generic]) -> compiling.Function | None:
     if not compiling.has_numba() or dtype.itemsize > _WIDEST_ITEM:
         return None
-    from shardloader.kernels import loops
+    from shardloader.kernels import volumes
 
-    return loops.last_axis_first.compiled(dtype)
+    return volumes.last_axis_first.compiled(dtype)

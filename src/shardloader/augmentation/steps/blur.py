@@ -17,14 +17,13 @@ class Blur(FilterStep):
         low, high = self.values
         return np.asarray(in_3d(streams.between(low, high, slice(channels.rank)), 0))
 
-    def taps(self, length: int, value: float) -> Taps:
+    def taps(self, length: int, values: Array) -> Taps:
         """Cut off at about three sigmas, and mirrored at the ends, as in nnU-Net."""
-        radius = int(3 * value + 0.25)
-        if radius == 0:
-            return Taps.unchanged(length)
-        offsets = np.arange(-radius, radius + 1)[:, np.newaxis]
-        weights = np.exp(-0.5 * (offsets / value) ** 2)
+        sigmas = values[:, np.newaxis, np.newaxis]
+        radii = (3 * sigmas + 0.25).astype(int)
+        offsets = np.arange(-radii.max(), radii.max() + 1)[:, np.newaxis]
+        weights = np.exp(-0.5 * (offsets / np.maximum(sigmas, 0.1)) ** 2) * (abs(offsets) <= radii)
         period = 2 * (length - 1)
         sources = (np.arange(length) + offsets) % period
         mirrored = np.minimum(sources, period - sources)
-        return Taps(mirrored, weights / weights.sum() * np.ones(length))
+        return Taps(mirrored, weights / weights.sum(1, keepdims=True) * np.ones(length))

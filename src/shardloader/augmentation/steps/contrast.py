@@ -1,11 +1,10 @@
 """contrast: multiply the distance from the mean, within the old range of values."""
 
-import numpy as np
 from torch import Tensor
 
 from shardloader.augmentation.step import FactorStep, IntensityParams, Limits
 from shardloader.augmentation.tensors import VOXELS, per_volume
-from shardloader.kernels.moments import moments
+from shardloader.kernels.values import lines_of, measure, measured, rescale
 from shardloader.schema import Array
 
 
@@ -14,7 +13,8 @@ class Contrast(FactorStep):
     limits = Limits(1, 0, 100, "(0.75, 1.25)")
 
     def prepare(self) -> None:
-        moments.compiled()
+        measure.compiled()
+        rescale.compiled()
 
     def in_torch(self, volumes: Tensor, params: IntensityParams) -> Tensor:
         low, high = volumes.amin(VOXELS, keepdim=True), volumes.amax(VOXELS, keepdim=True)
@@ -22,10 +22,6 @@ class Contrast(FactorStep):
         return volumes.sub_(mean).mul_(factors).add_(mean).clamp_(low, high)
 
     def with_kernels(self, volumes: Array, params: IntensityParams) -> None:
-        for volume, factor in params.each(volumes):
-            mean, _ = moments(volume.reshape(-1))
-            limits = (volume.min(), volume.max()) if factor > 1 else None  # Less stays inside.
-            volume *= np.float32(factor)
-            volume += np.float32(mean * (1 - factor))
-            if limits:
-                volume.clip(*limits, out=volume)
+        volumes, factors = volumes.reshape(len(volumes), -1), params.values
+        figures = measured(volumes, params.places)
+        rescale(volumes, params.places, lines_of(factors, figures[0] * (1 - factors), figures[2:]))

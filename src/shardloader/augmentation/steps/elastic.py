@@ -17,11 +17,6 @@ class Elastic(SpatialStep):
     def check(self, space: Space) -> None:
         self.refuse_waveforms(space)
 
-    def prepare(self) -> None:
-        from shardloader.kernels import loops
-
-        loops.bend.compiled()
-
     def draw(self, streams: Streams, frames: Frames) -> Array:
         """Each knot's shift along three axes, in millimetres."""
         if frames.space.rank == 3:

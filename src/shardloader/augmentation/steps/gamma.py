@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shardloader.augmentation.step import FactorStep, IntensityParams, Limits
 from shardloader.augmentation.tensors import VOXELS, per_volume
-from shardloader.kernels.compiling import kernel
-from shardloader.kernels.moments import moments
+from shardloader.kernels.compiling import inlined, kernel
+from shardloader.kernels.values import lines_of, measure, measured, rescale
 from shardloader.schema import Array
 
 _TINY = 1e-7  # The least that is divided by, so that a constant image stays finite.
@@ -22,7 +22,8 @@ class Gamma(FactorStep):
     is_inverted: ClassVar[bool] = False
 
     def prepare(self) -> None:
-        moments.compiled()
+        measure.compiled()
+        rescale.compiled()
         _power.compiled()
 
     def in_torch(self, volumes: Tensor, params: IntensityParams) -> Tensor:
@@ -36,15 +37,14 @@ class Gamma(FactorStep):
         return volumes.sub_(new_mean).mul_(factor).add_(mean)
 
     def with_kernels(self, volumes: Array, params: IntensityParams) -> None:
-        for values, exponent in params.each(volumes.reshape(len(volumes), -1)):
-            mean, deviation = moments(values)
-            low, high = float(values.min()), float(values.max())
-            zero, sign = (high, -1) if self.is_inverted else (low, 1)
-            _power(values, zero, sign / max(high - low, _TINY), exponent)
-            new_mean, new_deviation = moments(values)
-            factor = sign * deviation / max(new_deviation, _TINY)
-            values *= float32(factor)
-            values += float32(mean - new_mean * factor)
+        volumes, places = volumes.reshape(len(volumes), -1), params.places
+        mean, deviation, low, high = measured(volumes, places)
+        zero, sign = (high, -1) if self.is_inverted else (low, 1)
+        curves = np.array([zero, sign / np.maximum(high - low, _TINY), params.values], float32)
+        _power(volumes, places, curves)
+        new_mean, new_deviation, _, _ = measured(volumes, places)
+        factors = sign * deviation / np.maximum(new_deviation, _TINY)
+        rescale(volumes, places, lines_of(factors, mean - new_mean * factors))
 
 
 class InvertedGamma(Gamma):
@@ -52,27 +52,35 @@ class InvertedGamma(Gamma):
     is_inverted = True
 
 
-@kernel("float32[1], float32, float32, float32")
-def _power(values: Array, zero: float32, factor: float32, exponent: float32) -> None:
-    """Replace x by ((x - zero) * factor) ** exponent, for bases from 0 to 1, to within 1e-6.
+@inlined
+def _raised(base: float32, exponent: float32) -> float32:
+    """For bases from 0 to 1, to within 1e-6.
 
     The C library's powf takes one value at a time. This is 2 ** (exponent * log2(base)) by two
     short series, on the exponent and mantissa bits.
     """
-    for n in range(len(values)):
-        base = (values[n] - zero) * factor
-        bits = float32(base).view(np.int32)
-        twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
-        mantissa = int32(bits - (twos << 23)).view(np.float32)
-        s = (mantissa - float32(1)) / (mantissa + float32(1))
-        t = s * s
-        series = float32(0.9617967) + t * (float32(0.5770780) + t * float32(0.4121986))
-        log = float32(twos) + s * (float32(2.8853901) + t * series)
-        scaled = exponent * log if exponent * log > float32(-60) else float32(-60)
-        whole = int32(scaled - float32(0.5))
-        f = scaled - float32(whole)
-        series = float32(0.009618129) + f * (float32(0.001333356) + f * float32(0.000154035))
-        series = float32(0.2402265) + f * (float32(0.05550411) + f * series)
-        result = float32(1) + f * (float32(0.6931472) + f * series)
-        result *= int32((whole + 127) << 23).view(np.float32)
-        values[n] = result if base > 0 else float32(0)
+    bits = float32(base).view(np.int32)
+    twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
+    mantissa = int32(bits - (twos << 23)).view(np.float32)
+    s = (mantissa - float32(1)) / (mantissa + float32(1))
+    t = s * s
+    series = float32(0.9617967) + t * (float32(0.5770780) + t * float32(0.4121986))
+    log = float32(twos) + s * (float32(2.8853901) + t * series)
+    scaled = exponent * log if exponent * log > float32(-60) else float32(-60)
+    whole = int32(scaled - float32(0.5))
+    f = scaled - float32(whole)
+    series = float32(0.009618129) + f * (float32(0.001333356) + f * float32(0.000154035))
+    series = float32(0.2402265) + f * (float32(0.05550411) + f * series)
+    result = float32(1) + f * (float32(0.6931472) + f * series)
+    result *= int32((whole + 127) << 23).view(np.float32)
+    return float32(result) if base > 0 else float32(0)
+
+
+@kernel("float32[2], int64[1], float32[2]")
+def _power(volumes: Array, places: Array, curves: Array) -> None:
+    """Replace x by ((x - zero) * factor) ** exponent. `curves` has those three as its rows."""
+    for n in range(len(places)):
+        values = volumes[places[n]]
+        zero, factor, exponent = curves[0, n], curves[1, n], curves[2, n]
+        for p in range(len(values)):
+            values[p] = _raised((values[p] - zero) * factor, exponent)

@@ -23,10 +23,10 @@ class LowResolution(FilterStep):
         shares[:, -channels.rank :] = streams.between(*self.values)[:, np.newaxis]
         return shares
 
-    def taps(self, length: int, value: float) -> Taps:
-        kept = max(round(length * value), 1)
-        sources = (2 * np.arange(kept) + 1) * length // (2 * kept)
+    def taps(self, length: int, values: Array) -> Taps:
+        kept = np.maximum(np.rint(length * values), 1).astype(np.int64)[:, np.newaxis, np.newaxis]
         at = np.clip((np.arange(length) + 0.5) * kept / length - 0.5, 0, kept - 1)
         before = at.astype(np.int64)
-        after = np.minimum(before + 1, kept - 1)
-        return Taps(sources[np.array([before, after])], np.array([1 - (at - before), at - before]))
+        coarse = np.concatenate([before, np.minimum(before + 1, kept - 1)], 1)
+        weights = np.concatenate([1 - (at - before), at - before], 1)
+        return Taps((2 * coarse + 1) * length // (2 * kept), weights)

@@ -49,8 +49,7 @@ class Noise(IntensityStep):
         return volumes.addcmul_(normal, per_volume(params.values[:, 0], volumes))
 
     def with_kernels(self, volumes: Array, params: IntensityParams) -> None:
-        for volume, (deviation, step, start) in params.each(volumes):
-            _add_noise(volume.reshape(-1), _normal_table(), deviation, int(step), int(start))
+        _add_noise(volumes.reshape(len(volumes), -1), params.places, params.values, _normal_table())
 
 
 @cache
@@ -60,12 +59,13 @@ def _normal_table() -> Array:
     return np.array([quantile((n + 0.5) / _LEVELS) for n in range(_LEVELS)], np.float32)
 
 
-@kernel("float32[1], float32[1], float32, uint32, uint32")
-def _add_noise(
-    values: Array, table: Array, deviation: float32, step: uint32, start: uint32
-) -> None:
-    for n in range(len(values)):
-        bits = uint32(uint32(n) * step + start)
-        bits = uint32((bits ^ (bits >> uint32(16))) * uint32(0x21F0AAAD))
-        bits = uint32((bits ^ (bits >> uint32(15))) * uint32(0x735A2D97))
-        values[n] += deviation * table[bits >> uint32(18)]
+@kernel("float32[2], int64[1], float64[2], float32[1]")
+def _add_noise(volumes: Array, places: Array, drawn: Array, table: Array) -> None:
+    for n in range(len(places)):
+        values, deviation = volumes[places[n]], float32(drawn[n, 0])
+        step, start = uint32(drawn[n, 1]), uint32(drawn[n, 2])
+        for p in range(len(values)):
+            bits = uint32(uint32(p) * step + start)
+            bits = uint32((bits ^ (bits >> uint32(16))) * uint32(0x21F0AAAD))
+            bits = uint32((bits ^ (bits >> uint32(15))) * uint32(0x735A2D97))
+            values[p] += deviation * table[bits >> uint32(18)]

@@ -1,78 +1,10 @@
-"""The kernels that gather voxels from all over an array, with the intrinsics that they share."""
+"""The kernels that gather voxels from all over a volume."""
 
-from collections.abc import Callable
-from typing import Any
-
-from llvmlite import ir
-from numba import extending, types
-from numba.core import cgutils
 from numpy import float32, int32, int64, uint32, uint64
 
 from shardloader.kernels.compiling import kernel
+from shardloader.kernels.intrinsics import BURST, between, pair_at, prefetch, transpose_tile
 from shardloader.schema import Array
-
-# Voxels that `blend` fetches and then interpolates, few enough to stay in the first-level cache.
-BURST = 256
-
-# An intrinsic writes LLVM instructions that Python has no words for. Callers leave out `typing`.
-intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
-inlined: Callable[[Any], Callable[..., Any]] = extending.register_jitable
-
-
-@intrinsic
-def _pair_at(typing: Any, voxels: Any, index: Any) -> Any:
-    """voxels[index] and voxels[index + 1] as one integer, in a single unaligned load."""
-    pair = types.Integer.from_bitwidth(2 * voxels.dtype.bitwidth, signed=False)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = context.make_array(voxels)(context, builder, arguments[0]).data
-        address = builder.gep(start, [arguments[1]])
-        pointer = builder.bitcast(address, context.get_value_type(pair).as_pointer())
-        return builder.load(pointer, align=1)
-
-    return pair(voxels, index), generate
-
-
-@intrinsic
-def _prefetch(typing: Any, voxels: Any, index: Any) -> Any:
-    """Start bringing voxels[index] into the cache. An index outside the array does no harm."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        start = context.make_array(voxels)(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(start, [arguments[1]]), cgutils.voidptr_t)
-        # For reading, into the second-level cache, as data.
-        hints = [address, *map(cgutils.int32_t, (0, 2, 1))]
-        kind = ir.FunctionType(ir.VoidType(), [hint.type for hint in hints])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), hints
-        )
-
-    return types.void(voxels, index), generate
-
-
-@intrinsic
-def _transpose_tile(
-    typing: Any, source: Any, start: Any, step: Any, out: Any, out_start: Any, out_step: Any
-) -> Any:
-    """Transpose 8 rows of 8 items in registers. In each array, the rows lie a step apart."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        row_pointer = ir.VectorType(context.get_value_type(source.dtype), 8).as_pointer()
-
-        def pointers(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
-            data = context.make_array(kind)(context, builder, array).data
-            places = (builder.add(first, builder.mul(apart, apart.type(n))) for n in range(8))
-            return [builder.bitcast(builder.gep(data, [place]), row_pointer) for place in places]
-
-        rows = [builder.load(pointer, align=1) for pointer in pointers(source, *arguments[:3])]
-        lanes = ir.VectorType(cgutils.int32_t, 8)
-        zips = lanes([0, 8, 1, 9, 2, 10, 3, 11]), lanes([4, 12, 5, 13, 6, 14, 7, 15])
-        for _ in range(3):  # Zipping row n with row n + 4, three times over, is a transposition.
-            rows = [builder.shuffle_vector(rows[n], rows[n + 4], z) for n in range(4) for z in zips]
-        for row, pointer in zip(rows, pointers(out, *arguments[3:]), strict=True):
-            builder.store(row, pointer, align=1)
-
-    return types.void(source, start, step, out, out_start, out_step), generate
 
 
 @kernel("in {bits}[1], int64, int64, int64, int64, int64, {bits}[1], int64")
@@ -91,12 +23,12 @@ def last_axis_first(
         for tile in range(0, width, 8):
             start, to = i * row_step + tile * step, i * width + tile
             for j in range(32, 40):  # What the fourth tile from here will need.
-                _prefetch(source, start + j * step)
-                _prefetch(source, start + j * step + count - 1)
+                prefetch(source, start + j * step)
+                prefetch(source, start + j * step + count - 1)
             if count >= 8 and tile + 8 <= width:
                 for next_k in range(0, count, 8):
                     k = next_k if next_k + 8 <= count else count - 8  # The last tile may overlap.
-                    _transpose_tile(source, start + k, step, out, to + k * plane_step, plane_step)
+                    transpose_tile(source, start + k, step, out, to + k * plane_step, plane_step)
             else:
                 for j in range(8 if tile + 8 <= width else width - tile):
                     for k in range(count):
@@ -117,15 +49,6 @@ def bend(
                 if weight != 0:
                     for p in range(count):
                         out[axis, i * count + p] += weight * bends[axis, knot, first + p]
-
-
-@inlined
-def _between(at: float32, end: float32, last_cell: int32) -> tuple[int32, float32]:
-    """The voxel before a position, and the way to the next. The edge voxels reach to the rim."""
-    at = at if at > float32(0) else float32(0)
-    at = at if at < end else end
-    cell = int32(at) if int32(at) < last_cell else last_cell
-    return cell, at - float32(cell)
 
 
 @kernel(
@@ -168,9 +91,9 @@ def locate(
             if nearest:
                 plane, row, column = int32(x), int32(y), int32(z)
             else:
-                plane, fractions[0, to + p] = _between(x, x_end, x_last)
-                row, fractions[1, to + p] = _between(y, y_end, y_last)
-                column, fractions[2, to + p] = _between(z, z_end, z_last)
+                plane, fractions[0, to + p] = between(x, x_end, x_last)
+                row, fractions[1, to + p] = between(y, y_end, y_last)
+                column, fractions[2, to + p] = between(z, z_end, z_last)
             cell = int32(plane * x_stride + row * y_stride + column)
             cells[to + p] = cell if inside else int32(-1)
 
@@ -184,7 +107,7 @@ def pick(
     for i in range(uint64(len(out))):
         for p in range(count):
             cell = cells[i * count + p]
-            _prefetch(source, cell + ahead)
+            prefetch(source, cell + ahead)
             out[i, first + p] = source[uint32(cell)] if cell >= 0 else outside
 
 
@@ -221,11 +144,11 @@ def blend(
             for p in range(burst):
                 if cells[start + p] >= 0:
                     cell = uint64(uint32(cells[start + p]))
-                    _prefetch(source, int64(cell) + ahead)
-                    fetched[p] = _pair_at(source, cell)
-                    fetched[p + uint64(BURST)] = _pair_at(source, cell + next_row)
-                    fetched[p + uint64(2 * BURST)] = _pair_at(source, cell + next_plane)
-                    fetched[p + uint64(3 * BURST)] = _pair_at(source, cell + next_plane + next_row)
+                    prefetch(source, int64(cell) + ahead)
+                    fetched[p] = pair_at(source, cell)
+                    fetched[p + uint64(BURST)] = pair_at(source, cell + next_row)
+                    fetched[p + uint64(2 * BURST)] = pair_at(source, cell + next_plane)
+                    fetched[p + uint64(3 * BURST)] = pair_at(source, cell + next_plane + next_row)
             for p in range(burst):
                 x, y, z = fractions[0, start + p], fractions[1, start + p], fractions[2, start + p]
                 a = two * p

@@ -1,0 +1,74 @@
+"""Resample or resize some samples on the CPU: with the kernels, or without Numba in torch."""
+
+import numpy as np
+import torch
+
+from shardloader.augmentation import tensors
+from shardloader.augmentation.geometry import VoxelMaps
+from shardloader.augmentation.layout import Layout
+from shardloader.augmentation.sizing import SizeStep
+from shardloader.augmentation.steps.elastic import Elastic
+from shardloader.kernels import compiling
+from shardloader.schema import Array
+
+
+def prepare(layout: Layout) -> None:
+    """Compile what the spatial steps need for these fields. It needs Numba."""
+    moves = [step for step in layout.recipe.spatial if step.blends]
+    if not moves:
+        return
+    from shardloader.augmentation import resampling
+
+    resizes = [step for step in moves if isinstance(step, SizeStep)]
+    bends = any(isinstance(step, Elastic) for step in moves)
+    for name, voxels in layout.voxels.items():
+        if voxels.kind == "picture" and resizes:
+            resampling.prepare_resize()
+        if voxels.kind != "picture" or moves != resizes:
+            dtype = np.dtype(layout.fields[name].dtype)
+            resampling.prepare(dtype, voxels.kind == "mask", voxels.rank == 3, bends)
+
+
+def resample(
+    sources: Array, maps: VoxelMaps, fill: float, out: Array, nearest: bool, is_3d: bool
+) -> None:
+    """From (N, C, D, H, W) of any strides, into contiguous `out`: float32, unless `nearest`."""
+    if compiling.has_numba():
+        from shardloader.augmentation import resampling
+
+        resampling.resample(sources, maps, fill, out, nearest, is_3d)
+        return
+    sources = sources.astype(out.dtype)
+    if nearest:  # torch cannot gather every type, but it can gather their bits.
+        bits = f"i{out.itemsize}"
+        fill = np.full(1, fill, out.dtype).view(bits).item()
+        sources, out = sources.view(bits), out.view(bits)
+    volumes, sizes = torch.from_numpy(sources), np.array([out.shape[2:]])
+    at = VoxelMaps(maps.matrices, maps.offsets, sizes, maps.knots).beside(volumes).all_positions()
+    extents = tensors.upload([sources.shape[2:]], volumes.device)
+    out[...] = tensors.sample(volumes, at, extents, fill, nearest).numpy()
+
+
+def resize(
+    pictures: Array, boxes: Array, windows: Array, is_mirrored: Array, fill: float, out: Array
+) -> None:
+    """From uint8 (N, C, H, W) into contiguous float32 `out`, rounded.
+
+    `boxes` (N, 2, 2) has the corner and the size of what may be read, and `windows` the low and
+    high edges of what is shown, counted from that corner.
+    """
+    if compiling.has_numba():
+        from shardloader.augmentation import resampling
+
+        resampling.resize(pictures, boxes, windows, is_mirrored, fill, out)
+        return
+    for n, ((top, left), (height, width)) in enumerate(boxes.tolist()):
+        box = torch.from_numpy(pictures[n, :, top : top + height, left : left + width].copy("K"))
+        if np.allclose(windows[n], [(0, 0), (height, width)]):
+            resized = tensors.resize_picture(box, out.shape[2:])
+        else:
+            window, extent = (
+                tensors.upload([a], box.device) for a in (windows[n], (height, width))
+            )
+            resized = tensors.resize_windows(box[None], window, extent, out.shape[2:], fill)[0]
+        out[n] = np.flip(resized.numpy(), tuple(1 + np.flatnonzero(is_mirrored[n])))

@@ -1,0 +1,72 @@
+"""normalize: subtract a mean and divide by a deviation. It comes after a picture is rounded."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shardloader.augmentation.step import Evidence, Step, items_of
+from shardloader.augmentation.tensors import upload
+from shardloader.kernels.values import lines_of, rescale
+from shardloader.roles import doubts
+from shardloader.schema import Array, Field
+
+_WANTED = (
+    "(mean, std), each one number or one for each channel, such as normalize=(0.5, 0.25) or "
+    "normalize=((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))"
+)
+
+
+class Normalize(Step):
+    """`values` holds the means and the deviations. It sees float32 images (N, C, voxels)."""
+
+    name = "normalize"
+    is_random = False
+
+    @classmethod
+    def parse(cls, value: Any) -> tuple[tuple[float, ...], ...]:
+        parts = [one.tolist() if hasattr(one, "tolist") else one for one in items_of(value)]
+        if len(parts) != 2:
+            raise ValueError(f"normalize is {value!r}. Give {_WANTED}.")
+        means, deviations = (cls.numbers_in(part, _WANTED) for part in parts)
+        if not (means and deviations) or len({len(means), len(deviations)} - {1}) > 1:
+            raise ValueError(f"normalize is {value!r}, whose lengths differ. Give {_WANTED}.")
+        if min(deviations) <= 0:
+            raise ValueError(f"normalize has the std {min(deviations)}. Give one above 0.")
+        return means, deviations
+
+    def check_image(self, name: str, field: Field, rank: int) -> None:
+        given, channels = max(map(len, self.values)), field.shape[:-rank]
+        if given > 1 and (None in channels or math.prod(field.max_shape[:-rank]) != given):
+            raise ValueError(
+                f"normalize has values for {given} channels, but {name!r} is {field}. Give one "
+                "mean and one std for all channels, or as many as it has."
+            )
+        largest = max(max(map(abs, part)) for part in self.values)
+        if field.dtype == "uint8" and rank == 2 and largest > 1:
+            raise ValueError(
+                f"normalize holds {largest:g}, but for a uint8 picture such as {name!r} it counts "
+                "in shares of 255, as torchvision does. Divide the mean and the std by 255."
+            )
+
+    def doubts(self, evidence: Evidence) -> Iterator[str]:
+        return doubts.when_rescaled(evidence.fields, evidence.grid)
+
+    def prepare(self) -> None:
+        rescale.compiled()
+
+    def in_torch(self, images: Tensor, full_scale: float) -> None:
+        factors, offsets = upload(self._line(full_scale)[:, :, np.newaxis], images.device)
+        images.mul_(factors).add_(offsets)
+
+    def with_kernels(self, images: Array, full_scale: float) -> None:
+        channels, lines = images.reshape(-1, images.shape[2]), lines_of(*self._line(full_scale))
+        places = np.arange(len(channels))
+        rescale(channels, places, lines[places % len(lines)])
+
+    def _line(self, full_scale: float) -> Array:
+        """The factors and the offsets, for each channel or for all."""
+        means, deviations = np.broadcast_arrays(*self.values)
+        return np.array([1 / (full_scale * deviations), -means / deviations])
