@@ -1,6 +1,6 @@
 """Augmented patches of BraTS-sized volumes against other libraries, and the cost of slices.
 
-python -m benchmarks.augmentation [--seconds 30] [--only nnunet slices] [--json results.json]
+python -m benchmarks.augmentation [--seconds 8] [--only nnunet slices] [--json results.json]
 
 Every loader has two workers. The peers come from `make peers`.
 """
@@ -28,6 +28,7 @@ from shardloader.bench import meter
 
 EXTENT, SIZE, BATCH_SIZE, SLICES_A_BATCH, WORKERS = (240, 240, 155), 128, 2, 32, 2
 ENDLESS = 10_000  # Patches from each volume, so that no timing crosses the end of an epoch.
+NNUNET_PATCHES = 500  # Its costly steps are rare, so its mean needs many.
 AFFINE = Augment(rotate=peers.DEGREES, scale=peers.ZOOMS)
 
 # For each comparison: its title, the channels, our steps, and the peers by name.
@@ -79,16 +80,16 @@ def cpu_seconds():
     return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
-def timed(batches, seconds):
+def timed(batches, seconds, least=1):
     """Whole rounds of the workers count, since a peer's batch can take seconds."""
     samples, cpu, start = 0, cpu_seconds(), time.perf_counter()
-    while time.perf_counter() - start < seconds:
+    while samples < least or time.perf_counter() - start < seconds:
         samples += sum(touch(next(batches)) for _ in range(WORKERS))
     rate = samples / (time.perf_counter() - start)
     return {"rate": rate, "cpu_ms": (cpu_seconds() - cpu) / samples * 1e3}
 
 
-def measure(loader, size, seconds):
+def measure(loader, size, seconds, least):
     batches = iter(loader)
     first = next(batches)
     if not first["image"].shape[2:] == first["mask"].shape[2:] == (size,) * 3:
@@ -102,7 +103,10 @@ def measure(loader, size, seconds):
     # Reading the memory is slow, and the workers got ahead meanwhile. Those batches do not count.
     while time.perf_counter() - time_before < seconds / 4:
         next(batches)
-    return timed(batches, seconds) | {"early": early, "late": meter.memory_now().unreclaimable}
+    return timed(batches, seconds, least) | {
+        "early": early,
+        "late": meter.memory_now().unreclaimable,
+    }
 
 
 def our_loader(root, size, augment, **options):
@@ -110,12 +114,12 @@ def our_loader(root, size, augment, **options):
     return ShardLoader(patches, BATCH_SIZE, shuffle=True, num_workers=WORKERS, **options)
 
 
-def ours(root, size, augment, seconds):
+def ours(root, size, augment, *effort):
     warm(root / "shards")
-    return measure(our_loader(root, size, augment), size, seconds)
+    return measure(our_loader(root, size, augment), size, *effort)
 
 
-def peer(root, size, make, seconds):
+def peer(root, size, make, *effort):
     warnings.simplefilter("ignore")
     try:
         make_patch = make(size)
@@ -130,7 +134,7 @@ def peer(root, size, make, seconds):
         volumes = [(case["image"], case["mask"]) for case in ShardDataset(root / "shards")]
     patches = peers.PatchesInMemory(volumes, make_patch, ENDLESS * len(volumes))
     options = {"num_workers": WORKERS, "multiprocessing_context": "fork"}
-    return measure(DataLoader(patches, BATCH_SIZE, True, **options), size, seconds)
+    return measure(DataLoader(patches, BATCH_SIZE, True, **options), size, *effort)
 
 
 def first_batch(root, size, method, temporary):
@@ -191,11 +195,10 @@ def run(parts, seconds, count, scale):
         else:
             _, channels, augment, others = COMPARISONS[part]
             root = generate(count, channels, extent)
-            # nnU-Net's steps are rare and costly, so its mean needs many more patches.
-            theirs = seconds if part.startswith("nnunet") else seconds / 6
-            results[part] = {"ShardLoader": isolated(ours, root, size, augment, theirs / 3)}
+            effort = seconds, NNUNET_PATCHES if part.startswith("nnunet") else 1
+            results[part] = {"ShardLoader": isolated(ours, root, size, augment, *effort)}
             for name, make in others.items():
-                results[part][name] = isolated(peer, root, size, make, theirs)
+                results[part][name] = isolated(peer, root, size, make, *effort)
     return results
 
 
@@ -230,7 +233,7 @@ def report(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.augmentation", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--seconds", type=float, default=30, help="of each timing of nnU-Net")
+    parser.add_argument("--seconds", type=float, default=8, help="of each timing, at least")
     parser.add_argument("--volumes", type=int, default=16)
     parser.add_argument("--scale", type=float, default=1, help="of the volumes' and patches' sides")
     parser.add_argument("--json", type=Path, help="also write the figures here")

@@ -64,12 +64,18 @@ def test_augment_has_a_keyword_for_each_step_in_the_order_in_which_they_run():
     assert keywords[: len(STEPS)] == [step.name for step in STEPS]
 
 
+PICTURES = (
+    Augment(resized_crop=8, crop_area=0.2, saturation=0.4, hue=0.1, normalize=(0.5, [0.2, 0.3])),
+    Augment(resize=9, center_crop=(4, 5), normalize=(torch.ones(3), np.ones(3)), noise=1, p=0.5),
+)
+
+
 def test_an_augment_is_an_immutable_value():
     chances = {"rotate": 0.5}
     augment = Augment.nnunet(p=chances, resized_crop=(4, 5), flip=(1,), noise=None)
     chances["rotate"] = 0
     assert "'rotate': 0.5" in repr(augment) and "'blur': 0.2" in repr(augment)
-    for one in (augment, Augment(), Augment(flip="lr"), Augment(flip=("IS", 0, "pa"))):
+    for one in (augment, Augment(), Augment(flip="lr"), Augment(flip=("IS", 0, "pa")), *PICTURES):
         twins = [pickle.loads(pickle.dumps(one)), copy.deepcopy(one), eval(repr(one))]
         assert {one, *twins} == {one}
     with pytest.raises(AttributeError):
@@ -182,7 +188,7 @@ def test_without_numba_one_line_says_what_is_lost(monkeypatch, caplog):
 
 def test_workers_do_not_repeat_that_numba_is_missing(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(compiling, "get_worker_info", object)
+    monkeypatch.setattr(torch.utils.data, "get_worker_info", object)
     assert not compiling.has_numba.__wrapped__() and not caplog.records
 
 

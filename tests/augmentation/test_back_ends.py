@@ -303,7 +303,8 @@ def test_the_device_path_never_reads_a_value_back(shape):
     for name, width in ("points", len(shape)), ("boxes", 2 * len(shape)):
         batch[name] = torch.ones(8, 5, width, device="meta")
     torch.manual_seed(0)
-    for augment in (EVERYTHING, Augment(resized_crop=6, flip=(0, "AP"))):
+    evaluation = Augment(resize=8, center_crop=6, normalize=(0.5, 0.25))
+    for augment in (EVERYTHING, Augment(resized_crop=6, flip=(0, "AP")), evaluation):
         for keys in (batch, batch.keys() - {"image_shape"}):
             result = augment({k: batch[k] for k in keys}, roles={k: k for k in ("points", "boxes")})
             assert all(value.is_meta for value in result.values())

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import augmentation, augmented_training, gpu_training
+from benchmarks import augmentation, augmented_training, gpu_training, pictures
+from benchmarks.harness import Effort
 from tests.scenarios.running import linux_only
 
 
@@ -29,6 +30,15 @@ def test_the_speed_benchmark_reports_ours_and_says_which_peer_is_missing(
     hide(monkeypatch, "medrs")
     report = augmentation.report(augmentation.run(["noise", "slices"], 0.02, count=2, scale=0.1))
     assert "| ShardLoader |" in report and "not run: medrs" in report and "| axis 2 |" in report
+
+
+@linux_only
+def test_the_picture_benchmark_runs_each_work(tmp_path, monkeypatch):
+    hide(monkeypatch, "albumentations")
+    monkeypatch.setattr(pictures, "DATA", tmp_path)
+    monkeypatch.setattr("benchmarks.harness.isolated", lambda function, *values: function(*values))
+    report = pictures.report(pictures.run(Effort(seconds=0.01, repeats=1, scale=0)))
+    assert report.count("| ShardLoader |") == report.count("not run: albumentations") == 5
 
 
 def test_the_training_benchmark_gives_a_dice_for_each_arm(in_this_process, monkeypatch):

@@ -11,8 +11,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardloader.errors import DamagedSample
+from shardloader.kernels import compiling
 from shardloader.schema import CODECS
 from shardloader.shards.encodings import cache, choice, chunks, codecs
+from shardloader.shards.encodings.levels import as_levels
 from shardloader.shards.located import LocatedRows
 from shardloader.shards.manifest import Manifest
 from shardloader.shards.reader import ShardReader
@@ -55,16 +57,23 @@ def size_of(folder):
 
 @pytest.fixture
 def unpacked(monkeypatch):
-    """The shape of every chunk that is decompressed."""
-    shapes, unpack = [], codecs.unpack
-    monkeypatch.setattr(codecs, "unpack", lambda *args: shapes.append(args[2]) or unpack(*args))
-    return shapes
+    """The voxels of every chunk that is decompressed."""
+    sizes, inflate = [], codecs.byte_planes
+    monkeypatch.setattr(
+        codecs, "byte_planes", lambda *args: sizes.append(args[2]) or inflate(*args)
+    )
+    return sizes
+
+
+@pytest.fixture(params=[True, False], ids=["kernel", "NumPy"])
+def either_decoder(request, monkeypatch):
+    monkeypatch.setattr(compiling, "is_numba_loaded", lambda: request.param)
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("kind", ["uint8", "int16", "zscore", "noise"])
-def test_any_box_equals_that_slice_of_the_source(tmp_path, container, codec, kind):
+def test_any_box_equals_that_slice_of_the_source(tmp_path, container, codec, kind, either_decoder):
     rng = np.random.default_rng(0)
     makers = {"zscore": lambda: zscore(scan()), "noise": lambda: rng.random((1, 40, 70, 33), "f4")}
     image = makers.get(kind, lambda: scan(dtype=kind))()
@@ -145,7 +154,31 @@ def test_a_box_decodes_only_its_chunks_and_neighbouring_slices_share_them(tmp_pa
     for z in range(32, 64):
         box = (*whole(image.shape)[:3], slice(z, z + 1))
         assert_array_equal(reader.select(np.array([0])).read_box("image", 0, box), image[box])
-    assert unpacked == [(1, 32, 32, 32)] * 4
+    assert unpacked == [32**3] * 4
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64", "complex128"])
+@pytest.mark.parametrize("shape", [(70, 300), (2, 40, 70, 33), (2, 2, 9, 20, 33)])
+def test_a_box_can_be_mirrored_and_cast_as_it_is_decoded(tmp_path, dtype, shape, either_decoder):
+    image = scan(shape) - 50
+    box = tuple(slice(n // 7, n) for n in shape)
+    for number, values in enumerate([image, (image / 4).astype(np.float32)]):
+        room = np.zeros([n + 1 for n in shape], dtype)
+        out = room[box][..., ::-1, ::-1]
+        select(stored(tmp_path / str(number), values)).copy_box("image", 0, box, out)
+        assert_array_equal(out, values[box].astype(dtype))
+        out[...] = 0
+        assert not room.any()
+
+
+def test_a_code_beyond_the_levels_is_refused(tmp_path, monkeypatch, either_decoder):
+    def too_few(channels):
+        codes, levels = as_levels(channels)
+        return codes, levels[:, :-1]
+
+    monkeypatch.setattr(chunks, "as_levels", too_few)
+    with pytest.raises(DamagedSample, match="sample 'case0'"):
+        read_whole(select(stored(tmp_path, zscore(scan((1, 20, 30, 30))))), 0)
 
 
 def test_decoding_a_volume_takes_fixed_memory(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ augment   the user's description, which holds a checked `recipe` of steps
 steps/    one file for each step: its argument, its draw, its torch form and its kernel
 layout    a recipe, fitted to the fields of some samples
 plan      what a batch's `draws` make of it, with the spatial steps composed by `geometry`
-reading   carries a plan out on the CPU, from stored samples into given memory
+regions   which box of each stored sample a plan shows
+reading   carries a plan out on the CPU, from those boxes into given memory, through `sampling`
 batches   carries it out on a batch, on any device
 """

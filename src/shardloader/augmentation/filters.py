@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from numpy import uint64
+from numpy import float32, uint64
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,7 +15,7 @@ from shardloader.augmentation.geometry import beside
 from shardloader.augmentation.scratch import scratch
 from shardloader.augmentation.step import IntensityParams, IntensityStep
 from shardloader.augmentation.tensors import along, upload
-from shardloader.kernels.compiling import kernel
+from shardloader.kernels.compiling import inlined, kernel
 from shardloader.schema import Array
 
 
@@ -57,17 +57,19 @@ class FilterStep(IntensityStep):
         return volumes
 
     def with_kernels(self, volumes: Array, params: IntensityParams) -> None:
-        _, _, height, width = volumes.shape
+        count, depth, height, width = volumes.shape
         by_axis = map(self._bands, volumes.shape[1:], params.values.T)
         bands, radii = zip(*by_axis, strict=True)
         reach = np.array(radii)
         for axis, spared in enumerate(params.thick().T if self.spares_thick_axis else ()):
             bands[axis][spared], reach[axis, spared] = 0, 0
             bands[axis][spared, bands[axis].shape[1] // 2] = 1
-        kept = scratch("kept", (int(reach[0].max()) + 1, height, width))
-        row = np.zeros(width + bands[2].shape[1] - 1, np.float32)
-        plane = scratch("plane", (height, width))
-        _apply_bands(volumes, params.places, *bands, reach, kept, plane, row)
+        kept = scratch("kept", (int(reach[0].max()) + 1, height * width))
+        plane, margin = scratch("plane", (height * width,)), bands[2].shape[1] // 2
+        padded, flat = np.zeros(width + 2 * margin, np.float32), volumes.reshape(count, depth, -1)
+        _apply_bands(
+            flat, params.places, *bands, reach, kept, plane, padded, padded[margin:][:width]
+        )
 
     def _bands(self, length: int, values: Array) -> tuple[Array, Array]:
         """The filters as weights [m, d, n] for old[n + d - the largest radius], and their radii."""
@@ -83,9 +85,16 @@ class FilterStep(IntensityStep):
         return bands.astype(np.float32).reshape(count, rows, length), radii
 
 
+@inlined
+def _add(total: Array, weight: float32, values: Array, start: int, is_first: bool) -> None:
+    for k in range(len(total)):
+        value = weight * values[uint64(start + k)]
+        total[k] = value if is_first else total[k] + value
+
+
 @kernel(
-    "float32[4], int64[1], float32[3], float32[3], float32[3], int64[2], float32[3], float32[2], "
-    "float32[1]"
+    "float32[3], int64[1], float32[3], float32[3], float32[3], int64[2], float32[2], float32[1], "
+    "float32[1], float32[1]"
 )
 def _apply_bands(
     volumes: Array,
@@ -96,39 +105,37 @@ def _apply_bands(
     radii: Array,
     kept: Array,
     plane: Array,
+    padded: Array,
     row: Array,
 ) -> None:
-    """Filter volumes in place, along each axis in turn.
+    """Filter (M, D, H * W) in place, along each axis in turn.
 
-    `kept` holds the old values of the planes that are still needed. `row` has zeros at each end,
-    as many as the largest radius.
+    `kept` holds the old values of the planes that are still needed. `row` is the middle of
+    `padded`, which has zeros at each end.
     """
-    _, depth, height, width = volumes.shape
-    margin = by_column.shape[1] // 2
+    width, margin = len(row), by_column.shape[1] // 2
     for m in range(len(places)):
         values = volumes[places[m]]
-        for i in range(depth):
-            slot = i % len(kept)
-            for j in range(height):
-                for k in range(width):
-                    kept[slot, j, k] = values[i, j, k]
-                    plane[j, k] = 0
+        for i in range(len(values)):
+            is_first, new = True, values[i]
+            old = kept[i % len(kept)]
+            for k in range(len(new)):
+                old[k] = new[k]
             for d in range(-radii[0, m], radii[0, m] + 1):
                 weight = by_plane[m, by_plane.shape[1] // 2 + d, i]
                 if weight != 0:
-                    old = kept[(i + d) % len(kept)] if d <= 0 else values[i + d]
-                    for j in range(height):
-                        for k in range(width):
-                            plane[j, k] += weight * old[j, k]
-            for j in range(height):
-                for k in range(width):
-                    row[uint64(margin + k)] = 0
-                    values[i, j, k] = 0
+                    olds, place = (kept, (i + d) % len(kept)) if d <= 0 else (values, i + d)
+                    _add(plane, weight, olds[place], 0, is_first)
+                    is_first = False
+            for j in range(by_row.shape[2]):
+                is_first, start = True, uint64(j * width)
                 for d in range(-radii[1, m], radii[1, m] + 1):
                     weight = by_row[m, by_row.shape[1] // 2 + d, j]
                     if weight != 0:
-                        for k in range(width):
-                            row[uint64(margin + k)] += weight * plane[uint64(j + d), k]
-                for d in range(margin - radii[2, m], margin + radii[2, m] + 1):
-                    for k in range(width):
-                        values[i, j, k] += by_column[m, uint64(d), k] * row[uint64(d + k)]
+                        _add(row, weight, plane, (j + d) * width, is_first)
+                        is_first = False
+                first = margin - radii[2, m]
+                for d in range(first, margin + radii[2, m] + 1):
+                    for k in range(uint64(width)):
+                        value = by_column[m, uint64(d), k] * padded[uint64(d) + k]
+                        new[start + k] = value if d == first else new[start + k] + value

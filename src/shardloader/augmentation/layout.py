@@ -28,7 +28,8 @@ class Voxels(NamedTuple):
         is_adjusted: Whether the intensity steps and `normalize` change it.
         alike: How many channels in a row are changed as one. None means all.
         is_grey: Whether it has one channel.
-        is_stackable: Whether it is stored uncompressed, and has one shape in all samples.
+        is_encoded: Whether it is stored compressed.
+        varies: Whether its stored shape does.
         normalize: That step, if it applies.
     """
 
@@ -38,7 +39,8 @@ class Voxels(NamedTuple):
     is_adjusted: bool
     alike: int | None
     is_grey: bool
-    is_stackable: bool
+    is_encoded: bool
+    varies: bool
     normalize: Normalize | None
 
     @property
@@ -119,7 +121,8 @@ class Layout:
             is_adjusted,
             alike=self.alike if kind == "image" and not has_channels_last else None,
             is_grey=field.shape[:-rank] in ((), (1,)),
-            is_stackable=not (stored.is_encoded or stored.varies),
+            is_encoded=stored.is_encoded,
+            varies=stored.varies,
             normalize=self.recipe.normalize if is_adjusted else None,
         )
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ import torch
 from numpy.typing import DTypeLike
 
 from shardloader.augmentation import sampling
+from shardloader.augmentation.geometry import VoxelMaps
 from shardloader.augmentation.layout import Layout, Voxels
 from shardloader.augmentation.plan import AugmentPlan, Changes, change_in_torch, change_with_kernels
-from shardloader.augmentation.regions import Regions, Way
+from shardloader.augmentation.regions import COPY, RESAMPLE, RESIZE, Regions
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import compiling
 from shardloader.schema import Array, exact_cast
@@ -47,11 +47,10 @@ class VoxelReader:
         self._samples, self._shapes, self._voxels = samples, shapes, voxels
         self._plan, self._regions = plan, regions
         self._ways, self._starts, self._stops = regions.boxes(voxels.kind == "picture")
-        self._is_empty = np.any(self._stops <= self._starts, axis=1)
-        self._ways[self._is_empty] = Way.COPY
-        self._is_stackable = (
-            voxels.is_stackable and len(set(shapes)) == 1 and regions.is_small_and_whole.all()
-        )
+        self._is_empty: Any = (self._stops <= self._starts).any(1)
+        self._ways[self._is_empty] = COPY
+        is_alike = not (voxels.is_encoded or voxels.varies) and len(set(shapes)) == 1
+        self._is_stackable = len(shapes) > 1 and is_alike and regions.is_small_and_whole.all()
 
     def box(self, row: int) -> Box:
         """The part of the array that `write` reads."""
@@ -73,7 +72,7 @@ class VoxelReader:
         at_once = _VOXELS_AT_ONCE if compiling.has_numba() else 0
         largest = max(out[0].size, math.prod(self._shapes[rows[0]]) if is_stackable else 1, 1)
         count = max(at_once // largest, 1)
-        move = self._move_stacked if is_stackable and count > 1 else self._move_each
+        move = self._move_stacked if is_stackable and min(count, len(out)) > 1 else self._move_each
         for start in range(0, len(out), count):
             some, target = rows[start : start + count], out[start : start + count]
             if self._voxels.kind == "mask":
@@ -92,7 +91,7 @@ class VoxelReader:
     def _working_type(self, rows: range, out: Array, is_changed: bool) -> DTypeLike:
         voxels = self._voxels
         if voxels.kind == "picture" and not (is_changed or voxels.normalize):
-            return np.float32 if self._ways[rows.start : rows.stop].any() else out.dtype
+            return np.float32 if any(self._ways[rows.start : rows.stop].tolist()) else out.dtype
         return np.complex64 if voxels.kind == "complex" else np.float32
 
     def _adjust(self, rows: range, changes: Changes, fill: float, work: Array) -> None:
@@ -106,7 +105,7 @@ class VoxelReader:
                 change_with_kernels(volumes, changes)
             else:
                 change_in_torch(torch.from_numpy(volumes), changes)
-        is_blended = Way.RESAMPLE in self._ways[rows.start : rows.stop].tolist()
+        is_blended = RESAMPLE in self._ways[rows.start : rows.stop].tolist()
         if voxels.kind == "picture" and (changes or is_blended):
             # In this order, min and max pass over a fill that is NaN.
             np.rint(work, out=work).clip(min(0, fill), max(255, fill), out=work)
@@ -121,11 +120,13 @@ class VoxelReader:
         name, samples = self._voxels.name, self._samples
         for place, row in enumerate(rows):
             box, way, target = self.box(row), self._ways[row], out[place : place + 1]
-            if way == Way.COPY:
+            if way == COPY:
                 inside = self._padded(row, fill, target)[0]
-                if inside.size:
+                if inside.size and self._voxels.is_encoded:
                     samples.copy_box(name, row, box, inside)
-            elif way == Way.RESIZE:
+                elif inside.size:
+                    sampling.copy(samples.read_box(name, row, box), inside)
+            elif way == RESIZE:
                 if self._regions.params.crops is None:
                     source = samples.read_box(name, row, box)
                 else:
@@ -133,25 +134,26 @@ class VoxelReader:
                 self._resize(np.array([row]), source[np.newaxis], None, fill, target)
             else:
                 source = samples.read_box(name, row, box)
-                self._resample(np.array([row]), source[np.newaxis], fill, target)
+                self._resample(slice(row, row + 1), source[np.newaxis], fill, target)
 
     def _move_stacked(self, rows: range, fill: float, out: Array) -> None:
         """Whole samples of one shape are read in one call, and those that move alike in one."""
         span = slice(rows.start, rows.stop)
         stack, ways = self._samples.gather(self._voxels.name, span), self._ways[span]
         mirrors = self._regions.is_mirrored[span] @ (1, 2, 4)
-        kinds = np.where(ways == Way.COPY, -mirrors, ways)
+        kinds = np.where(ways == COPY, -mirrors, ways)
         for kind in set(kinds.tolist()):
             places = np.flatnonzero(kinds == kind)
             some, is_all = places + rows.start, len(places) == len(out)
             sources = stack if is_all else stack[places]
             part = out if is_all else np.empty((len(places), *out.shape[1:]), out.dtype)
-            if kind == Way.RESAMPLE:
+            if kind == RESAMPLE:
                 self._resample(some, sources, fill, part)
-            elif kind == Way.RESIZE:
+            elif kind == RESIZE:
                 self._resize(some, sources, self._starts[some, 1:], fill, part)
             else:
-                self._padded(some[0], fill, part)[...] = sources[(ALL, *self.box(some[0]))]
+                if (inside := self._padded(some[0], fill, part)).size:
+                    sampling.copy(sources[(ALL, *self.box(some[0]))], inside)
             if not is_all:
                 out[places] = part
 
@@ -185,13 +187,13 @@ class VoxelReader:
         boxes, is_mirrored = np.stack([corners, lengths], 1), regions.is_mirrored[rows, 1:]
         sampling.resize(sources, boxes, windows, is_mirrored, fill, out)
 
-    def _resample(self, rows: Array, sources: Array, fill: float, out: Array) -> None:
+    def _resample(self, rows: Array | slice, sources: Array, fill: float, out: Array) -> None:
         """`sources` holds the rows' boxes."""
         kind, rank, maps = self._voxels.kind, self._voxels.rank, self._regions.maps[rows]
         offsets = maps.offsets - self._starts[rows]
         offsets[:, :-rank] = 0
-        knots = maps.knots if self._regions.params.bends[rows].any() else None
-        maps = replace(maps, offsets=offsets, knots=knots)
+        is_bent = any(self._regions.params.bends[rows].tolist())
+        maps = VoxelMaps(maps.matrices, offsets, maps.sizes, maps.knots if is_bent else None)
         parts: Any = [(sources, fill, out, np.float32)]
         if kind == "mask":
             parts = [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,10 +16,11 @@ from shardloader.schema import Array
 SMALL_VOXELS = 1 << 16
 
 
-class Way(IntEnum):
-    COPY = 0  # Cut and mirrored, so that its values stay exact.
-    RESIZE = 1  # Also resized. That is for pictures, which are averaged as they shrink.
-    RESAMPLE = 2
+# The ways into the output. They are plain numbers, since NumPy is slow to take an enum.
+COPY = 0  # Cut and mirrored, so that its values stay exact.
+RESIZE = 1  # Also resized. That is for pictures, which are averaged as they shrink.
+RESAMPLE = 2
+_EDGES = np.array([[0], [1]])  # Makes a start and a stop of a length.
 
 
 class Boxes(NamedTuple):
@@ -47,16 +47,16 @@ class Regions:
         overhangs: bool = False,
     ) -> None:
         self.params, self._surroundings, frames = params, surroundings, params.frames
+        self._resamples, self._is_upright = params.warps, None
+        if (windows := params.windows()) is None:
+            windows = frames.extents[:, np.newaxis] * _EDGES
+        else:  # Such an output may miss an anchor even if nothing is turned.
+            is_moved = params.warps.copy()
+            is_moved[list(anchors)] = True
+            self._resamples = is_moved | params.rescales
+            self._is_upright = ~is_moved if params.rescales and not overhangs else None
         # (N, 2, 3): the edges of what fills the output before any turn, in stored voxels.
-        windows = params.windows()
-        is_anchored = np.zeros(len(params.warps), bool)
-        if windows is None:
-            windows = frames.extents[:, np.newaxis] * [[0], [1]]
-        else:  # Such an output may miss the voxel even if nothing is turned.
-            is_anchored[list(anchors)] = True
         self.windows: Array = windows + frames.starts[:, np.newaxis]
-        self._resamples = params.warps | params.rescales | is_anchored
-        self._is_upright = ~(params.warps | is_anchored) & (params.rescales and not overhangs)
         self._anchors = {row: voxel for row, voxel in anchors.items() if self._resamples[row]}
         self.is_mirrored: Array = params.strides < 0
 
@@ -79,27 +79,27 @@ class Regions:
         return np.asarray(is_whole & is_small & (self._surroundings is None))
 
     def boxes(self, is_picture: bool) -> Boxes:
-        ways = np.where(self._resamples, Way.RESAMPLE, Way.COPY)
-        edges = np.rint(self.windows).astype(np.int64)
-        if is_picture and self._is_upright.any():
-            ways[self._is_upright] = Way.RESIZE
+        ways, frames = RESAMPLE * self._resamples, self.params.frames
+        edges = self.windows.round().astype(np.int64)
+        if is_picture and self._is_upright is not None:
+            ways[self._is_upright] = RESIZE
             if self.params.crops is None:  # The pixels around a window are averaged in too.
-                sizes = self.params.frames.sizes
-                margins = ((edges[:, 1] - edges[:, 0]) // sizes + 2)[:, np.newaxis]
-                edges += margins * [[-1], [1]]
-        edges = np.minimum(np.maximum(edges, 0), self.params.frames.stored[:, np.newaxis])
-        if (is_resampled := ways == Way.RESAMPLE).any():
-            edges[is_resampled] = self._touched[is_resampled]
+                margins = (edges[:, 1] - edges[:, 0]) // frames.sizes + 2
+                edges += margins[:, np.newaxis] * (2 * _EDGES - 1)
+        edges = np.minimum(np.maximum(edges, 0), frames.stored[:, np.newaxis])
+        if RESAMPLE in ways.tolist():
+            edges = np.where((ways == RESAMPLE)[:, np.newaxis, np.newaxis], self._touched, edges)
         return Boxes(ways, edges[:, 0], edges[:, 1])
 
     @cached_property
     def _touched(self) -> Array:
-        stored = self.params.frames.stored
-        edges = stored[:, np.newaxis] * np.array([[0], [1]])
-        if (is_cut := ~self.is_small_and_whole).any():
+        stored, is_whole = self.params.frames.stored, self.is_small_and_whole
+        edges: Array = stored[:, np.newaxis] * _EDGES
+        if not all(is_whole.tolist()):
             starts, stops = self.maps.touched(stored)
             if self._surroundings is not None:
                 starts = np.maximum(starts, in_3d(self._surroundings[0], 0))
                 stops = np.maximum(np.minimum(stops, in_3d(self._surroundings[1], 1)), starts)
-            edges[is_cut, 0], edges[is_cut, 1] = starts[is_cut], stops[is_cut]
-        return np.asarray(edges)
+            np.copyto(edges[:, 0], starts, where=~is_whole[:, np.newaxis])
+            np.copyto(edges[:, 1], stops, where=~is_whole[:, np.newaxis])
+        return edges

@@ -10,8 +10,7 @@ import numpy as np
 from shardloader.augmentation.geometry import VoxelMaps, spline
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import pictures, planes, separable, volumes
-from shardloader.kernels.intrinsics import BURST
-from shardloader.kernels.pictures import LANES
+from shardloader.kernels.intrinsics import LANES
 from shardloader.kernels.strides import flat, lies_in_rows, span
 from shardloader.schema import Array
 
@@ -19,8 +18,8 @@ from shardloader.schema import Array
 _READ_IN_PLACE = ("uint8", "int8", "uint16", "int16", "float32")
 _MOST_CELLS, _LONGEST_AXIS = 2**31 - 1, 2**20  # Indices are int32, and positions float32.
 # A block is this many consecutive places in each of this many planes of the output.
-_PLACES, _PLANES = 1024, 16
-_PLANES_AHEAD = 3
+_PLACES, _PLANES = 4096, 16
+_PLANES_AHEAD = 2
 _FEWEST_ROWS = 8  # Of each 2D sample in a block.
 
 
@@ -34,7 +33,7 @@ def prepare(stored: np.dtype[np.generic], nearest: bool, is_3d: bool, bends: boo
     kernels = volumes if is_3d else planes
     kernels.locate.compiled()
     if nearest:
-        volumes.pick.compiled(stored)
+        volumes.pick.compiled(np.dtype(f"u{stored.itemsize}"))
     else:
         kernels.blend.compiled(_interpolated_type(stored))
     if is_3d and bends:
@@ -111,28 +110,24 @@ def _sample(
     """From (C, planes, H, W). Each channel has a target (planes, places), and a first place."""
     if nearest:
         voxel = targets[0][0].dtype
-        pick, bits = volumes.pick.compiled(voxel), np.dtype(f"u{voxel.itemsize}")
+        bits = np.dtype(f"u{voxel.itemsize}")
+        pick = volumes.pick.compiled(bits)
         outside = np.full(1, fill, voxel).view(bits)
         targets = [(target.view(bits), start) for target, start in targets]
     else:
         voxel = bits = _interpolated_type(source.dtype)
         blend = (volumes if is_3d else planes).blend.compiled(voxel)
-        fetched = scratch("fetched", (4 * BURST,), f"u{2 * voxel.itemsize}")
-        fetched[:] = 0  # What is left from another type could be a denormal float, which is slow.
-        corners = fetched.view(voxel)
     extent, blocks = np.array(source.shape[1:], np.int32), _blocks if is_3d else _bands
     for readable, channels in _readable(source, voxel):
         strides, flats = _strides(readable), _flat_channels(readable.view(bits))
         ahead = _ahead(maps, strides) if is_3d else 0
         for rows, first, count, cells, fractions in blocks(maps, extent, strides, size, nearest):
             for voxels, (target, start) in zip(flats, targets[channels], strict=True):
+                at = start + first
                 if nearest:
-                    pick(voxels, ahead, cells, outside, start + first, count, target[rows])
+                    pick(voxels, ahead, cells, outside, at, count, target[rows])
                 else:
-                    blend(
-                        voxels, strides, ahead, cells, fractions, fill, fetched, corners,
-                        start + first, count, target[rows],
-                    )  # fmt: skip
+                    blend(voxels, strides, ahead, cells, fractions, fill, at, count, target[rows])
 
 
 def _ahead(maps: VoxelMaps, strides: Array) -> int:
@@ -194,14 +189,14 @@ def _blocks(
     plane = scratch("plane", (3, height, width))
     np.add(reach[:, 1, :height, np.newaxis], reach[:, 2, np.newaxis, :width], out=plane)
     plane, locate = plane.reshape(3, places), volumes.locate.compiled()
-    cells = scratch("cells", (_PLACES * _PLANES,), np.int32)
+    cells = scratch("cells", (_PLACES * _PLANES + LANES,), np.int32)
     fractions = scratch("fractions", (3, len(cells)))
     knots = None if maps.knots is None or not maps.knots.any() else maps.knots[0]
     if knots is not None:
         by_row, by_column = spline(height, knots.shape[2]), spline(width, knots.shape[3])
         bends = (by_row @ knots.astype(np.float32) @ by_column.T).reshape(3, -1, places)
         weights, bent = spline(depth, knots.shape[1]), scratch("bent", fractions.shape)
-    run = len(cells) // min(depth, _PLANES)
+    run = _PLACES * _PLANES // min(depth, _PLANES)
     for first in range(0, places, run):
         count = min(run, places - first)
         for start in range(0, depth, _PLANES):
@@ -229,7 +224,7 @@ def _bands(
         bends, weights = spline(height, knots.shape[2]) @ knots, spline(width, knots.shape[3]).T
     weights, line = np.ascontiguousarray(weights), scratch("row", (2, width))
     run = min(max(_PLACES * _PLANES // (count * width), _FEWEST_ROWS), height)
-    cells = scratch("cells", (count * run * width,), np.int32)
+    cells = scratch("cells", (count * run * width + LANES,), np.int32)
     fractions = scratch("fractions", (3, len(cells)))
     for top in range(0, height, run):
         starts, bent = (np.ascontiguousarray(a[:, :, top : top + run]) for a in (by_row, bends))

@@ -1,4 +1,4 @@
-"""Resample or resize some samples on the CPU: with the kernels, or without Numba in torch."""
+"""Copy, resample or resize some samples on the CPU: with the kernels, or without Numba in torch."""
 
 import numpy as np
 import torch
@@ -8,12 +8,23 @@ from shardloader.augmentation.geometry import VoxelMaps
 from shardloader.augmentation.layout import Layout
 from shardloader.augmentation.sizing import SizeStep
 from shardloader.augmentation.steps.elastic import Elastic
-from shardloader.kernels import compiling
+from shardloader.augmentation.steps.flip import Flip
+from shardloader.kernels import compiling, mirroring, unpacking
 from shardloader.schema import Array
+from shardloader.shards.samples import copy_array
 
 
 def prepare(layout: Layout) -> None:
-    """Compile what the spatial steps need for these fields. It needs Numba."""
+    """Compile what it takes to read and move these fields. It needs Numba."""
+    flips = any(isinstance(step, Flip) for step in layout.recipe.spatial)
+    for name, voxels in layout.voxels.items():
+        stored = np.dtype(layout.fields[name].dtype)
+        delivered = np.dtype(voxels.delivered_type or stored)
+        if not voxels.is_encoded:
+            if flips and stored == delivered:
+                mirroring.prepare(stored)
+        elif stored.kind == "f" or stored.itemsize == 2:
+            unpacking.prepare(delivered)
     moves = [step for step in layout.recipe.spatial if step.blends]
     if not moves:
         return
@@ -27,6 +38,14 @@ def prepare(layout: Layout) -> None:
         if voxels.kind != "picture" or moves != resizes:
             dtype = np.dtype(layout.fields[name].dtype)
             resampling.prepare(dtype, voxels.kind == "mask", voxels.rank == 3, bends)
+
+
+def copy(source: Array, out: Array) -> None:
+    """Into a view that may be mirrored, casting to its type."""
+    if compiling.has_numba() and mirroring.suits(source, out):
+        mirroring.copy(source, out)
+    else:
+        copy_array(out, source)
 
 
 def resample(

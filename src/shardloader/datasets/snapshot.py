@@ -24,6 +24,7 @@ from shardloader.datasets.fields import Casts, FieldReader, Sample, delivered_ty
 from shardloader.datasets.filters import column_of
 from shardloader.datasets.meta_tensors import MetaTensors
 from shardloader.datasets.padding import Padding
+from shardloader.kernels import streaming
 from shardloader.ring.allocator import Allocator, aligned
 from shardloader.sampling.order import permute
 from shardloader.schema import Array, Field
@@ -175,6 +176,12 @@ class Snapshot(ABC):
     def read_batch(self, cut: Cut, allocator: Allocator, casts: Casts, span: slice = ALL) -> Any:
         """A whole batch in one copy. Only for a snapshot that runs no user code."""
         return self.presentation.arrange(self._reader.batch(cut, span, allocator, casts))
+
+    def prepare_copies(self, batch_size: int) -> None:
+        """Compile what `read_batch` may use, so that forked workers need not."""
+        for field in () if self.pads_samples else self.fields.values():
+            if not (field.is_text or field.is_encoded or field.varies):
+                streaming.pays(field.max_nbytes, batch_size)
 
     def expect(self, indices: Array, draws: Array | None) -> None:
         """Fetch what reading these will need, and read nothing."""

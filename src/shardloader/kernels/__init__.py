@@ -1,7 +1,14 @@
-"""Inner loops that Numba compiles, if it is installed. Their callers have a way without it.
+"""Inner loops that are compiled, if Numba is installed. Their callers have a way without it.
 
 compiling    makes a `Kernel` of a plain function, and shares the compiled code between processes
-loops        the kernels that gather voxels from all over an array. Importing it imports Numba
-moments      the mean and the deviation, which several steps of augmentation need
+intrinsics   vector instructions that kernels share. It imports Numba, and so do the next three
+volumes      turns, zooms and deforms a volume
+planes       does that to many 2D samples at once
+pictures     resizes pictures
+separable    resamples along one axis after another, for `spacing=`
+values       measures and rescales, for the intensity steps
+mirroring    copies rows backwards
 transposing  brings a volume's last axis to the front, for Slices
+unpacking    puts a decoded chunk into its box
+streaming    copies large batches past the cache
 """

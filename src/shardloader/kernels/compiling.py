@@ -6,12 +6,15 @@ which may be read-only or on a shared file system. So it lives in a private fold
 own temporary disk, and one process uses it at a time.
 """
 
+import gc
 import logging
 import os
 import stat
+import sys
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +22,6 @@ from typing import Any
 
 import filelock
 import numpy as np
-from torch.utils.data import get_worker_info
 
 from shardloader.extras import how_to_install
 
@@ -33,6 +35,7 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "nogil": True,
     "no_cfunc_wrapper": True,
+    "_nrt": False,  # No kernel allocates, and counting references is slow to compile.
 }
 _to_inline: list[Function] = []
 
@@ -40,9 +43,10 @@ _to_inline: list[Function] = []
 @cache
 def has_numba() -> bool:
     try:
-        import_module("numba")
+        with _without_collections():
+            import_module("numba")
     except ImportError as error:
-        if get_worker_info() is None:  # A worker's parent has said it already.
+        if not _is_worker():  # Its parent has said it already.
             logger.warning(
                 "Augmentation and axial slices are several times slower here, and take more "
                 "memory, because Numba cannot be imported (%s). %s",
@@ -51,6 +55,16 @@ def has_numba() -> bool:
             )
         return False
     return True
+
+
+def is_numba_loaded() -> bool:
+    """For work that gains from a kernel, but too little to spend a second and 100 MB on Numba."""
+    return sys.modules.get("numba") is not None and has_numba()
+
+
+def _is_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")  # Conversion must not import it.
+    return data is not None and data.get_worker_info() is not None
 
 
 class Kernel:
@@ -74,11 +88,11 @@ class Kernel:
         while _to_inline:
             numba.extending.register_jitable(forceinline=True, **_OPTIONS)(_to_inline.pop())
         bits = 8 * voxel.itemsize if voxel is not None else 0
-        signature = self._signature.format(voxel=voxel, bits=f"uint{bits}", pair=f"uint{2 * bits}")
+        signature = self._signature.format(voxel=voxel, bits=f"uint{bits}")
         arguments = tuple(map(_numba_type, signature.split(", ")))
         try:
             folder = _cache_folder()
-            with filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS):
+            with filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS), _without_collections():
                 return _compile_through(folder, self._function, arguments)
         except Exception as error:  # A damaged cache file raises whatever unpickling it raises.
             compiled: Function = numba.njit(arguments, **_OPTIONS)(self._function)
@@ -90,8 +104,8 @@ def kernel(signature: str) -> Callable[[Function], Kernel]:
     """A decorator. Numba is not imported until the kernel is called or compiled.
 
     A signature lists NumPy types. `float32[2]` is a C-contiguous array with two axes. After `in`,
-    it may be read-only. `{voxel}` is the type given to `Kernel.compiled`, `{bits}` the unsigned
-    integer of its width, and `{pair}` that of twice its width.
+    it may be read-only. `{voxel}` is the type given to `Kernel.compiled`, and `{bits}` the
+    unsigned integer of its width.
     """
     return lambda function: Kernel(function, signature)
 
@@ -113,6 +127,18 @@ def _compile_through(folder: Path, function: Function, arguments: tuple[Any, ...
         return compiled
     finally:
         config.CACHE_DIR = usual
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Numba makes many objects, and each full collection walks all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _cache_folder() -> Path:

@@ -4,10 +4,8 @@ import numpy as np
 from numpy import float32, uint64
 
 from shardloader.kernels.compiling import inlined, kernel
-from shardloader.kernels.intrinsics import transpose_tile, weigh_lanes
+from shardloader.kernels.intrinsics import LANES, transpose_tile, weigh_lanes
 from shardloader.schema import Array
-
-LANES = 8  # Rows that are resized together.
 
 
 @inlined

@@ -1,9 +1,9 @@
 """The kernels that turn, zoom and deform 2D samples, many in one call. See `volumes` for 3D."""
 
-from numpy import float32, int32, uint32, uint64
+from numpy import float32, int32, uint64
 
 from shardloader.kernels.compiling import kernel
-from shardloader.kernels.intrinsics import BURST, between, pair_at
+from shardloader.kernels.intrinsics import LANES, between, blend_pixels
 from shardloader.schema import Array
 
 
@@ -59,10 +59,7 @@ def locate(
             to += width
 
 
-@kernel(
-    "in {voxel}[1], int32[1], int64, int32[1], float32[2], float32, {pair}[1], {voxel}[1], "
-    "uint64, uint64, float32[2]"
-)
+@kernel("in {voxel}[1], int32[1], int64, int32[1], float32[2], float32, int64, int64, float32[2]")
 def blend(
     source: Array,
     strides: Array,
@@ -70,30 +67,12 @@ def blend(
     cells: Array,
     fractions: Array,
     fill: float32,
-    fetched: Array,
-    corners: Array,
-    first: uint64,
-    count: uint64,
+    first: int,
+    count: int,
     out: Array,
 ) -> None:
     """Like `volumes.blend`, between four pixels. A plane fits the cache, so `ahead` is not used."""
-    next_row, one, two = uint64(strides[1]), uint64(1), uint64(2)
-    for i in range(uint64(len(out))):
-        done = uint64(0)
-        while done < count:
-            burst = count - done if count - done < uint64(BURST) else uint64(BURST)
-            start = i * count + done
-            for p in range(burst):
-                if cells[start + p] >= 0:
-                    cell = uint64(uint32(cells[start + p]))
-                    fetched[p] = pair_at(source, cell)
-                    fetched[p + uint64(BURST)] = pair_at(source, cell + next_row)
-            for p in range(burst):
-                y, z = fractions[1, start + p], fractions[2, start + p]
-                a, b = two * p, two * p + uint64(2 * BURST)
-                low, high = float32(corners[a]), float32(corners[b])
-                low += z * (float32(corners[a + one]) - low)
-                high += z * (float32(corners[b + one]) - high)
-                value = low + y * (high - low)
-                out[i, first + done + p] = value if cells[start + p] >= 0 else fill
-            done += burst
+    for i in range(len(out)):
+        for p in range(0, count, LANES):
+            at, to = i * count + p, i * out.shape[1] + first + p
+            blend_pixels(source, strides, cells, fractions, out, at, to, count - p, ahead, fill)

@@ -22,3 +22,11 @@ def flat(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array.reshape(-1)
     return as_strided(array, (span(array),), (array.itemsize,))
+
+
+def stepped(array: Array) -> tuple[Array, int, tuple[int, ...]]:
+    """For up to four axes, also mirrored ones: its bits, its first item's place, and four steps."""
+    steps = [stride // array.itemsize for stride in array.strides]
+    forwards = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
+    first = sum((1 - n) * step for n, step in zip(array.shape, steps, strict=True) if step < 0)
+    return flat(forwards).view(f"u{array.itemsize}"), first, (0, 0, 0, *steps)[-4:]

@@ -1,9 +1,9 @@
 """The kernels that gather voxels from all over a volume."""
 
-from numpy import float32, int32, int64, uint32, uint64
+from numpy import float32, int32, uint32, uint64
 
 from shardloader.kernels.compiling import kernel
-from shardloader.kernels.intrinsics import BURST, between, pair_at, prefetch, transpose_tile
+from shardloader.kernels.intrinsics import LANES, between, blend_voxels, prefetch, transpose_tile
 from shardloader.schema import Array
 
 
@@ -111,10 +111,7 @@ def pick(
             out[i, first + p] = source[uint32(cell)] if cell >= 0 else outside
 
 
-@kernel(
-    "in {voxel}[1], int32[1], int64, int32[1], float32[2], float32, {pair}[1], {voxel}[1], "
-    "uint64, uint64, float32[2]"
-)
+@kernel("in {voxel}[1], int32[1], int64, int32[1], float32[2], float32, int64, int64, float32[2]")
 def blend(
     source: Array,
     strides: Array,
@@ -122,47 +119,16 @@ def blend(
     cells: Array,
     fractions: Array,
     fill: float32,
-    fetched: Array,
-    corners: Array,
-    first: uint64,
-    count: uint64,
+    first: int,
+    count: int,
     out: Array,
 ) -> None:
     """Interpolate between the eight voxels around each position that `locate` found.
 
-    Fetching cannot be vectorised, so it has a loop of its own and takes two voxels at a time.
-    `corners` is `fetched` seen as voxels again. A turned path through memory defeats the
-    processor's own read-ahead, so `ahead` says how far off a later plane's voxels will be.
+    A turned path through memory defeats the processor's own read-ahead, so `ahead` says how far
+    off a later plane's voxels will be. `cells` and `fractions` have room for a vector more.
     """
-    next_plane, next_row = uint64(strides[0]), uint64(strides[1])
-    one, two = uint64(1), uint64(2)
-    for i in range(uint64(len(out))):
-        done = uint64(0)
-        while done < count:
-            burst = count - done if count - done < uint64(BURST) else uint64(BURST)
-            start = i * count + done
-            for p in range(burst):
-                if cells[start + p] >= 0:
-                    cell = uint64(uint32(cells[start + p]))
-                    prefetch(source, int64(cell) + ahead)
-                    fetched[p] = pair_at(source, cell)
-                    fetched[p + uint64(BURST)] = pair_at(source, cell + next_row)
-                    fetched[p + uint64(2 * BURST)] = pair_at(source, cell + next_plane)
-                    fetched[p + uint64(3 * BURST)] = pair_at(source, cell + next_plane + next_row)
-            for p in range(burst):
-                x, y, z = fractions[0, start + p], fractions[1, start + p], fractions[2, start + p]
-                a = two * p
-                b, c, d = a + uint64(2 * BURST), a + uint64(4 * BURST), a + uint64(6 * BURST)
-                low_low = float32(corners[a])
-                low_low += z * (float32(corners[a + one]) - low_low)
-                low_high = float32(corners[b])
-                low_high += z * (float32(corners[b + one]) - low_high)
-                high_low = float32(corners[c])
-                high_low += z * (float32(corners[c + one]) - high_low)
-                high_high = float32(corners[d])
-                high_high += z * (float32(corners[d + one]) - high_high)
-                low = low_low + y * (low_high - low_low)
-                high = high_low + y * (high_high - high_low)
-                value = low + x * (high - low)
-                out[i, first + done + p] = value if cells[start + p] >= 0 else fill
-            done += burst
+    for i in range(len(out)):
+        for p in range(0, count, LANES):
+            at, to = i * count + p, i * out.shape[1] + first + p
+            blend_voxels(source, strides, cells, fractions, out, at, to, count - p, ahead, fill)

@@ -11,11 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shardloader.kernels import compiling
+from shardloader.kernels.unpacking import Scatter
 from shardloader.schema import Array, Field
 from shardloader.shards.columns import INDEX_ROW_BYTES, NO_AXIS, header_checksum, header_width
 from shardloader.shards.encodings.cache import RecentChunks
@@ -190,8 +193,14 @@ class ChunkDecoder(Decoder):
         filled = count > max(len(pieces) // 4, 1) and _is_uniform(chunk(background))
         if filled:
             out[...] = values(chunk(background).reshape(-1)[:1])
+        scatter = _scatter(chunking, levels, out)
         for checksum, (_, in_chunk, in_box) in zip(checksums, pieces, strict=True):
-            if not (filled and checksum == background):
+            if filled and checksum == background:
+                continue
+            if scatter:
+                key, unpack = (checksum, form, "planes"), chunking.unpack_planes
+                scatter(self._decoded(key, unpack, packed[checksum], self._codec), in_chunk, in_box)
+            else:
                 out[in_box] = values(chunk(checksum)[in_chunk])
 
     def _levels(self, row: int, number: int) -> Array:
@@ -210,6 +219,25 @@ class ChunkDecoder(Decoder):
                 raise ValueError("a chunk that fails its checksum")
             checksums.append(checksum)
         return checksums, packed
+
+
+def _scatter(chunking: Chunking, levels: Array | None, out: Array) -> Scatter | None:
+    """The kernel, where it is at hand and beats NumPy: for levels, and for two-byte values."""
+    is_narrow = levels is not None or (chunking.dtype.kind in "iu" and chunking.dtype.itemsize == 2)
+    if not (is_narrow and out.ndim <= 4 and out.itemsize <= 8 and compiling.is_numba_loaded()):
+        return None
+    table = _every_value(chunking.dtype, out.dtype) if levels is None else _cast(levels, out.dtype)
+    return Scatter(table, chunking.chunk_shape, out)
+
+
+@cache
+def _every_value(stored: np.dtype[np.generic], wanted: np.dtype[np.generic]) -> Array:
+    return _cast(np.arange(1 << 16, dtype=np.uint16).view(stored), wanted)
+
+
+def _cast(table: Array, wanted: np.dtype[np.generic]) -> Array:
+    with np.errstate(all="ignore"):  # The box need not hold a value that does not fit.
+        return table.astype(wanted, copy=False)
 
 
 def _is_uniform(chunk: Array) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardloader.kernels import streaming
 from shardloader.schema import Array, Field, Value
 from shardloader.shards.columns import NO_AXIS, element_type
 from shardloader.shards.decoding import DECODERS, Decoder
@@ -118,9 +119,13 @@ class Selection:
         width, starts = field.max_nbytes, self._located(name)[span]
         if out is None and width < SMALL_ROW_BYTES:
             return window.rows(width)[starts].view(field.dtype).reshape(-1, *field.max_shape)
+        streams = out is not None and streaming.pays(width, len(starts))
         if out is None:
             out = np.empty((len(starts), *field.max_shape), field.dtype)
         target = out.reshape(-1).view(np.uint8)
+        if streams:
+            streaming.copy_rows(window.bytes, starts, width, target)
+            return out
         if width >= SMALL_ROW_BYTES:
             source, into = window.bytes.data, target.data
             for done, start in zip(range(0, len(into), width), starts.tolist(), strict=True):

@@ -4,16 +4,18 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy import float32, int32
+from numpy import float32, int32, uint64
 from torch import Tensor
 
 from shardloader.augmentation.step import FactorStep, IntensityParams, Limits
 from shardloader.augmentation.tensors import VOXELS, per_volume
-from shardloader.kernels.compiling import inlined, kernel
+from shardloader.kernels.compiling import kernel
 from shardloader.kernels.values import lines_of, measure, measured, rescale
 from shardloader.schema import Array
 
 _TINY = 1e-7  # The least that is divided by, so that a constant image stays finite.
+_LOWEST = float32(-60)  # Stands for the logarithm of 0.
+_BURST = 2048  # Values that stay in the first-level cache.
 
 
 class Gamma(FactorStep):
@@ -52,35 +54,35 @@ class InvertedGamma(Gamma):
     is_inverted = True
 
 
-@inlined
-def _raised(base: float32, exponent: float32) -> float32:
-    """For bases from 0 to 1, to within 1e-6.
-
-    The C library's powf takes one value at a time. This is 2 ** (exponent * log2(base)) by two
-    short series, on the exponent and mantissa bits.
-    """
-    bits = float32(base).view(np.int32)
-    twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
-    mantissa = int32(bits - (twos << 23)).view(np.float32)
-    s = (mantissa - float32(1)) / (mantissa + float32(1))
-    t = s * s
-    series = float32(0.9617967) + t * (float32(0.5770780) + t * float32(0.4121986))
-    log = float32(twos) + s * (float32(2.8853901) + t * series)
-    scaled = exponent * log if exponent * log > float32(-60) else float32(-60)
-    whole = int32(scaled - float32(0.5))
-    f = scaled - float32(whole)
-    series = float32(0.009618129) + f * (float32(0.001333356) + f * float32(0.000154035))
-    series = float32(0.2402265) + f * (float32(0.05550411) + f * series)
-    result = float32(1) + f * (float32(0.6931472) + f * series)
-    result *= int32((whole + 127) << 23).view(np.float32)
-    return float32(result) if base > 0 else float32(0)
-
-
 @kernel("float32[2], int64[1], float32[2]")
 def _power(volumes: Array, places: Array, curves: Array) -> None:
-    """Replace x by ((x - zero) * factor) ** exponent. `curves` has those three as its rows."""
+    """Replace x by ((x - zero) * factor) ** exponent, for bases from 0 to 1, to within 1e-6.
+
+    `curves` has those three as its rows. The C library's powf takes one value at a time. This is
+    2 ** (exponent * log2(base)) by two short series, on the exponent and mantissa bits. Each has a
+    loop of its own, so that the processor can overlap more values.
+    """
+    length = volumes.shape[1]
     for n in range(len(places)):
-        values = volumes[places[n]]
-        zero, factor, exponent = curves[0, n], curves[1, n], curves[2, n]
-        for p in range(len(values)):
-            values[p] = _raised((values[p] - zero) * factor, exponent)
+        zero, factor, exponent, m = curves[0, n], curves[1, n], curves[2, n], uint64(places[n])
+        for start in range(0, length, _BURST):
+            end = start + _BURST if start + _BURST < length else length
+            for p in range(uint64(start), uint64(end)):
+                base = (volumes[m, p] - zero) * factor
+                bits = float32(base).view(np.int32)
+                twos = int32(int32(bits - 0x3F3504F3) >> 23)  # Leaves a mantissa from 0.71 to 1.41.
+                mantissa = int32(bits - (twos << 23)).view(np.float32)
+                s = (mantissa - float32(1)) / (mantissa + float32(1))
+                t = s * s
+                series = float32(0.9617967) + t * (float32(0.5770780) + t * float32(0.4121986))
+                log = exponent * (float32(twos) + s * (float32(2.8853901) + t * series))
+                volumes[m, p] = log if base > 0 else _LOWEST
+            for p in range(uint64(start), uint64(end)):
+                log = volumes[m, p] if volumes[m, p] > _LOWEST else _LOWEST
+                whole = int32(log - float32(0.5))
+                f = log - float32(whole)
+                series = float32(0.001333356) + f * float32(0.000154035)
+                series = float32(0.05550411) + f * (float32(0.009618129) + f * series)
+                series = float32(0.6931472) + f * (float32(0.2402265) + f * series)
+                power = int32((whole + 127) << 23).view(np.float32)
+                volumes[m, p] = (float32(1) + f * series) * power

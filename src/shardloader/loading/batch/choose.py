@@ -40,6 +40,8 @@ def choose_builder(
     casts = {name: cast for name, cast in casts.items() if name not in late_casts}
     in_one_copy = batched and collate_fn is None and not snapshot.runs_user_code
     builder = ShardBatchBuilder if in_one_copy else ShardSampleBuilder
+    if in_one_copy:
+        snapshot.prepare_copies(batching.batch_size or 1)
     return builder(dataset, snapshot, casts, collate_fn, batched, batching.skip)
 
 

@@ -92,9 +92,17 @@ class Chunking:
             return range(first + box[0].start, first + box[0].stop)
         return range(first, first + rows)
 
+    def unpack_planes(self, packed: memoryview, codec: str) -> Array:
+        """A chunk's byte planes, as (bytes an item, items)."""
+        if self.differences:
+            chunk = _running_sum(codecs.unpack(packed, codec, self.chunk_shape, self.stored_dtype))
+            return codecs.planes_of(chunk)
+        items, itemsize = math.prod(self.chunk_shape), self.stored_dtype.itemsize
+        return codecs.byte_planes(packed, codec, items, itemsize)
+
     def unpack_chunk(self, packed: memoryview, codec: str) -> Array:
-        chunk = codecs.unpack(packed, codec, self.chunk_shape, self.stored_dtype)
-        return _running_sum(chunk) if self.differences else chunk
+        planes = self.unpack_planes(packed, codec)
+        return codecs.interleaved(planes, self.chunk_shape, self.stored_dtype)
 
     def unpack_levels(self, packed: memoryview, codec: str) -> Array:
         return codecs.unpack(packed, codec, self.level_shape[1:], self.dtype)

@@ -15,10 +15,15 @@ from shardloader.schema import Array
 _LZ4_PREFIX = struct.Struct(">QII")
 
 
-def pack(array: Array, codec: str) -> bytes:
-    """Compress an array's byte planes: all first bytes, then all second bytes, and so on."""
+def planes_of(array: Array) -> Array:
+    """Its byte planes: all first bytes, then all second bytes, and so on."""
     items = np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(-1, array.itemsize)
-    planes = np.ascontiguousarray(items.T).reshape(-1).data
+    return np.ascontiguousarray(items.T)
+
+
+def pack(array: Array, codec: str) -> bytes:
+    """Compress an array's byte planes."""
+    planes = planes_of(array).reshape(-1).data
     if codec == "deflate":
         # Wider types beat gzip through their planes. Single bytes need gzip's own effort.
         return bytes(deflate.zlib_compress(planes, 6 if array.itemsize == 1 else 2))
@@ -30,15 +35,24 @@ def pack(array: Array, codec: str) -> bytes:
 
 
 def unpack(packed: memoryview, codec: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Undo `pack`. The codec gets a buffer of the stated size, so nothing inflates past it."""
-    nbytes = math.prod(shape) * dtype.itemsize
+    """Undo `pack`."""
+    return interleaved(byte_planes(packed, codec, math.prod(shape), dtype.itemsize), shape, dtype)
+
+
+def byte_planes(packed: memoryview, codec: str, items: int, itemsize: int) -> Array:
+    """The codec gets a buffer of the stated size, so nothing inflates past it."""
+    nbytes = items * itemsize
     try:
         planes = np.frombuffer(_inflate(packed, codec, nbytes), np.uint8)
     except (deflate.DeflateError, OSError, struct.error):
         planes = np.empty(0, np.uint8)
     if len(planes) != nbytes:
         raise ValueError(f"a chunk that does not hold the stated {nbytes} bytes")
-    return _interleave(planes.reshape(dtype.itemsize, -1)).view(dtype).reshape(shape)
+    return planes.reshape(itemsize, items)
+
+
+def interleaved(planes: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return _interleave(planes).view(dtype).reshape(shape)
 
 
 def _inflate(packed: memoryview, codec: str, nbytes: int) -> Any:
