@@ -50,15 +50,13 @@ def write_scans(root, count, shape):
 
 
 def write_photos(root, count, size, photo):
-    """JPEGs of quality 90. A few distinct ones are copied, to save time."""
+    """JPEGs of quality 90. All differ, since equal ones might be decoded only once."""
     picture = Image.open(photo).convert("RGB") if photo else textured(size)
     pixels = np.asarray(ImageOps.fit(picture, size))
     root.mkdir()
     for index in range(count):
-        if index < 8:
-            Image.fromarray(np.roll(pixels, 3 * index, 1)).save(root / f"{index}.jpg", quality=90)
-        else:
-            shutil.copy(root / f"{index % 8}.jpg", root / f"{index}.jpg")
+        shifted = np.roll(pixels, divmod(index, size[0]), (0, 1))
+        Image.fromarray(shifted).save(root / f"{index}.jpg", quality=90)
     return root
 
 

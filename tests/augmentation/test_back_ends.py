@@ -46,7 +46,11 @@ def assert_resampled(result, sample, at, pad=0):
 
 
 @SHAPES
-@pytest.mark.parametrize("augment", [SPATIAL, Augment(resized_crop=11, rotate=20, p=0.6)], ids=repr)
+@pytest.mark.parametrize(
+    "augment",
+    [SPATIAL, Augment(resized_crop=11, rotate=20, p=0.6), Augment(scale=(0.5, 2), flip=True)],
+    ids=repr,
+)
 def test_voxels_are_scipys_at_the_positions_that_the_affine_gives(apply, augment, shape):
     sample = scan(shape)
     for draw in range(6):

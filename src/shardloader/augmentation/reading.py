@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -127,11 +128,7 @@ class VoxelReader:
                 elif inside.size:
                     sampling.copy(samples.read_box(name, row, box), inside)
             elif way == RESIZE:
-                if self._regions.params.crops is None:
-                    source = samples.read_box(name, row, box)
-                else:
-                    source = samples.read_reduced(name, row, box, target.shape[-2:])
-                self._resize(np.array([row]), source[np.newaxis], None, fill, target)
+                self._resize_one(row, box, fill, target)
             else:
                 source = samples.read_box(name, row, box)
                 self._resample(slice(row, row + 1), source[np.newaxis], fill, target)
@@ -150,10 +147,10 @@ class VoxelReader:
             if kind == RESAMPLE:
                 self._resample(some, sources, fill, part)
             elif kind == RESIZE:
-                self._resize(some, sources, self._starts[some, 1:], fill, part)
-            else:
-                if (inside := self._padded(some[0], fill, part)).size:
-                    sampling.copy(sources[(ALL, *self.box(some[0]))], inside)
+                boxes, windows = (array[some] for array in self._resizing)
+                sampling.resize(_as_pictures(sources), boxes, windows, fill, _as_pictures(part))
+            elif (inside := self._padded(some[0], fill, part)).size:
+                sampling.copy(sources[(ALL, *self.box(some[0]))], inside)
             if not is_all:
                 out[places] = part
 
@@ -173,19 +170,24 @@ class VoxelReader:
             out[...] = fill
         return inside
 
-    def _resize(
-        self, rows: Array, sources: Array, corners: Array | None, fill: float, out: Array
-    ) -> None:
-        """`corners` says where the boxes lie in `sources`. None if that is just one box."""
-        starts, regions = self._starts[rows, 1:], self._regions
-        windows, lengths = regions.windows[rows, :, 1:] - starts[:, None], self._stops[rows, 1:]
-        lengths = lengths - starts
-        if corners is None:  # A JPEG's may have been decoded at a smaller scale.
-            found = np.array([sources.shape[-2:]])
-            windows, corners, lengths = windows * (found / lengths), 0 * starts, found
-        sources, out = (a.reshape(len(a), -1, *a.shape[-2:]) for a in (sources, out))
-        boxes, is_mirrored = np.stack([corners, lengths], 1), regions.is_mirrored[rows, 1:]
-        sampling.resize(sources, boxes, windows, is_mirrored, fill, out)
+    @cached_property
+    def _resizing(self) -> tuple[Array, Array]:
+        """For all rows, the `boxes` and `windows` of `sampling.resize`."""
+        starts, regions = self._starts[:, np.newaxis, 1:], self._regions
+        windows = regions.windows[:, :, 1:] - starts
+        windows = np.where(regions.is_mirrored[:, np.newaxis, 1:], windows[:, ::-1], windows)
+        boxes = np.concatenate([starts, self._stops[:, np.newaxis, 1:] - starts], 1)
+        return np.ascontiguousarray(boxes), np.ascontiguousarray(windows, np.float64)
+
+    def _resize_one(self, row: int, box: Box, fill: float, out: Array) -> None:
+        """Only for a random crop may a JPEG be decoded at a smaller scale."""
+        boxes, windows = self._resizing
+        lengths = boxes[row, 1]
+        height, width = lengths.tolist() if self._regions.params.crops is None else out.shape[-2:]
+        source = self._samples.read_reduced(self._voxels.name, row, box, (height, width))
+        found = np.array([[(0, 0), source.shape[-2:]]])
+        scaled = windows[row : row + 1] * (found[:, 1] / lengths)
+        sampling.resize(_as_pictures(source[np.newaxis]), found, scaled, fill, _as_pictures(out))
 
     def _resample(self, rows: Array | slice, sources: Array, fill: float, out: Array) -> None:
         """`sources` holds the rows' boxes."""
@@ -205,6 +207,10 @@ class VoxelReader:
             with _working(target, dtype, "resampled") as work:
                 source, work = (_as_volumes(array, rank) for array in (source, work))
                 sampling.resample(source, maps, value, work, kind == "mask", rank == 3)
+
+
+def _as_pictures(samples: Array) -> Array:
+    return samples.reshape(len(samples), -1, *samples.shape[-2:])
 
 
 def _as_volumes(samples: Array, rank: int) -> Array:

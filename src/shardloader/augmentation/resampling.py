@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from shardloader.augmentation.geometry import VoxelMaps, spline
 from shardloader.augmentation.scratch import scratch
-from shardloader.kernels import pictures, planes, separable, volumes
+from shardloader.kernels import planes, separable, upright, volumes
 from shardloader.kernels.intrinsics import LANES
 from shardloader.kernels.strides import flat, lies_in_rows, span
 from shardloader.schema import Array
@@ -21,7 +22,7 @@ _MOST_CELLS, _LONGEST_AXIS = 2**31 - 1, 2**20  # Indices are int32, and position
 _PLACES, _PLANES = 4096, 16
 _PLANES_AHEAD = 2
 _FEWEST_ROWS = 8  # Of each 2D sample in a block.
-
+_OFF_DIAGONAL = 1 - np.eye(3)
 
 # Some planes of a volume or some 2D samples, the first place in each, their number, and for those
 # places the cells and fractions of `locate`.
@@ -30,18 +31,15 @@ _Block: TypeAlias = tuple[slice, int, int, Array, Array]
 
 def prepare(stored: np.dtype[np.generic], nearest: bool, is_3d: bool, bends: bool) -> None:
     """Compile what `resample` needs for this type, and nothing else."""
-    kernels = volumes if is_3d else planes
-    kernels.locate.compiled()
+    (volumes if is_3d else planes).locate.compiled()
     if nearest:
-        volumes.pick.compiled(np.dtype(f"u{stored.itemsize}"))
+        for kernel in (volumes.pick, upright.pick) if is_3d else (volumes.pick,):
+            kernel.compiled(_bits(stored))
     else:
-        kernels.blend.compiled(_interpolated_type(stored))
+        for kernel in (volumes.blend, upright.blend) if is_3d else (planes.blend,):
+            kernel.compiled(_interpolated_type(stored))
     if is_3d and bends:
         volumes.bend.compiled()
-
-
-def prepare_resize() -> None:
-    pictures.resize.compiled()
 
 
 def prepare_taps(types: Iterable[str]) -> None:
@@ -63,42 +61,47 @@ def resample(
     sources: Array, maps: VoxelMaps, fill: float, out: Array, nearest: bool, is_3d: bool
 ) -> None:
     """See `sampling.resample`. Volumes go one by one, and 2D samples as the planes of one."""
-    places = math.prod(out.shape[3:])
+    size, places = out.shape[2:], math.prod(out.shape[3:])
     if not is_3d:
-        by_sample = out.reshape(len(out), -1)
-        targets = [(by_sample, channel * places) for channel in range(out.shape[1])]
-        _sample(sources[:, :, 0].swapaxes(0, 1), maps, fill, targets, out.shape[2:], nearest, False)
+        targets = [(out.reshape(len(out), -1), channel * places) for channel in range(out.shape[1])]
+        _in_blocks(sources[:, :, 0].swapaxes(0, 1), maps, fill, targets, size, nearest, False)
         return
     for n, source in enumerate(sources):
-        targets = [(channel.reshape(-1, places), 0) for channel in out[n]]
-        _sample(source, maps[n : n + 1], fill, targets, out.shape[2:], nearest, True)
+        one = maps[n : n + 1]
+        if one.knots is not None and not one.knots.any():
+            one = replace(one, knots=None)
+        if one.knots is None and not (one.matrices * _OFF_DIAGONAL).any():
+            _upright(source, one, fill, out[n], nearest)
+        else:
+            targets = [(channel.reshape(-1, places), 0) for channel in out[n]]
+            _in_blocks(source, one, fill, targets, size, nearest, True)
 
 
-def resize(
-    sources: Array, boxes: Array, windows: Array, is_mirrored: Array, fill: float, out: Array
-) -> None:
-    """See `sampling.resize`."""
-    channels, (_, apart, pitch, step), size = sources.shape[1], sources.strides, out.shape[2:]
-    is_interleaved = apart == 1 and step == channels and pitch > 0
-    if not (is_interleaved or lies_in_rows(sources)):
-        sources = np.array(sources, order="C")
-    strides = np.array([*sources.strides[:3], channels if is_interleaved else 1])
-    steps = ((windows[:, 1] - windows[:, 0]) / size).max(0).tolist()
-    taps = []
-    for length, widest in zip(size, steps, strict=True):
-        taps += [np.empty((length, 2), np.int64), np.empty((length, 2 * int(widest) + 4), "f4")]
-    longest = (max(sources.shape[3] * int(strides[3]), size[1]) // LANES + 1) * LANES
-    lines, turned = (
-        scratch("lines", (LANES, longest)),
-        scratch("turned", (LANES * (longest + LANES),)),
-    )
-    lines[:] = 0  # What is left from other work could be a denormal float, which is slow.
-    windows = np.where(is_mirrored[:, np.newaxis], windows[:, ::-1], windows)
-    boxes, windows = np.ascontiguousarray(boxes), np.ascontiguousarray(windows, np.float64)
-    pictures.resize(flat(sources), strides, boxes, windows, fill, out, *taps, lines, turned)
+def _upright(source: Array, maps: VoxelMaps, fill: float, out: Array, nearest: bool) -> None:
+    """One volume (C, D, H, W) whose axes stay apart, so that each is located alone."""
+    reach = maps.matrices[0].diagonal()[:, np.newaxis] * np.arange(max(out.shape[1:]) + LANES)
+    shifts, rounding = maps.offsets.T.repeat(reach.shape[1], 1), np.float32(0.5 * nearest)
+    shifts[0], reach[0] = shifts[0] + reach[0], 0
+    # Summed as `locate` does, so that a position midway between two voxels picks the same one.
+    at = reach.astype(np.float32) + (shifts.astype(np.float32) + rounding)
+    ends = np.array(source.shape[1:])[:, np.newaxis] - 1
+    is_inside, at = (at >= rounding - 0.5) & (at < ends + rounding + 0.5), at.clip(0, ends)
+    before = np.floor(at if nearest else np.minimum(at, np.maximum(ends - 1, 0)))
+    fractions = (at - before).astype(np.float32)
+    voxel = out.dtype if nearest else _interpolated_type(source.dtype)
+    for readable, channels in _readable(source, voxel):
+        strides, line = _strides(readable), scratch("row", readable.shape[3:])
+        cells = np.where(is_inside, before * strides[:, np.newaxis], -1).astype(np.int32)
+        for voxels, target in zip(_flat_channels(readable), out[channels], strict=True):
+            if nearest:
+                bits = _bits(voxel)
+                outside = np.full(1, fill, voxel).view(bits)
+                upright.pick.compiled(bits)(voxels.view(bits), cells, outside, target.view(bits))
+            else:
+                upright.blend.compiled(voxel)(voxels, strides, cells, fractions, fill, line, target)
 
 
-def _sample(
+def _in_blocks(
     source: Array,
     maps: VoxelMaps,
     fill: float,
@@ -110,16 +113,15 @@ def _sample(
     """From (C, planes, H, W). Each channel has a target (planes, places), and a first place."""
     if nearest:
         voxel = targets[0][0].dtype
-        bits = np.dtype(f"u{voxel.itemsize}")
-        pick = volumes.pick.compiled(bits)
-        outside = np.full(1, fill, voxel).view(bits)
-        targets = [(target.view(bits), start) for target, start in targets]
+        seen_as = _bits(voxel)
+        pick, outside = volumes.pick.compiled(seen_as), np.full(1, fill, voxel).view(seen_as)
+        targets = [(target.view(seen_as), start) for target, start in targets]
     else:
-        voxel = bits = _interpolated_type(source.dtype)
+        voxel = seen_as = _interpolated_type(source.dtype)
         blend = (volumes if is_3d else planes).blend.compiled(voxel)
     extent, blocks = np.array(source.shape[1:], np.int32), _blocks if is_3d else _bands
     for readable, channels in _readable(source, voxel):
-        strides, flats = _strides(readable), _flat_channels(readable.view(bits))
+        strides, flats = _strides(readable), _flat_channels(readable.view(seen_as))
         ahead = _ahead(maps, strides) if is_3d else 0
         for rows, first, count, cells, fractions in blocks(maps, extent, strides, size, nearest):
             for voxels, (target, start) in zip(flats, targets[channels], strict=True):
@@ -128,6 +130,10 @@ def _sample(
                     pick(voxels, ahead, cells, outside, at, count, target[rows])
                 else:
                     blend(voxels, strides, ahead, cells, fractions, fill, at, count, target[rows])
+
+
+def _bits(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def _ahead(maps: VoxelMaps, strides: Array) -> int:
@@ -191,7 +197,7 @@ def _blocks(
     plane, locate = plane.reshape(3, places), volumes.locate.compiled()
     cells = scratch("cells", (_PLACES * _PLANES + LANES,), np.int32)
     fractions = scratch("fractions", (3, len(cells)))
-    knots = None if maps.knots is None or not maps.knots.any() else maps.knots[0]
+    knots = None if maps.knots is None else maps.knots[0]
     if knots is not None:
         by_row, by_column = spline(height, knots.shape[2]), spline(width, knots.shape[3])
         bends = (by_row @ knots.astype(np.float32) @ by_column.T).reshape(3, -1, places)

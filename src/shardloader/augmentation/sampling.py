@@ -9,7 +9,7 @@ from shardloader.augmentation.layout import Layout
 from shardloader.augmentation.sizing import SizeStep
 from shardloader.augmentation.steps.elastic import Elastic
 from shardloader.augmentation.steps.flip import Flip
-from shardloader.kernels import compiling, mirroring, unpacking
+from shardloader.kernels import compiling, mirroring
 from shardloader.schema import Array
 from shardloader.shards.samples import copy_array
 
@@ -24,17 +24,19 @@ def prepare(layout: Layout) -> None:
             if flips and stored == delivered:
                 mirroring.prepare(stored)
         elif stored.kind == "f" or stored.itemsize == 2:
+            from shardloader.kernels import unpacking
+
             unpacking.prepare(delivered)
     moves = [step for step in layout.recipe.spatial if step.blends]
     if not moves:
         return
-    from shardloader.augmentation import resampling
+    from shardloader.augmentation import resampling, resizing
 
     resizes = [step for step in moves if isinstance(step, SizeStep)]
     bends = any(isinstance(step, Elastic) for step in moves)
     for name, voxels in layout.voxels.items():
         if voxels.kind == "picture" and resizes:
-            resampling.prepare_resize()
+            resizing.prepare()
         if voxels.kind != "picture" or moves != resizes:
             dtype = np.dtype(layout.fields[name].dtype)
             resampling.prepare(dtype, voxels.kind == "mask", voxels.rank == 3, bends)
@@ -68,26 +70,24 @@ def resample(
     out[...] = tensors.sample(volumes, at, extents, fill, nearest).numpy()
 
 
-def resize(
-    pictures: Array, boxes: Array, windows: Array, is_mirrored: Array, fill: float, out: Array
-) -> None:
+def resize(pictures: Array, boxes: Array, windows: Array, fill: float, out: Array) -> None:
     """From uint8 (N, C, H, W) into contiguous float32 `out`, rounded.
 
-    `boxes` (N, 2, 2) has the corner and the size of what may be read, and `windows` the low and
-    high edges of what is shown, counted from that corner.
+    `boxes` (N, 2, 2) has the corner and the size of what may be read. `windows` has the first and
+    the last edges of what is shown, counted from that corner. Where they fall, it is mirrored.
     """
     if compiling.has_numba():
-        from shardloader.augmentation import resampling
+        from shardloader.augmentation import resizing
 
-        resampling.resize(pictures, boxes, windows, is_mirrored, fill, out)
+        resizing.resize(pictures, boxes, windows, fill, out)
         return
     for n, ((top, left), (height, width)) in enumerate(boxes.tolist()):
         box = torch.from_numpy(pictures[n, :, top : top + height, left : left + width].copy("K"))
-        if np.allclose(windows[n], [(0, 0), (height, width)]):
-            resized = tensors.resize_picture(box, out.shape[2:])
+        edges, size = np.sort(windows[n], 0), out.shape[2:]
+        if np.allclose(edges, [(0, 0), (height, width)]):
+            resized = tensors.resize_picture(box, size)
         else:
-            window, extent = (
-                tensors.upload([a], box.device) for a in (windows[n], (height, width))
-            )
-            resized = tensors.resize_windows(box[None], window, extent, out.shape[2:], fill)[0]
-        out[n] = np.flip(resized.numpy(), tuple(1 + np.flatnonzero(is_mirrored[n])))
+            window, extent = (tensors.upload([a], box.device) for a in (edges, (height, width)))
+            resized = tensors.resize_windows(box[None], window, extent, size, fill)[0]
+        mirrored = np.flatnonzero(windows[n, 0] > windows[n, 1])
+        out[n] = np.flip(resized.numpy(), tuple(1 + mirrored))

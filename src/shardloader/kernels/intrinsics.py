@@ -126,7 +126,7 @@ def _blender(rank: int) -> Callable[..., Any]:
     return blend_lanes
 
 
-blend_pixels, blend_voxels = _blender(2), _blender(3)
+blend_columns, blend_pixels, blend_voxels = map(_blender, (1, 2, 3))
 
 
 @intrinsic

@@ -1,9 +1,10 @@
 """From an inflated chunk to its place in a box, in one pass: unshuffle, look up and scatter."""
 
 import numpy as np
-from numpy import uint16, uint64
+from numpy import int64, uint16, uint64
 
 from shardloader.kernels.compiling import kernel
+from shardloader.kernels.intrinsics import prefetch
 from shardloader.kernels.strides import stepped
 from shardloader.schema import Array
 
@@ -64,6 +65,8 @@ def _scatter(
                 at = uint64(start + c * steps[0, 0] + i * steps[0, 1] + j * steps[0, 2])
                 to = uint64(first + c * steps[1, 0] + i * steps[1, 1] + j * steps[1, 2])
                 end = at + width
+                for k in range(0, 48, 16):  # The next plane's row lies far off in the output.
+                    prefetch(out, int64(to) + steps[1, 1] + k * steps[1, 3])
                 while at + uint64(8) <= end:
                     for k in range(uint64(8)):  # A loop of a known length is unrolled.
                         out[to + k * step] = table[codes[at + k]]

@@ -18,7 +18,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from shardloader.kernels import compiling
-from shardloader.kernels.unpacking import Scatter
 from shardloader.schema import Array, Field
 from shardloader.shards.columns import INDEX_ROW_BYTES, NO_AXIS, header_checksum, header_width
 from shardloader.shards.encodings.cache import RecentChunks
@@ -221,11 +220,13 @@ class ChunkDecoder(Decoder):
         return checksums, packed
 
 
-def _scatter(chunking: Chunking, levels: Array | None, out: Array) -> Scatter | None:
+def _scatter(chunking: Chunking, levels: Array | None, out: Array) -> Callable[..., None] | None:
     """The kernel, where it is at hand and beats NumPy: for levels, and for two-byte values."""
     is_narrow = levels is not None or (chunking.dtype.kind in "iu" and chunking.dtype.itemsize == 2)
     if not (is_narrow and out.ndim <= 4 and out.itemsize <= 8 and compiling.is_numba_loaded()):
         return None
+    from shardloader.kernels.unpacking import Scatter
+
     table = _every_value(chunking.dtype, out.dtype) if levels is None else _cast(levels, out.dtype)
     return Scatter(table, chunking.chunk_shape, out)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -58,15 +59,16 @@ class Normalize(Step):
         rescale.compiled()
 
     def in_torch(self, images: Tensor, full_scale: float) -> None:
-        factors, offsets = upload(self._line(full_scale)[:, :, np.newaxis], images.device)
-        images.mul_(factors).add_(offsets)
+        lines = upload(_lines(self.values, full_scale, images.shape[1]), images.device)
+        images.mul_(lines[:, :1]).add_(lines[:, 1:2])
 
     def with_kernels(self, images: Array, full_scale: float) -> None:
-        channels, lines = images.reshape(-1, images.shape[2]), lines_of(*self._line(full_scale))
-        places = np.arange(len(channels))
-        rescale(channels, places, lines[places % len(lines)])
+        channels = images.reshape(-1, images.shape[2])
+        rescale(channels, np.arange(len(channels)), _lines(self.values, full_scale, len(channels)))
 
-    def _line(self, full_scale: float) -> Array:
-        """The factors and the offsets, for each channel or for all."""
-        means, deviations = np.broadcast_arrays(*self.values)
-        return np.array([1 / (full_scale * deviations), -means / deviations])
+
+@lru_cache(maxsize=16)
+def _lines(values: tuple[tuple[float, ...], ...], full_scale: float, count: int) -> Array:
+    """For so many channels, of one image after another."""
+    means, deviations = (np.resize(np.array(part, float), count) for part in values)
+    return lines_of(1 / (full_scale * deviations), -means / deviations)
