@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageEnhance, ImageOps
 
 import shardloader
-from shardloader import Augment, RandomPatches, ShardDataset, ShardLoader
+from shardloader import Augment, RandomPatches, ShardDataset, ShardLoader, Slices
 from tests.augmentation.scans import drawn, plan_for, scan, source_voxels
 from tests.builders import assert_same, write_shards
 
@@ -263,3 +263,59 @@ def test_normalize_on_a_device_refuses_a_picture_that_was_cast(photos):
     options = {"dtype": {"image": torch.float32}, "device_transform": Augment(normalize=IMAGENET)}
     with pytest.raises(ValueError, match="Leave it out of dtype="):
         list(ShardLoader(photos, 2, **options))
+
+
+@pytest.mark.parametrize("sampling", [{}, {"sampling": "nnunet"}], ids=str)
+@pytest.mark.parametrize("steps", [{"resize": 16}, {"resized_crop": 8, "crop_area": 0.9}], ids=str)
+def test_foreground_patches_are_averaged_like_the_others(tmp_path, steps, sampling):
+    image, mask = np.zeros((1, 200, 200), np.uint8), np.zeros((1, 200, 200), np.uint8)
+    image[..., ::3], mask[0, 101, 97] = 255, 1
+    stripes = ShardDataset(write_shards(tmp_path / "s", [{"image": image, "mask": mask}]))
+    patches = RandomPatches(stripes, 48, 8, foreground=1, augment=Augment(**steps), **sampling)
+    (batch,) = ShardLoader(patches, 8, seed=0, num_workers=0)
+    assert (batch["image"][..., 1:-1].int() - 85).abs().max() <= 6
+    assert sampling or batch["mask"].flatten(1).any(1).all()
+
+
+def test_an_enlarged_foreground_patch_gains_no_padding(tmp_path):
+    image, mask = np.full((1, 200, 200), 50, np.uint8), np.zeros((1, 200, 200), np.uint8)
+    mask[0, 101, 97] = 1
+    plain = ShardDataset(write_shards(tmp_path / "s", [{"image": image, "mask": mask}]))
+    patches = RandomPatches(plain, 20, 40, foreground=1, augment=Augment(resized_crop=90))
+    (batch,) = ShardLoader(patches, 40, seed=0, num_workers=0)
+    assert (batch["image"] == 50).all()
+
+
+@pytest.mark.parametrize(("side", "size"), [(40, 12), (42, 9), (70, 21), (10, 25)])
+def test_a_resized_mask_takes_the_later_of_two_equally_near_pixels(apply, side, size):
+    sample = scan((side, side), dtype=np.uint8)
+    nearest = (2 * np.arange(size) + 1) * side // (2 * size)
+    expected = sample["mask"][:, nearest][:, :, nearest]
+    np.testing.assert_array_equal(apply(Augment(resize=size), sample, 0)["mask"], expected)
+
+
+def test_a_picture_can_be_resized_to_one_pixel(apply):
+    image = np.full((3, 9, 7), 40, np.uint8)
+    assert apply(Augment(resize=(1, 1)), {"image": image}, 0)["image"].ravel().tolist() == [40] * 3
+
+
+def test_a_fractional_pad_does_not_depend_on_the_batch_size(tmp_path):
+    path = write_shards(tmp_path / "s", [{"image": pixels(photo(8, 8))}] * 8)
+    options = {"pad": {"image": 127.5}, "dtype": {"image": torch.float32}, "seed": 0}
+    options["augment"] = Augment(center_crop=12, brightness=0.2, p=0.3)
+    alone, together = ([b["image"] for b in ShardLoader(path, n, **options)] for n in (1, 8))
+    assert_same(torch.cat(alone), together[0])
+    assert (together[0] == 127.5).any()
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 9, 9), "uint16"), ((1, 9, 9, 1), "uint8")])
+def test_shares_of_255_for_what_is_no_picture_are_warned_of(tmp_path, shape, dtype):
+    path = write_shards(tmp_path / "s", [{"image": np.full(shape, 200, dtype)}])
+    with pytest.warns(UserWarning, match="in its own units"):
+        ShardDataset(path, augment=Augment(normalize=(0.5, 0.25)))
+
+
+def test_neighbouring_slices_are_not_taken_for_colours(tmp_path):
+    volumes = ShardDataset(write_shards(tmp_path / "s", [scan(channels=1)]))
+    with pytest.raises(ValueError, match="neighbouring slices"):
+        Slices(volumes, context=1, augment=Augment(saturation=0.4))

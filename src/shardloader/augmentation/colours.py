@@ -1,5 +1,6 @@
 """What the steps share that mix red, green and blue."""
 
+from shardloader.augmentation.geometry import Space
 from shardloader.augmentation.step import IntensityStep
 from shardloader.schema import Field
 
@@ -8,6 +9,10 @@ class ColourStep(IntensityStep):
     """Its volumes are whole pictures, (M, 3, H, W). It passes over grey ones."""
 
     mixes_colours = True
+
+    def check(self, space: Space) -> None:
+        if space.is_waveform:
+            raise ValueError(f"{space.subject} looks like a waveform. Leave {self.name} out.")
 
     def check_image(self, name: str, field: Field, rank: int) -> None:
         if rank != 2 or field.shape[:-2] not in ((), (1,), (3,)):

@@ -158,6 +158,15 @@ class SpatialParams:
         scales = frames.extents.clip(min=1) / self.resized
         return xp.stack([starts, starts + sizes], 1) * scales[:, None]
 
+    def nudges(self) -> Numbers | None:
+        """(N, 3), to add to a mask's positions, so that rounding decides none of a resize's ties.
+
+        Those positions are multiples of 1 / (2 * resized), so no other one changes its voxel.
+        """
+        if self.resized is None:
+            return None
+        return 0 * self.frames.extents + 1 / (4 * self.resized)
+
     def composed(self) -> VoxelMaps:
         """One map for each sample."""
         frames, put = self.frames, partial(beside, self.frames.extents)

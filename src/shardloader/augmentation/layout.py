@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from shardloader.augmentation.colours import ColourStep
 from shardloader.augmentation.geometry import Space
 from shardloader.augmentation.recipe import Recipe
 from shardloader.augmentation.step import SpatialStep
@@ -113,6 +114,10 @@ class Layout:
             )
         for step in steps if is_adjusted else ():
             step.check_image(name, field, rank)
+            if self.alike > 1 and isinstance(step, ColourStep):
+                raise ValueError(
+                    f"{step.name} would take neighbouring slices for colours. Leave it out."
+                )
         stored = self.stored.get(name, field)
         return Voxels(
             name,

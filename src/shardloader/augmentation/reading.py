@@ -69,8 +69,9 @@ class VoxelReader:
     def write(self, rows: range, fill: float, out: Array) -> None:
         """Fill `out`, of any type and strides. Outside the stored array is `fill`."""
         is_stackable = self._is_stackable
-        # In torch, a sample's rounding would depend on which others are changed with it.
-        at_once = _VOXELS_AT_ONCE if compiling.has_numba() else 0
+        # A sample's rounding would depend on the others: in torch, or if a picture's fill is 0.5.
+        is_apart = not compiling.has_numba() or (self._voxels.kind == "picture" and fill % 1 > 0)
+        at_once = 0 if is_apart else _VOXELS_AT_ONCE
         largest = max(out[0].size, math.prod(self._shapes[rows[0]]) if is_stackable else 1, 1)
         count = max(at_once // largest, 1)
         move = self._move_stacked if is_stackable and min(count, len(out)) > 1 else self._move_each
@@ -193,6 +194,8 @@ class VoxelReader:
         """`sources` holds the rows' boxes."""
         kind, rank, maps = self._voxels.kind, self._voxels.rank, self._regions.maps[rows]
         offsets = maps.offsets - self._starts[rows]
+        if kind == "mask" and (nudges := self._regions.params.nudges()) is not None:
+            offsets += nudges[rows]
         offsets[:, :-rank] = 0
         is_bent = any(self._regions.params.bends[rows].tolist())
         maps = VoxelMaps(maps.matrices, offsets, maps.sizes, maps.knots if is_bent else None)

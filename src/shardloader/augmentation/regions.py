@@ -34,8 +34,8 @@ class Boxes(NamedTuple):
 class Regions:
     """`anchors` holds voxels to keep in view, by row.
 
-    What lies outside `surroundings`, a start and a stop for each row, is padding. If the cut
-    `overhangs`, frames may reach past the stored arrays.
+    What lies outside `surroundings`, a start and a stop for each row, is padding. Frames may reach
+    past the stored arrays.
     """
 
     def __init__(
@@ -43,22 +43,20 @@ class Regions:
         params: SpatialParams,
         anchors: Mapping[int, Sequence[int]],
         surroundings: tuple[Array, Array] | None = None,
-        *,
-        overhangs: bool = False,
     ) -> None:
         self.params, self._surroundings, frames = params, surroundings, params.frames
-        self._resamples, self._is_upright = params.warps, None
-        if (windows := params.windows()) is None:
+        self.is_mirrored: Array = params.strides < 0
+        self._resamples, windows = params.warps, params.windows()
+        if windows is not None:  # Such an output may miss an anchor even if nothing is turned.
+            self._resamples = params.warps | params.rescales
+            self._resamples[list(anchors)] = True
+        self._anchors = {row: voxel for row, voxel in anchors.items() if self._resamples[row]}
+        if windows is None:
             windows = frames.extents[:, np.newaxis] * _EDGES
-        else:  # Such an output may miss an anchor even if nothing is turned.
-            is_moved = params.warps.copy()
-            is_moved[list(anchors)] = True
-            self._resamples = is_moved | params.rescales
-            self._is_upright = ~is_moved if params.rescales and not overhangs else None
+        elif self._anchors:
+            windows += (self.maps.offsets - params.composed().offsets)[:, np.newaxis]
         # (N, 2, 3): the edges of what fills the output before any turn, in stored voxels.
         self.windows: Array = windows + frames.starts[:, np.newaxis]
-        self._anchors = {row: voxel for row, voxel in anchors.items() if self._resamples[row]}
-        self.is_mirrored: Array = params.strides < 0
 
     @cached_property
     def maps(self) -> VoxelMaps:
@@ -80,12 +78,13 @@ class Regions:
 
     def boxes(self, is_picture: bool) -> Boxes:
         ways, frames = RESAMPLE * self._resamples, self.params.frames
-        edges = self.windows.round().astype(np.int64)
-        if is_picture and self._is_upright is not None:
-            ways[self._is_upright] = RESIZE
+        outwards = 2 * _EDGES - 1
+        edges = outwards * np.ceil(outwards * self.windows).astype(np.int64)
+        if is_picture and self.params.rescales:
+            ways[~self.params.warps] = RESIZE
             if self.params.crops is None:  # The pixels around a window are averaged in too.
                 margins = (edges[:, 1] - edges[:, 0]) // frames.sizes + 2
-                edges += margins[:, np.newaxis] * (2 * _EDGES - 1)
+                edges += margins[:, np.newaxis] * outwards
         edges = np.minimum(np.maximum(edges, 0), frames.stored[:, np.newaxis])
         if RESAMPLE in ways.tolist():
             edges = np.where((ways == RESAMPLE)[:, np.newaxis, np.newaxis], self._touched, edges)

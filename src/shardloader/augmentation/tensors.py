@@ -65,7 +65,7 @@ def _interpolate(source: Tensor, grid: Tensor) -> Tensor:
 
 def resize_picture(picture: Tensor, size: Sequence[int]) -> Tensor:
     """Resize uint8 (C, H, W) as torchvision does: what shrinks is averaged, not skipped."""
-    has_uint8_kernel = picture.device.type == "cpu"
+    has_uint8_kernel = picture.device.type == "cpu" and max(size) > 1  # It fails on one pixel.
     source = picture[None] if has_uint8_kernel else picture[None].float()
     resized: Tensor = functional.interpolate(source, tuple(size), mode="bilinear", antialias=True)
     return resized[0] if has_uint8_kernel else as_picture(resized[0])

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from shardloader.augmentation import reading
@@ -86,11 +87,11 @@ def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
 
 
 def _refuse_cast_pictures(augment: Augment, snapshot: Snapshot) -> None:
-    """Once a picture is float, nothing says that `normalize` counts in shares of 255."""
+    """Once a picture has another type, nothing says that `normalize` counts in shares of 255."""
     for name, cast in snapshot.presentation.casts.items():
         field = snapshot.fields.get(name)
         is_picture = field and (field.role, field.dtype, field.rank) == ("image", "uint8", 2)
-        if augment.recipe.normalize and is_picture and cast.is_floating_point:
+        if augment.recipe.normalize and is_picture and cast != torch.uint8:
             raise ValueError(
                 f"dtype= casts {name!r} before the device_transform, so normalize would not know "
                 "that it runs to 255. Leave it out of dtype=, since normalize gives float32."
@@ -138,13 +139,13 @@ class Augmenter:
         layout, rank = self.layout, self.layout.space.rank
         frames = self._frames(plain, layout.grid.main, rank, affines)
         plan = AugmentPlan(layout, fresh_draws(len(plain)) if draws is None else draws, frames)
-        regions = Regions(plan.spatial, anchors or {}, surroundings, overhangs=plain.overhangs)
+        regions = Regions(plan.spatial, anchors or {}, surroundings)
         readers = {}
         for name, voxels in layout.voxels.items():
             own, shapes = regions, plain.stored_shapes(name)
             if not layout.recipe.spatial and name != layout.grid.main:  # Its extent may differ.
                 unmoved = SpatialParams(self._frames(plain, name, voxels.rank, None), crops=False)
-                own = Regions(unmoved, {}, overhangs=plain.overhangs)
+                own = Regions(unmoved, {})
             readers[name] = reading.VoxelReader(plain.samples, shapes, voxels, plan, own)
         cut = _AugmentedCut(plain, layout, regions, readers)
         if affines is not None and "affine" in self.fields:

@@ -26,7 +26,6 @@ class Cut:
     """
 
     reshaped: frozenset[str] = frozenset()
-    overhangs = False
 
     def __init__(self, samples: Samples, padding: Padding) -> None:
         self.samples, self.padding = samples, padding
@@ -52,7 +51,7 @@ class Cut:
     def frames(self, name: str, rank: int) -> tuple[Array, Array]:
         """What `Augment` mirrors and turns: its starts and lengths (N, rank) on the last axes.
 
-        It reaches past the array if the cut `overhangs`.
+        It may reach past the array.
         """
         lengths = last_axes(self.stored_shapes(name), rank)
         return np.zeros_like(lengths), lengths

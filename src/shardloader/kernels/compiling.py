@@ -6,15 +6,13 @@ which may be read-only or on a shared file system. So it lives in a private fold
 own temporary disk, and one process uses it at a time.
 """
 
-import gc
 import logging
 import os
 import stat
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -24,6 +22,7 @@ import filelock
 import numpy as np
 
 from shardloader.extras import how_to_install
+from shardloader.garbage import without_collections
 
 logger = logging.getLogger("shardloader")
 
@@ -43,7 +42,7 @@ _to_inline: list[Function] = []
 @cache
 def has_numba() -> bool:
     try:
-        with _without_collections():
+        with without_collections():
             import_module("numba")
     except ImportError as error:
         if not _is_worker():  # Its parent has said it already.
@@ -92,7 +91,7 @@ class Kernel:
         arguments = tuple(map(_numba_type, signature.split(", ")))
         try:
             folder = _cache_folder()
-            with filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS), _without_collections():
+            with filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS), without_collections():
                 return _compile_through(folder, self._function, arguments)
         except Exception as error:  # A damaged cache file raises whatever unpickling it raises.
             compiled: Function = numba.njit(arguments, **_OPTIONS)(self._function)
@@ -127,18 +126,6 @@ def _compile_through(folder: Path, function: Function, arguments: tuple[Any, ...
         return compiled
     finally:
         config.CACHE_DIR = usual
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Numba makes many objects, and each full collection walks all of torch's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _cache_folder() -> Path:

@@ -39,21 +39,33 @@ class Normalize(Step):
         return means, deviations
 
     def check_image(self, name: str, field: Field, rank: int) -> None:
-        given, channels = max(map(len, self.values)), field.shape[:-rank]
-        if given > 1 and (None in channels or math.prod(field.max_shape[:-rank]) != given):
+        given, channels = max(map(len, self.values)), math.prod(field.max_shape[:-rank])
+        if given > 1 and (None in field.shape[:-rank] or channels != given):
             raise ValueError(
-                f"normalize has values for {given} channels, but {name!r} is {field}. Give one "
-                "mean and one std for all channels, or as many as it has."
+                f"normalize has values for {given} channels, but {name!r} is {field}, and its last "
+                f"{rank} axes count as space. Give one mean and one std for all channels, or one "
+                "for each."
             )
-        largest = max(max(map(abs, part)) for part in self.values)
-        if field.dtype == "uint8" and rank == 2 and largest > 1:
+        if field.dtype == "uint8" and rank == 2 and self._largest > 1:
             raise ValueError(
-                f"normalize holds {largest:g}, but for a uint8 picture such as {name!r} it counts "
-                "in shares of 255, as torchvision does. Divide the mean and the std by 255."
+                f"normalize holds {self._largest:g}, but for a uint8 picture such as {name!r} it "
+                "counts in shares of 255, as torchvision does. Divide the mean and the std by 255."
             )
 
     def doubts(self, evidence: Evidence) -> Iterator[str]:
-        return doubts.when_rescaled(evidence.fields, evidence.grid)
+        yield from doubts.when_rescaled(evidence.fields, evidence.grid)
+        for name, field in evidence.fields.items():
+            is_whole = field.role == "image" and "int" in field.dtype and name in evidence.grid
+            is_picture = field.dtype == "uint8" and evidence.grid.rank == 2
+            if is_whole and not is_picture and self._largest < 1:
+                yield (
+                    f"normalize looks like shares of 255, but {name!r} is {field} and no 2D uint8 "
+                    "picture, so it is taken in its own units. Give the mean and the std in those."
+                )
+
+    @property
+    def _largest(self) -> float:
+        return float(max(max(map(abs, part)) for part in self.values))
 
     def prepare(self) -> None:
         rescale.compiled()

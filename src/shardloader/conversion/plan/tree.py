@@ -8,11 +8,9 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,6 +37,7 @@ from shardloader.conversion.run.pool import TaskPool
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.conversion.write.folder import is_output
 from shardloader.errors import SourceError
+from shardloader.garbage import without_collections
 from shardloader.machine import available_memory
 from shardloader.roles.names import IMAGE
 from shardloader.shards.settling import hints_in
@@ -68,7 +67,7 @@ class TreeSource:
         return str(self.root)
 
     def plan(self, previous: Previous) -> ConversionPlan:
-        with _without_garbage_collection():
+        with without_collections():  # They took a fifth of the time.
             plan = _Planner(self, previous).plan()
         if self.fits_memory:  # A worker holds a sample as stored, decoded, and in C order.
             fitting_jobs = available_memory() // (3 * plan.largest_sample + 1)
@@ -89,18 +88,6 @@ class TreeSource:
             by_name[row.pop(CASE)] = row | {STORED_ROW: np.int64(number)}
         rows, changes = plan.cohort.outcome(by_name)
         return Outcome(cells.table_of(rows), changes, plan.cohort.leaving)
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A plan is many small objects that all stay. Searching them took a fifth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Planner:
