@@ -2,6 +2,7 @@
 
 augment   the user's description, which holds a checked `recipe` of steps
 steps/    one file for each step: its argument, its draw, its torch form and its kernel
+kinds     whether a field is sampled as an image, a picture or a mask
 layout    a recipe, fitted to the fields of some samples
 plan      what a batch's `draws` make of it, with the spatial steps composed by `geometry`
 regions   which box of each stored sample a plan shows

@@ -143,7 +143,7 @@ class _BatchChanger:
         volumes = values.reshape(len(values), -1, *(1, *values.shape[-self._rank :])[-3:])
         if voxels.kind == "mask":
             _check_pad(voxels.name, fill, values.dtype)
-            at, nudges = self._at, self._params.nudges()
+            at, nudges = self._at, self._params.nudges
             at = at if nudges is None else at + beside(at, nudges)[:, :, None, None, None]
             moved = tensors.sample(volumes, at, self._extents, fill, nearest=True)
         elif voxels.kind == "complex":

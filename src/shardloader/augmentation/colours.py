@@ -8,8 +8,6 @@ from shardloader.schema import Field
 class ColourStep(IntensityStep):
     """Its volumes are whole pictures, (M, 3, H, W). It passes over grey ones."""
 
-    mixes_colours = True
-
     def check(self, space: Space) -> None:
         if space.is_waveform:
             raise ValueError(f"{space.subject} looks like a waveform. Leave {self.name} out.")

@@ -158,6 +158,7 @@ class SpatialParams:
         scales = frames.extents.clip(min=1) / self.resized
         return xp.stack([starts, starts + sizes], 1) * scales[:, None]
 
+    @cached_property
     def nudges(self) -> Numbers | None:
         """(N, 3), to add to a mask's positions, so that rounding decides none of a resize's ties.
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from shardloader.augmentation.colours import ColourStep
 from shardloader.augmentation.geometry import Space
+from shardloader.augmentation.kinds import WIDENED_TYPES, Kind, kind_of
 from shardloader.augmentation.recipe import Recipe
 from shardloader.augmentation.step import SpatialStep
 from shardloader.augmentation.steps.normalize import Normalize
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
 from shardloader.schema import Field
-
-# How voxels are sampled. A picture is 2D and uint8, and stays so unless it is normalised.
-Kind: TypeAlias = Literal["image", "picture", "complex", "mask"]
 
 
 class Voxels(NamedTuple):
@@ -47,9 +45,7 @@ class Voxels(NamedTuple):
     @property
     def delivered_type(self) -> str | None:
         """None if the field keeps its own."""
-        if self.kind == "complex":
-            return "complex64"
-        return "float32" if self.kind == "image" or self.normalize else None
+        return "float32" if self.normalize else WIDENED_TYPES.get(self.kind)
 
     @property
     def full_scale(self) -> float:
@@ -104,7 +100,7 @@ class Layout:
         field, rank = self.fields[name], self.space.rank
         if self.grid.rank == 1 and field.shape[-2:-1] != self.stored[self.grid.main].shape[:1]:
             rank = 1  # It shares only the waveform's time.
-        kind = _kind(field, rank)
+        kind = kind_of(field, rank)
         steps = [step for step in self.recipe.steps if not isinstance(step, SpatialStep)]
         is_adjusted = kind != "mask" and field.role == "image" and bool(steps)
         if kind == "complex" and is_adjusted:
@@ -150,11 +146,3 @@ class Layout:
             is_waveform=is_waveform,
             keep_thick_slices=self.recipe.keep_thick_slices,
         )
-
-
-def _kind(field: Field, rank: int) -> Kind:
-    if field.role == "mask" or field.dtype == "bool":
-        return "mask"
-    if field.dtype.startswith("complex"):
-        return "complex"
-    return "picture" if field.dtype == "uint8" and rank == 2 else "image"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardloader.augmentation.colours import ColourStep
 from shardloader.augmentation.draws import Streams, key_of, mixed
 from shardloader.augmentation.geometry import Frames, Numbers, SpatialParams
 from shardloader.augmentation.layout import Layout, Voxels
@@ -75,7 +76,7 @@ class AugmentPlan:
             chosen &= self._taken[n, :, np.newaxis]
             values = step.draw(streams.of_step(k), channels)
             values = values.reshape(shape + values.shape[1:])
-            if not step.mixes_colours:
+            if not isinstance(step, ColourStep):
                 yield _Drawn(step, chosen, values)
             elif not voxels.is_grey:
                 yield _Drawn(step, chosen[:, :1], values[:, :1])
@@ -96,4 +97,4 @@ def change_with_kernels(volumes: Array, changes: Changes) -> None:
 
 
 def _seen_by(step: IntensityStep, volumes: Numbers) -> Numbers:
-    return volumes.reshape(-1, 3, *volumes.shape[2:]) if step.mixes_colours else volumes
+    return volumes.reshape(-1, 3, *volumes.shape[2:]) if isinstance(step, ColourStep) else volumes

@@ -20,7 +20,7 @@ from shardloader.augmentation.regions import COPY, RESAMPLE, RESIZE, Regions
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import compiling
 from shardloader.schema import Array, exact_cast
-from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
+from shardloader.shards.samples import ALL, Box, Samples, Shape, whole, within
 
 _VOXELS_AT_ONCE = 1 << 18
 _BACKWARDS = slice(None, None, -1)
@@ -162,11 +162,10 @@ class VoxelReader:
             out[...] = fill
             return out[..., :0]
         low, high = self._regions.windows[row, :, -rank:].astype(int).tolist()
-        starts, stops = self._starts[row, -rank:].tolist(), self._stops[row, -rank:].tolist()
         shown: Any = [slice(b - a) for a, b in zip(low, high, strict=True)]
         ways: Any = [_BACKWARDS if one else ALL for one in self._regions.is_mirrored[row, -rank:]]
-        within: Any = [slice(a - at, b - at) for at, a, b in zip(low, starts, stops, strict=True)]
-        inside: Array = out[(..., *shown)][(..., *ways)][(..., *within)]
+        part: Any = within(tuple(map(slice, low, high)), self.box(row)[-rank:])
+        inside: Array = out[(..., *shown)][(..., *ways)][(..., *part)]
         if inside.shape != out.shape:
             out[...] = fill
         return inside
@@ -194,7 +193,7 @@ class VoxelReader:
         """`sources` holds the rows' boxes."""
         kind, rank, maps = self._voxels.kind, self._voxels.rank, self._regions.maps[rows]
         offsets = maps.offsets - self._starts[rows]
-        if kind == "mask" and (nudges := self._regions.params.nudges()) is not None:
+        if kind == "mask" and (nudges := self._regions.params.nudges) is not None:
             offsets += nudges[rows]
         offsets[:, :-rank] = 0
         is_bent = any(self._regions.params.bends[rows].tolist())

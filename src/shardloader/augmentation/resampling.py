@@ -12,7 +12,7 @@ from shardloader.augmentation.geometry import VoxelMaps, spline
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import planes, separable, upright, volumes
 from shardloader.kernels.intrinsics import LANES
-from shardloader.kernels.strides import flat, lies_in_rows, span
+from shardloader.kernels.strides import bits_of, flat, lies_in_rows, span
 from shardloader.schema import Array
 
 # Interpolated where they lie. Other types are first copied to float32.
@@ -34,7 +34,7 @@ def prepare(stored: np.dtype[np.generic], nearest: bool, is_3d: bool, bends: boo
     (volumes if is_3d else planes).locate.compiled()
     if nearest:
         for kernel in (volumes.pick, upright.pick) if is_3d else (volumes.pick,):
-            kernel.compiled(_bits(stored))
+            kernel.compiled(bits_of(stored))
     else:
         for kernel in (volumes.blend, upright.blend) if is_3d else (planes.blend,):
             kernel.compiled(_interpolated_type(stored))
@@ -94,7 +94,7 @@ def _upright(source: Array, maps: VoxelMaps, fill: float, out: Array, nearest: b
         cells = np.where(is_inside, before * strides[:, np.newaxis], -1).astype(np.int32)
         for voxels, target in zip(_flat_channels(readable), out[channels], strict=True):
             if nearest:
-                bits = _bits(voxel)
+                bits = bits_of(voxel)
                 outside = np.full(1, fill, voxel).view(bits)
                 upright.pick.compiled(bits)(voxels.view(bits), cells, outside, target.view(bits))
             else:
@@ -113,7 +113,7 @@ def _in_blocks(
     """From (C, planes, H, W). Each channel has a target (planes, places), and a first place."""
     if nearest:
         voxel = targets[0][0].dtype
-        seen_as = _bits(voxel)
+        seen_as = bits_of(voxel)
         pick, outside = volumes.pick.compiled(seen_as), np.full(1, fill, voxel).view(seen_as)
         targets = [(target.view(seen_as), start) for target, start in targets]
     else:
@@ -130,10 +130,6 @@ def _in_blocks(
                     pick(voxels, ahead, cells, outside, at, count, target[rows])
                 else:
                     blend(voxels, strides, ahead, cells, fractions, fill, at, count, target[rows])
-
-
-def _bits(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
-    return np.dtype(f"u{dtype.itemsize}")
 
 
 def _ahead(maps: VoxelMaps, strides: Array) -> int:

@@ -74,7 +74,7 @@ def resize(pictures: Array, boxes: Array, windows: Array, fill: float, out: Arra
     """From uint8 (N, C, H, W) into contiguous float32 `out`, rounded.
 
     `boxes` (N, 2, 2) has the corner and the size of what may be read. `windows` has the first and
-    the last edges of what is shown, counted from that corner. Where they fall, it is mirrored.
+    the last edges of what is shown, counted from that corner. Swapped edges mirror an axis.
     """
     if compiling.has_numba():
         from shardloader.augmentation import resizing

@@ -169,8 +169,6 @@ class IntensityStep(Step):
     It sees float32 volumes (M, D, H, W): each is a channel, or all channels that change alike.
     """
 
-    mixes_colours: ClassVar[bool] = False
-
     @abstractmethod
     def draw(self, streams: Streams, channels: Channels) -> Array:
         """A row of values for each volume."""

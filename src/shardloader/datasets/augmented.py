@@ -19,6 +19,7 @@ from shardloader.augmentation.batch_fields import Known
 from shardloader.augmentation.batches import augment_batch
 from shardloader.augmentation.draws import fresh_draws
 from shardloader.augmentation.geometry import Frames, SpatialParams, in_3d
+from shardloader.augmentation.kinds import kind_of
 from shardloader.augmentation.layout import Layout, Voxels
 from shardloader.augmentation.plan import AugmentPlan
 from shardloader.augmentation.regions import Regions
@@ -90,7 +91,7 @@ def _refuse_cast_pictures(augment: Augment, snapshot: Snapshot) -> None:
     """Once a picture has another type, nothing says that `normalize` counts in shares of 255."""
     for name, cast in snapshot.presentation.casts.items():
         field = snapshot.fields.get(name)
-        is_picture = field and (field.role, field.dtype, field.rank) == ("image", "uint8", 2)
+        is_picture = field and field.role == "image" and kind_of(field, field.rank) == "picture"
         if augment.recipe.normalize and is_picture and cast != torch.uint8:
             raise ValueError(
                 f"dtype= casts {name!r} before the device_transform, so normalize would not know "

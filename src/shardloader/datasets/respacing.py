@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardloader.augmentation import taps
+from shardloader.augmentation.kinds import WIDENED_TYPES, kind_of
 from shardloader.augmentation.taps import Taps
 from shardloader.datasets import grids
 from shardloader.datasets.snapshot import Shards
@@ -200,18 +201,16 @@ class Respaced(Samples):
 
 
 def _is_blended(name: str, field: Field, grid: Grid) -> bool:
-    return name in grid.voxels and field.role != "mask" and field.dtype != "bool"
+    return name in grid.voxels and kind_of(field, grid.rank) != "mask"
 
 
 def _type_of(name: str, field: Field, grid: Grid) -> str:
     """What a field comes as: the same as under Augment."""
     if name == "affine" and field.dtype[0] in "iu":
         return "float64"
-    if not _is_blended(name, field, grid):
+    if name not in grid.voxels:
         return field.dtype
-    if field.dtype == "uint8" and grid.rank == 2:
-        return "uint8"
-    return "complex64" if field.dtype.startswith("complex") else "float32"
+    return WIDENED_TYPES.get(kind_of(field, grid.rank), field.dtype)
 
 
 def _weighted(source: Array, along: list[Taps], shape: Shape) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import uint64
 
 from shardloader.kernels.compiling import kernel
-from shardloader.kernels.strides import stepped
+from shardloader.kernels.strides import bits_of, stepped
 from shardloader.schema import Array
 
 
@@ -15,7 +15,7 @@ def suits(source: Array, out: Array) -> bool:
 
 def prepare(dtype: np.dtype[np.generic]) -> None:
     if dtype.itemsize <= 8:
-        _reverse.compiled(np.dtype(f"u{dtype.itemsize}"))
+        _reverse.compiled(bits_of(dtype))
 
 
 def copy(source: Array, out: Array) -> None:

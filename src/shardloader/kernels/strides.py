@@ -1,8 +1,14 @@
 """Kernels take a strided array as one run of memory, and step through it themselves."""
 
+import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from shardloader.schema import Array
+
+
+def bits_of(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    """The unsigned integer of its width. A kernel that only moves items sees them as that."""
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def lies_in_rows(array: Array) -> bool:
@@ -29,4 +35,4 @@ def stepped(array: Array) -> tuple[Array, int, tuple[int, ...]]:
     steps = [stride // array.itemsize for stride in array.strides]
     forwards = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
     first = sum((1 - n) * step for n, step in zip(array.shape, steps, strict=True) if step < 0)
-    return flat(forwards).view(f"u{array.itemsize}"), first, (0, 0, 0, *steps)[-4:]
+    return flat(forwards).view(bits_of(array.dtype)), first, (0, 0, 0, *steps)[-4:]

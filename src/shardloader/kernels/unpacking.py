@@ -5,14 +5,14 @@ from numpy import int64, uint16, uint64
 
 from shardloader.kernels.compiling import kernel
 from shardloader.kernels.intrinsics import prefetch
-from shardloader.kernels.strides import stepped
+from shardloader.kernels.strides import bits_of, stepped
 from shardloader.schema import Array
 
 
 def prepare(dtype: np.dtype[np.generic]) -> None:
     """Compile what outputs of this type need."""
     if dtype.itemsize <= 8:
-        _scatter.compiled(np.dtype(f"u{dtype.itemsize}"))
+        _scatter.compiled(bits_of(dtype))
 
 
 class Scatter:

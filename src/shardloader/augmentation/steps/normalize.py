@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from shardloader.augmentation.kinds import kind_of
 from shardloader.augmentation.step import Evidence, Step, items_of
 from shardloader.augmentation.tensors import upload
 from shardloader.kernels.values import lines_of, rescale
@@ -46,7 +47,7 @@ class Normalize(Step):
                 f"{rank} axes count as space. Give one mean and one std for all channels, or one "
                 "for each."
             )
-        if field.dtype == "uint8" and rank == 2 and self._largest > 1:
+        if kind_of(field, rank) == "picture" and self._largest > 1:
             raise ValueError(
                 f"normalize holds {self._largest:g}, but for a uint8 picture such as {name!r} it "
                 "counts in shares of 255, as torchvision does. Divide the mean and the std by 255."
@@ -56,7 +57,7 @@ class Normalize(Step):
         yield from doubts.when_rescaled(evidence.fields, evidence.grid)
         for name, field in evidence.fields.items():
             is_whole = field.role == "image" and "int" in field.dtype and name in evidence.grid
-            is_picture = field.dtype == "uint8" and evidence.grid.rank == 2
+            is_picture = kind_of(field, evidence.grid.rank) == "picture"
             if is_whole and not is_picture and self._largest < 1:
                 yield (
                     f"normalize looks like shares of 255, but {name!r} is {field} and no 2D uint8 "

@@ -67,7 +67,7 @@ class TreeSource:
         return str(self.root)
 
     def plan(self, previous: Previous) -> ConversionPlan:
-        with without_collections():  # They took a fifth of the time.
+        with without_collections():  # Collecting took a fifth of the planning time.
             plan = _Planner(self, previous).plan()
         if self.fits_memory:  # A worker holds a sample as stored, decoded, and in C order.
             fitting_jobs = available_memory() // (3 * plan.largest_sample + 1)
