@@ -14,6 +14,7 @@ from shardloader.conversion.preprocess.figures import Figures
 from shardloader.errors import FormatError
 from shardloader.schema import MAIN_GRID, Field
 from shardloader.shards.encodings.choice import is_worth_compressing
+from shardloader.shards.manifest import FORMAT_VERSION
 from shardloader.shards.overview import Overview
 from shardloader.sizes import format_size
 from shardloader.sources.listing import some
@@ -151,7 +152,7 @@ def _changes(changes: Changes) -> Iterator[tuple[str, Sequence[str]]]:
         return [f"{len(items):,}{note}: {some(items, _KEYS_SHOWN)}"] if items else []
 
     if changes.migrated:
-        yield "migrated", ["from format 1 to format 2"]
+        yield "migrated", [f"from format 1 to format {FORMAT_VERSION}"]
     yield "added", counted(changes.added)
     why_redone = ", as format 1 cannot tell what changed" if changes.migrated else ""
     yield "redone", counted(changes.redone, why_redone)

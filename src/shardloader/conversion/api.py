@@ -22,9 +22,7 @@ from shardloader.conversion.plan.tree import TreeSource
 from shardloader.conversion.run.executors import OnExecutor, dask_executor
 from shardloader.conversion.run.pool import InProcess, TaskPool
 from shardloader.conversion.run.task import TaskRunner, Transform, UserCode
-from shardloader.conversion.settings import (
-    require_choice,
-)
+from shardloader.conversion.settings import require_choice
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write.folder import check_usable, is_output, manifest_bytes
 from shardloader.conversion.write.job import Conversion
@@ -262,8 +260,8 @@ def _root(source: str | os.PathLike[str], rows: bool, update: bool, prune: bool)
 def _rows(
     root: Path, given: Mapping[str, Any], dry_run: bool, max_bytes: int
 ) -> dict[str | None, Any]:
-    if unusable := [name for name in keywords.FOR_FOLDERS if name in given] + ["dry_run"] * dry_run:
-        raise ValueError(f"{', '.join(unusable)} cannot be used with --rows.")
+    if unusable := _names_among(keywords.FOR_FOLDERS, given, dry_run):
+        raise ValueError(f"{unusable} cannot be used with --rows.")
     warnings: list[str] = []
     found = rows_in(root, max_bytes, is_output, warnings)
     warn(warnings)
@@ -277,12 +275,13 @@ def _origin(root: Path) -> str:
 
 def _parts(source: object, given: Mapping[str, Any], dry_run: bool) -> dict[str | None, Any]:
     parts = datasets.by_split(source)
-    if (
-        unusable := [n for n in (*keywords.FOR_FOLDERS, "rows") if n in given]
-        + ["dry_run"] * dry_run
-    ):
-        raise ValueError(f"{', '.join(unusable)} can be used only when the source is a folder.")
+    if unusable := _names_among((*keywords.FOR_FOLDERS, "rows"), given, dry_run):
+        raise ValueError(f"{unusable} can be used only when the source is a folder.")
     return parts
+
+
+def _names_among(names: Sequence[str], given: Mapping[str, Any], dry_run: bool) -> str:
+    return ", ".join([name for name in names if name in given] + ["dry_run"] * dry_run)
 
 
 def _folder(root: Path | None, output: str | os.PathLike[str] | None, may_be_root: bool) -> Path:

@@ -6,4 +6,6 @@ grid         which fields move together
 labelled     which voxels of a mask are labelled, and with which class
 coordinates  how points and boxes follow their image
 matching     lines up the channels and classes of two folders by name
+names        what the words in a name suggest
+spacing      the grid that a volume has at another voxel size
 """

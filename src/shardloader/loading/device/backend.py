@@ -123,9 +123,7 @@ class Backend:
         # Not `device`: under Ascend's transfer_to_npu, "cuda" is another name for an NPU.
         self.device: torch.device = self._stream.device
         self._delay = _delay.get()
-        self._batch_events: deque[Any] = (
-            deque()
-        )  # Events on the consumer's stream, one for each batch.
+        self._batch_events: deque[Any] = deque()  # On the consumer's stream, one for each batch.
 
     @property
     def can_register(self) -> bool:
