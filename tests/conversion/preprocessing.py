@@ -3,6 +3,7 @@
 import numpy as np
 
 from shardloader.conversion.preprocess.judge import Judge
+from shardloader.conversion.preprocess.side_effects import Notes
 from shardloader.roles.guess import Hints
 
 
@@ -11,7 +12,7 @@ def fields_of(sample, kind):
 
 
 def applied(steps, sample, kind):
-    return steps.apply(sample, fields_of(sample, kind), kind)
+    return steps.apply(sample, fields_of(sample, kind), kind, Notes([], []))
 
 
 def predicted(steps, sample, kind):

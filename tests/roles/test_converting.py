@@ -229,7 +229,7 @@ SAMPLE = {"key": "a", "image": np.ones((1, 8, 8, 8)), "at": np.ones((2, 2)), "ag
         ({"roles": {"image": "other", "at": "points"}}, SourceError, "no image for them"),
         ({"ignore_label": 0}, ValueError, "background"),
         ({"ignore_label": 4}, ValueError, "needs a mask"),
-        ({"normalize": ["zscore", "minmax"]}, TypeError, "normalize is"),
+        ({"normalize": {"t1": "zscore"}}, TypeError, "normalize is"),
     ],
 )
 def test_wrong_roles_are_refused_at_the_first_sample(out, kind, options, error, message):

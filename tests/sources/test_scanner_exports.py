@@ -1,5 +1,6 @@
 """Whole DICOM trees, converted with no option."""
 
+import numpy as np
 import pytest
 
 from shardloader import SourceError, convert
@@ -95,3 +96,35 @@ def test_folders_of_one_patient_or_study_are_not_classes(folder, run, caplog, se
     assert summary.classes == classes
     assert all(("label" in sample) == bool(classes) for sample in by_key(summary).values())
     assert ("--layout classes" in caplog.text) != bool(classes)
+
+
+def _slices_with(folder, **ids_by_slice):
+    folder.mkdir(parents=True)
+    for z in range(4):
+        ids = {keyword: text.format(z) for keyword, text in ids_by_slice.items()}
+        write_slice(folder / f"{z}.dcm", plane(z), 2 * z, **ids)
+
+
+@pytest.mark.parametrize("also", [{}, {"SeriesNumber": "{}"}])
+def test_slices_with_a_study_each_are_one_volume(tmp_path, caplog, also):
+    _slices_with(tmp_path / "in/ct", StudyInstanceUID="1.5.{}", **also)
+    summary = convert(tmp_path / "in", tmp_path / "out", jobs=1)
+    assert (summary.samples, summary.fields["image"].shape) == (1, (1, 6, 4, 4))
+    assert "another StudyInstanceUID at each position" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "ids", [{"PatientID": "p{}"}, {"StudyInstanceUID": "1.5.{}", "SeriesInstanceUID": "1.6.{}"}]
+)
+def test_slices_that_share_no_id_stay_apart_with_a_warning(tmp_path, caplog, ids):
+    _slices_with(tmp_path / "in/ct", **ids)
+    assert convert(tmp_path / "in", tmp_path / "out", jobs=1).samples == 4
+    assert "4 slices that line up like one volume" in caplog.text
+
+
+def test_the_tiles_of_a_slide_are_not_taken_for_slices(tmp_path):
+    (tmp_path / "in").mkdir()
+    sizes = {"TotalPixelMatrixRows": 8, "TotalPixelMatrixColumns": 18}
+    write_slice(tmp_path / "in/a.dcm", np.zeros((6, 4, 6), "u1"), Modality="SM", **sizes)
+    with pytest.raises(SourceError, match=r"a.dcm is a slide of 8 x 18 pixels in 6 tiles"):
+        convert(tmp_path / "in", tmp_path / "out", jobs=1)

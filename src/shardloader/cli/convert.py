@@ -31,6 +31,10 @@ def _numbers(kind: type[float] | type[int], word: str) -> Callable[[Any, Any, st
     return parse
 
 
+def _if_given(_context: Any, _option: Any, values: Sequence[Any]) -> Sequence[Any] | None:
+    return values or None
+
+
 def _patterns(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, list[str]]:
     fields: dict[str, list[str]] = {}
     for text in texts:
@@ -120,6 +124,20 @@ def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
     type=int,
     metavar="VALUE",
     help="The value in masks that means not labelled. It is no class.",
+)
+@click.option(
+    "--segments",
+    multiple=True,
+    metavar="NAME=VALUE,...",
+    callback=lambda _context, _option, texts: ",".join(texts) if texts else None,
+    help="Build the mask from named structures, as in 'liver=1,GTV*=2': those of DICOM SEG, "
+    "RTSTRUCT or .seg.nrrd files, or a file for each organ. Where they overlap, the later wins.",
+)
+@click.option(
+    "--resample-to",
+    metavar="NAME",
+    help="Put each case's other fields and channels on the grid of this field or channel, as in "
+    "image or pet.",
 )
 @click.option(
     "--missing-modality",
@@ -213,13 +231,25 @@ def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
     "shorter side, and keeps its aspect ratio.",
 )
 @click.option(
+    "--pad-value",
+    type=float,
+    multiple=True,
+    metavar="VALUE",
+    callback=_if_given,
+    help="What --size pads images with, in the source's units, as in -1000. Repeat it to give one "
+    "for each channel.  [default: 0, after normalising]",
+)
+@click.option(
     "--clip", metavar="LOW,HIGH", help="Clip each image to two of its percentiles, as in 0.5,99.5."
 )
 @click.option(
     "--normalize",
+    multiple=True,
     metavar="HOW",
-    help="zscore, zscore:nonzero (leaves the background at 0), minmax, window:LO,HI, or ct "
-    "(nnU-Net's: by the voxels under the training masks).",
+    callback=_if_given,
+    help="zscore, zscore:nonzero (leaves the background at 0), minmax, window:LO,HI, ct "
+    "(nnU-Net's: by the voxels under the training masks), or none. Repeat it to give one for each "
+    "channel.",
 )
 @click.option("--dtype", metavar="TYPE", help="Store images as this type, such as float16.")
 @click.option(

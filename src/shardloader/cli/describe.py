@@ -18,9 +18,11 @@ from shardloader.shards.manifest import FORMAT_VERSION
 from shardloader.shards.overview import Overview
 from shardloader.sizes import format_size
 from shardloader.sources.listing import some
+from shardloader.sources.structures.names import flag_for
 
 _FAR_LARGER = 3
 _KEYS_SHOWN = 10
+_STRUCTURES_SHOWN = 200
 _HEADINGS = {
     "converted": "{}",
     "updated": "{} was updated",
@@ -81,6 +83,8 @@ def _rows(summary: Summary, overview: Overview | None) -> Iterator[tuple[str, Se
     if overview:
         yield from _overview(overview)
     yield from _fields(summary)
+    if summary.structures:
+        yield "segments", list(_structures(summary))
     if "figures" in source:
         yield "figures", list(_figures(source["figures"]))
     if summary.classes:
@@ -135,6 +139,13 @@ def _meaning(field: Field) -> str:
     if field.ignore is not None:
         parts.append(f"ignore label {field.ignore}")
     return "; ".join(parts)
+
+
+def _structures(summary: Summary) -> Iterator[str]:
+    counted = (f"{name} ({count:,})" for name, count in summary.structures.items())
+    yield f"found, in so many cases: {some(counted, _STRUCTURES_SHOWN)}"
+    if "segments" not in summary.settings:
+        yield f"to build the masks by name, pass a flag such as {flag_for(summary.structures)}"
 
 
 def _overview(overview: Overview) -> Iterator[tuple[str, Sequence[str]]]:

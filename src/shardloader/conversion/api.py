@@ -47,6 +47,8 @@ def convert(
     rows: bool = False,
     roles: Mapping[str, Role] | None = None,
     ignore_label: int | None = None,
+    segments: str | Mapping[str, int] | None = None,
+    resample_to: str | None = None,
     labels: str | os.PathLike[str] | None = None,
     id_column: str | None = None,
     label_column: str | Sequence[str] | None = None,
@@ -66,8 +68,9 @@ def convert(
     interpolation: Literal["linear", "cubic"] = "linear",
     crop_foreground: bool = False,
     size: int | Sequence[int] | str | None = None,
+    pad_value: float | Sequence[float] | None = None,
     clip: str | Sequence[float] | None = None,
-    normalize: str | None = None,
+    normalize: str | Sequence[str] | None = None,
     dtype: DTypeLike | None = None,
     preprocess_like: str | os.PathLike[str] | None = None,
     transform: Transform | None = None,
@@ -89,8 +92,8 @@ def convert(
     """Convert `source` into a folder of shards, and say what it holds.
 
     Calling it again resumes an unfinished conversion, and does nothing if the folder is up to
-    date. The keywords are the flags of convert-dataset. `layout`, `fields`, those from `labels` to
-    `dicom_tags`, and `dry_run` need a folder as the source.
+    date. The keywords are the flags of convert-dataset. `layout`, `fields`, those from `segments`
+    to `dicom_tags`, and `dry_run` need a folder as the source.
 
     Args:
         source: A folder of files, a map-style dataset, an iterable of dicts, or a dict of datasets
@@ -108,6 +111,11 @@ def convert(
         roles: What some fields are, as in `{"gtv": "mask"}`: "image", "mask", "target", "points",
             "boxes", "xyxy" or "other". The rest are guessed, and the summary shows all.
         ignore_label: The value in masks that means "not labelled". It is no class.
+        segments: Build `mask` from named structures, as in `{"liver": 1, "GTV*": 2}`: those of
+            DICOM SEG, RTSTRUCT or .seg.nrrd files, or a file for each organ. Names ignore case and
+            may have `*`. Where structures overlap, the later one wins.
+        resample_to: Put each case's other fields and channels on the grid of this field or
+            channel, through their affines. A field of several channels stands for its first.
         labels: A CSV, TSV or xlsx table with a row for each sample or subject.
         id_column: The table's column of ids. Guessed if only one fits.
         label_column: Its column of labels, or several columns for a vector. Guessed likewise.
@@ -132,8 +140,11 @@ def convert(
         crop_foreground: Crop away the image's empty margins.
         size: Crop or pad volumes, and resize pictures: one number, one for each axis, or
             "short:256" for a picture's shorter side.
+        pad_value: What `size` pads images with, in the source's units: one number, or one for
+            each channel. By default the stored values are padded with 0.
         clip: Clip each image to two of its percentiles.
-        normalize: "zscore", "zscore:nonzero", "minmax", "window:LO,HI" or "ct".
+        normalize: "zscore", "zscore:nonzero", "minmax", "window:LO,HI", "ct" or "none". Or a list
+            with one of them for each channel.
         dtype: Store images as this type.
         preprocess_like: A shard folder or its URL, whose preprocessing to repeat, with its figures.
             The credentials for a URL come from the environment.

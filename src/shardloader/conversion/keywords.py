@@ -22,6 +22,7 @@ from shardloader.shards.encodings.choice import DEFAULT_CODECS
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest
 from shardloader.sizes import parse_size
 from shardloader.sources.listing import some
+from shardloader.sources.structures.names import parse_segments
 
 _STEPS = tuple(Preprocess().keywords())
 _SETTINGS = (
@@ -33,6 +34,7 @@ _SETTINGS = (
 FOR_FOLDERS = (
     *("fields", "labels", "id_column", "label_column", "subject_column", "columns"),
     *("na_values", "missing_label", "dicom_tags", "missing_modality", "layout"),
+    *("segments", "resample_to"),
 )
 
 
@@ -103,6 +105,8 @@ def settings_from(keywords: Mapping[str, Any]) -> ConversionSettings:
         fields={name: as_list(patterns) for name, patterns in get("fields", {}).items()},
         roles=checked_roles(get("roles")),
         ignore_label=ignore_label.item() if isinstance(ignore_label, np.integer) else ignore_label,
+        segments=parse_segments(keywords["segments"]) if "segments" in keywords else {},
+        resample_to=get("resample_to"),
         labels=Path(os.path.expanduser(keywords["labels"])) if "labels" in keywords else None,
         id_column=get("id_column"),
         # A list of one is recorded as that name, however it was given.

@@ -11,6 +11,7 @@ from typing import Any
 from shardloader.conversion.preprocess.options import window_of
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
+from shardloader.roles.names import MASK
 from shardloader.schema import CODECS, Field, Role, is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
@@ -43,6 +44,8 @@ class ConversionSettings:
     fields: dict[str, list[str]]
     roles: dict[str, Role]
     ignore_label: int | None
+    segments: dict[str, int]
+    resample_to: str | None
     labels: Path | None
     id_column: str | None
     label_column: str | list[str] | None
@@ -84,6 +87,8 @@ class ConversionSettings:
                 f"ignore_label is {self.ignore_label!r}. Give a whole number other than 0, which "
                 "is the background."
             )
+        if self.segments and self.roles.get(MASK, MASK) != MASK:
+            raise ValueError(f"--segments makes a mask, so its role cannot be {self.roles[MASK]}.")
         if self.stratify and not self.deals:
             raise ValueError("--stratify balances --split or --folds. Give one of them too.")
         for patterns in self.fields.values():
@@ -180,6 +185,8 @@ def _meaning(name: str, value: Any) -> Any:
         return set(value)
     if name == "spacing" and isinstance(value, list) and len(set(value)) == 1:
         return value[0]
-    if name == "normalize" and isinstance(value, str):
-        return window_of(value) or value
+    if name == "normalize" and value:
+        return [window_of(method) or method for method in as_list(value)]
+    if name == "segments" and value:  # Their order counts, and their case does not.
+        return [(pattern.casefold(), number) for pattern, number in value.items()]
     return value

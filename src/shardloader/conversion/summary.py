@@ -26,6 +26,7 @@ class Summary:
     `source_bytes` is the size of the source files, or 0 where they were not looked at.
     `changes` says what an update or a removal did, and is None otherwise.
     `findings` counts the samples with each grave fault, such as a constant image or a duplicate.
+    `structures` counts the cases with each named structure that `segments` could take.
     """
 
     path: Path | str  # Text for a URL.
@@ -42,6 +43,7 @@ class Summary:
     source_bytes: int = field(default=0, repr=False)
     changes: Changes | None = field(default=None, repr=False)
     findings: dict[str, int] = field(default_factory=dict, repr=False)
+    structures: dict[str, int] = field(default_factory=dict, repr=False)
 
     @property
     def samples(self) -> int:
@@ -72,6 +74,7 @@ def of_manifest(
         plan.ignored if plan else [],
         plan.source_bytes if plan and status == "converted" else 0,
         changes,
+        structures=plan.structures if plan else {},
     )
 
 
@@ -98,4 +101,5 @@ def of_plan(
         plan.ignored,
         plan.source_bytes,
         changes if previous.kept else None,
+        structures=plan.structures,
     )

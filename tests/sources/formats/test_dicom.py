@@ -124,7 +124,8 @@ def test_localizers_reports_and_segmentations_are_set_aside(tmp_path):
     save(tmp_path / "report.dcm", report)
     assert load(tmp_path)[0].shape == (1, 6, 4, 2)
     found = found_in(tmp_path)
-    assert {path.name for path, _ in found.ignored} == {"seg.dcm", "report.dcm"}
+    assert {path.name for path, _ in found.ignored} == {"report.dcm"}
+    assert [(item.format, item.name) for item in found.structure_sets] == [("seg", "seg.dcm")]
     assert [item.name for item in found.localizers] == ["scout"]
 
 

@@ -51,7 +51,7 @@ def fit_to_files(
     if steps.spacing == MEDIAN:
         for recipe in training:
             found.add_grid(steps, recipe.constants.get("affine"), recipe.kind)
-    if steps.normalize == "ct" and runner:
+    if "ct" in steps.methods and runner:
         found.sketches = _read_all(steps, judge, training, FileSamples, runner).sketches
     return replace(steps, figures=found.figures(steps, has_voxels=runner is not None))
 
@@ -87,7 +87,7 @@ class _Measurements:
 
     def figures(self, steps: Preprocess, *, has_voxels: bool = True) -> Figures:
         spacing = self._median(steps) if steps.spacing == MEDIAN else None
-        wanted = steps.normalize == "ct" and has_voxels
+        wanted = "ct" in steps.methods and has_voxels
         return Figures(spacing, self._foreground(steps) if wanted else {})
 
     def _median(self, steps: Preprocess) -> tuple[float, ...]:
@@ -142,7 +142,7 @@ class _Measure:
         kind = kind or kind_of(fields)
         if steps.spacing == MEDIAN:
             found.add_grid(steps, sample.get("affine"), kind)
-        if steps.normalize == "ct":
+        if "ct" in steps.methods:
             for name, channels in steps.labelled_values(sample, fields, kind).items():
                 for index, values in enumerate(channels):
                     sketch = Sketch.of(values.real, self.quantiles)

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from shardloader.conversion.preprocess.regrid import overlap, regridded
 from shardloader.schema import Array
+from shardloader.sources.formats import Header
 
 # Headers round positions to float32 or to a few decimals; a real misregistration is far larger.
 _TOLERANCE_VOXELS = 0.05
+# Scans of one session cover much the same place, or one lies within the other.
+_LEAST_OVERLAP = 0.25
 
 
 @dataclass(frozen=True)
 class VoxelGrid:
     shape: tuple[int, ...]
     affine: Array | None
+
+    @classmethod
+    def of(cls, header: Header) -> VoxelGrid:
+        shape = next(iter(header.arrays.values())).shape
+        return cls(shape if header.kind == "array" else shape[1:], header.affine)
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,48 @@ class Turn:
     def apply(self, channels_first: Array) -> Array:
         turned = channels_first.transpose(0, *(axis + 1 for axis in self.axes))
         return np.flip(turned, tuple(axis + 1 for axis, flip in enumerate(self.flips) if flip))
+
+
+@dataclass(frozen=True)
+class Regrid:
+    """A move through world coordinates. `to_old` is a 4x4 matrix from new voxel indices to old."""
+
+    shape: tuple[int, ...]
+    to_old: list[list[float]]
+    nearest: bool
+
+    @property
+    def keeps_voxels(self) -> bool:
+        """Whether each new voxel lies on an old one, as when a box is cut from a grid."""
+        matrix = np.array(self.to_old)[:3]
+        drift = np.abs(matrix - matrix.round()) @ [*self.shape, 1]
+        is_turn = np.array_equal(np.abs(matrix[:, :3].round()).sum(axis=0), [1, 1, 1])
+        return is_turn and bool(drift.max() <= _TOLERANCE_VOXELS)
+
+    def apply(self, channels_first: Array) -> Array:
+        return regridded(channels_first, np.array(self.to_old), self.shape, nearest=self.nearest)
+
+
+def on_one_grid(headers: Sequence[Header]) -> bool:
+    if not all(header.arrays for header in headers):  # Contours have no grid.
+        return False
+    try:
+        for header in headers[1:]:
+            turn_onto(VoxelGrid.of(header), VoxelGrid.of(headers[0]))
+    except ValueError:
+        return False
+    return True
+
+
+def regrid_onto(grid: VoxelGrid, target: VoxelGrid, *, nearest: bool) -> Regrid:
+    """For two grids with affines. Raises ValueError if they hardly overlap."""
+    assert grid.affine is not None and target.affine is not None
+    if min(np.linalg.matrix_rank(one) for one in (grid.affine, target.affine)) < 4:
+        raise ValueError("an affine is singular")
+    to_old = np.linalg.solve(grid.affine, target.affine)
+    if (share := overlap(grid.shape, to_old, target.shape)) < _LEAST_OVERLAP:
+        raise ValueError(f"their affines let them overlap by only {share:.0%}")
+    return Regrid(target.shape, to_old.tolist(), nearest)
 
 
 def turn_onto(grid: VoxelGrid, target: VoxelGrid) -> Turn | None:

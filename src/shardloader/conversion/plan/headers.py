@@ -18,10 +18,19 @@ from shardloader.conversion.messages import progress_bar, warn
 from shardloader.conversion.run.pool import TaskPool
 from shardloader.conversion.run.task import Attempt, Crash
 from shardloader.errors import SourceError
-from shardloader.sources.formats import Found, Header, Item, find_items, read_header, read_tags
+from shardloader.sources.formats import (
+    STRUCTURE_SETS,
+    Found,
+    Header,
+    Item,
+    find_items,
+    read_header,
+    read_tags,
+)
 from shardloader.sources.formats.claims import unbacked_claims
 from shardloader.sources.formats.item import name_under
 from shardloader.sources.formats.signatures import extension_of
+from shardloader.sources.formats.unread import about_unread_images
 from shardloader.sources.layouts.cases import Problem
 from shardloader.sources.listing import some
 from shardloader.sources.walk import walk
@@ -113,14 +122,16 @@ def survey(
         if isinstance(found, Crash):
             result.unlistable.append((files[0].parent, found.blaming(files[0].parent)))
             continue
-        result.items += found.items
+        result.items += found.items + found.structure_sets
         result.ignored += found.ignored
         for path, reason in found.problems:
             item = Item("unreadable", name_under(root, path, extension_of(path)), path, (path,))
             extra = found.missing_extras.get(path, "")
             result.probes[item] = Problem(item.name, f"{path} {reason}", extra)
+    warn(text for found in findings if isinstance(found, Found) for text in found.warnings)
     _place_localizers(result, [f.localizers for f in findings if isinstance(f, Found)])
     warn(_scattered_series(result.items))
+    warn(about_unread_images(path for path, _ in result.ignored))
     result.probes |= _unchanged([item for item in result.items if item.path not in settled], known)
     unknown = [item for item in result.items if item not in result.probes]
     probe_one = partial(_probe, max_bytes, tags, root.stat().st_dev)
@@ -165,8 +176,8 @@ def _refuse_unbacked_claims(result: Survey) -> None:
 def _place_localizers(result: Survey, by_folder: Sequence[Sequence[Item]]) -> None:
     """They come with every scanner export, and are the data only where there is nothing else."""
     everything = [item for items in by_folder for item in items]
-    if not result.items:
-        result.items = everything
+    if all(item.format in STRUCTURE_SETS for item in result.items):
+        result.items += everything
         return
     result.ignored += [(item.path, "a DICOM localizer or projection") for item in everything]
     warn(

@@ -138,6 +138,7 @@ class ConversionPlan:
     table_fields: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     source: dict[str, Any] = field(default_factory=dict)
+    structures: dict[str, int] = field(default_factory=dict)  # How many cases have each.
     problems: list[Problem] = field(default_factory=list)
     leftovers: list[FileSamples] = field(default_factory=list)  # Readable files of refused cases.
     ignored: list[tuple[Path, str]] = field(default_factory=list)

@@ -20,19 +20,22 @@ import numpy as np
 from shardloader.cohort.cells import ITEMS, SOURCE, Row, as_text
 from shardloader.cohort.reconcile import Stored
 from shardloader.cohort.subjects import subject_ids_of
+from shardloader.conversion.plan.grids import on_one_grid
 from shardloader.conversion.plan.headers import FileState, Probe
-from shardloader.conversion.plan.recipes import on_one_grid
 from shardloader.errors import SourceError
 from shardloader.schema import name_of
 from shardloader.sources.formats import ArrayInfo, Header, Item
+from shardloader.sources.layouts.cases import Case
 
 Probes = Mapping[Item, Probe]
 
+_LISTS = ("channels", "structures", "structure_values", "series")  # Of a Header.
 
-def record_of(root: Path, items: Sequence[Item], probes: Probes) -> str:
+
+def record_of(root: Path, case: Case, probes: Probes) -> str:
     """The cell ITEMS. docs/reference/format.md describes it."""
     records, prefix = [], len(os.path.join(root, ""))
-    for item in items:
+    for item in case.all_items:
         probe, header = probes[item], probes[item].header
         path = str(item.path)[prefix:].replace(os.sep, "/")
         record = [
@@ -47,7 +50,8 @@ def record_of(root: Path, items: Sequence[Item], probes: Probes) -> str:
         more = {
             "mode": header.picture_mode,
             "affine": None if header.affine is None else header.affine[:3].ravel().tolist(),
-            "channels": header.channels,
+            **{name: getattr(header, name) for name in (*_LISTS, "modality")},
+            "drawn": item in case.structures,
             "dicom": item.format == "dicom" and [item.subject, item.study, item.series],
             "first": probe.first_file != item.path.name and probe.first_file,
             "tags": probe.tags,
@@ -62,7 +66,9 @@ def _from_record(root: Path, record: Sequence[Any]) -> tuple[Item, Probe]:
     path = root / (ending[1:] if ending.startswith("/") else name + ending)
     affine = np.array([*more["affine"], 0, 0, 0, 1.0]).reshape(4, 4) if "affine" in more else None
     infos = {n: ArrayInfo(tuple(shape), np.dtype(dtype)) for n, (shape, dtype) in arrays.items()}
-    header = Header(kind, infos, affine, (), more.get("mode"), tuple(more.get("channels", ())))
+    lists = {name: tuple(more.get(name, ())) for name in _LISTS}
+    modality = more.get("modality", "")
+    header = Header(kind, infos, affine, (), more.get("mode"), modality=modality, **lists)
     states = tuple(FileState(size, modified, 0) for size, modified in stamps)
     first_file, is_mounted = more.get("first", path.name), more.get("mounted", False)
     probe = Probe(header, more.get("tags", {}), states, glimpse, first_file, is_mounted)
@@ -74,10 +80,9 @@ class StoredFiles:
 
     def __init__(self, root: Path, rows: Sequence[Row]) -> None:
         self._root, self._rows = root, rows
-        self._by_row = [
-            dict(_from_record(root, record) for record in json.loads(row.get(ITEMS, "[]")))
-            for row in rows
-        ]
+        records = [json.loads(row.get(ITEMS, "[]")) for row in rows]
+        self._by_row = [dict(_from_record(root, record) for record in own) for own in records]
+        self.structure_files = {one[1] for own in records for one in own if "drawn" in one[-1]}
         self.row_of = {
             item: row for row, own in zip(rows, self._by_row, strict=True) for item in own
         }

@@ -23,11 +23,12 @@ from shardloader.cohort.cohort import Cohort
 from shardloader.cohort.reconcile import Found, reconcile, unpaired
 from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import field_sets, fitting, labels, predict, stages, tree_samples
+from shardloader.conversion.plan.grids import on_one_grid
 from shardloader.conversion.plan.hashes import digest, transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey, survey
 from shardloader.conversion.plan.meaning import finisher_for, require_roles_to_fit
 from shardloader.conversion.plan.plan import CASE, ConversionPlan, Outcome, split_order
-from shardloader.conversion.plan.recipes import Recipe, on_one_grid
+from shardloader.conversion.plan.recipes import ReadingRules, Recipe
 from shardloader.conversion.plan.stored_files import StoredFiles, record_of
 from shardloader.conversion.plan.tree_recipes import leftovers, write_recipes
 from shardloader.conversion.plan.tree_shards import cut_shards
@@ -46,6 +47,7 @@ from shardloader.sources import layouts
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree, annotations_in
 from shardloader.sources.listing import some
+from shardloader.sources.structures import masks
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,17 @@ class _Planner:
             {item: probe.header for item, probe in self._probes.items()},
             settings.missing_modality == "zeros",
             settings.roles,
-            previous.layout,
+            previous.layout._replace(structure_files=self._memory.structure_files),
+            resamples=bool(settings.resample_to),
         )
-        if tree.items:
-            self._layout = layouts.arrange(tree, settings.layout, settings.fields)
+
+        def arrange(images: SourceTree, fields: masks.Fields) -> Layout:
+            return layouts.arrange(images, settings.layout, fields)
+
+        if tree.items and settings.segments:
+            self._layout = masks.with_segments(tree, arrange, settings.fields, settings.segments)
+        elif tree.items:
+            self._layout = masks.without_segments(tree, arrange, settings.fields)
 
     def _share_a_grid(self, items: Sequence[Item]) -> bool:
         return on_one_grid([self._probes[item].header for item in items if item in self._probes])
@@ -206,7 +215,10 @@ class _Planner:
 
     def _write_recipes(self) -> None:
         layout, settings, previous = self._layout, self._settings, self._previous
-        recipes = write_recipes(layout, self._probes, settings.roles, self._source.max_bytes)
+        # Where patterns name the channels, the layout has only the patterns.
+        channels = hints_in(settings.to_json(), {"channels": layout.channels}).channels[IMAGE]
+        rules = ReadingRules(settings.roles, settings.segments, settings.resample_to, channels)
+        recipes = write_recipes(layout, self._probes, rules, self._source.max_bytes)
         # Where no file is known, a recipe only carries the table's cells.
         blanks = {c.key: Recipe(c.key, "array") for c in layout.cases if c.first.format == "gone"}
         known = previous.known_classes(settings, {case.label for case in layout.cases})
@@ -282,7 +294,7 @@ class _Planner:
         if recipe is None:
             found.arrays = ()
             return
-        found.row[ITEMS] = record_of(self._root, case.all_items, self._probes)
+        found.row[ITEMS] = record_of(self._root, case, self._probes)
         found.arrays = tree_samples.arrays_of(recipe) if settings.transform is None else None
         if code:
             orders = self._finisher.orders.items()
@@ -359,6 +371,7 @@ class _Planner:
             ],
             classes=self._classes,
             source={name: value for name, value in source.items() if value},
+            structures=layout.structures,
             problems=problems,
             leftovers=leftovers(layout, self._probes) if problems else [],
             ignored=[entry for entry in self._survey.ignored + layout.ignored if entry[0] != table],

@@ -7,21 +7,24 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shardloader.conversion.plan.parts import Part
 from shardloader.conversion.plan.plan import FileSamples
-from shardloader.conversion.plan.recipes import Part, Recipe, write_recipe
+from shardloader.conversion.plan.recipes import ReadingRules, Recipe, write_recipe
 from shardloader.conversion.plan.stored_files import Probes
 from shardloader.conversion.plan.tree_shards import file_samples
 from shardloader.errors import SourceError
-from shardloader.schema import MODALITY_PRESENT, Role
+from shardloader.roles.names import MASK
+from shardloader.schema import MODALITY_PRESENT
 from shardloader.sizes import format_size
-from shardloader.sources.formats import ArrayInfo, Header, Item
+from shardloader.sources.formats import STRUCTURE_SETS, ArrayInfo, Header, Item
 from shardloader.sources.layouts.cases import Case, Layout
 from shardloader.sources.listing import some
 
 
 def write_recipes(
-    layout: Layout, probes: Probes, roles: Mapping[str, Role], max_bytes: int
+    layout: Layout, probes: Probes, rules: ReadingRules, max_bytes: int
 ) -> dict[str, Recipe]:
+    _require_named_grid(layout, rules)
     headers = {item: probe.header for item, probe in probes.items()}
     to_rgb = _mixed_colours(layout.cases, headers)
     recipes = {}
@@ -30,7 +33,7 @@ def write_recipes(
             continue
         layout.warnings += [text for item in case.all_items for text in headers[item].warnings]
         try:
-            recipe = write_recipe(case, headers, to_rgb, roles, layout.warnings)
+            recipe = write_recipe(case, headers, to_rgb, rules, layout.warnings)
         except SourceError as error:
             layout.refuse(case.key, str(error))
             continue
@@ -54,6 +57,20 @@ def write_recipes(
     return recipes
 
 
+def _require_named_grid(layout: Layout, rules: ReadingRules) -> None:
+    if not (rules.resample_to and layout.cases):
+        return
+    fields = {name: None for case in layout.cases for name in case.items}
+    if rules.segments:  # That mask has no grid of its own.
+        fields.pop(MASK, None)
+    channels = map(str.casefold, rules.channels)
+    if rules.resample_to not in fields and rules.resample_to.casefold() not in channels:
+        raise ValueError(
+            f"--resample-to is {rules.resample_to!r}, but no field or channel is called so. Choose "
+            f"from {some([*fields, *rules.channels])}."
+        )
+
+
 def leftovers(layout: Layout, probes: Probes) -> list[FileSamples]:
     """The files of refused cases, each alone, since they may have faults of their own."""
     used = {item for case in layout.cases for item in case.all_items}
@@ -62,6 +79,7 @@ def leftovers(layout: Layout, probes: Probes) -> list[FileSamples]:
         Recipe(item.name, probe.header.kind, {"image": [Part(item)]}, probe.header.arrays)
         for item, probe in probes.items()
         if item.files and item not in used and item.path not in unused
+        if item.format not in STRUCTURE_SETS
     ]
     return [file_samples([recipe], probes) for recipe in recipes]
 

@@ -30,6 +30,7 @@ from shardloader.cohort.subjects import (
     subject_ids_of_cases,
 )
 from shardloader.cohort.withdrawals import Scope, Withdrawals
+from shardloader.conversion.plan.grids import Turn
 from shardloader.conversion.plan.hashes import digest
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.plan.stored_files import Probes
@@ -156,7 +157,8 @@ def made_from(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> l
 
 def _corrections(recipe: Recipe, settings: ConversionSettings) -> list[str]:
     """What earlier releases did wrong to such a sample, so that an update does it again."""
-    turned = [name for name, (first, *_) in recipe.parts.items() if first.turn and name != MASK]
+    moves = {name: parts[0].move for name, parts in recipe.parts.items() if name != MASK}
+    turned = [name for name, move in moves.items() if isinstance(move, Turn)]
     steps, shapes = settings.preprocess, [info.shape[1:] for info in recipe.arrays.values()]
     is_slice = recipe.kind == "volume" and any(shape.count(1) == 1 for shape in shapes)
     is_cut_to_cube = steps and isinstance(steps.size, tuple) and len(steps.size) == 1

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.conversion.plan.recipes import Recipe, read_part, write_recipe
+from shardloader.conversion.plan.parts import read_part
+from shardloader.conversion.plan.recipes import ReadingRules, Recipe, write_recipe
 from shardloader.conversion.preprocess.judge import array_in
 from shardloader.conversion.run.task import Transform
 from shardloader.errors import SourceError
@@ -81,7 +82,7 @@ class FileReader:
                 recipe = self._recipe(sample, items, headers)
             for name in files:
                 with _blaming(name):
-                    arrays = read_part(name, recipe.parts[name][0])
+                    arrays = read_part(name, recipe.parts[name][0], self.warnings)
                     if taken := arrays.keys() & sample.keys() - {name}:
                         raise SourceError(f"Its array {min(taken)!r} is a field too. Rename one.")
                 if name not in arrays:
@@ -105,7 +106,7 @@ class FileReader:
             item = Item("array", name, Path(f"<{name}>"), ())
             items, headers = {name: item, **items}, {item: header, **headers}
         case = Case("", {name: [item] for name, item in items.items()})
-        return write_recipe(case, headers, to_rgb, self.roles, self.warnings)
+        return write_recipe(case, headers, to_rgb, ReadingRules(self.roles), self.warnings)
 
     def _becomes_rgb(self, name: str, item: Item, header: Header) -> bool:
         """Each file decides alone, since nobody knows what the later samples will bring."""

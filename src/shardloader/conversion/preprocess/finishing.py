@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.conversion.c_order import in_c_order
-from shardloader.conversion.plan.recipes import Recipe
+from shardloader.conversion.plan.recipes import LOSSES, Recipe
 from shardloader.conversion.preprocess.file_values import FileReader, as_dict, holds_files
 from shardloader.conversion.preprocess.judge import Judge, array_in
+from shardloader.conversion.preprocess.side_effects import Notes
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
 from shardloader.errors import SourceError
@@ -40,13 +41,13 @@ _ANY = Field("bytes")  # Stands for what has no axes, and so no role.
 class Finished(NamedTuple):
     """`fields` are those of its arrays. `seen` adds the rest, and any that a transform dropped.
 
-    `recipes` say how the files among its values were read.
+    `recipes` say how the files among its values were read. `notes` are the warnings that it gives.
     """
 
     sample: dict[str, Any]
     fields: Mapping[str, Field]
     seen: dict[str, Field]
-    doubts: list[str]
+    notes: Notes
     recipes: Sequence[Recipe]
 
 
@@ -70,6 +71,7 @@ class Finisher:
         With `doubt`, it also looks whether the voxels contradict their roles.
         """
         files, stored_grid = self.file_reader(), {}
+        notes = Notes(loaded.pop(LOSSES, []) if isinstance(loaded, dict) else [], [])
         preprocesses = bool(self.steps or self.orders)
         if transform is None or preprocesses:
             loaded = files.read_early(loaded, transform)
@@ -84,7 +86,7 @@ class Finisher:
             if preprocesses:
                 loaded, fields = self.arrays(loaded, kind)
                 before, found = dict(fields), list(_doubts(loaded, fields) if doubt else ())
-                loaded = self.steps.apply(loaded, fields, kind) if self.steps else loaded
+                loaded = self.steps.apply(loaded, fields, kind, notes) if self.steps else loaded
             if transform is not None:
                 had_files = holds_files(loaded)
                 if holds_files(loaded := _transformed(loaded, transform)):
@@ -104,7 +106,8 @@ class Finisher:
             # A picture among volumes has no grid to go back to, but needs the same fields.
             sample |= stored_grid or source_grid or self._source_grid(sample, kind, any_rank=True)
         seen = {**dict.fromkeys(sample, _ANY), **before, **fields}
-        return Finished(sample, fields, seen, files.warnings + found, files.recipes)
+        notes.doubts.extend(files.warnings + found)
+        return Finished(sample, fields, seen, notes, files.recipes)
 
     def file_reader(self) -> FileReader:
         return FileReader(self.judge.hints.roles, self.max_bytes)

@@ -7,42 +7,52 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardloader.conversion.preprocess.figures import Foreground
-from shardloader.conversion.preprocess.options import window_of
+from shardloader.conversion.preprocess.options import AS_IT_IS, window_of
 from shardloader.schema import Array, exact_cast
 
 
 def rescale(
     values: Array,
-    method: str | None,
-    clip: Sequence[float] | None = None,
-    foreground: Foreground | None = None,
-) -> Array:
+    padding: Array,
+    method: str,
+    clip: Sequence[float] | None,
+    foreground: Foreground | None,
+) -> tuple[Array, Array]:
     """One channel, clipped to its `clip` percentiles and normalised by `method`, as float32.
 
-    `foreground` is what "ct" goes by. Under any method, a constant image gives zeros, and so does
-    a value that is not a number.
+    `padding` is changed alike, but has no say in the statistics. `foreground` is what "ct" goes by.
+    Under any method, a constant image gives zeros, and so does a value that is not a number.
     """
     if values.dtype.kind == "c":
         raise ValueError("complex values cannot be normalised. Take their magnitude first.")
     if method == "zscore:nonzero":
         result, inside = np.zeros(values.shape, np.float32), values != 0
-        result[inside] = rescale(values[inside], "zscore", clip)
-        return result
-    exact = values.astype(np.float64)
-    if clip and not foreground and (known := _finite(exact)).size:
-        np.clip(exact, *np.percentile(known, clip), out=exact)
-    if method is None:
-        return exact.astype(np.float32)
-    if foreground:
+        result[inside], scaled = rescale(values[inside], padding, "zscore", clip, None)
+        return result, np.where(padding != 0, scaled, 0)
+    exact, padding = values.astype(np.float64), padding.astype(np.float64)
+
+    def limit(low: float, high: float) -> None:
+        for array in (exact, padding):
+            np.clip(array, low, high, out=array)
+
+    if clip and method != "ct" and (known := _finite(exact)).size:
+        limit(*np.percentile(known, clip))
+    if method == AS_IT_IS:
+        return exact.astype(np.float32), padding.astype(np.float32)
+    if method == "ct" and foreground:
         centre, spread = foreground.mean, foreground.std
-        np.clip(exact, foreground.low, foreground.high, out=exact)
+        limit(foreground.low, foreground.high)
     elif window := window_of(method):
         centre, spread = window[0], window[1] - window[0]
-        np.clip(exact, *window, out=exact)
+        limit(*window)
     else:
         centre, spread = _own_centre_and_spread(_finite(exact), method)
+    return _standardised(exact, centre, spread), _standardised(padding, centre, spread)
+
+
+def _standardised(exact: Array, centre: float, spread: float) -> Array:
     if not spread:
-        return np.zeros(values.shape, np.float32)
+        return np.zeros(exact.shape, np.float32)
     exact -= centre
     exact /= spread
     return np.nan_to_num(exact.astype(np.float32), copy=False, posinf=0, neginf=0)

@@ -13,6 +13,7 @@ from shardloader.schema import NUMBER_TYPES
 
 MEDIAN = "median"
 STANDARDISING = ("zscore", "zscore:nonzero", "ct")
+AS_IT_IS = "none"
 
 
 def orient(given: str) -> str:
@@ -56,23 +57,35 @@ def clip(given: Any) -> tuple[float, ...]:
     return bounds
 
 
-def normalize(given: Any) -> str:
-    if not isinstance(given, str):
-        raise TypeError(f"normalize is {given!r}. Give one method, such as 'zscore'.")
-    window_of(given)
-    return given
+def normalize(given: Any) -> str | tuple[str, ...]:
+    methods = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not (methods and all(isinstance(method, str) for method in methods)):
+        raise TypeError(
+            f"normalize is {given!r}. Give one method, such as 'zscore', or a list with one for "
+            "each channel."
+        )
+    for method in methods:
+        window_of(method)
+    return methods if len(methods) > 1 else methods[0]
+
+
+def pad_value(given: Any) -> tuple[float, ...]:
+    values = _floats(given)
+    if not (values and all(map(math.isfinite, values))):
+        raise ValueError(f"pad_value is {given!r}. Give a number, or one for each channel.")
+    return values
 
 
 def window_of(method: str) -> tuple[float, ...] | None:
     """The bounds of "window:LO,HI", or None for the other methods."""
-    if method in (*STANDARDISING, "minmax"):
+    if method in (*STANDARDISING, "minmax", AS_IT_IS):
         return None
     name, _, text = method.partition(":")
     bounds = _floats(text.split(","))
     if name != "window" or len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:
         raise ValueError(
-            f"normalize is {method!r}. Give {', '.join(STANDARDISING)}, minmax, or window:LO,HI "
-            "with LO below HI, as in window:-1000,400."
+            f"normalize is {method!r}. Give {', '.join(STANDARDISING)}, minmax, {AS_IT_IS}, or "
+            "window:LO,HI with LO below HI, as in window:-1000,400."
         )
     return bounds
 
@@ -103,5 +116,5 @@ def _floats(given: Any) -> tuple[float, ...]:
 
 CHECKS = {
     check.__name__: check
-    for check in (orient, spacing, size, clip, normalize, dtype, interpolation)
+    for check in (orient, spacing, size, pad_value, clip, normalize, dtype, interpolation)
 }

@@ -66,7 +66,8 @@ class Spatial:
         self.arrays = {name: array[index] for name, array in self.arrays.items()}
         self._follow(_to_old(np.ones(self.rank), [side.start for side in box]))
 
-    def pad(self, size: Sequence[int]) -> None:
+    def pad(self, size: Sequence[int], paddings: Mapping[str, Array]) -> None:
+        """With zeros, but for the arrays that have a voxel in `paddings`."""
         missing = [want - have for have, want in zip(self.shape, size, strict=True)]
         if any(missing):
             sides = [(count // 2, count - count // 2) for count in missing]
@@ -75,6 +76,8 @@ class Spatial:
                 padded = np.zeros((*array.shape[: -self.rank], *size), array.dtype)
                 if (field := self.fields[name]).role == "mask" and field.channel_axis != "last":
                     padded[...] = unlabelled_voxel(array, field)
+                elif name in paddings:
+                    padded[...] = paddings[name]
                 padded[old_part] = array
                 self.arrays[name] = padded
             self._follow(_to_old(np.ones(self.rank), [-before for before, _ in sides]))

@@ -7,27 +7,25 @@ points and boxes follow.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from shardloader.conversion.preprocess import intensity, options, resample
-from shardloader.conversion.preprocess.figures import Figures, Foreground
+from shardloader.conversion.preprocess import options, resample, side_effects
+from shardloader.conversion.preprocess.figures import Figures
 from shardloader.conversion.preprocess.judge import Shaped
-from shardloader.conversion.preprocess.spatial import (
-    Spatial,
-    foreground_box,
-    reorientation,
-)
+from shardloader.conversion.preprocess.side_effects import Notes
+from shardloader.conversion.preprocess.spatial import Spatial, foreground_box, reorientation
+from shardloader.conversion.preprocess.values import ValueSteps, require_one_for_each
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
 from shardloader.roles.guess import how_to_state, regridded, same_in_most
 from shardloader.roles.labelled import labelled
-from shardloader.roles.names import IMAGE, MASK
+from shardloader.roles.names import MASK
 from shardloader.roles.spacing import grid_for_spacing
-from shardloader.schema import MAIN_GRID, MODALITY_PRESENT, Array, Field
+from shardloader.schema import MAIN_GRID, Array, Field
 from shardloader.sources.formats.item import Kind
 
 
@@ -42,10 +40,11 @@ class Preprocess:
     spacing: tuple[float, ...] | str | None = None
     crop_foreground: bool = False
     size: tuple[int, ...] | str | None = None
-    normalize: str | None = None
+    normalize: str | tuple[str, ...] | None = None
     dtype: str | None = None
     clip: tuple[float, ...] | None = None
     interpolation: str | None = None
+    pad_value: tuple[float, ...] | None = None
     figures: Figures | None = None
     earlier: tuple[Preprocess, ...] = ()
 
@@ -55,11 +54,14 @@ class Preprocess:
                 object.__setattr__(self, name, check(given))
         if self.interpolation and not (self.spacing or self.size):
             raise ValueError("Nothing is resampled. Give --interpolation with --spacing or --size.")
-        if self.normalize and self.dtype:
-            fitting = () if self.normalize in options.STANDARDISING else ("uint8", "uint16")
-            if np.dtype(self.dtype).kind != "f" and self.dtype not in fitting:
+        if self.pad_value and not isinstance(self.size, tuple):
+            raise ValueError("Nothing is padded. Give --pad-value with --size N.")
+        for method in self.methods:
+            is_unbounded = method in (*options.STANDARDISING, options.AS_IT_IS)
+            fitting = () if is_unbounded else ("uint8", "uint16")
+            if self.dtype and np.dtype(self.dtype).kind != "f" and self.dtype not in fitting:
                 raise ValueError(
-                    f"{self.normalize} gives fractions, which {self.dtype} would round away. "
+                    f"--normalize {method} gives fractions, which {self.dtype} would round away. "
                     f"Choose {' or '.join(('float16', 'float32', *fitting))}."
                 )
 
@@ -69,8 +71,13 @@ class Preprocess:
         }
 
     @property
+    def methods(self) -> tuple[str, ...]:
+        """Those of `normalize`: one for all channels, or one for each."""
+        return (self.normalize,) if isinstance(self.normalize, str) else self.normalize or ()
+
+    @property
     def needs_figures(self) -> bool:
-        return self.figures is None and (self.spacing == options.MEDIAN or self.normalize == "ct")
+        return self.figures is None and (self.spacing == options.MEDIAN or "ct" in self.methods)
 
     @property
     def shapes_depend_on_voxels(self) -> bool:
@@ -97,6 +104,10 @@ class Preprocess:
     ) -> tuple[dict[str, Shaped], Array | None]:
         self._check_geometry(affine, kind)
         fields, grid = self._grid(fields, kind)
+        images = {n: fields[n].max_shape for n in grid.voxels if fields[n].role == "image"}
+        channels = {n: own[0] if len(own) > grid.rank else 1 for n, own in images.items()}
+        require_one_for_each("--normalize", self.methods, channels)
+        require_one_for_each("--pad-value", self.pad_value or (), channels)
         shape = fields[grid.main].max_shape[-grid.rank :]
         if affine is not None and self.orient:
             order, _, to_old = reorientation(shape, affine, self.orient)
@@ -114,11 +125,11 @@ class Preprocess:
         }, affine
 
     def apply(
-        self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind | None
+        self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind | None, notes: Notes
     ) -> dict[str, Any]:
         """A new sample. Raises ValueError with the cause; the caller knows the sample's name."""
         for stage in self.earlier:
-            sample = stage.apply(sample, fields, kind)
+            sample = stage.apply(sample, fields, kind, notes)
             fields = _reshaped(fields, {n: (sample[n].shape, sample[n].dtype) for n in fields})
         if not (self.changes_grid or self.normalize or self.clip or self.dtype):
             return sample
@@ -133,21 +144,24 @@ class Preprocess:
         if self.orient:
             grid.reorient(self.orient)
         if self.spacing:
-            grid.respace(self._millimetres(), cubic)
+            with side_effects.watching_classes(grid, "--spacing", notes):
+                grid.respace(self._millimetres(), cubic)
         flat_axis = _flat_axis(grid.shape, kind)
         if self.crop_foreground:
             grid.crop(foreground_box(grid))
-        size = self._target_size(grid.shape, kind, flat_axis) if self.size else None
-        if size and (kind == "picture" or self.resizes_slice(flat_axis)):
-            grid.resize(size, flat_axis, cubic)
-        elif size:
-            starts = [max(have - want, 0) // 2 for have, want in zip(grid.shape, size, strict=True)]
-            grid.crop([slice(start, start + n) for start, n in zip(starts, size, strict=True)])
-        for name, array in grid.arrays.items():
-            if grid.fields[name].role == "image":
-                grid.arrays[name] = self._values(name, array, _channels(sample, name, kind))
-        if size:
-            grid.pad(size)  # Last, so that padding is 0 and has no say in the statistics.
+        size = self._target_size(grid.shape, kind, flat_axis) if self.size else grid.shape
+        if self.size:
+            with side_effects.watching_classes(grid, "--size", notes):
+                if kind == "picture" or self.resizes_slice(flat_axis):
+                    grid.resize(size, flat_axis, cubic)
+                else:
+                    grid.crop(_middle(grid.shape, size))
+        pads_with_zero = size != grid.shape and not self.pad_value
+        backgrounds = side_effects.backgrounds(grid) if pads_with_zero else []
+        paddings = self._value_steps().apply(grid, sample, kind)
+        if pads_with_zero:
+            notes.doubts.extend(side_effects.unlike_padding(backgrounds, grid))
+        grid.pad(size, paddings)  # Last, so that padding has no say in the statistics.
         result = sample | grid.arrays | grid.coordinates
         if grid.affine is not None:
             result["affine"] = grid.affine
@@ -169,16 +183,15 @@ class Preprocess:
     def labelled_values(
         self, sample: dict[str, Any], fields: Mapping[str, Field], kind: Kind
     ) -> dict[str, list[Array]]:
-        """For each image field, the values under the mask: an array for each of its `_channels`."""
+        """For each image field, the values under the mask: an array for each of its parts."""
         grid = self._spatial_part(sample, fields, kind)
         masks = [name for name in grid.arrays if grid.fields[name].role == "mask"]
         inside = np.zeros(grid.shape, bool)
         for name in [MASK] if MASK in masks else masks:
             inside |= labelled(grid.arrays[name], grid.fields[name])
         return {
-            name: [image[at][..., inside] for at in _channels(sample, name, kind)]
-            for name, image in grid.arrays.items()
-            if grid.fields[name].role == "image"
+            image.name: [image.voxels[at][..., inside] for at in image.parts]
+            for image in self._value_steps().images(grid, sample, kind)
         }
 
     def _type_of(self, field: Field) -> np.dtype[Any]:
@@ -213,27 +226,8 @@ class Preprocess:
             raise ValueError(f"--size {self.size} is for pictures. Give {kind}s a plain --size.")
         return resample.with_short_side(shape, int(self.size.partition(":")[2]))
 
-    def _values(self, name: str, image: Array, channels: Sequence[Any]) -> Array:
-        if self.normalize or self.clip:
-            result = np.zeros_like(image, np.float32)
-            foregrounds = self._foregrounds(name, len(channels))
-            for at, foreground in zip(channels, foregrounds, strict=True):
-                result[at] = intensity.rescale(image[at], self.normalize, self.clip, foreground)
-            image = result
-        if self.normalize and self.dtype and np.dtype(self.dtype).kind == "u":
-            image *= np.iinfo(self.dtype).max
-        return intensity.cast(image, self.dtype) if self.dtype else image
-
-    def _foregrounds(self, name: str, count: int) -> Sequence[Foreground | None]:
-        if self.normalize != "ct":
-            return [None] * count
-        recorded = self.figures.foreground.get(name, []) if self.figures else []
-        if len(recorded) != count:
-            raise ValueError(
-                f"its {name!r} has {count} channels, but --normalize ct has figures for "
-                f"{len(recorded)}. Give every scan the fields and channels of the training data."
-            )
-        return recorded
+    def _value_steps(self) -> ValueSteps:
+        return ValueSteps(self.methods, self.clip, self.dtype, self.pad_value or (), self.figures)
 
     def _check_geometry(self, affine: Array | None, kind: str) -> None:
         if not (self.orient or self.spacing):
@@ -314,19 +308,9 @@ def _flat_axis(shape: tuple[int, ...], kind: Kind) -> int | None:
     return shape.index(1) if kind == "volume" and shape.count(1) == 1 else None
 
 
-def _channels(sample: Mapping[str, Any], name: str, kind: Kind) -> list[Any]:
-    """An index for each part of an image that is normalised by itself.
-
-    A volume's channels are modalities, with a scale each. A picture's colours share one. A missing
-    modality is in no part, and so stays zeros.
-    """
-    present = sample.get(MODALITY_PRESENT) if name == IMAGE else None
-    if not isinstance(present, np.ndarray) or present.shape != sample[name].shape[:1]:
-        has_modalities = kind == "volume" and sample[name].ndim > 3
-        return list(range(len(sample[name]))) if has_modalities else [...]
-    if kind == "volume":
-        return [index if real else slice(0) for index, real in enumerate(present)]
-    return [present.astype(bool)]
+def _middle(shape: tuple[int, ...], size: tuple[int, ...]) -> list[slice]:
+    starts = [max(have - want, 0) // 2 for have, want in zip(shape, size, strict=True)]
+    return [slice(start, start + n) for start, n in zip(starts, size, strict=True)]
 
 
 def _per_axis(values: tuple[Any, ...], rank: int) -> tuple[Any, ...]:

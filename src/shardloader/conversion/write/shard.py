@@ -74,7 +74,7 @@ class ShardBuilder:
         is_early = self.writer.samples < _SAMPLES_DOUBTED
         return self._rules.finisher.finish(loaded, kind, transform, doubt=is_early)
 
-    def add(self, finished: Finished, known: Row, recipe: Recipe | None = None) -> None:
+    def add(self, finished: Finished, title: str, known: Row, recipe: Recipe | None = None) -> None:
         """Raises SourceError, and stores nothing, if the sample cannot join the others."""
         figures = quick_figures(finished.sample, finished.fields)
         known = known | {name: np.int64(figure) for name, figure in figures.items()}
@@ -102,7 +102,8 @@ class ShardBuilder:
         self.writer.add(stored)
         self.form = self.form or form_of(sample)
         self._names = self._names or dict.fromkeys(sample)
-        self._doubts |= dict.fromkeys(finished.doubts)
+        self._doubts |= dict.fromkeys(finished.notes.doubts)
+        self._doubts |= dict.fromkeys(f"{title}: {loss}" for loss in finished.notes.losses)
         self._rows.append(row | known)
         if len(self._rows) == _ROWS_AT_ONCE:
             self._packed.append(cells.table_of(self._rows))
@@ -154,14 +155,15 @@ class ShardTask:
 
     def _store(self, step: int, attempt: Attempt, builder: ShardBuilder) -> None:
         samples = self.shard.samples
+        key, title = samples.name(step)
         sample, kind = _load(samples, step, attempt)
         try:
             finished = builder.finished(sample, kind, attempt.user.transform)
             attempt.end(step)
             recipe = samples.recipes[step] if isinstance(samples, FileSamples) else None
-            builder.add(finished, samples.cells(step), recipe)
+            builder.add(finished, key if recipe else title, samples.cells(step), recipe)
         except SourceError as error:
-            raise SourceError(f"{samples.name(step)[1]}: {error}") from error.__cause__
+            raise SourceError(f"{title}: {error}") from error.__cause__
 
 
 @dataclass(frozen=True)

@@ -46,16 +46,15 @@ def _fill(
 ) -> ShardResult:
     problems, limit = [], rules.settings.shard_size or LARGEST_DEFAULT_SHARD
     for index, loaded in samples:
-        before = builder.writer.nbytes
+        before, (key, title) = builder.writer.nbytes, sample_name(part, index)
         try:
             finished = builder.finished(loaded, None, transform)
             if builder.form is None:
                 require_columns(finished.sample, rules.settings)
                 if part is None:  # Another part may have a field that this one lacks.
                     require_roles_to_fit(rules.settings, finished.seen)
-            builder.add(finished, origin_cells(part, index))
+            builder.add(finished, title, origin_cells(part, index))
         except SourceError as error:
-            key, title = sample_name(part, index)
             if not rules.skip:
                 raise SourceError(f"{title}: {error}") from error.__cause__
             problems.append(Problem(key, f"{title}: {error}"))

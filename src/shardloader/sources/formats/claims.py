@@ -37,6 +37,7 @@ def unbacked_claims(headers: Mapping[Item, Header], sizes: Mapping[Item, int]) -
 
 def _grid(header: Header) -> tuple[int, ...]:
     """The largest array's spatial axes. A mask may have them in another order than its image."""
-    shape = max(header.arrays.values(), key=lambda array: array.nbytes).shape
+    arrays = sorted(header.arrays.values(), key=lambda array: -array.nbytes)
+    shape = arrays[0].shape if arrays else ()
     spatial = shape[-2:] if header.kind == "picture" else shape[-3:]
     return tuple(sorted(size for size in spatial if size > 1))

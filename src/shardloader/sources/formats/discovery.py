@@ -135,8 +135,10 @@ def _add_series(found: Found, root: Path, files: list[Path]) -> None:
         series = group_series(root, files)
     found.items += series.items
     found.localizers += series.localizers
+    found.structure_sets += series.structure_sets
     found.ignored += series.ignored
     found.problems += series.problems
+    found.warnings += series.warnings
 
 
 def _add_unknown(found: Found, path: Path, slice_suffixes: set[str]) -> None:

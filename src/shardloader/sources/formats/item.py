@@ -18,6 +18,7 @@ from shardloader.schema import NUMBER_TYPES, Array
 Kind = Literal["volume", "picture", "array"]
 
 GET_IT_AGAIN = "Copy or export it again"
+STRUCTURE_SETS = ("seg", "rtstruct")  # The formats that hold nothing but named structures.
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,11 @@ class Found:
 
     items: list[Item] = field(default_factory=list)
     localizers: list[Item] = field(default_factory=list)  # One for each file.
+    structure_sets: list[Item] = field(default_factory=list)
     ignored: list[tuple[Path, str]] = field(default_factory=list)
     problems: list[tuple[Path, str]] = field(default_factory=list)
     missing_extras: dict[Path, str] = field(default_factory=dict)  # Behind some of the problems.
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -92,10 +95,23 @@ class Header:
     warnings: tuple[str, ...] = ()
     picture_mode: str | None = None  # grey, grey-alpha, rgb, rgba, cmyk or palette
     channels: tuple[str, ...] = ()  # Their names, if the file gives any.
+    structures: tuple[str, ...] = ()  # The names of those that it holds.
+    structure_values: tuple[int, ...] = ()  # What stands for each in a Slicer file's voxels.
+    series: tuple[str, ...] = ()  # Hashes of DICOM UIDs: a scan's own, or those it was drawn on.
+    modality: str = ""  # DICOM's.
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
+
+
+class Piece(NamedTuple):
+    """Some voxels of a structure: booleans (X, Y, Z). A slice is flat along the axis `across`."""
+
+    name: str
+    voxels: Array
+    affine: Array
+    across: int | None = None
 
 
 class RowReader(NamedTuple):

@@ -1,17 +1,21 @@
-"""NRRD, attached or detached, through pynrrd."""
+"""NRRD, attached or detached, through pynrrd. 3D Slicer's .seg.nrrd names its segments too."""
 
 from __future__ import annotations
 
 import io
 import math
-from typing import IO, Any
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import IO, Any, NamedTuple
 
 import nrrd
 import numpy as np
 
 from shardloader.schema import Array
 from shardloader.sources.formats import contents, detached, volumes
-from shardloader.sources.formats.item import Colours, Header, Item, Refusal
+from shardloader.sources.formats.item import Colours, Header, Item, Piece, Refusal
 
 _SIGNS = {
     **dict.fromkeys(("ras", "right-anterior-superior"), (1, 1, 1, 1)),
@@ -28,16 +32,29 @@ _MILLIMETRES = {
 }
 _GZIP = ("gzip", "gz")
 _BZIP2 = ("bzip2", "bz2")
+_SEGMENT_ENTRY = re.compile(r"^Segment(\d+)_(Name|Layer|LabelValue):=(.*)", re.MULTILINE)
+
+
+class _Segment(NamedTuple):
+    name: str
+    layer: int
+    value: int
 
 
 def read_header(item: Item) -> Header:
     with item.path.open("rb") as file:
         header = nrrd.read_header(file)
         _check_data(item, header, file.tell())
+        segments = _segments(file) if "Segment0_Name" in header else []
     order, rank = _axis_order(header)
     sizes = [int(header["sizes"][axis]) for axis in order]
     shape = (*volumes.at_least_3d(sizes[:rank]), *sizes[rank:])
     described = volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank]))
+    described = replace(
+        described,
+        structures=tuple(segment.name for segment in segments),
+        structure_values=tuple(segment.value for segment in segments),
+    )
     holds_vectors = any(kind.lower().endswith("vector") for kind in header.get("kinds", ()))
     return volumes.as_vectors(described) if holds_vectors else described
 
@@ -52,6 +69,37 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
     order, rank = _axis_order(header)
     array = np.expand_dims(volumes.native(array).transpose(order), tuple(range(rank, 3)))
     return {"image": volumes.channels_first(array)}
+
+
+def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterator[Piece]:
+    with item.path.open("rb") as file:
+        nrrd.read_header(file)
+        segments = _segments(file)
+    layers, affine = read(item, Colours())["image"], read_header(item).affine
+    assert affine is not None
+    for name, layer, value in segments:
+        if not 0 <= layer < len(layers):
+            raise Refusal(f"has {name!r} in layer {layer}, but only {len(layers)} layers")
+        if name in names and (inside := layers[layer] == value).any():
+            yield Piece(name, inside, affine)
+
+
+def _segments(file: IO[bytes]) -> list[_Segment]:
+    """`file` stands at the header's end. pynrrd drops every letter that is not ASCII."""
+    length = file.tell()
+    file.seek(0)
+    entries: dict[int, dict[str, str]] = defaultdict(dict)
+    for number, key, text in _SEGMENT_ENTRY.findall(file.read(length).decode(errors="replace")):
+        entries[int(number)][key] = text.strip()
+    # Before version 4.11, each segment had a layer of its own.
+    return [
+        _Segment(
+            own.get("Name") or f"Segment {number}",
+            int(own.get("Layer", number)),
+            int(own.get("LabelValue", 1)),
+        )
+        for number, own in sorted(entries.items())
+    ]
 
 
 def _voxels(header: dict[str, Any], data: IO[bytes]) -> Array:

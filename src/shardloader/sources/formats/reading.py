@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gzip
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -14,7 +14,16 @@ from shardloader.errors import SourceError
 from shardloader.extras import require
 from shardloader.schema import Array
 from shardloader.sizes import format_size
-from shardloader.sources.formats.item import GET_IT_AGAIN, Colours, Header, Item, Refusal, RowReader
+from shardloader.sources.formats.item import (
+    GET_IT_AGAIN,
+    STRUCTURE_SETS,
+    Colours,
+    Header,
+    Item,
+    Piece,
+    Refusal,
+    RowReader,
+)
 from shardloader.sources.formats.named_arrays import rows_hint
 from shardloader.sources.formats.quiet import quiet_decoders
 from shardloader.sources.formats.signatures import placeholder
@@ -30,6 +39,8 @@ _READERS = {
     "nrrd": ("NRRD", "nrrd"),
     "metaimage": ("MetaImage", "metaimage"),
     "dicom": ("DICOM", "dicom.series"),
+    "seg": ("DICOM SEG", "dicom.seg"),
+    "rtstruct": ("DICOM RTSTRUCT", "dicom.rtstruct"),
     "tiff": ("TIFF", "tiff"),
     "png": ("PNG", "pictures"),
     "jpeg": ("JPEG", "pictures"),
@@ -47,6 +58,9 @@ class _Reader(Protocol):
     def read_header(self, item: Item) -> Header: ...
     def read(self, item: Item, colours: Colours) -> dict[str, Array]: ...
     def open_rows(self, item: Item, stack: ExitStack) -> dict[str, RowReader]: ...  # Array files.
+    def read_structures(
+        self, item: Item, names: Collection[str], scan: Header
+    ) -> Iterator[Piece]: ...
 
 
 def read_header(item: Item, max_bytes: int, *, rows: bool = False) -> Header:
@@ -78,10 +92,16 @@ def read(item: Item, *, rgb: bool = False, raw_palette: bool = False) -> dict[st
         return reader.read(item, Colours(rgb, raw_palette))
 
 
+def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterator[Piece]:
+    """Those that are drawn, of the header's `structures`. `scan` is the one they were drawn on."""
+    with reading(item) as reader:
+        yield from reader.read_structures(item, names, scan)
+
+
 def read_tags(item: Item, names: Sequence[str]) -> dict[str, str]:
     """DICOM tags of a series' first file, by keyword or as "0018,0050". An absent tag gives ""."""
-    if not names:
-        return {}
+    if not names or item.format in STRUCTURE_SETS:
+        return dict.fromkeys(names, "")
     with reading(item):
         if item.format != "dicom":
             raise Refusal("is not DICOM, so it has no tags", "Ask for tags only of DICOM trees")

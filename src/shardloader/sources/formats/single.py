@@ -60,6 +60,8 @@ def _item_at(path: Path) -> Item:
         raise SourceError(f"{path} is a folder with {held}. Give one file, or one DICOM series.")
     if not items:
         reasons = some(reason for _, reason in found.ignored)
+        if found.structure_sets:
+            reasons = "DICOM structures; convert their folder with --segments"
         raise SourceError(
             f"{path} cannot be read ({reasons}). If it is not meant to be, give a str or bytes."
         )

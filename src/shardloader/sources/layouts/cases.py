@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
@@ -29,11 +29,12 @@ class SettledLayout(NamedTuple):
 
     classes: Sequence[str] = ()
     channels: Sequence[str] = ()
+    structure_files: Collection[str] = ()  # The names of the items that masks were built from.
 
 
 @dataclass(frozen=True)
 class SourceTree:
-    """All that a layout may go by: the files, their headers, --missing-modality and --role.
+    """All that a layout may go by: the files, their headers, and a few flags.
 
     In an update, an item without `files` is one that is stored, and has been deleted since.
     """
@@ -45,6 +46,7 @@ class SourceTree:
     allow_missing_modality: bool = False
     roles: Mapping[str, Role] = field(default_factory=dict)
     settled: SettledLayout = field(default_factory=SettledLayout)
+    resamples: bool = False  # Whether a case's files may lie on different grids.
 
     def path_of(self, item: Item) -> str:
         return "/".join(item.path.parts[len(self.root.parts) :]) or "."
@@ -68,7 +70,8 @@ class Case:
 
     `folders` are those above the case, which may name its split and class. Cases that share
     any of their `subjects` stay in one split. Under --missing-modality zeros, `present` says
-    which of the layout's channels the items of `image` are.
+    which of the layout's channels the items of `image` are. Under --segments, `structures` names
+    those that are taken from each item of `mask`.
     """
 
     key: str
@@ -79,6 +82,7 @@ class Case:
     subjects: list[str] = field(default_factory=list)
     columns: dict[str, str | int | float] = field(default_factory=dict)
     present: tuple[bool, ...] = ()
+    structures: dict[Item, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def first(self) -> Item:
@@ -104,6 +108,7 @@ class Layout:
     cases: list[Case] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
     mask_classes: dict[str, str] = field(default_factory=dict)
+    structures: dict[str, int] = field(default_factory=dict)  # How many cases have each.
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     ignored: list[tuple[Path, str]] = field(default_factory=list)

@@ -23,6 +23,7 @@ from shardloader.sources.layouts.cases import (
     wrapper_depth,
 )
 from shardloader.sources.layouts.folders import one_case_per_item
+from shardloader.sources.layouts.studies import by_study
 from shardloader.sources.listing import some
 
 Folders: TypeAlias = tuple[str, ...]
@@ -53,11 +54,22 @@ def guess(tree: SourceTree) -> Layout:
     stacks = [_flat(roles) for roles in named if len(roles) > 1 and "" not in roles]
     common = 2 * sum(map(len, stacks)) >= len(tree.items)
     if stacks and not masked and (common or tree.allow_missing_modality):
-        if 2 * sum(map(tree.on_one_grid, stacks)) >= len(stacks):
+        if tree.resamples or 2 * sum(map(tree.on_one_grid, stacks)) >= len(stacks):
             return _build(tree, groups)
         layout.warnings.append(
             f"{paths(stacks[0])} and others look like modalities of one case but lie on different "
-            "grids, so each is a sample of its own. Choose among them with --field."
+            "grids, so each is a sample of its own. Stack them with --resample-to image, or choose "
+            "among them with --field."
+        )
+    elif (studies := by_study(tree)) and tree.resamples:
+        layout = _build(tree, studies)
+        used = {item for roles in studies.values() for item in _flat(roles)}
+        others = [item for item in tree.items if item not in used and item in tree.headers]
+        layout.ignored += [(item.path, "no series of a DICOM study") for item in others]
+    elif mixed := next((roles for roles in studies.values() if {"ct", "pet"} <= set(roles)), None):
+        layout.warnings.append(
+            f"{paths(_flat(mixed))} are the CT and PET of one study, and each is a sample of its "
+            "own. To stack them as channels, pass --resample-to ct or --resample-to pet."
         )
     return layout
 

@@ -61,6 +61,12 @@ class Frame:
 
 def frames_of(path: Path, dataset: Any) -> list[Frame]:
     count, tags = frame_count(dataset), FrameTags.of(dataset)
+    if count > 1 and "TotalPixelMatrixRows" in dataset:
+        raise Refusal(
+            f"is a slide of {dataset.TotalPixelMatrixRows} x {dataset.TotalPixelMatrixColumns} "
+            f"pixels in {count} tiles, which are no slices of a volume",
+            "Export the regions that you need as TIFF or PNG",
+        )
     if groups := items(dataset, "PerFrameFunctionalGroupsSequence"):
         if len(groups) != count:
             raise Refusal(f"has {count} frames but describes {len(groups)}")

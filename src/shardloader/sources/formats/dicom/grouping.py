@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydicom.uid import UID
 
 from shardloader.sources.formats.dicom.files import frame_count, open_header
@@ -31,8 +32,7 @@ _OVERVIEW = re.compile(
     re.IGNORECASE,
 )
 _SLICED_MODALITIES = ("CT", "MR", "PT")
-# They have pixels, but would be misread as scans.
-_NOT_SCANS = {"SEG": "a DICOM segmentation; export it as NIfTI", "RTDOSE": "a DICOM dose grid"}
+_STRUCTURE_SETS = {"SEG": "seg", "RTSTRUCT": "rtstruct"}  # The format, by modality.
 
 
 class _SeriesId(NamedTuple):
@@ -60,12 +60,14 @@ def group_series(root: Path, paths: Sequence[Path]) -> Found:
     series: dict[_SeriesId, list[_File]] = defaultdict(list)
     for path in paths:
         try:
-            file = _identify(path)
+            file = _identify(root, path)
         except Exception as error:  # pydicom raises every kind there is.
             found.problems.append((path, explain(error, "DICOM") + "."))
             continue
         if isinstance(file, str):
             found.ignored.append((path, file))
+        elif isinstance(file, Item):
+            found.structure_sets.append(file)
         else:
             series[file.series].append(file)
 
@@ -83,18 +85,43 @@ def group_series(root: Path, paths: Sequence[Path]) -> Found:
     # One sound file among broken ones does not stand for its folder.
     alone = len(groups) == 1 and not (found.problems and len(groups[0]) == 1)
     found.items = [_item(root, group, numbers, alone=alone) for group in groups]
+    found.warnings += _about_loose_slices([group[0] for group in groups if len(group) == 1])
     return found
 
 
+def _about_loose_slices(files: Sequence[_File]) -> Iterator[str]:
+    """Slices that share no id may be of several people, so they are not joined. But say so."""
+    positions = defaultdict(list)
+    for file in files:
+        if len(file.position) == 3:
+            positions[file.grid].append(file.position)
+    for own in positions.values():
+        along = np.array(own)[np.argsort(np.array(own)[:, np.ptp(own, axis=0).argmax()])]
+        steps = np.diff(along, axis=0)
+        if len(own) > 2 and np.ptp(steps, axis=0).max() < np.abs(steps[0]).max() / 10:
+            yield (
+                f"{files[0].path.parent} holds {len(own)} slices that line up like one volume, but "
+                "share no patient and series or study, so each is a sample. If they are one scan, "
+                "give them one PatientID and one SeriesInstanceUID."
+            )
+
+
 def _join_split_series(series: list[list[_File]]) -> list[list[_File]]:
-    """Some Canon scanners, and some anonymisers, give each slice a series UID of its own."""
+    """Some scanners and anonymisers give each slice a series UID of its own, and ITK a study UID.
+
+    Slices that share the other one are joined.
+    """
+    by_study = _joined(series, lambda ids: (ids.patient, ids.study, ids.number))
+    return _joined(by_study, lambda ids: (ids.patient, ids.uid) if ids.uid else ids)
+
+
+def _joined(series: list[list[_File]], common: Callable[[_SeriesId], object]) -> list[list[_File]]:
     whole = []
     pieces: dict[object, list[list[_File]]] = defaultdict(list)
     for files in series:
         first = files[0]
         if first.position and all(file.position == first.position for file in files):
-            patient, study, _, number = first.series
-            pieces[patient, study, number, first.grid].append(files)
+            pieces[common(first.series), first.grid].append(files)
         else:
             whole.append(files)
     for alike in pieces.values():
@@ -117,15 +144,18 @@ def _is_overview(files: Sequence[_File]) -> bool:
     return any(is_turned(frame, frames[0]) for frame in frames)
 
 
-def _identify(path: Path) -> _File | str:
-    """The file's place in a series, or the reason why it is not an image."""
+def _identify(root: Path, path: Path) -> _File | Item | str:
+    """The file's place in a series, the structure set that it is, or why it is not an image."""
     if cause := placeholder(path):
         raise Refusal(cause)
     dataset, bytes_left = open_header(path, _TAGS)
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
     modality = str(dataset.get("Modality", ""))
-    if modality in _NOT_SCANS:
-        return _NOT_SCANS[modality]
+    if modality in _STRUCTURE_SETS:
+        # With its extension, so that it never has the name of a scan.
+        return Item(_STRUCTURE_SETS[modality], name_under(root, path), path, (path,))
+    if modality == "RTDOSE":  # It has pixels, but would be misread as a scan.
+        return "a DICOM dose grid"
     if not dataset.get("Rows"):
         if not sop_class:
             raise Refusal("is truncated, or is not DICOM: it does not say what it holds")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from shardloader.sources.formats.dicom.copies import CopyFinder
 from shardloader.sources.formats.dicom.files import open_header, open_whole
 from shardloader.sources.formats.dicom.frames import Frame, frames_of, is_tiled
 from shardloader.sources.formats.dicom.stacking import Stack, stack
-from shardloader.sources.formats.item import Colours, Header, Item, Refusal
+from shardloader.sources.formats.item import Colours, Header, Item, Refusal, digest_of
 from shardloader.sources.formats.reading import explain
 from shardloader.sources.listing import some
 
@@ -67,7 +67,7 @@ def read(item: Item, colours: Colours) -> dict[str, Array]:
 
 def _survey(item: Item) -> _Series:
     stored_dtypes: dict[Frame, np.dtype[Any]] = {}
-    channel_counts, series_uids, inverted = set(), set(), False
+    channel_counts, series_uids, study_uids, inverted = set(), set(), set(), False
     faults = _Faults()
     for path in item.files:
         with faults.of(path):
@@ -75,7 +75,9 @@ def _survey(item: Item) -> _Series:
             decoding.check_decodable(dataset, bytes_left)
             stored_dtypes |= dict.fromkeys(frames_of(path, dataset), decoding.dtype_of(dataset))
             channel_counts.add(decoding.channels_of(dataset))
-            series_uids.add(str(dataset.get("SeriesInstanceUID")))
+            series_uids.add(str(dataset.get("SeriesInstanceUID")).strip())
+            study_uids.add(str(dataset.get("StudyInstanceUID")))
+            modality = str(dataset.get("Modality", ""))
             inverted |= dataset.get("PhotometricInterpretation") == "MONOCHROME1"
     faults.refuse()
     if len(channel_counts) > 1:
@@ -95,9 +97,15 @@ def _survey(item: Item) -> _Series:
             "has another SeriesInstanceUID at each position; "
             "the slices are stacked because they share a series number"
         )
+    elif len(study_uids) > 1:
+        notes.append(
+            "has another StudyInstanceUID at each position; "
+            "the slices are stacked because they share a series"
+        )
     shape = (*frames[0].size, len(stacked.slices), channel_counts.pop() * len(stacked.slices[0]))
     warnings = stacked.warnings + notes
     header = volumes.volume_header(shape, common_dtype(*dtypes), stacked.affine, warnings)
+    header = replace(header, series=tuple(map(digest_of, sorted(series_uids))), modality=modality)
     return _Series(header, stacked.slices, scales, inverted)
 
 
