@@ -2,6 +2,7 @@
 
 import io
 
+import imagecodecs
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -116,6 +117,36 @@ def test_stopping_below_the_box_changes_no_pixel(converted, options):
         box = np.s_[0:3, 4:bottom, 0:48]
         assert_array_equal(picture.decode_reduced(box, (160, 48)), pixels[box])
         assert_array_equal(picture.decode_reduced(box, (1, 24)), halved[:, 2 : bottom // 2])
+
+
+def test_stopping_below_the_box_changes_no_pixel_of_an_unfinished_progressive_jpeg(converted):
+    blocks = np.random.default_rng(0).integers(0, 256, (10, 3, 3), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(blocks.repeat(16, 0).repeat(16, 1)).save(file, "JPEG", progressive=True)
+    first_scan = b"\xff\xda".join(file.getvalue().split(b"\xff\xda")[:2])
+    pixels, picture = converted(first_scan + b"\xff\xd9")
+    assert picture.form == Form.JPEG
+    for bottom in range(8, 160, 4):
+        box = np.s_[0:3, 0:bottom, 0:48]
+        assert_array_equal(picture.decode_reduced(box, (160, 48)), pixels[box])
+
+
+@pytest.mark.parametrize(("sampling", "encoded_as"), [(0x14, "420"), (0x41, "420"), (0x12, "422")])
+def test_a_jpeg_of_any_colour_sampling_keeps_its_file(tmp_path, converted, sampling, encoded_as):
+    data = bytearray(picture_bytes("JPEG", size=(64, 64), subsampling=":".join(encoded_as)))
+    data[data.index(b"\xff\xc0") + 11] = sampling  # As many blocks to a unit, laid out otherwise.
+    pixels, picture = converted(bytes(data))
+    samples, box = stored(tmp_path, picture).select(np.array([0])), np.s_[0:3, 3:20, 5:50]
+    assert picture.data == data
+    assert_array_equal(samples.gather("image"), [pixels])
+    assert_array_equal(samples.read_reduced("image", 0, box, (17, 45)), pixels[box])
+
+
+def test_a_lossless_jpeg_is_never_reduced(tmp_path, converted):
+    grey = np.random.default_rng(0).integers(0, 256, (160, 48), np.uint8)
+    _, picture = converted(bytes(imagecodecs.jpeg8_encode(grey, lossless=True)))
+    samples, box = stored(tmp_path, picture).select(np.array([0])), np.s_[0:1, 8:72, 0:48]
+    assert_array_equal(samples.read_reduced("image", 0, box, (4, 4)), grey[None][box])
 
 
 def test_a_png_is_never_reduced(tmp_path, converted):

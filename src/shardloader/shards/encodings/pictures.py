@@ -21,8 +21,9 @@ from shardloader.shards.samples import Box, Shape, whole
 _JPEG_START, _PNG_START = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 # libjpeg-turbo can shrink by any eighth, but only these are faster than not shrinking.
 _JPEG_REDUCTIONS = (8, 4, 2)
-# Colour is interpolated from the rows below, which must be there as in the whole picture.
-_JPEG_CONTEXT_ROWS = 32
+# By frame marker, the rows below a box that must be there as in the whole picture. Colour is
+# interpolated from them, and a progressive file that lacks its last scans is smoothed as well.
+_JPEG_CONTEXT_ROWS = {0xC0: 32, 0xC1: 32, 0xC2: 64}
 # By EXIF orientation: whether to swap the axes, and then the step along rows and along columns.
 _TURNS = {
     1: (False, 1, 1),
@@ -72,6 +73,8 @@ class Picture:
         """
         pairs = zip(box[1:], at_least, strict=True)
         room = min((side.stop - side.start) // max(wanted, 1) for side, wanted in pairs)
+        if _frame_position(self.data) is None:  # A lossless JPEG would overrun the smaller buffer.
+            room = 1
         return self._decode_file(box, next((n for n in _JPEG_REDUCTIONS if n <= room), 1))
 
     def _decode_file(self, box: Box, factor: int) -> Array:
@@ -89,7 +92,8 @@ class Picture:
                 pixels = _decode_jpeg(self.data, channels, size, rows.stop, factor)
             else:
                 pixels = _decode_with_pillow(self.data, self.form, size)
-        except (OSError, SyntaxError, ValueError) as error:
+        # simplejpeg raises KeyError for a colour sampling that it has no name for, such as 4:4:1.
+        except (KeyError, OSError, SyntaxError, ValueError) as error:
             raise ValueError(f"a picture that cannot be decoded ({error})") from None
         if not np.can_cast(pixels.dtype, self.dtype):
             raise ValueError(f"a picture of {pixels.dtype}, which {self.dtype} cannot hold")
@@ -145,10 +149,11 @@ def _decode_jpeg(
 ) -> Array:
     """At least the first `rows` rows, at 1/factor of the scale."""
     _require_size(simplejpeg.decode_jpeg_header(data, strict=False)[:2], size)
-    if rows + _JPEG_CONTEXT_ROWS < size[0] and (place := _height_position(data)):
+    frame = _frame_position(data)
+    if frame and (needed := rows + _JPEG_CONTEXT_ROWS[data[frame + 1]]) < size[0]:
         # Told that the picture ends here, libjpeg passes over the rest without decoding it.
-        size = (rows + _JPEG_CONTEXT_ROWS, size[1])
-        data = b"".join((data[:place], size[0].to_bytes(2, "big"), data[place + 2 :]))
+        size = (needed, size[1])
+        data = b"".join((data[: frame + 5], needed.to_bytes(2, "big"), data[frame + 7 :]))
     height, width = (-(-side // factor) for side in size)
     pixels: Array = simplejpeg.decode_jpeg(
         data,
@@ -161,12 +166,12 @@ def _decode_jpeg(
     return pixels
 
 
-def _height_position(data: bytes | memoryview) -> int | None:
-    """Where a baseline or progressive JPEG states its height, if its segments lead there."""
+def _frame_position(data: bytes | memoryview) -> int | None:
+    """Where a baseline or progressive JPEG states its size, if its segments lead there."""
     place = 2
     while place + 9 <= len(data) and data[place] == 0xFF and 0xC0 <= data[place + 1] < 0xFF:
-        if data[place + 1] <= 0xC2:
-            return place + 5
+        if data[place + 1] in _JPEG_CONTEXT_ROWS:
+            return place
         if data[place + 1] < 0xDB and data[place + 1] != 0xC4:  # Another coding, or the pixels.
             break
         place += 2 + int.from_bytes(data[place + 2 : place + 4], "big")
