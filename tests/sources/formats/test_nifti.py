@@ -3,12 +3,15 @@ import gzip
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.itk_geometry import itk_affine
 from tests.sources.formats.reading import header_refusal, load, refusal
 
 VOLUME = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 AFFINE = np.array([[0, -2, 0, 9], [1.5, 0, 0, -4], [0, 0, 3, 7], [0, 0, 0, 1]])
+DIRECTIONS = AFFINE / [1.5, 2, 3, 1]
 
 
 def nifti_bytes(data=VOLUME, endianness="<", **fields):
@@ -17,6 +20,7 @@ def nifti_bytes(data=VOLUME, endianness="<", **fields):
     header.set_data_shape(data.shape)
     header.set_data_dtype(data.dtype)
     header.set_sform(AFFINE, code=1)
+    header["pixdim"][1:4] = 1.5, 2, 3
     for name, value in {"vox_offset": 352, **fields}.items():
         header[name] = value
     return header.binaryblock + bytes(4) + data.astype(header.get_data_dtype()).tobytes("F")
@@ -115,7 +119,7 @@ def test_what_is_not_a_volume_is_refused(tmp_path, fields, cause):
         ({"sform_code": 0}, "neither sform nor qform"),
         ({"srow_x": [0, 0, 0, 0]}, "singular"),
         ({"srow_x": [np.nan] * 4}, "not finite"),
-        ({"qform_code": 1, "pixdim": [-1, 1, 1, 1, 1, 1, 1, 1]}, "mirror"),
+        ({"qform_code": 1, "pixdim": [-1, 1.5, 2, 3, 1, 1, 1, 1]}, "mirror"),
         ({"qform_code": 1, "sform_code": 4}, "ITK may use the qform"),
         ({"xyzt_units": 3}, "converted to millimetres"),
     ],
@@ -126,6 +130,47 @@ def test_doubtful_geometry_is_flagged_by_name(tmp_path, fields, doubt):
     (warning,) = header.warnings
     assert doubt in warning and "a.nii" in warning
     assert np.isfinite(header.affine).all()
+
+
+def write_forms(path, sform, sform_code=2, qform=AFFINE, qform_code=0, data=VOLUME):
+    """pixdim is that of the qform, even if the qform's code says not to use it."""
+    image = nibabel.Nifti1Image(data, None)
+    image.header.set_qform(qform, qform_code)
+    image.header.set_sform(sform, sform_code)
+    image.to_filename(path)
+
+
+@pytest.mark.parametrize("qform", [AFFINE, np.diag([-1.5, 2, 3, 1])], ids=["alike", "elsewhere"])
+@pytest.mark.parametrize("qform_code", [0, 1])
+@pytest.mark.parametrize("sform_code", [1, 2])
+def test_an_sform_of_bare_directions_is_read_as_in_itk(tmp_path, sform_code, qform_code, qform):
+    write_forms(tmp_path / "a.nii", DIRECTIONS, sform_code, qform, qform_code)
+    _, header = load(tmp_path)
+    assert_allclose(header.affine, itk_affine(tmp_path / "a.nii"), atol=1e-6)
+    assert "1 x 1 x 1 in its sform, but of 1.5 x 2 x 3 in pixdim" in header.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("sform", "code", "pixdim"),
+    [(AFFINE, 2, (1, 1, 1)), (AFFINE, 1, (1.5, 2, 6)), (DIRECTIONS, 4, (1.5, 2, 3))],
+    ids=["pixdim unset", "two true sizes", "a template"],
+)
+def test_any_other_sform_wins_over_pixdim_with_a_way_out(tmp_path, sform, code, pixdim):
+    write_forms(path := tmp_path / "a.nii", sform, code, np.diag([*pixdim, 1]))
+    _, header = load(tmp_path)
+    assert_allclose(header.affine, sform)
+    assert "save the file again with SimpleITK" in header.warnings[0]
+    SimpleITK.WriteImage(SimpleITK.ReadImage(path), path)
+    _, header = load(tmp_path)
+    assert_allclose(nibabel.affines.voxel_sizes(header.affine), pixdim)
+    assert not header.warnings
+
+
+def test_the_thickness_of_a_lone_slice_contradicts_nothing(tmp_path):
+    write_forms(tmp_path / "a.nii", DIRECTIONS, qform=np.diag([1, 1, 5, 1]), data=VOLUME[..., :1])
+    _, header = load(tmp_path)
+    assert_allclose(header.affine, DIRECTIONS)
+    assert not header.warnings
 
 
 def test_repairable_headers_are_read_in_silence(tmp_path, capfd):

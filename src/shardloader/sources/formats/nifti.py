@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ _SILENT = logging.Logger("nibabel's header repairs", logging.CRITICAL + 1)
 _CIFTI_INTENTS = range(3000, 3100)
 _VECTOR_INTENTS = (1006, 1007, 2006)  # A displacement, any vector, and FSL's warp.
 _SAME_PLACE_MM = 0.5
+_SAME_SIZE = 1e-3  # As a share of the voxel size.
+_SCANNER, _ALIGNED = 1, 2  # Codes of an sform. Higher ones name a template.
 _UNITS = {1: ("metres", 1000.0), 3: ("micrometres", 0.001)}
 
 
@@ -46,7 +49,9 @@ def read_header(item: Item) -> Header:
     shape = (*voxels.shape, voxels.colours)
     dtype = volumes.scaled_dtype(voxels.dtype) if voxels.scaling else voxels.dtype
     if isinstance(header, nibabel.Nifti1Header):
-        described = volumes.volume_header(shape, dtype, *_nifti_affine(header))
+        mended, notes = _reconcile_voxel_size(header)
+        affine, warnings = _nifti_affine(mended)
+        described = volumes.volume_header(shape, dtype, affine, notes + warnings)
         if int(header["intent_code"]) in _VECTOR_INTENTS:
             described = volumes.as_vectors(described)
     else:
@@ -131,6 +136,34 @@ def _nifti_affine(header: Any) -> tuple[Array, list[str]]:
         affine[:3] *= millimetres
         warnings.append(f"is measured in {name}; its affine is converted to millimetres")
     return affine, warnings
+
+
+def _reconcile_voxel_size(header: Any) -> tuple[Any, list[str]]:
+    """The header, or a copy with pixdim put into an sform of bare directions, and any warning."""
+    sform, pixdim = header.get_sform(), header["pixdim"][1:4]
+    axes = sform[:3, :3]
+    steps = np.linalg.norm(axes, axis=0)
+    has_length = np.array(volumes.at_least_3d(header.get_data_shape())[:3]) > 1
+    differs = has_length & (np.abs(steps - pixdim) > _SAME_SIZE * steps)
+    is_usable = header["sform_code"] and np.isfinite([steps, pixdim]).all() and steps.all()
+    if not (is_usable and differs.any()):
+        return header, []
+    in_sform, in_pixdim = (" x ".join(f"{n:.4g}" for n in sizes) for sizes in (steps, pixdim))
+    found = f"has voxels of {in_sform} in its sform, but of {in_pixdim} in pixdim"
+    # Beside a template's sform, 1 mm is likely to be true, and pixdim to be left over.
+    if header["sform_code"] > _ALIGNED or not np.allclose(axes.T @ axes, np.eye(3), atol=1e-4):
+        return header, [
+            f"{found}; the sform is used, as in nibabel, while ITK and MONAI go by pixdim. "
+            "If pixdim is right, save the file again with SimpleITK"
+        ]
+    sform[:3, :3] *= pixdim
+    used = "pixdim"
+    if header["qform_code"] and header["sform_code"] != _SCANNER:
+        with suppress(ValueError):  # The qform is no rotation.
+            sform, used = header.get_qform(), "the qform, with pixdim,"
+    mended = header.copy()
+    mended.set_sform(sform)
+    return mended, [f"{found}; {used} is used, as in ITK. If the sform is right, set pixdim to 1"]
 
 
 def _distance_between_forms(header: Any) -> float:
