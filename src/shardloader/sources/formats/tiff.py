@@ -16,7 +16,7 @@ import tifffile
 
 from shardloader.extras import require
 from shardloader.schema import Array
-from shardloader.sources.formats import codestreams, contents, pixels, volumes
+from shardloader.sources.formats import codestreams, contents, pixels, tiff_sizes, volumes
 from shardloader.sources.formats.item import ArrayInfo, Colours, Header, Item, Refusal
 
 _PHOTOMETRIC = tifffile.PHOTOMETRIC
@@ -33,6 +33,7 @@ class _PageStack:
     order: list[int]  # The series' axes as channels, pages, rows, columns.
     shape: tuple[int, int, int, int]
     orientation: int
+    page_axis: str  # tifffile's letter for it.
 
 
 def read_header(item: Item) -> Header:
@@ -43,12 +44,12 @@ def read_header(item: Item) -> Header:
         channels, pages, height, width = stack.shape
         if stack.mode in ("palette", "cmyk"):
             channels, dtype = 3, np.uint8 if stack.mode == "palette" else dtype
-    if pages == 1:
-        stored = (channels, height, width)
-        return pixels.picture_header(stack.mode, stored, dtype, stack.orientation)
+        if pages == 1:
+            stored = (channels, height, width)
+            return pixels.picture_header(stack.mode, stored, dtype, stack.orientation)
+        sizes, warning = tiff_sizes.voxel_size(file, stack.page_axis, stack.shape[1:])
     image = ArrayInfo.of((channels, pages, height, width), dtype)
-    warning = "is a stack of pages without geometry: its axes are page, row and column, 1 mm apart"
-    return Header("volume", {"image": image}, np.eye(4), (warning,))
+    return Header("volume", {"image": image}, volumes.spacing_affine(sizes or ()), (warning,))
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
@@ -125,9 +126,8 @@ def _page_stack(file: Any) -> _PageStack:
     channels, pages = (math.prod(sizes[axis] for axis in group) for group in (colour, depth))
     orientation = int(series.keyframe.tags.valueof("Orientation", 1))
     shape = (channels, pages, sizes[plane[0]], sizes[plane[1]])
-    return _PageStack(
-        series, _mode(series.keyframe, channels), colour + depth + plane, shape, orientation
-    )
+    mode, page_axis = _mode(series.keyframe, channels), axes[depth[0]] if depth else ""
+    return _PageStack(series, mode, colour + depth + plane, shape, orientation, page_axis)
 
 
 def _are_one_stack(parts: list[Any]) -> bool:
