@@ -1,6 +1,7 @@
 """Save a prediction on the grid of the file that its sample came from."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from shardloader.inference.classes import SourceClasses, classes_of
 from shardloader.inference.placing import Placing, nearest, positions
 from shardloader.schema import Array, exact_cast
 from shardloader.shards.samples import whole
+
+_SAME_PLACE_VOXELS = 0.1
 
 
 def save_nifti(
@@ -62,10 +65,33 @@ def save_nifti(
 
 def write_nifti(data: Array, placing: Placing, path: str | os.PathLike[str]) -> None:
     """Write what is already on the source's grid."""
-    image = nibabel.nifti1.Nifti1Image(data, placing.source.affine)
+    affine, extent = placing.source
+    unsheared = _unsheared(affine)
+    image = nibabel.nifti1.Nifti1Image(data, affine)
+    # With these codes ITK takes the sform, which is more precise, unless that is sheared.
+    image.header.set_sform(affine, "scanner")
+    image.header.set_qform(unsheared, "scanner")
     image.header.set_xyzt_units("mm")
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     image.to_filename(path)
+    drift = np.linalg.solve(affine, unsheared - affine)[:3, :3]
+    if (voxels := (np.abs(drift) @ np.subtract(extent, 1)).max()) > _SAME_PLACE_VOXELS:
+        warnings.warn(
+            f"{path} lies on a sheared grid, as from a tilted gantry. Its sform is exact, but ITK "
+            f"knows no shear and reads the qform, which is up to {voxels:.2g} voxels off. If it "
+            "misses the scan there, call prediction.CopyInformation(scan): their voxels match.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _unsheared(affine: Array) -> Array:
+    """The same first slice and voxel size, stacked at right angles, as ITK reads tilted DICOM."""
+    directions, triangle = np.linalg.qr(affine[:3, :3])
+    steps = np.sign(np.diag(triangle)) * np.linalg.norm(affine[:3, :3], axis=0)
+    unsheared = affine.astype(np.float64)
+    unsheared[:3, :3] = directions * steps
+    return unsheared
 
 
 def _as_scores(prediction: torch.Tensor | Array) -> torch.Tensor:
