@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +23,17 @@ _LEAST_OVERLAP = 0.25
 class VoxelGrid:
     shape: tuple[int, ...]
     affine: Array | None
+    plain_affine: Array | None = None  # As in a Header.
 
     @classmethod
     def of(cls, header: Header) -> VoxelGrid:
         shape = next(iter(header.arrays.values())).shape
-        return cls(shape if header.kind == "array" else shape[1:], header.affine)
+        return cls(
+            shape if header.kind == "array" else shape[1:], header.affine, header.plain_affine
+        )
+
+    def plain(self) -> VoxelGrid:
+        return self if self.plain_affine is None else VoxelGrid(self.shape, self.plain_affine)
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,9 @@ def regrid_onto(grid: VoxelGrid, target: VoxelGrid, *, nearest: bool) -> Regrid:
 
 def turn_onto(grid: VoxelGrid, target: VoxelGrid) -> Turn | None:
     """What lays `grid` on `target`: None if it lies there. Raises ValueError if nothing does."""
+    if grid.plain_affine is not None or target.plain_affine is not None:
+        with suppress(ValueError):  # Often only the image states a voxel size, and its mask none.
+            return turn_onto(grid.plain(), target.plain())
     sizes = f"shape {grid.shape} against {target.shape}"
     if grid.affine is None or target.affine is None or np.array_equal(grid.affine, target.affine):
         if grid.shape != target.shape:

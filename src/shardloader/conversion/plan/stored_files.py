@@ -23,7 +23,7 @@ from shardloader.cohort.subjects import subject_ids_of
 from shardloader.conversion.plan.grids import on_one_grid
 from shardloader.conversion.plan.headers import FileState, Probe
 from shardloader.errors import SourceError
-from shardloader.schema import name_of
+from shardloader.schema import Array, name_of
 from shardloader.sources.formats import ArrayInfo, Header, Item
 from shardloader.sources.layouts.cases import Case
 
@@ -49,7 +49,8 @@ def record_of(root: Path, case: Case, probes: Probes) -> str:
         ]
         more = {
             "mode": header.picture_mode,
-            "affine": None if header.affine is None else header.affine[:3].ravel().tolist(),
+            "affine": _three_rows(header.affine),
+            "plain_affine": _three_rows(header.plain_affine),
             **{name: getattr(header, name) for name in (*_LISTS, "modality")},
             "drawn": item in case.structures,
             "dicom": item.format == "dicom" and [item.subject, item.study, item.series],
@@ -61,14 +62,21 @@ def record_of(root: Path, case: Case, probes: Probes) -> str:
     return json.dumps(records, separators=(",", ":"))
 
 
+def _three_rows(affine: Array | None) -> list[float] | None:
+    return None if affine is None else affine[:3].ravel().tolist()
+
+
 def _from_record(root: Path, record: Sequence[Any]) -> tuple[Item, Probe]:
     format_name, name, ending, stamps, glimpse, kind, arrays, more = record
     path = root / (ending[1:] if ending.startswith("/") else name + ending)
-    affine = np.array([*more["affine"], 0, 0, 0, 1.0]).reshape(4, 4) if "affine" in more else None
+    affine, plain = (
+        np.array([*more[entry], 0, 0, 0, 1.0]).reshape(4, 4) if entry in more else None
+        for entry in ("affine", "plain_affine")
+    )
     infos = {n: ArrayInfo(tuple(shape), np.dtype(dtype)) for n, (shape, dtype) in arrays.items()}
+    header = Header(kind, infos, affine, (), more.get("mode"), plain_affine=plain)
     lists = {name: tuple(more.get(name, ())) for name in _LISTS}
-    modality = more.get("modality", "")
-    header = Header(kind, infos, affine, (), more.get("mode"), modality=modality, **lists)
+    header = replace(header, modality=more.get("modality", ""), **lists)
     states = tuple(FileState(size, modified, 0) for size, modified in stamps)
     first_file, is_mounted = more.get("first", path.name), more.get("mounted", False)
     probe = Probe(header, more.get("tags", {}), states, glimpse, first_file, is_mounted)

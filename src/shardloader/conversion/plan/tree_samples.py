@@ -152,17 +152,26 @@ def made_from(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> l
     stored = {n: str(v) for n, v in recipe.constants.items() if n not in in_table and n != "affine"}
     shapes = {name: [info.shape, name_of(info.dtype)] for name, info in recipe.arrays.items()}
     has_affine = "affine" in recipe.constants or "affine" in recipe.arrays
-    return [stored, shapes, has_affine, parts_of(recipe, probes), *_corrections(recipe, settings)]
+    corrections = _corrections(recipe, probes, settings)
+    return [stored, shapes, has_affine, parts_of(recipe, probes), *corrections]
 
 
-def _corrections(recipe: Recipe, settings: ConversionSettings) -> list[str]:
+def _corrections(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> list[str]:
     """What earlier releases did wrong to such a sample, so that an update does it again."""
     moves = {name: parts[0].move for name, parts in recipe.parts.items() if name != MASK}
     turned = [name for name, move in moves.items() if isinstance(move, Turn)]
     steps, shapes = settings.preprocess, [info.shape[1:] for info in recipe.arrays.values()]
     is_slice = recipe.kind == "volume" and any(shape.count(1) == 1 for shape in shapes)
     is_cut_to_cube = steps and isinstance(steps.size, tuple) and len(steps.size) == 1
-    return turned + ["one slice"] * bool(is_slice and is_cut_to_cube)
+    # A stack's stored --spacing was counted in voxels. As millimetres, it would wipe the stack out.
+    has_new_size = any(
+        probes[item].header.plain_affine is not None
+        and not (item.format == "tiff" and steps and steps.spacing)
+        for item in recipe.items
+    )
+    return (
+        turned + ["one slice"] * bool(is_slice and is_cut_to_cube) + ["voxel size"] * has_new_size
+    )
 
 
 def parts_of(recipe: Recipe, probes: Probes) -> list[Any]:

@@ -115,7 +115,14 @@ class Preprocess:
         # A plan predicts once more when it has measured the median.
         is_unmeasured = self.spacing == options.MEDIAN and self.figures is None
         if affine is not None and self.spacing and not is_unmeasured:
+            had_voxels = max(shape) > 1
             shape, to_old = grid_for_spacing(shape, affine, self._millimetres())
+            if had_voxels and max(shape) == 1:
+                sizes = " x ".join(f"{mm:g}" for mm in np.linalg.norm(affine[:3, :3], axis=0))
+                raise ValueError(
+                    f"its voxels are {sizes} mm, so --spacing would leave only one. "
+                    "Give a smaller spacing, in millimetres."
+                )
             affine = affine @ to_old
         if self.size:
             shape = self._target_size(shape, kind, _flat_axis(shape, kind))

@@ -95,6 +95,8 @@ class Header:
     warnings: tuple[str, ...] = ()
     picture_mode: str | None = None  # grey, grey-alpha, rgb, rgba, cmyk or palette
     channels: tuple[str, ...] = ()  # Their names, if the file gives any.
+    # Without the voxel size, if most programs miss that. Masks that they write have this affine.
+    plain_affine: Array | None = None
     structures: tuple[str, ...] = ()  # The names of those that it holds.
     structure_values: tuple[int, ...] = ()  # What stands for each in a Slicer file's voxels.
     series: tuple[str, ...] = ()  # Hashes of DICOM UIDs: a scan's own, or those it was drawn on.

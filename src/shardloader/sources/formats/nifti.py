@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,8 @@ def read_header(item: Item) -> Header:
         mended, notes = _reconcile_voxel_size(header)
         affine, warnings = _nifti_affine(mended)
         described = volumes.volume_header(shape, dtype, affine, notes + warnings)
+        if mended is not header:
+            described = replace(described, plain_affine=_nifti_affine(header)[0])
         if int(header["intent_code"]) in _VECTOR_INTENTS:
             described = volumes.as_vectors(described)
     else:

@@ -49,7 +49,8 @@ def read_header(item: Item) -> Header:
             return pixels.picture_header(stack.mode, stored, dtype, stack.orientation)
         sizes, warning = tiff_sizes.voxel_size(file, stack.page_axis, stack.shape[1:])
     image = ArrayInfo.of((channels, pages, height, width), dtype)
-    return Header("volume", {"image": image}, volumes.spacing_affine(sizes or ()), (warning,))
+    affine, plain = volumes.spacing_affine(sizes or ()), np.eye(4) if sizes else None
+    return Header("volume", {"image": image}, affine, (warning,), plain_affine=plain)
 
 
 def read(item: Item, colours: Colours) -> dict[str, Array]:
