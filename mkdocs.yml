@@ -38,6 +38,7 @@ nav:
       - reference/converting.md
       - reference/sources.md
       - reference/dicom.md
+      - reference/structures.md
       - reference/layouts.md
       - reference/roles.md
       - reference/tables.md

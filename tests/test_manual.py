@@ -17,11 +17,17 @@ from tests.builders import Numbered
 from tests.conversion.trees import save, tree, without_spawning  # noqa: F401
 from tests.manual import ROOT, examples, follow, run_here, text_of
 from tests.scenarios.running import linux_only
+from tests.structures import drawing
 
 PAGES = sorted(
     page.relative_to(ROOT).as_posix() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 )
-TESTED_APART = ["README.md", "docs/tutorial.md", "docs/how-to/changing-cohort.md"]
+TESTED_APART = [
+    "README.md",
+    "docs/tutorial.md",
+    "docs/how-to/changing-cohort.md",
+    "docs/reference/structures.md",
+]
 FROM_FILES = [
     f"docs/reference/{name}.md"
     for name in ("converters", "converting", "layouts", "preprocessing", "roles", "tables")
@@ -96,6 +102,20 @@ def test_a_page_that_starts_from_files_runs(page, tmp_path):
     workbook.save("visits.xlsx")
     follow(page)
     assert list(tmp_path.glob("*.shards/manifest.json"))
+
+
+def test_the_page_on_structures_prints_what_it_shows(tmp_path):
+    lungs = {"Lung-Left": drawing.LIVER, "Lung-Right": drawing.LIVER[::-1]}
+    for case in 1, 2:
+        drawing.scan(tmp_path / f"lung-ct/p{case}/ct", f"1.2.{case}.1", patient=f"p{case}")
+        tumours = {f"GTV-{n + 1}": drawing.TUMOUR for n in range(case)}
+        contours = dict(reversed((lungs | tumours).items()))
+        drawing.rtstruct(tmp_path / f"lung-ct/p{case}/rs.dcm", f"1.2.{case}.1", contours)
+        drawing.nifti(tmp_path / f"pet-ct/p{case}/ct.nii")
+        drawing.nifti(tmp_path / f"pet-ct/p{case}/pet.nii", affine=drawing.TILTED)
+        drawing.nifti(tmp_path / f"pet-ct/p{case}/lesion.nii", drawing.TUMOUR)
+    follow("docs/reference/structures.md")
+    assert shardloader.ShardDataset("pet-ct.shards")[0]["image"].shape == (2, 16, 16, 16)
 
 
 def test_the_changing_cohort_prints_what_its_page_shows(tmp_path):

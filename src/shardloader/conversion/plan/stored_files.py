@@ -75,7 +75,7 @@ def _from_record(root: Path, record: Sequence[Any]) -> tuple[Item, Probe]:
     )
     infos = {n: ArrayInfo(tuple(shape), np.dtype(dtype)) for n, (shape, dtype) in arrays.items()}
     header = Header(kind, infos, affine, (), more.get("mode"), plain_affine=plain)
-    lists = {name: tuple(more.get(name, ())) for name in _LISTS}
+    lists: dict[str, Any] = {name: tuple(more.get(name, ())) for name in _LISTS}
     header = replace(header, modality=more.get("modality", ""), **lists)
     states = tuple(FileState(size, modified, 0) for size, modified in stamps)
     first_file, is_mounted = more.get("first", path.name), more.get("mounted", False)

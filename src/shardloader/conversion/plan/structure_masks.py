@@ -70,7 +70,7 @@ class StructureMask:
         for part, names, scan in self.files:
             if scan is None:
                 inside = _organ(part, losses)
-                np.maximum(places, self._place(names[0], places), out=places, where=inside)
+                np.maximum(places, inside * self._place(names[0], places), out=places)
                 drawn.names.update(names if inside.any() else ())
                 continue
             for piece in read_structures(part.item, names, scan):
@@ -96,7 +96,7 @@ class StructureMask:
         to_old, shape = np.linalg.solve(affine, self.grid.affine), self.grid.shape
         box, values, inside = regrid.reached(voxels, to_old, shape, nearest=True)
         part = places[0][box]
-        np.maximum(part, self._place(piece.name, places), out=part, where=values & inside)
+        np.maximum(part, (values & inside) * self._place(piece.name, places), out=part)
         if _leaves(voxels, np.linalg.inv(to_old), shape):
             drawn.outside.add(piece.name)
 

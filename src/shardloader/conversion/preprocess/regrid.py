@@ -18,6 +18,7 @@ from shardloader.schema import Array
 
 # Headers round positions, and that must neither blend a voxel nor decide between two.
 _DIGITS = 3
+_SLACK = 0.1  # Of a voxel, around the box that a volume reaches.
 _PROBES = 16
 
 
@@ -44,8 +45,8 @@ def regridded(channels: Array, to_old: Array, shape: Sequence[int], *, nearest: 
 def reached(volume: Array, to_old: Array, shape: Sequence[int], nearest: bool) -> Reached:
     corners = np.array(list(itertools.product(*((-0.5, size - 0.5) for size in volume.shape))))
     landed = _mapped(np.linalg.inv(to_old), corners)
-    low = np.clip(np.floor(landed.min(axis=0)), 0, shape).astype(int)
-    high = np.clip(np.ceil(landed.max(axis=0)) + 1, low, shape).astype(int)
+    low = np.clip(np.ceil(landed.min(axis=0) - _SLACK), 0, shape).astype(int)
+    high = np.clip(np.floor(landed.max(axis=0) + _SLACK) + 1, low, shape).astype(int)
     box, steps, first = tuple(map(slice, low, high)), to_old[:3, :3], _mapped(to_old, low)
     axes = np.abs(steps).argmax(axis=0)  # The old axis that each new one runs along.
     drift = np.abs(steps) * (high - low - 1)
