@@ -41,9 +41,9 @@ _MOST_THREADS = 8  # Each holds one sample and its temporaries, and more gain no
 def report(shards: Path | str, output: Path, csv_path: Path | None, jobs: int | None) -> None:
     """Examine every sample of SHARDS, and write a page and a CSV that list the faulty ones.
 
-    SHARDS is a folder or its URL. The report flags constant images, NaN, empty or displaced masks,
-    stray mask values, duplicates, subjects in several splits, and outliers of spacing or intensity.
-    Findings do not change the exit code.
+    SHARDS is a folder or its URL. The report flags constant images, NaN, extreme voxels, empty or
+    displaced masks, stray mask values, duplicates, subjects in several splits, and outliers of
+    spacing or intensity. It also gives each class's volume. Findings do not change the exit code.
     """
     with reporting():
         from shardloader.conversion.messages import progress_bar

@@ -16,6 +16,7 @@ from shardloader.sources.listing import some
 
 DAMAGED = "unreadable"
 SUBJECT_ACROSS_SPLITS = "subject across splits"
+EXTREME_VOXELS = "extreme voxels"
 STRAY_VALUES = "stray mask values"
 DISPLACED = "displaced mask"
 ODD_SPACING = "spacing outlier"
@@ -26,6 +27,7 @@ GRAVEST_FIRST = (
     SUBJECT_ACROSS_SPLITS,
     quality.NOT_FINITE,
     quality.CONSTANT,
+    EXTREME_VOXELS,
     quality.EMPTY_MASK,
     STRAY_VALUES,
     DISPLACED,
@@ -86,7 +88,7 @@ def find_problems(
     """Each case's findings."""
     measures = [case.measures for case in cases]
     checks = [_alone(measures), _duplicates(cases), _leaking_subjects(cases)]
-    checks += [_odd_spacing(measures), _odd_intensity(measures)]
+    checks += [_extreme_voxels(measures), _odd_spacing(measures), _odd_intensity(measures)]
     for name in dict.fromkeys(name for one in measures for name in one.masks):
         declared = fields[name].classes
         checks += [_stray_values(measures, name, declared), _displaced(measures, name)]
@@ -177,6 +179,22 @@ def _leaking_subjects(cases: Sequence[MeasuredCase]) -> _RowFindings:
         if case.subject not in (None, "") and len(splits[case.subject]) > 1:
             names = " and ".join(sorted(splits[case.subject]))
             yield row, Finding(SUBJECT_ACROSS_SPLITS, f"{case.subject} is in {names}")
+
+
+def _extreme_voxels(measures: Sequence[Measures]) -> _RowFindings:
+    sparse = Counter(
+        part for one in measures for part, found in one.extremes.items() if found.may_be_sparse
+    )
+    meant_sparse = {part for part, count in sparse.items() if count > max(len(measures) / 2, 1)}
+    for row, one in enumerate(measures):
+        details = [
+            f"{part} has {found.count:,} as far out as {found.value:.4g}, "
+            f"and the rest from {found.low:.4g} to {found.high:.4g}"
+            for part, found in one.extremes.items()
+            if found.count and not (found.may_be_sparse and part in meant_sparse)
+        ]
+        if details:
+            yield row, Finding(EXTREME_VOXELS, some(details, 3))
 
 
 def _odd_spacing(measures: Sequence[Measures]) -> _RowFindings:

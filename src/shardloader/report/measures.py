@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from shardloader.report.extremes import Extremes, extremes_of
 from shardloader.report.outline import OutlineFit, outline_fit
 from shardloader.roles.labelled import classes_in
 from shardloader.schema import MODALITY_PRESENT, Array, Field
 from shardloader.shards.quality import digest_of, images_and_masks, is_constant
 
 _VOXELS_FOR_PERCENTILES = 20_000
+_VOXELS_FOR_EXTREMES = 2000
 _PROBES = 256
 _LEAST_DISTINCT_PROBES = 16
 _CHANNELS_COMPARED = 8
@@ -47,7 +49,8 @@ class Measures:
 
     `probes` are some voxels from fixed places, scaled so that the dot product of two samples'
     probes is their correlation. A constant image has neither probes nor a `digest`. `damage` is
-    the error that kept the sample from being read.
+    the error that kept the sample from being read. `extremes` go by the image or channel that they
+    are in.
     """
 
     shape: tuple[int, ...] = ()
@@ -55,6 +58,7 @@ class Measures:
     intensities: list[Intensity] = field(default_factory=list)
     constant: list[str] = field(default_factory=list)
     not_finite: int = 0
+    extremes: dict[str, Extremes] = field(default_factory=dict)
     digest: int | None = None
     probes: Array | None = None
     masks: dict[str, MaskMeasures] = field(default_factory=dict)
@@ -76,6 +80,7 @@ def measure(arrays: Mapping[str, Array], fields: Mapping[str, Field]) -> Measure
     for name in images:
         image = channels_first(arrays[name], fields[name])
         found.constant += _constant_parts(name, image, absent if main is None else ())
+        found.extremes.update(_extreme_parts(name, image))
         if main is None:
             main = np.abs(image) if image.dtype.kind == "c" else image
     for name, values in arrays.items():
@@ -121,6 +126,15 @@ def _constant_parts(name: str, image: Array, absent: Sequence[int]) -> list[str]
     ]
 
 
+def _extreme_parts(name: str, image: Array) -> Iterator[tuple[str, Extremes]]:
+    if image.itemsize == 1:  # No value of eight bits is far enough out.
+        return
+    for number, channel in enumerate(np.abs(image) if image.dtype.kind == "c" else image):
+        usual = _intensity(channel, _VOXELS_FOR_EXTREMES)
+        if found := extremes_of(channel, usual.low, usual.median, usual.high):
+            yield f"channel {number} of {name}" if len(image) > 1 else name, found
+
+
 def _scattered(array: Array, count: int) -> Array:
     """Values from places that depend only on the array's size, as float64."""
     if array.size <= count:
@@ -129,8 +143,8 @@ def _scattered(array: Array, count: int) -> Array:
     return array[np.unravel_index(places, array.shape)].astype(np.float64)
 
 
-def _intensity(channel: Array) -> Intensity:
-    values = _scattered(channel, _VOXELS_FOR_PERCENTILES)
+def _intensity(channel: Array, voxels: int = _VOXELS_FOR_PERCENTILES) -> Intensity:
+    values = _scattered(channel, voxels)
     values = np.sort(values[np.isfinite(values)])
     if not values.size:
         return Intensity(np.nan, np.nan, np.nan)
