@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from scipy.ndimage import binary_erosion
 
 from shardloader import convert
 from shardloader.cli.main import main
@@ -65,14 +66,14 @@ def preview(source, tmp_path):
         return np.asarray(sheet).astype(int)
 
 
-def test_the_preview_lays_the_mask_over_what_it_marks(tmp_path):
+def test_the_preview_outlines_what_the_mask_marks_and_leaves_the_rest_visible(tmp_path):
     mask = np.zeros((20, 30, 10), np.uint8)
     mask[2:6, 20:28, 7:9] = 1
     for name in ("a_image.nii", "a_mask.nii"):
         save(tmp_path / "source" / name, mask, np.diag([-1.0, 1, 3, 1]))
     sheet = preview(tmp_path / "source", tmp_path)[:200]
     bright, tinted = sheet[..., 0] > 200, sheet[..., 0] - sheet[..., 2] > 50
-    assert np.array_equal(bright, tinted)
+    assert np.array_equal(tinted, bright & ~binary_erosion(bright))
     assert all(tinted[:, left : left + 192].any() for left in (10, 202, 394))
 
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from PIL.ImageColor import getrgb
 
 from shardloader import convert
 from shardloader.cli.preview import TILE, contact_sheet
+from shardloader.report.drawing import colour_of
 from shardloader.report.review import review
 from shardloader.shards.folder import ShardFolder
 from tests.roles.studies import SHAPE, cube, scan
@@ -48,3 +50,16 @@ def test_a_target_may_be_constant_but_not_nan(tmp_path):
     made = convert(samples, tmp_path / "s", roles={"dose": "target"})
     assert made.findings == review(ShardFolder(made.path), 1, lambda _: None).counts
     assert made.findings == {"NaN or infinity": 1}
+
+
+def test_a_channel_is_outlined_although_a_later_one_covers_it(tmp_path):
+    mask = np.stack([cube(), np.ones(SHAPE, np.uint8)])
+    drawn = sheet(tmp_path / "s", {"image": scan()[None], "mask": mask}, {})
+    assert all((drawn == getrgb(colour_of(value))).all(2).any() for value in (1, 2))
+
+
+def test_one_labelled_pixel_shows_in_a_picture_that_is_shrunk(tmp_path):
+    mask = np.zeros((1, 3 * TILE, 3 * TILE), np.uint8)
+    mask[0, 30, 60] = 1
+    drawn = sheet(tmp_path / "s", {"image": 0.0 * mask, "mask": mask}, {})
+    assert np.argwhere((drawn == getrgb(colour_of(1))).all(2)).tolist() == [[10, 20]]

@@ -59,12 +59,17 @@ def _cards(folder: ShardFolder) -> Iterator[Image.Image]:
 
 def views_of(sample: Mapping[str, Array], fields: Mapping[str, Field], name: str) -> Image.Image:
     """The field `name`, and beside it the first view of a target."""
-    views = drawing.strip(sample, fields, name, TILE)
+    views = _strip(sample, fields, name)
     for target in [one for one in drawing.targets_in(sample, fields) if one != name][:1]:
-        beside = drawing.strip(sample, fields, target, TILE)
+        beside = _strip(sample, fields, target)
         views = views.crop((0, 0, views.width + TILE, TILE))
         views.paste(beside, (views.width - TILE, 0))
     return views
+
+
+def _strip(sample: Mapping[str, Array], fields: Mapping[str, Field], name: str) -> Image.Image:
+    picture, overlay = drawing.layers(sample, fields, name, TILE)
+    return Image.alpha_composite(picture.convert("RGBA"), overlay.convert("RGBA"))
 
 
 def _label(label: Array | None, classes: Sequence[str]) -> str | None:

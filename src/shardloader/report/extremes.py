@@ -9,8 +9,10 @@ import numpy as np
 
 from shardloader.schema import Array
 
-_FAR = 100  # Times the distance of the other voxels from the median. Real scans reach about 5.
-_MOST_VOXELS = 1000  # The hot spots of PET fade over more.
+# Both are multiples of the other voxels' distance from the median. Real scans reach about 5.
+_FAR = 100
+_FAR_IF_FADING = 10_000  # A hot spot in PET fades into its surroundings, as a resampled fault does.
+_MOST_VOXELS = 1000
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Extremes:
 
 
 def extremes_of(channel: Array, low: float, median: float, high: float) -> Extremes | None:
-    """Takes the 1st, 50th and 99th percentile. None if the image is neither sparse nor has any."""
+    """Takes the 1st, 50th and 99th percentile. None if it has no extremes and is not sparse."""
     usual = max(high - median, median - low)
     lowest, highest = float(channel.min()), float(channel.max())
     if highest - median < _FAR * usual and median - lowest < _FAR * usual:
@@ -41,7 +43,10 @@ def extremes_of(channel: Array, low: float, median: float, high: float) -> Extre
     few = min(max(channel.size // 1000, 10), channel.size // 100, _MOST_VOXELS)
     others = max(distances[: few + 1].min(), usual)
     count = int(np.count_nonzero(distances > _FAR * others))
-    if not count and usual:
-        return None
     stand_apart = count > 0 and 0 < _FAR * distances[count] < distances[count - 1]
+    if not stand_apart and distances[0] <= _FAR_IF_FADING * others:
+        count = 0
+    is_nearly_blank = _FAR_IF_FADING * usual <= distances[0]
+    if not count and not is_nearly_blank:
+        return None
     return Extremes(count, tails[0], tails[count:].min(), tails[count:].max(), not stand_apart)

@@ -9,6 +9,7 @@ from itertools import chain
 
 import numpy as np
 
+from shardloader.report.classes import class_names
 from shardloader.report.measures import Measures
 from shardloader.schema import Array, Field
 from shardloader.shards import quality
@@ -90,7 +91,7 @@ def find_problems(
     checks = [_alone(measures), _duplicates(cases), _leaking_subjects(cases)]
     checks += [_extreme_voxels(measures), _odd_spacing(measures), _odd_intensity(measures)]
     for name in dict.fromkeys(name for one in measures for name in one.masks):
-        declared = fields[name].classes
+        declared = class_names(measures, name, fields[name])
         checks += [_stray_values(measures, name, declared), _displaced(measures, name)]
     findings: list[list[Finding]] = [[] for _ in cases]
     with np.errstate(all="ignore"):  # The figures may be as wild as the images.
@@ -188,8 +189,8 @@ def _extreme_voxels(measures: Sequence[Measures]) -> _RowFindings:
     meant_sparse = {part for part, count in sparse.items() if count > max(len(measures) / 2, 1)}
     for row, one in enumerate(measures):
         details = [
-            f"{part} has {found.count:,} as far out as {found.value:.4g}, "
-            f"and the rest from {found.low:.4g} to {found.high:.4g}"
+            f"{found.count:,} in {part}, as far out as {found.value:.4g}, "
+            f"where the others are from {found.low:.4g} to {found.high:.4g}"
             for part, found in one.extremes.items()
             if found.count and not (found.may_be_sparse and part in meant_sparse)
         ]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,12 +36,14 @@ class Intensity:
 class MaskMeasures:
     """`values` are those other than 0 and the ignore label.
 
-    `fit` is None where the outline cannot be judged.
+    `sizes` has a row of class and voxels for each class of each channel, in their order. `fit` is
+    None where the outline cannot be judged.
     """
 
     shape: tuple[int, ...]
     values: tuple[float, ...]
     voxels: int
+    sizes: Array
     fit: OutlineFit | None
 
 
@@ -55,6 +59,7 @@ class Measures:
 
     shape: tuple[int, ...] = ()
     spacing: tuple[float, ...] = ()
+    voxel_ml: float = np.nan
     intensities: list[Intensity] = field(default_factory=list)
     constant: list[str] = field(default_factory=list)
     not_finite: int = 0
@@ -93,6 +98,8 @@ def measure(arrays: Mapping[str, Array], fields: Mapping[str, Field]) -> Measure
             found.digest, found.probes = digest_of([arrays[name] for name in images]), _probes(main)
     if "affine" in arrays and arrays["affine"].shape == (4, 4):
         found.spacing = tuple(np.linalg.norm(arrays["affine"][:3, :3], axis=0).tolist())
+        volume = abs(float(np.linalg.det(arrays["affine"][:3, :3].astype(np.float64)))) / 1000
+        found.voxel_ml = volume if 0 < volume < np.inf else np.nan
     found.masks = {name: _measure_mask(arrays[name], fields[name], main) for name in masks}
     return found
 
@@ -127,7 +134,7 @@ def _constant_parts(name: str, image: Array, absent: Sequence[int]) -> list[str]
 
 
 def _extreme_parts(name: str, image: Array) -> Iterator[tuple[str, Extremes]]:
-    if image.itemsize == 1:  # No value of eight bits is far enough out.
+    if image.itemsize == 1:  # Eight bits hold no wild values, and a dark photo may have stars.
         return
     for number, channel in enumerate(np.abs(image) if image.dtype.kind == "c" else image):
         usual = _intensity(channel, _VOXELS_FOR_EXTREMES)
@@ -139,8 +146,13 @@ def _scattered(array: Array, count: int) -> Array:
     """Values from places that depend only on the array's size, as float64."""
     if array.size <= count:
         return array.reshape(-1).astype(np.float64)
-    places = np.sort(np.random.default_rng(0).integers(array.size, size=count))
-    return array[np.unravel_index(places, array.shape)].astype(np.float64)
+    return array[_places(array.shape, count)].astype(np.float64)
+
+
+@lru_cache(maxsize=16)  # Channels share a shape, and often samples do.
+def _places(shape: tuple[int, ...], count: int) -> tuple[Array, ...]:
+    places = np.random.default_rng(0).integers(math.prod(shape), size=count)
+    return np.unravel_index(np.sort(places), shape)
 
 
 def _intensity(channel: Array, voxels: int = _VOXELS_FOR_PERCENTILES) -> Intensity:
@@ -170,7 +182,15 @@ def _measure_mask(stored: Array, field: Field, image: Array | None) -> MaskMeasu
     fit = None
     if image is not None and inside.shape == image.shape[1:] and inside.any():
         fit = outline_fit(inside, image[:_CHANNELS_COMPARED])
-    return MaskMeasures(inside.shape, _classes(values), int(np.count_nonzero(inside)), fit)
+    sizes = np.concatenate([_sizes(channel[channel != 0]) for channel in classes])
+    return MaskMeasures(inside.shape, _classes(values), int(np.count_nonzero(inside)), sizes, fit)
+
+
+def _sizes(classes: Array) -> Array:
+    if classes.max(initial=0) > _LARGEST_COUNTED_CLASS:
+        return np.stack(np.unique(classes.astype(np.int64), return_counts=True), axis=1)
+    counts = np.bincount(classes.astype(np.intp))
+    return np.stack([np.flatnonzero(counts), counts[counts > 0]], axis=1)
 
 
 def _classes(values: Array) -> tuple[float, ...]:

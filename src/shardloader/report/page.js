@@ -3,15 +3,20 @@
 const PAGE = 50;
 const PROBLEMS = -1; // Stands for the column of problems, whose order is that of `cases`.
 const byId = (id) => document.getElementById(id);
-const { columns, kinds, cases } = JSON.parse(byId("data").textContent);
+const { columns, colours, kinds, cases } = JSON.parse(byId("data").textContent);
+const firstClass = columns.length - colours.length; // The last columns are the classes' volumes.
 const collator = new Intl.Collator(undefined, { numeric: true });
 const view = { column: PROBLEMS, direction: 1, first: 0, cases: [] };
 const headings = new Map();
 
-function add(parent, tag, text = "") {
+function add(parent, tag, textContent = "", className = "") {
   const child = parent.appendChild(document.createElement(tag));
-  child.textContent = text;
-  return child;
+  return Object.assign(child, { textContent, className });
+}
+
+function addColour(label, column) {
+  const colour = colours[column - firstClass];
+  if (colour) label.insertBefore(add(label, "i"), label.firstChild).style.background = colour;
 }
 
 function compare(one, other) {
@@ -45,27 +50,27 @@ function show(first) {
 }
 
 function addCase(row, one) {
-  const place = add(row, "td");
-  if (one.thumbnail) {
-    const picture = add(place, "img");
-    picture.src = "data:image/jpeg;base64," + one.thumbnail;
-    picture.alt = one.cells[0];
-    picture.onclick = () => picture.classList.toggle("large");
-  }
-  addCell(row, one.cells[0]);
-  const problems = add(row, "td");
+  const place = add(row, "td", "", "picture");
+  one.thumbnail.forEach((file, layer) => {
+    const src = `data:image/${layer ? "png" : "jpeg"};base64,${file}`;
+    Object.assign(add(place, "img"), { src, alt: layer ? "" : one.cells[0] });
+  });
+  place.onclick = () => place.classList.toggle("large");
+  const about = add(row, "td", "", "about");
+  add(about, "div", one.cells[0], "key");
   for (const [kind, detail] of one.problems) {
-    const line = add(problems, "div");
+    const line = add(about, "div");
     add(line, "b", kind);
     line.append(": " + detail);
   }
-  for (const cell of one.cells.slice(1)) addCell(row, cell);
-}
-
-function addCell(row, value) {
-  const cell = add(row, "td");
-  if (typeof value === "number") Object.assign(cell, { className: "number", textContent: value });
-  else add(cell, "div", value ?? "");
+  const values = add(row, "td", "", "values");
+  for (let column = 1; column < columns.length; column++) {
+    const [cell, isSorted] = [one.cells[column], column === view.column];
+    if (column >= firstClass && !cell && !isSorted) continue;
+    const value = add(values, "div", "", isSorted ? "sorted" : "");
+    addColour(add(value, "small", columns[column]), column);
+    value.append(cell ?? "");
+  }
 }
 
 function addHeading(row, column, name) {
@@ -79,14 +84,24 @@ function addHeading(row, column, name) {
 
 cases.forEach((one, rank) => {
   one.rank = rank;
-  one.text = [...one.cells, ...one.problems.flat()].join("\n").toLowerCase();
+  one.text = [...one.cells.slice(0, firstClass), ...one.problems.flat()].join("\n").toLowerCase();
 });
 const head = add(byId("cases").tHead, "tr");
-add(head, "th");
-columns.forEach((name, column) => {
+columns.slice(0, firstClass).forEach((name, column) => {
   addHeading(head, column, name);
   if (column === 0) addHeading(head, PROBLEMS, "problems");
 });
+document.querySelectorAll("#classes td:first-child").forEach((cell, number) => {
+  const button = add(cell, "button");
+  button.append(cell.firstChild);
+  addColour(button, firstClass + number);
+  button.onclick = () => {
+    Object.assign(view, { column: firstClass + number, direction: 1 });
+    choose();
+    byId("search").scrollIntoView();
+  };
+});
+byId("outlines").onchange = () => byId("cases").classList.toggle("bare");
 for (const kind of kinds) add(byId("kind"), "option", kind);
 byId("search").oninput = byId("kind").onchange = choose;
 byId("previous").onclick = () => show(view.first - PAGE);

@@ -17,9 +17,14 @@ from importlib import resources
 from pathlib import Path, PurePath
 from string import Template
 
+import numpy as np
+
 from shardloader.report.charts import histogram
+from shardloader.report.classes import MOST_UNNAMED, MaskClass
+from shardloader.report.drawing import colour_of
 from shardloader.report.review import THUMBNAIL_SIDE, Review
 from shardloader.report.spreadsheet import case_columns
+from shardloader.sources.listing import some
 
 _MOST_CLASSES = 100
 
@@ -32,6 +37,7 @@ def write_page(review: Review, path: Path) -> None:
         verdict=f"{review.flagged:,} of {total:,} cases need a look.",
         findings=_findings(review),
         splits=_splits(review),
+        classes=_classes(review),
         charts="".join(_charts(review)),
         omitted=omitted if len(review.listed) < total else "",
         side=THUMBNAIL_SIDE,
@@ -77,6 +83,35 @@ def _splits(review: Review) -> str:
     return _table(["", *names], rows)
 
 
+def _classes(review: Review) -> str:
+    """page.js adds the colours."""
+    if not review.classes:
+        return ""
+    rows = []
+    for one in review.classes:
+        pairs = zip(review.cases, one.volumes, strict=True)
+        lacking = [case.key for case, volume in pairs if volume == 0]
+        masks = len(one.volumes) - one.volumes.count(None)
+        known = [volume for volume in one.volumes if volume and volume > 0]
+        sizes = [_volume(np.percentile(known, q), one.unit) if known else "" for q in (0, 50, 100)]
+        presence = f"{masks - len(lacking):,} of {masks:,}"
+        rows.append([_title(one, review), presence, *sizes, some(lacking, 3)])
+    table = _table(["class", "cases", "smallest", "median", "largest", "lacking in"], rows)
+    note = "Click a class to sort the cases by its volume, with those that lack it first."
+    if MOST_UNNAMED in Counter(one.mask for one in review.classes if not one.name).values():
+        note += f" Of the values that have no name, the {MOST_UNNAMED} commonest are listed."
+    return f'<h2>Classes</h2><p>{note}</p><div class="scrolls" id="classes">{table}</div>'
+
+
+def _title(one: MaskClass, review: Review) -> str:
+    has_one_mask = review.classes[0].mask == review.classes[-1].mask
+    return f"{'' if has_one_mask and one.name else one.mask} {one.value} {one.name}".strip()
+
+
+def _volume(volume: float, unit: str) -> str:
+    return f"{volume:,.0f} {unit}" if volume >= 100 else f"{volume:.3g} {unit}"
+
+
 def _charts(review: Review) -> Iterator[str]:
     measures = [case.measures for case in review.cases]
     for axis in range(3):
@@ -100,11 +135,17 @@ def _cases(review: Review) -> str:
         {
             "cells": [_cell(cells[row]) for cells in columns.values()],
             "problems": [[finding.kind, finding.detail] for finding in review.findings[row]],
-            "thumbnail": base64.b64encode(review.thumbnails.get(row, b"")).decode(),
+            "thumbnail": [base64.b64encode(f).decode() for f in review.thumbnails.get(row, ())],
         }
         for row in review.listed
     ]
-    document = {"columns": list(columns), "kinds": list(review.counts), "cases": cases}
+    # The classes have the last columns. Only the main mask is drawn.
+    names = list(columns)[: len(columns) - len(review.classes)]
+    names += [f"{_title(one, review)} ({one.unit})" for one in review.classes]
+    colours = [
+        colour_of(c.value) if c.mask == review.classes[0].mask else "" for c in review.classes
+    ]
+    document = {"columns": names, "colours": colours, "kinds": list(review.counts), "cases": cases}
     # Without a "<", no text can end the script element that holds this.
     return json.dumps(document, separators=(",", ":")).replace("<", "\\u003c")
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from shardloader.errors import DamagedSample
 from shardloader.report import drawing
+from shardloader.report.classes import MaskClass, classes_of_masks
 from shardloader.report.findings import GRAVEST_FIRST, Finding, MeasuredCase, find_problems
 from shardloader.report.measures import Measures, measure
 from shardloader.schema import Array, Field, is_internal
@@ -21,17 +23,18 @@ from shardloader.shards.samples import whole
 from shardloader.shards.table import STORED_ROW
 
 MOST_LISTED = 10_000
-THUMBNAIL_SIDE = 96
+THUMBNAIL_SIDE = 128
 _SAMPLES_IN_FLIGHT = 256
 
-_Examined = tuple[Measures, bytes | None]  # With the thumbnail, if one was drawn.
+_Thumbnail = list[bytes]  # The image as a JPEG file, then anything that lies over it as a PNG file.
+_Examined = tuple[Measures, _Thumbnail | None]
 
 
 @dataclass(frozen=True)
 class Review:
     """`cases`, `findings` and each of `columns` have an entry for every row of the table.
 
-    `listed` are the rows for the page, worst first. `thumbnails` has their JPEG files.
+    `listed` are the rows for the page, worst first. `thumbnails` has their pictures.
     """
 
     folder: ShardFolder
@@ -39,7 +42,8 @@ class Review:
     cases: list[MeasuredCase]
     findings: list[list[Finding]]
     listed: list[int]
-    thumbnails: dict[int, bytes]
+    thumbnails: dict[int, _Thumbnail]
+    classes: list[MaskClass]
 
     @property
     def counts(self) -> dict[str, int]:
@@ -75,7 +79,8 @@ def review(folder: ShardFolder, threads: int, advance: Callable[[int], object]) 
     for row in listed:
         if row >= MOST_LISTED and (thumbnail := examiner.examine(row, draw=True)[1]):
             thumbnails[row] = thumbnail
-    return Review(folder, columns, cases, findings, listed, thumbnails)
+    classes = classes_of_masks(measures, folder.manifest.fields)
+    return Review(folder, columns, cases, findings, listed, thumbnails, classes)
 
 
 class _Examiner:
@@ -127,13 +132,18 @@ def _examine_all(examiner: _Examiner, count: int, pool: ThreadPoolExecutor) -> I
         yield from pool.map(examine, range(first, min(first + _SAMPLES_IN_FLIGHT, count)))
 
 
-def _thumbnail(sample: Mapping[str, Array], fields: Mapping[str, Field]) -> bytes | None:
+def _thumbnail(sample: Mapping[str, Array], fields: Mapping[str, Field]) -> _Thumbnail | None:
     if (name := drawing.field_to_draw(sample, fields)) is None:
         return None
+    picture, overlay = drawing.layers(sample, fields, name, THUMBNAIL_SIDE)
     side = min(max(*sample[name].shape, 32), THUMBNAIL_SIDE)  # The browser enlarges for free.
-    file = io.BytesIO()
-    drawing.strip(sample, fields, name, side).save(file, "JPEG", quality=70, optimize=True)
-    return file.getvalue()
+    picture = picture.resize((picture.width // picture.height * side, side), Image.Resampling.BOX)
+    jpeg, png = io.BytesIO(), io.BytesIO()
+    picture.save(jpeg, "JPEG", quality=70, optimize=True)
+    if overlay.getbbox() is None:
+        return [jpeg.getvalue()]
+    overlay.save(png, "PNG")
+    return [jpeg.getvalue(), png.getvalue()]
 
 
 def _gravity(findings: list[Finding]) -> list[int]:

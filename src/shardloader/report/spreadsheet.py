@@ -11,7 +11,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def case_columns(review: Review) -> dict[str, list[Any]]:
-    """The key, the problems, the table's columns, and those measures that any sample has."""
+    """The key, the problems, the table's columns, the measures that any sample has, the classes."""
     measures = [case.measures for case in review.cases]
     intensities = [one.main_intensity for one in measures]
     masks = [one.main_mask for one in measures]
@@ -33,7 +33,13 @@ def case_columns(review: Review) -> dict[str, list[Any]]:
         while name in columns or name in ours:
             name += "_column"
         columns[name] = cells
-    return columns | ours
+    columns |= ours
+    for one in review.classes:
+        name = "_".join(filter(None, [one.mask, str(one.value), one.name, one.unit]))
+        while name in columns:
+            name += "_measured"
+        columns[name] = one.volumes
+    return columns
 
 
 def write_csv(review: Review, path: Path) -> None:
