@@ -107,3 +107,11 @@ def test_nrrd_units_are_converted_or_doubted(tmp_path, unit, step):
     header = load(tmp_path)[1]
     assert_allclose(np.diag(header.affine)[:3], step)
     assert bool(header.warnings) == (unit == "pixel")
+
+
+@pytest.mark.parametrize("name", DETACHED)
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_header_may_name_its_data_with_accents(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(DETACHED[name].format("Zoë.raw").encode(encoding))
+    (tmp_path / "Zoë.raw").write_bytes(VOLUME.astype(">i2").tobytes("F"))
+    assert_array_equal(load(tmp_path)[0][0], VOLUME)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shardloader.sources.formats.contents import beside
 from shardloader.sources.formats.item import Refusal
+from shardloader.sources.text import decode
 
 _LONGEST_LINE = 1 << 16
 _NUMBERED_NAME = re.compile(r"[^%]*%\d{0,2}d[^%]*")
@@ -36,13 +37,13 @@ def metaimage_data(header: Path) -> list[Path]:
 
 def metaimage_fields(header: Path) -> tuple[dict[str, str], int]:
     """The header's entries, and where it ends."""
-    fields = {}
+    fields: dict[str, str] = {}
     with header.open("rb") as file:
         for line in itertools.islice(iter(lambda: file.readline(_LONGEST_LINE), b""), 10_000):
-            key, _, value = line.partition(b"=")
-            fields[key.strip().decode("latin-1")] = _text(value)
-            if "ElementDataFile" in fields:  # Always the last entry.
-                return fields, file.tell()
+            key, _, value = (part.strip() for part in line.partition(b"="))
+            if key == b"ElementDataFile":  # Always the last entry, and the only one that is a name.
+                return fields | {"ElementDataFile": _text(value)}, file.tell()
+            fields[key.decode("latin-1")] = value.decode("latin-1")
     raise Refusal("is truncated or is not MetaImage: its header has no ElementDataFile")
 
 
@@ -72,7 +73,4 @@ def _names(value: str, following_lines: bytes) -> Iterable[str]:
 
 
 def _text(raw: bytes) -> str:
-    try:
-        return raw.strip().decode()
-    except UnicodeDecodeError:
-        return raw.strip().decode("latin-1")
+    return decode(raw.strip(), errors="replace")[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import datetime
 import io
@@ -18,23 +17,17 @@ from typing import Any
 from shardloader.errors import SourceError
 from shardloader.extras import require
 from shardloader.sizes import format_size
+from shardloader.sources.text import NOT_UTF_8, decode
 
 # Reading takes many times a file's size in memory, and a workbook is slow to parse too.
 MOST_TEXT_BYTES = 256_000_000
 MOST_WORKBOOK_BYTES = 64_000_000  # Of XML, once unpacked.
-MOST_WORKBOOK_CELLS = 20_000_000  # Empty ones included, as far as the last filled column.
+MOST_CELLS = 20_000_000  # Empty ones included, as far as the last filled column.
 # A sheet's columns end with the last that holds anything in so many first rows.
 _ROWS_THAT_SET_THE_WIDTH = 1000
 _EXCELS_LAST_ROW = 1_048_576
 
 _DELIMITERS = "\t;,|"  # In order of preference: commas also turn up inside numbers.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_END = "\ue000"  # A private character, added as a last line. An unclosed quote swallows it.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
 
 Row = tuple[int, list[str]]  # Its line number, and its cells up to the last filled one.
@@ -66,53 +59,60 @@ def read_sheets(path: Path) -> list[Sheet]:
 
 
 def _delimited(path: Path, data: bytes) -> Sheet:
-    text, notes = _decode(path, data)
+    try:
+        text, is_guessed = decode(data)
+    except UnicodeError as error:
+        raise SourceError(
+            f"{path} is not text in a known encoding ({error}). Save it as UTF-8 CSV or .xlsx."
+        ) from None
     text = re.sub(r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), text)
     if hint := re.match(r'"?sep=([^"\n])"?[^\n]*', text, re.IGNORECASE):  # Excel's own convention.
         delimiter, text = hint[1], text[hint.end() :]
     else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _rows_in_step(text, candidate))
-    reader = _reader(f"{text}\n{_END}", delimiter)
-    rows, line = [], 1
+        delimiter = _likely_delimiter(text)
+    if '" ' in text:  # A strict reader would refuse the space in "a" ,b.
+        text = _quoted_cells(delimiter).sub(r"\1", text)
+    usual_limit = csv.field_size_limit(MOST_TEXT_BYTES)  # It holds for the whole process.
     try:
-        for cells in reader:
-            rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error:
-        rows.append((line, []))
-    if rows[-1][1] != [_END]:
-        raise SourceError(
-            f"{path}, line {rows[-1][0]}: a quote is never closed. Close or remove it."
-        )
-    return Sheet(_tidy(rows[:-1]), delimiter=delimiter, warnings=notes)
+        rows = _tidy(path, _text_rows(path, io.StringIO(text).readlines(), delimiter))
+    finally:
+        csv.field_size_limit(usual_limit)
+    return Sheet(rows, delimiter=delimiter, warnings=(f"{path} {NOT_UTF_8}",) if is_guessed else ())
 
 
-def _decode(path: Path, data: bytes) -> tuple[str, tuple[str, ...]]:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "")
-    if not encoding and data[:200].count(0) > len(data[:200]) // 4:
-        encoding = "utf-16-be" if data[:200:2].count(0) > data[1:200:2].count(0) else "utf-16-le"
-    for attempt in [encoding] if encoding else ["utf-8", "cp1252"]:
+def _quoted_cells(delimiters: str) -> re.Pattern[str]:
+    """With the spaces around them. The group is without."""
+    inside = rf"[^{re.escape(delimiters)}\n]"
+    return re.compile(rf'(?<!{inside}) *("[^"]*(?:""[^"]*)*") *(?!{inside})')
+
+
+def _likely_delimiter(text: str) -> str:
+    """The one that cuts the most of the first rows into the same number of cells."""
+    lines = io.StringIO(_quoted_cells(_DELIMITERS).sub("", text[: 1 << 24])).readlines(1 << 16)
+
+    def evidence(delimiter: str) -> tuple[int, int]:
+        counts = Counter(line.count(delimiter) for line in lines if delimiter in line)
+        beside_quotes = len(_quoted_cells(delimiter).findall(text, 0, 1 << 16))
+        return max(counts.values(), default=0), beside_quotes
+
+    return max(_DELIMITERS, key=evidence)
+
+
+def _text_rows(path: Path, lines: list[str], delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while (line := reader.line_num + 1) <= len(lines):
         try:
-            text = data.decode(attempt).rstrip("\0")
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            guessed = f"{path} is not UTF-8, so it is read as Windows-1252."
-            return text.lstrip("\ufeff"), (guessed,) if attempt == "cp1252" else ()
-    raise SourceError(f"{path} is not text in a known encoding. Save it as UTF-8 CSV or .xlsx.")
-
-
-def _reader(text: str, delimiter: str) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-
-
-def _rows_in_step(text: str, delimiter: str) -> int:
-    """How many of the first rows this delimiter cuts into the same number of cells."""
-    try:
-        widths = Counter(len(cells) for cells in _reader(text[:65536], delimiter) if len(cells) > 1)
-    except csv.Error:
-        return 0
-    return max(widths.values(), default=0)
+            cells = next(reader)
+        except csv.Error as error:
+            # Text after a closing quote, as in "Big" Joe, swallows no row if it is on one line.
+            lenient = csv.reader([lines[line - 1], ""], reader.dialect, strict=False)
+            cells = next(lenient)
+            if lenient.line_num > 1:
+                raise SourceError(
+                    f"{path}, line {line}: a quote is never closed, or not at the end of its cell "
+                    f"({error}, line {reader.line_num}). Close or remove it."
+                ) from None
+        yield line, cells
 
 
 def _workbook(path: Path, data: bytes) -> list[Sheet]:
@@ -128,7 +128,7 @@ def _workbook(path: Path, data: bytes) -> list[Sheet]:
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             for sheet in book.worksheets:
                 if sheet.sheet_state == "visible":
-                    sheets.append(Sheet(_tidy(_worksheet_rows(path, sheet)), sheet.title))
+                    sheets.append(Sheet(_tidy(path, _worksheet_rows(path, sheet)), sheet.title))
     except SourceError:
         raise
     except Exception as error:  # Zip, XML and openpyxl errors share no base.
@@ -162,11 +162,7 @@ def _worksheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
         if row is previous:  # Rows that the file leaves out are all one empty tuple.
             continue
         cells, previous = cells + width, row
-        if cells > MOST_WORKBOOK_CELLS:
-            raise SourceError(
-                f"{path}: the sheet {sheet.title!r} has over {MOST_WORKBOOK_CELLS:,} cells in its "
-                f"{width:,} columns. Delete stray cells on the right, or save it as CSV."
-            )
+        _require_few_cells(path, cells, width)
         yield line, ["" if cell.value is None else _shown(cell) for cell in row]
 
 
@@ -183,15 +179,27 @@ def _shown(cell: Any) -> str:
     return str(value)
 
 
-def _tidy(rows: Iterable[Row]) -> list[Row]:
-    tidy = []
+def _tidy(path: Path, rows: Iterable[Row]) -> list[Row]:
+    tidy: list[Row] = []
+    width = 0
     for line, raw in rows:
         cells = [cell and _unwrap(cell.translate(_INVISIBLE).strip()) for cell in raw]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
             tidy.append((line, cells))
+            width = max(width, len(cells))
+            _require_few_cells(path, len(tidy) * width, width)
     return tidy
+
+
+def _require_few_cells(path: Path, cells: int, width: int) -> None:
+    """Short rows are padded later, so a small file can ask for gigabytes."""
+    if cells > MOST_CELLS:
+        raise SourceError(
+            f"{path} has over {MOST_CELLS:,} cells in its {width:,} columns, counting empty ones. "
+            "Keep only the columns that you need, and delete stray cells on the right."
+        )
 
 
 def _unwrap(cell: str) -> str:
