@@ -1,10 +1,11 @@
+import csv
 import sys
 
 import openpyxl
 import pytest
 
 from shardloader import SourceError
-from shardloader.sources.tables import sheets
+from shardloader.sources.tables import numerals, sheets
 from shardloader.sources.tables.columns import read_table
 
 PLAIN = "subject_id,label,weight\n007,NA,70.5\n7,patient,1082.25\nZoë,Köln,\n"
@@ -20,6 +21,10 @@ SAVED_AS = {
     "UTF-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
     "UTF-16 without a mark": PLAIN.encode("utf-16-be"),
     "Windows-1252": PLAIN.replace("\n", "\r\n").encode("cp1252"),
+    "UTF-32": PLAIN.encode("utf-32"),
+    "padded with NULs": PLAIN.encode() + bytes(200),
+    "end-of-file mark": (PLAIN + "\x1a").encode("cp1252"),
+    "spaces after quotes": PLAIN.replace("NA", '"NA" ').replace("Zoë", '"Zoë"  ').encode(),
     "old Mac line ends": PLAIN.replace("\n", "\r").encode(),
     "semicolons and decimal commas": EUROPEAN.encode(),
     "grouped thousands": EUROPEAN.replace("1082", "1.082").encode(),
@@ -90,6 +95,7 @@ def test_obvious_columns_are_guessed(table, header, expected):
         ("id,label\na,1\nb,2,5\nc,3", "line 3: there are 3 cells"),
         ("id,label\na,1,5\nb,2,5\nc,3,5", "line 2: there are 3 cells"),
         ('id,label\na,"x\nb,y\n', "line 2: a quote is never closed"),
+        ('id,label\na,"x\nb,"y"\n', "line 2: a quote is never closed.*line 3"),
         ('id,label\na,"1,234"\nb,7', "line 2: '1,234' .* decimals or a thousands separator"),
         ("id;label;age\na;1.234;3,5", "line 2: '1.234' .* decimals or a thousands separator"),
         ("id;label\na;1.5\nb;2,5", "line 3: '2,5' .* decimal comma"),
@@ -183,11 +189,11 @@ def test_formatted_cells_far_out_are_not_read(tmp_path, monkeypatch):
         book.active.cell(row, 16_384).number_format = "0.0"
     book.active["A5000"], book.active["B5000"] = "b", "y"
     book.save(path := tmp_path / "far.xlsx")
-    monkeypatch.setattr(sheets, "MOST_WORKBOOK_CELLS", 100)
+    monkeypatch.setattr(sheets, "MOST_CELLS", 100)
     assert read_table(path).rows == {"a": {"label": "x"}, "b": {"label": "y"}}
 
 
-@pytest.mark.parametrize("limit", ["TEXT_BYTES", "WORKBOOK_BYTES", "WORKBOOK_CELLS"])
+@pytest.mark.parametrize("limit", ["TEXT_BYTES", "WORKBOOK_BYTES", "CELLS"])
 def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
     book = openpyxl.Workbook()
     book.active.append(["id", "label", "age"])
@@ -201,3 +207,44 @@ def test_named_missing_values_match_however_the_number_is_written(table):
     found = table("id,age\nNA,NA\nb,-999.0\nc,-999.5\nd,?", na_values=["NA", "-999", "?"])
     assert [row["age"] for row in found.rows.values()] == [None, None, -999.5, None]
     assert next(iter(found.rows)) == "NA"
+
+
+@pytest.mark.parametrize("padding", range(0, 24, 4))
+def test_the_separator_does_not_depend_on_the_files_length(table, padding):
+    rows = [f"case{n:05},I10;E11 and more,{n % 2}" for n in range(2500)]
+    found = table("\n".join(["id,codes,label" + " " * padding, *rows]), columns=["codes"])
+    assert found.rows["case02499"] == {"label": 1, "codes": "I10;E11 and more"}
+
+
+@pytest.mark.parametrize("report", ["x" * 140_000, "left; right\n" * 20_000 + "end"], ids=len)
+def test_a_long_cell_is_read_whole(table, report):
+    limit = csv.field_size_limit()
+    found = table(f'id,label,report\na,0,"{report}"\nb,1,short\n', columns=["report"])
+    assert [row["report"] for row in found.rows.values()] == [report, "short"]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("content", ["id,label,c,d\na,x\nb,y", "id,label\na,x\nb,y,,1"])
+def test_the_cells_that_short_rows_leave_out_count_towards_the_limit(table, monkeypatch, content):
+    monkeypatch.setattr(sheets, "MOST_CELLS", 11)
+    with pytest.raises(SourceError, match=r"labels\.csv has over 11 cells in its 4 columns"):
+        table(content)
+
+
+def test_each_kept_column_costs_a_look_at_its_own_cells_only(table, monkeypatch):
+    seen, marks = [], numerals.decimal_marks
+    monkeypatch.setattr(numerals, "decimal_marks", lambda cells: seen.extend(cells) or marks(cells))
+    names = [f"c{n}" for n in range(50)]
+    lines = [["id", *names], ["a", *map(str, range(50))]]
+    found = table("\n".join(map(",".join, lines)), columns=names, need_label=False)
+    assert list(found.rows["a"].values()) == list(range(50))
+    assert len(seen) < 3 * 50
+
+
+def test_text_after_a_closing_quote_belongs_to_its_cell(table):
+    found = table('id,label\na,"Big" Joe\n"b" ,"two\nlines" \nc,"""x"" ,y"')
+    assert [row["label"] for row in found.rows.values()] == ["Big Joe", "two\nlines", '"x" ,y']
+
+
+def test_a_column_that_is_kept_is_not_the_id_if_another_could_be(table):
+    assert table("patient_id,filename,label\np,a,x", columns=["patient_id"]).id_column == "filename"

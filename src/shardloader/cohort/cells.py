@@ -108,7 +108,7 @@ def rows_of(table: pa.Table) -> list[Row]:
 
 def cells_of(table: pa.Table, name: str) -> list[Any]:
     """A column's cells, each in its stored type. All are None if there is no such column."""
-    if name not in table.column_names:
+    if not has_column(table, name):
         return [None] * table.num_rows
     kind, cells = table[name].type, table[name].to_pylist()
     if pa.types.is_fixed_size_list(kind):
@@ -135,14 +135,14 @@ def joined(tables: Iterable[pa.Table]) -> pa.Table:
     parts = [table for table in tables if table.num_rows]
     columns = {}
     for name in dict.fromkeys(name for part in parts for name in part.column_names):
-        kinds = {part[name].type for part in parts if name in part.column_names}
+        kinds = {part[name].type for part in parts if has_column(part, name)}
         if len(kinds) > 1 and not all(map(_is_number, kinds)):
             columns[name] = column_of(name, [c for part in parts for c in cells_of(part, name)])
             continue
         kind = kinds.pop()
         if kinds:
             dtypes = [numpy_type(one) for one in (kind, *kinds)]
-            present = [part[name].drop_null() for part in parts if name in part.column_names]
+            present = [part[name].drop_null() for part in parts if has_column(part, name)]
             kind = pa.from_numpy_dtype(_holding(name, common_dtype(*dtypes), present))
         columns[name] = pa.concat_arrays([_cast(part, name, kind) for part in parts])
     return pa.table(columns)
@@ -156,7 +156,7 @@ def _holding(name: str, dtype: np.dtype[Any], arrays: Iterable[Any]) -> np.dtype
 
 
 def _cast(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array:
-    if name not in table.column_names:
+    if not has_column(table, name):
         return pa.nulls(table.num_rows, kind)
     column = table[name].combine_chunks()
     if column.type == kind:
@@ -173,6 +173,11 @@ def _cast(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array:
 
 def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def has_column(table: pa.Table, name: str) -> bool:
+    """For loops over columns: `column_names` makes its whole list anew each time."""
+    return bool(table.schema.get_all_field_indices(name))
 
 
 def with_column(table: pa.Table, name: str, column: Any) -> pa.Table:

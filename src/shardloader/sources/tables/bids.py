@@ -30,8 +30,8 @@ class VisitTable(NamedTuple):
     sheet: Sheet
     own_columns: list[str]  # Those that sessions or scans give.
 
-    def gives(self, column: str) -> bool:
-        return fold_name(column) in map(fold_name, self.own_columns)
+    def gives_any(self, columns: Sequence[str]) -> bool:
+        return not set(map(fold_name, columns)).isdisjoint(map(fold_name, self.own_columns))
 
 
 def visit_table(root: Path, cases: Sequence[Case]) -> VisitTable | None:

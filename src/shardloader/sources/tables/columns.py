@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from shardloader.errors import SourceError
@@ -24,6 +25,11 @@ _ID_ENDING = re.compile(r"(?i:[\W_]u?id)$|[a-z0-9](U?ID|Id)$")
 _LABEL_NAMES = re.compile(
     r"(label|class|target|category|diagnosis|dx|group|outcome)(s|es|name|id)?|y"
 )
+_PERSON_NAMES = re.compile(
+    r"(patient|subject|subj|participant|person|individual|donor|volunteer|animal|case)"
+    r"(u?id|no|nr|num|number|name|code|key)?|.*(patient|subject|participant|person)u?id"
+    r"|(pat|pt|p|sub|lesion|study|exam)id|study(instance)?uid|mrn"
+)
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _TITLE_ROWS_AT_MOST = 50
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
@@ -31,12 +37,16 @@ _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` maps an id to its label columns and requested columns; None is a missing value."""
+    """`rows` maps an id to its label columns and requested columns; None is a missing value.
+
+    `persons` are the other columns that are named like a subject's id, with their cells by id.
+    """
 
     id_column: str
     label_columns: list[str]
     column_names: list[str]
     rows: dict[str, dict[str, Cell]]
+    persons: dict[str, dict[str, str]]
     warnings: tuple[str, ...] = ()
 
 
@@ -59,12 +69,13 @@ def read_table(
     header = [" ".join(name.split()) for name in sheet.rows[start][1]]
     body = _body(path, sheet, start)
 
-    labels = {name: _locate(path, header, name) for name in label_columns}
+    places = _locate(path, header, [*label_columns, *filter(None, [id_column]), *columns])
+    labels = {name: places[name] for name in label_columns}
+    wanted = {name: places[name] for name in columns}
     if id_column:
-        id_at = _locate(path, header, id_column)
+        id_at = places[id_column]
     else:
-        id_at = _guess_id(path, header, set(labels.values()))
-    wanted = {name: _locate(path, header, name) for name in columns}
+        id_at = _guess_id(path, header, set(labels.values()), set(wanted.values()))
     if not labels:
         label_at = _guess_label(path, header, id_at, set(wanted.values()), need_label)
         labels = {} if label_at is None else {header[label_at]: label_at}
@@ -76,18 +87,32 @@ def read_table(
         raise SourceError(
             f"{path} has a header ({_quoted(header)}) but no rows. Add one per sample."
         )
+    marks = cache(lambda: numerals.decimal_marks({c for _, row in body[:1000] for c in row}))
     values = {
-        name: _column(path, name, body, at, sheet.delimiter, na_values, warnings)
+        name: _column(path, name, body, at, sheet.delimiter, marks, na_values, warnings)
         for name, at in (labels | wanted).items()
     }
     if len(labels) > 1:
         values |= {name: _as_numbers(path, name, values[name]) for name in labels}
-    rows = _by_id(path, body, _row_ids(header, body, id_at, values), values, warnings)
-    return Table(header[id_at], list(labels), list(filter(None, header)), rows, tuple(warnings))
+    ids = _row_ids(header, body, id_at, values)
+    rows = _by_id(path, body, ids, values, warnings)
+    persons = {
+        name: {
+            i: row[at] for i, (_, row) in zip(ids, body, strict=True) if row[at] not in na_values
+        }
+        for at, name in enumerate(header)
+        if names_a_person(name) and at not in (id_at, *labels.values())
+    }
+    names = list(filter(None, header))
+    return Table(header[id_at], list(labels), names, rows, persons, tuple(warnings))
 
 
 def fold_name(name: str) -> str:
     return re.sub(r"[\s_.:#-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def names_a_person(column: str) -> bool:
+    return bool(_PERSON_NAMES.fullmatch(fold_name(column)))
 
 
 def _names_an_id(name: str) -> bool:
@@ -143,24 +168,32 @@ def _body(path: Path, sheet: Sheet, start: int) -> list[Row]:
     return body
 
 
-def _locate(path: Path, header: list[str], name: str) -> int:
-    matches = [at for at, cell in enumerate(header) if cell == name]
-    matches = matches or [
-        at for at, cell in enumerate(header) if fold_name(cell) == fold_name(name)
-    ]
-    if len(matches) > 1:
-        raise SourceError(f"{path} has {len(matches)} columns named {name!r}. Rename all but one.")
-    if not matches:
-        raise SourceError(f"{path} has no column {name!r}. Choose among {_quoted(header)}.")
-    return matches[0]
+def _locate(path: Path, header: list[str], names: Iterable[str]) -> dict[str, int]:
+    alike = defaultdict(list)
+    for at, cell in enumerate(header):
+        alike[fold_name(cell)].append(at)
+    places = {}
+    for name in names:
+        matches = alike[fold_name(name)]
+        matches = [at for at in matches if header[at] == name] or matches
+        if len(matches) > 1:
+            raise SourceError(
+                f"{path} has {len(matches)} columns named {name!r}. Rename all but one."
+            )
+        if not matches:
+            raise SourceError(f"{path} has no column {name!r}. Choose among {_quoted(header)}.")
+        places[name] = matches[0]
+    return places
 
 
-def _guess_id(path: Path, header: list[str], labels_at: set[int]) -> int:
+def _guess_id(path: Path, header: list[str], labels_at: set[int], taken: set[int]) -> int:
     others = [at for at, name in enumerate(header) if name and at not in labels_at]
     fits = [at for at in others if header[at] == "participant_id"]  # Fixed by BIDS.
     fits = fits or [at for at in others if _names_an_id(header[at])]
     if not fits and (labels_at or len(others) == 2):
         fits = [at for at in others if not _LABEL_NAMES.fullmatch(fold_name(header[at]))]
+    if len(fits) > 1:  # As filename beside --subject-column patient_id.
+        fits = [at for at in fits if at not in taken and _names_an_id(header[at])]
     if len(fits) != 1:
         raise SourceError(
             f"{path} does not make clear which column names the samples: it has {_quoted(header)}. "
@@ -198,6 +231,7 @@ def _column(
     body: list[Row],
     at: int,
     delimiter: str,
+    marks_in_table: Callable[[], set[str]],
     na_values: Sequence[str],
     warnings: list[str],
 ) -> list[Cell]:
@@ -218,7 +252,7 @@ def _column(
     if words:
         warnings += _doubts_about_text(path, name, distinct, words)
         return [cell or None for cell in cells]
-    marks = numerals.decimal_marks({cell for _, row in body[:1000] for cell in row})
+    marks = marks_in_table()
     if not marks and delimiter == ";":  # Semicolons separate where commas are decimal.
         marks = {"," if any("," in cell for cell in distinct) else "."}
     try:
