@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -195,3 +196,71 @@ def test_no_split_is_left_empty():
 def test_bad_shares_are_refused(text):
     with pytest.raises(ValueError, match=r"split|shares"):
         parse_shares(text)
+
+
+FLAT_VAL = "train/cat/c1 train/cat/c2 train/dog/d1 train/eel/e1 val/v1 val/v2"
+
+
+def test_a_split_without_class_folders_warns_and_takes_its_labels_from_a_table(run, caplog):
+    run(FLAT_VAL)
+    (warning,) = caplog.messages
+    assert "'val' has no label" in warning and "--labels" in warning
+    caplog.clear()
+    summary = run("", "id,label v1,eel v2,dog")
+    assert summary.classes == ["cat", "dog", "eel"]
+    assert [sample["label"] for sample in by_key(summary).values()] == [0, 0, 1, 2, 2, 1]
+    assert not caplog.messages
+
+
+def test_numbers_in_a_table_for_one_split_name_the_numbered_folders(run):
+    summary = run("train/2/a train/2/b train/10/c train/10/d val/v", "id,label v,2")
+    assert class_names(summary)["val/v"] == class_names(summary)["train/2/a"] == "2"
+
+
+def test_a_table_for_one_split_is_not_mixed_with_folders_of_other_names(run, caplog):
+    with pytest.raises(SourceError, match=r"train/cat/c1 .*has no row"):
+        run(FLAT_VAL, "id,label v1,0 v2,1")
+    assert "labels 0, 1, which are not among the class folders (cat, dog, eel)" in caplog.text
+    assert run("", "id,label v1,Cat v2,dog").classes == ["Cat", "cat", "dog", "eel"]
+    assert "labels Cat, which" in caplog.text
+
+
+@pytest.mark.parametrize("first_rows", ["", "c1,dog c2,cat d1,dog e1,eel"])
+def test_samples_that_are_gone_keep_their_labels_without_a_row(run, tmp_path, first_rows):
+    before = class_names(run(FLAT_VAL, f"id,label v1,eel v2,dog {first_rows}"))
+    shutil.rmtree(tmp_path / "source")
+    (tmp_path / "table.csv").write_text("id,label\nv3,cat")
+    source = tree(tmp_path / "source", "val/v3")
+    after = convert(source, tmp_path / "out", labels=tmp_path / "table.csv", update=True)
+    assert class_names(after) == before | {"val/v3": "cat"}
+
+
+@pytest.mark.parametrize(
+    ("start", "warns"),
+    [("source/", False), ("/old/source/", False), ("C:\\source\\", False), ("../scans/", True)],
+)
+@pytest.mark.parametrize("ending", [".nii.gz", ""])
+def test_paths_may_start_in_another_folder(run, caplog, start, warns, ending):
+    summary = run("x/1 y/1", f"path,label {start}y/1{ending},b {start}x/1{ending},a")
+    assert class_names(summary) == {"x/1": "a", "y/1": "b"}
+    assert ("start in another folder" in caplog.text) == warns
+
+
+def test_paths_may_lead_from_the_tables_folder(run, tmp_path):
+    table = tree(tmp_path / "source", "a/images/1 b/images/1") / "b/notes/table.csv"
+    table.parent.mkdir()
+    table.write_text("path,label\n../images/1.nii.gz,x\n../../a/images/1.nii.gz,y")
+    assert class_names(run("", labels=table)) == {"a/images/1": "y", "b/images/1": "x"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "error"),
+    [
+        ("a/1,x b/1,y a/2,x", "1 fits the rows 'a/1', 'b/1'"),
+        ("old/test/1,x old/other/1,y old/other/2,y", r"test/2 .*has no row"),
+        ("old/train/1,x old/train/2,y", "No sample has a row"),
+    ],
+)
+def test_a_path_from_another_folder_gives_no_namesakes_label(run, rows, error):
+    with pytest.raises(SourceError, match=error):
+        run("test/1 test/2", f"path,label {rows}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Case, Label, Layout, folders_of, stem_of
+from shardloader.sources.layouts.cases import TABLE_ROW, Case, Label, Layout, folders_of, stem_of
 from shardloader.sources.listing import some
 from shardloader.sources.tables import bids, matching
 from shardloader.sources.tables.columns import Table, read_table
@@ -38,7 +39,11 @@ def join_table(
             case.label = None
     steering = [*settings.stratify_columns, *filter(None, [settings.split_column])]
     extra = [n for n in dict.fromkeys(steering) if n not in settings.columns + settings.dicom_tags]
+    cases = list(layout.cases)
     table = _apply_table(root, layout, replace(settings, columns=settings.columns + extra))
+    for case in cases if had_table else ():
+        if not _has_row(case) and not all(item.files for item in case.all_items):
+            case.label = None  # It keeps the stored one, which a table may have corrected.
     if settings.split_column:
         layout.cases = [c for c in layout.cases if _takes_split(c, settings.split_column, layout)]
         _require_one_spelling({case.split for case in layout.cases if case.split}, table)
@@ -47,6 +52,10 @@ def join_table(
         found = {name: case.columns.pop(name) for name in extra if name in case.columns}
         steered[case.key] = {n: found[n] for n in settings.stratify_columns if n in found}
     return table, steered
+
+
+def _has_row(case: Case) -> bool:
+    return any(subject.startswith(TABLE_ROW) for subject in case.subjects)
 
 
 def _require_one_spelling(splits: Collection[str], table: Path | None) -> None:
@@ -97,7 +106,10 @@ def _apply_table(root: Path, layout: Layout, settings: ConversionSettings) -> Pa
         layout.warnings.append(f"{path} gives no label. Pick --label-column from: {others}.")
         return None
     if not asked and path.name != _PARTICIPANTS and not matching.match_rows(layout.cases, table):
-        layout.warnings.append(f"{path} is not used: its ids match no sample.")
+        layout.warnings.append(
+            f"{path} is not used: its ids match no sample. If they are paths from another folder, "
+            "pass it as --labels."
+        )
         return None
     nan_labels = (settings.missing_label or ("nan" if settings.na_values else "fail")) == "nan"
     matching.join(
@@ -125,7 +137,7 @@ def _read(
     if visits and path and not label_columns:  # Only the participants' label is ever guessed.
         label_columns = read_table(path, id_column, need_label=False).label_columns
         label_columns = [name for name in label_columns if name not in wanted]
-    if visits and any(map(visits.gives, [*label_columns, *wanted])):
+    if visits and visits.gives_any([*label_columns, *wanted]):
         for case in layout.cases:  # The rows are cases now, and no longer tie a subject together.
             case.subjects += filter(None, [words.subject_in(stem_of(case.first))])
         return visits.path, read(visits.path, bids.KEY, label_columns, sheets=[visits.sheet])
@@ -168,7 +180,27 @@ def add_labels(
     layout: Layout, recipes: Mapping[str, Recipe], table: Path | None, known_classes: Sequence[str]
 ) -> list[str]:
     """Put labels and columns into the recipes. Returns the classes."""
-    return _keep_class_numbers(_fill_recipes(layout, recipes, table), known_classes, recipes)
+    classes = _fill_recipes(layout, recipes, table)
+    _warn_of_unlabelled_splits(layout, recipes, table)
+    return _keep_class_numbers(classes, known_classes, recipes)
+
+
+def _warn_of_unlabelled_splits(
+    layout: Layout, recipes: Mapping[str, Recipe], table: Path | None
+) -> None:
+    """Those that a table leaves out were named when it was joined."""
+    labelled = {
+        c.split for c in layout.cases if c.key in recipes and "label" in recipes[c.key].constants
+    }
+    lacking = defaultdict(list)
+    for case in layout.cases if labelled else ():
+        if case.split not in labelled and case.first.files and (not table or _has_row(case)):
+            lacking[case.split].append(case.key)
+    for split, keys in lacking.items():
+        layout.warnings.append(
+            f"The split {split!r} has no label, as it has no class folders ({some(keys, 3)}). If "
+            "a table has its ids and classes, pass --labels TABLE."
+        )
 
 
 def _keep_class_numbers(

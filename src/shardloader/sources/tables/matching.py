@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -18,6 +19,7 @@ from shardloader.sources.layouts.cases import (
     Layout,
     folders_of,
     stem_of,
+    wrapper_depth,
 )
 from shardloader.sources.listing import some
 from shardloader.sources.tables.columns import Table
@@ -52,7 +54,7 @@ def _possible_ids(case: Case) -> Iterator[tuple[str, str]]:
 
 _BY_WHOLE_PATH = ("key", "path", "path without extension")
 # Under these rules, two cases with one id are namesakes rather than scans of one subject.
-_BY_OWN_NAME = ("file name", "name", "stem", "last word", "ADNI image number")
+_BY_OWN_NAME = ("file name", "name", "stem", "last word", "ADNI image number", "end of path")
 
 
 def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str | None]]]:
@@ -68,6 +70,52 @@ def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str 
     scores = Counter(rule for hit in hits for rule in hit)
     best = [rule for rule, score in scores.items() if score == max(scores.values())]
     return [(rule, [hit.get(rule) for hit in hits]) for rule in best]
+
+
+def _match_from_table(
+    cases: Sequence[Case], path: Path, table: Table
+) -> list[tuple[str, list[str | None]]]:
+    """For paths that lead from the table's own folder to the files, or are absolute."""
+    ids = {os.path.abspath(path.parent / one.replace("\\", "/")): one for one in table.rows}
+    hits = [ids.get(os.path.abspath(case.first.path)) for case in cases]
+    return [("path", hits)] if any(hits) else []
+
+
+def _match_ends_of_paths(
+    layout: Layout, path: Path, table: Table
+) -> list[tuple[str, list[str | None]]]:
+    """For paths that start in another folder. As many folders as possible must agree, for all."""
+    endings = defaultdict(list)
+    for row_id in table.rows:
+        parts = row_id.replace("\\", "/").split("/")
+        for start in range(len(parts)):
+            endings["/".join(parts[start:])].append(row_id)
+    files = [case.first for case in layout.cases]
+    wrapper = wrapper_depth(files)
+    below = [(folders_of(file)[wrapper:], file) for file in files]
+    names = [("/".join((*at, f.path.name)), "/".join((*at, stem_of(f)))) for at, f in below]
+    top = Path(os.path.abspath(files[0].path)).parents[len(below[0][0])]
+    for start in range(1, len(top.parts) + 1):
+        above = "".join(f"{folder}/" for folder in top.parts[start:])
+        hits = [endings.get(above + full) or endings.get(above + bare, []) for full, bare in names]
+        if any(hits):
+            break
+    else:
+        return []
+    for case, rows in zip(layout.cases, hits, strict=True):
+        if len(rows) > 1:
+            raise SourceError(
+                f"{case.key} fits the rows {some(map(repr, rows), 3)} of {path} alike. Write the "
+                f"paths as they are under {top}."
+            )
+    file, row_id = next((file, rows[0]) for file, rows in zip(files, hits, strict=True) if rows)
+    if not above:
+        if len({words.split_in(row_id), words.split_in(top.name)} - {None}) > 1:
+            return []  # test/1.png is not train/1.png.
+        layout.warnings.append(
+            f"The paths in {path} start in another folder: {row_id!r} is taken for {file.path}."
+        )
+    return [("end of path", [rows[0] if rows else None for rows in hits])]
 
 
 def join(
@@ -86,7 +134,12 @@ def join(
     layout.warnings += table.warnings
     if not layout.cases:
         return
-    if not (readings := match_rows(layout.cases, table)):
+    readings = (
+        match_rows(layout.cases, table)
+        or _match_from_table(layout.cases, path, table)
+        or _match_ends_of_paths(layout, path, table)
+    )
+    if not readings:
         raise SourceError(
             f"No sample has a row in {path}. Column {table.id_column!r} holds "
             f"{some(map(repr, table.rows), 5)}; the samples are "
@@ -107,7 +160,8 @@ def join(
             f"{path} has rows that match no sample: {some(unused, 100)}. {advice}".strip()
         )
     splits_with_rows = {cases[0].split for cases in sharing.values()}
-    layout.cases = _without_rows(layout, path, unmatched, splits_with_rows)
+    keeps_folders = _goes_with_folders(layout, path, table, splits_with_rows)
+    layout.cases = _without_rows(layout, path, unmatched, splits_with_rows, keeps_folders)
     blanks = {column: _blank(table, column) for column in (*columns, *table.label_columns)}
     with_nan = []
     for row_id, cases in sharing.items():
@@ -130,7 +184,9 @@ def join(
                 )
             else:
                 label: list[Any] = [filled[column] for column in table.label_columns]
-                if label:
+                if keeps_folders:
+                    case.label = str(label[0])
+                elif label:
                     case.label = label[0] if len(label) == 1 else tuple(label)
                 if gaps:
                     with_nan.append(case.key)
@@ -138,6 +194,7 @@ def join(
                 if subject_column and row[subject_column] is not None:
                     case.subjects.append(f"{STATED_SUBJECT}{row[subject_column]}")
                 case.columns |= {column: filled[column] for column in columns}
+                case.persons = {n: own.get(row_id, "") for n, own in table.persons.items()}
                 layout.cases.append(case)
     layout.cases.sort(key=lambda case: case.key)
     if with_nan:
@@ -177,21 +234,48 @@ def _advice(cases: Sequence[Case], rows: Container[str]) -> str:
     return ""
 
 
+def _goes_with_folders(layout: Layout, path: Path, table: Table, covered: set[str | None]) -> bool:
+    """Whether the table leaves the training split to its class folders, and names their classes."""
+    others = [case for case in layout.cases if case.split not in covered and case.label is not None]
+    if len(table.label_columns) != 1 or all(_is_held_out(case) for case in others):
+        return False
+    classes = {str(case.label) for case in others}
+    cells = {row[table.label_columns[0]] for row in table.rows.values()} - {None}
+    labels = set(map(str, cells))
+    if (strangers := sorted(labels - classes)) and any(case.first.files for case in others):
+        layout.warnings.append(
+            f"{path} has the labels {some(strangers, 5)}, which are not among the class folders "
+            f"({some(sorted(classes), 5)}). If they mean those, write the folders' names."
+        )
+    return not classes.isdisjoint(labels)
+
+
+def _is_held_out(case: Case) -> bool:
+    return words.split_in(case.split or "") in ("val", "test")
+
+
 def _without_rows(
-    layout: Layout, path: Path, unmatched: Sequence[Case], covered: set[str | None]
+    layout: Layout,
+    path: Path,
+    unmatched: Sequence[Case],
+    covered: set[str | None],
+    keeps_folders: bool,
 ) -> list[Case]:
-    """Keep the test or validation split if the table leaves out all of it; refuse the others."""
-    kept = []
+    """Keep a split that the table leaves out, if it has classes or needs none."""
+    kept, unlabelled = [], defaultdict(list)
     for case in unmatched:
-        if case.split not in covered and words.split_in(case.split or "") in ("val", "test"):
+        if case.split not in covered and keeps_folders and case.label is not None:
+            kept.append(case)
+        elif case.split not in covered and _is_held_out(case):
             case.label = None
             kept.append(case)
+            unlabelled[str(case.split)].append(case.key)
         else:
             layout.refuse(case.key, f"{case.key} ({case.first.path}) has no row in {path}.")
-    for split in sorted({str(case.split) for case in kept}):
-        keys = some((case.key for case in kept if case.split == split), 5)
+    for split, keys in sorted(unlabelled.items()):
         layout.warnings.append(
-            f"{path} has no rows for split {split!r} ({keys}): it is unlabelled."
+            f"{path} has no rows for split {split!r} ({some(keys, 5)}): it is unlabelled. To label "
+            "it, add them."
         )
     return kept
 
