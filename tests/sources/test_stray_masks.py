@@ -172,3 +172,31 @@ def test_a_scan_with_an_unknown_name_is_a_channel(run, root):
     for seed, name in enumerate(two_cases("s{0}/ct s{0}/arterial")):
         save(root / f"{name}.nii.gz", scan(seed))
     assert (by_key(run())["s1"]["image"] == [scan(1), scan(0)]).all()
+
+
+@pytest.mark.parametrize("background", [0, 7])
+def test_the_advice_for_cityscapes_pairs_every_photo_with_its_classes(run, root, background):
+    classes = np.full((16, 20), background, np.uint8)
+    classes[5:10, 6:13] = 26
+    cities = ("train/aachen", "train/bochum", "val/lindau")
+    frames = [f"{c}/{c.partition('/')[2]}_{n:06}_000019" for c in cities for n in range(2)]
+    photos = np.random.default_rng(0).integers(0, 255, (6, 16, 20, 3), np.uint8)
+    for frame, photo in zip(frames, photos, strict=True):
+        save(root / f"leftImg8bit/{frame}_leftImg8bit.png", photo)
+        save(root / f"gtFine/{frame}_gtFine_labelIds.png", classes)
+        save(root / f"gtFine/{frame}_gtFine_instanceIds.png", classes + 100)
+        save(root / f"gtFine/{frame}_gtFine_color.png", np.dstack([classes, classes * 2, classes]))
+    with pytest.raises(SourceError) as error:
+        run()
+    summary = run(fields=suggested_fields(error.value))
+    assert summary.splits == {"train": 4, "val": 2}
+    last = by_key(summary)["lindau_000001_000019"]
+    assert np.array_equal(last["image"], photos[-1].transpose(2, 0, 1))
+    assert np.array_equal(last["mask"][0], classes)
+
+
+def test_flags_that_would_keep_only_some_frames_are_not_offered(run):
+    names = [f"p{n}/{kind}" for n in (1, 2) for kind in ("x_001", "x_002", "seg_anna", "seg_ben")]
+    with pytest.raises(SourceError) as error:
+        run(names)
+    assert "x_001" not in str(error.value).partition("--field image=")[2].partition("\n")[0]

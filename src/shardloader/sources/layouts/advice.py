@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from shardloader.errors import SourceError
@@ -22,15 +22,27 @@ def best_flags(
     """The first of the candidates that give the most whole cases, with only `images` as images."""
     scores = {}
     for fields in candidates:
+        listed = {name: [text] for name, text in fields.items()}
         try:
-            layout = patterns.arrange(tree, {name: [text] for name, text in fields.items()})
+            layout = patterns.arrange(tree, listed)
         except (SourceError, ValueError):
             continue
         whole = sum(case.items.keys() == fields.keys() for case in layout.cases)
-        if whole and all(case.first in images for case in layout.cases):
-            flags = (f"--field {name}={shlex.quote(text)}" for name, text in fields.items())
-            scores[" ".join(flags)] = not layout.problems, whole
+        is_sound = whole and all(case.first in images for case in layout.cases)
+        if is_sound and not _singles_out_a_number(tree, fields["image"], images):
+            scores[as_flags(listed)] = not layout.problems, whole
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def as_flags(fields: Mapping[str, Sequence[str]]) -> str:
+    return " ".join(f"--field {n}={shlex.quote(text)}" for n, own in fields.items() for text in own)
+
+
+def _singles_out_a_number(tree: SourceTree, pattern: str, images: Collection[Item]) -> bool:
+    """Whether it has kept a long number of the example's, and so misses images with another."""
+    exact, loose = map(patterns.compile_pattern, (pattern, re.sub(r"\d{3,}", "*", pattern)))
+    names = (name for item in images for name in (tree.path_of(item), item.name))
+    return exact != loose and any(loose.fullmatch(n) and not exact.fullmatch(n) for n in names)
 
 
 def generalise(name: str, replacements: Mapping[str, str]) -> str:
@@ -49,7 +61,10 @@ def flags_to_pair(
     shared = chain[: shared_start([chain, folders_of(mask)])]
     ids = [*reversed(shared), words.role_of_file(stem_of(image)).case_id, stem_of(image)]
     ids = [case_id for case_id in dict.fromkeys(ids) if case_id][:4]
-    outer = {name: "{split}" if words.is_split_word(name) else "*" for name in shared}
+    stems = [re.split(r"(?=[-_. ])", stem_of(item)) for item in (image, mask)]
+    ids += filter(None, ["".join(stems[0][: shared_start(stems)])])
+    in_both = (name for name in chain if name in folders_of(mask))
+    outer = {name: "{split}" if words.is_split_word(name) else "*" for name in in_both}
     paired = [
         {"image": generalise(name_of(image), replaced), MASK: generalise(name_of(mask), replaced)}
         for name_of in (tree.path_of, attrgetter("name"))  # The second takes any extension.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -140,9 +141,13 @@ def _refuse_unnamed_masks(tree: SourceTree, layout: Layout) -> None:
     images = [item for case in layout.cases for item in case.items.get(IMAGE, ())]
     if image_of := unnamed_masks(tree, [i for i in images if i.format not in _RARELY_MASKS]):
         masks = list(image_of)
+        image = image_of[masks[0]]
+        named = [
+            i for i in layout.refused if i.path.parent == image.path.parent and is_mask(stem_of(i))
+        ]
         raise SourceError(
             f"{some((mask.path for mask in masks), 3)} lie beside images and hold only classes, "
-            f"as masks do. {_how_to_pair(tree, image_of[masks[0]], masks)} {_AS_IMAGES} "
+            f"as masks do. {_how_to_pair(tree, image, named + masks)} {_AS_IMAGES} "
             "If they are channels, repeat --field image=... for each."
         )
 
@@ -176,6 +181,22 @@ def _nearest(mask: Item, images: Sequence[Item]) -> Item:
     return max(images, key=lambda image: len(own & words.words_of(image.name)))
 
 
+def _photo_for(tree: SourceTree, mask: Item, images: Sequence[Item]) -> Item | None:
+    """A plain image in another folder, whose name starts with the same numbers as the mask's."""
+    numbered = re.match(r".*\d", stem_of(mask))
+    start = numbered[0] if numbered else stem_of(mask)
+    namesakes = [
+        image
+        for image in images
+        if re.match(rf"{re.escape(start)}(?!\d)", stem_of(image))
+        and folders_of(image) != folders_of(mask)
+    ]
+    return next((image for image in namesakes[:8] if plain_images(tree, [image])), None)
+
+
 def _how_to_pair(tree: SourceTree, image: Item, masks: Sequence[Item]) -> str:
-    flags = advice.flags_to_pair(tree, image, masks[0], set(tree.items).difference(masks))
+    images = set(tree.items).difference(masks)
+    if not plain_images(tree, [image]):  # It may be one more kind of mask, as in Cityscapes.
+        image = _photo_for(tree, masks[0], [i for i in tree.items if i in images]) or image
+    flags = advice.flags_to_pair(tree, image, masks[0], images)
     return f"To choose the files yourself, pass {flags}." if flags else "Name them with --field."
