@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardloader.errors import SourceError
+from shardloader.roles.texts import TEXT_ENDINGS
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import (
     ZEROS_HINT,
@@ -69,19 +70,19 @@ def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
         if not hits:
             layout.ignored.append((item.path, "matches no --field"))
         # a_seg.nii fits both {id}.nii and {id}_seg.nii. It belongs to the one that says more.
-        shortest = min((len(match["id"]) for match in hits.values()), default=0)
-        for at, match in hits.items():
-            if len(match["id"]) == shortest:
-                key = "/".join(match[name] for name in identity)
+        keys = {at: "/".join(match[name] for name in identity) for at, match in hits.items()}
+        for at, key in keys.items():
+            if len(key) == min(map(len, keys.values())):
                 found[key].setdefault(at, []).append(item)
-                values[key] |= match.groupdict()
+                values[key] |= hits[at].groupdict()
     matched = {at for case in found.values() for at in case}
     for at, (name, text) in enumerate(wanted):
         if at not in matched:
             examples = some(map(tree.path_of, tree.items), 3)
             raise SourceError(
                 f"--field {name}={text!r} matches nothing in {tree.root}. Patterns cover the "
-                f"whole path under it, such as {examples}."
+                f"whole path under it, such as {examples}. A text file is read only by a field of "
+                f"its own, such as caption, with one pattern that ends in {some(TEXT_ENDINGS)}."
             )
     for key, files in found.items():
         if case := _case(layout, key, wanted, files, tree):
