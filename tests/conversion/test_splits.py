@@ -1,4 +1,3 @@
-import shlex
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -115,25 +114,13 @@ def test_a_python_source_that_has_grown_keeps_its_splits(tmp_path, has_keys):
     assert Counter(grown.values()) == {"train": 21, "test": 7}
 
 
-@pytest.mark.parametrize("name", ["{0}_{1}.npy", "ill/{0}-{1}.npy"])
-def test_grouped_names_get_a_warning_whose_advice_works(tmp_path, caplog, name):
-    people = ("anna", "bert", "carl", "dora", "emil")
-    names = [name.format(who, eye) for who in people for eye in ("left", "right")]
-    names += [one.replace("ill/", "well/w") for one in names]
-    root = tree(tmp_path / "eyes", names)
-    convert(root, tmp_path / "leaky", split=SHARES)
-    (advice,) = (line for line in caplog.messages if "No subjects were found" in line)
-    pattern = shlex.split(advice.partition("--field image=")[2].partition(", or")[0])[0]
-    caplog.clear()
-    made = convert(root, tmp_path / "sound", split=SHARES, fields={"image": pattern})
-    assert set(Counter(column(made, "subject").values()).values()) == {2}
-    assert not caplog.messages
-
-
-def test_names_that_start_with_their_class_get_no_warning(tmp_path, caplog):
-    names = [f"{kind}/{kind}_{n}.npy" for kind in ("cat", "dog", "eel") for n in range(4)]
-    convert(tree(tmp_path / "pets", names), tmp_path / "out", split=SHARES)
-    assert not caplog.messages
+@pytest.mark.parametrize("source", ["tree", "list", "iterator"])
+def test_more_folds_than_could_be_listed_are_refused(tmp_path, source):
+    samples = [{"n": n} for n in range(3)]
+    sources = {"tree": tree(tmp_path / "in", "a b c"), "list": samples, "iterator": iter(samples)}
+    unit = "samples" if source == "list" else "subjects"  # A list need not be read for that.
+    with pytest.raises(SourceError, match=f"asks for {10**15} parts, but .* only 3 {unit}"):
+        convert(sources[source], tmp_path / "out", folds=10**15)
 
 
 def test_kept_columns_named_split_or_fold_are_fields_like_any_other(tmp_path):

@@ -6,7 +6,7 @@ import hashlib
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -153,6 +153,9 @@ def _assign_folds(
             f"{some(sorted(map(str, present)))}. Name one of them train."
         )
     groups = [[(m, m.dealt_fold) for m in subject if m.split in training] for subject in subjects]
+    if all(fold is None for group in groups for _, fold in group):  # Before they are all listed.
+        names = (next((m.name for m, _ in group if m.counted), None) for group in groups)
+        _require_subjects([name for name in names if name is not None], folds, "--folds")
     shares = {str(fold): 1 / folds for fold in range(folds)}
     for member, fold in _place(groups, shares, rules, "--folds", warnings):
         member.fold = int(fold)
@@ -183,14 +186,10 @@ def _place(
             settled[name] = max(places, key=before.count)
     if torn:
         warnings.append(_describe_torn(torn, option, rules.mend))
-    if not settled and len(described) < len(shares):
-        raise SourceError(
-            f"{option} asks for {len(shares)} parts, but there are only {len(described)} subjects "
-            f"({some(described)}), and a subject's scans stay together."
-        )
     if settled:
         dealt = fill_up(described, settled, shares, rules.seed)
     else:
+        _require_subjects(described, len(shares), option)
         dealt = deal(described, shares, rules.seed)
     placed = []
     for name, group in by_name.items():
@@ -199,6 +198,14 @@ def _place(
                 place = dealt[name]
             placed.append((member, place))
     return placed
+
+
+def _require_subjects(subjects: Collection[str], parts: int, option: str) -> None:
+    if len(subjects) < parts:
+        raise SourceError(
+            f"{option} asks for {parts} parts, but there are only {len(subjects)} subjects "
+            f"({some(subjects)}), and a subject's scans stay together."
+        )
 
 
 def _describe_torn(torn: Mapping[str, Sequence[str]], option: str, mend: bool) -> str:

@@ -5,17 +5,12 @@ A sample has subject ids: strings that stand for a person. Samples that share on
 
 from __future__ import annotations
 
-import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from shardloader.cohort.cells import SUBJECT_IDS, Row
 from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import STATED_SUBJECT, TABLE_ROW, Case
-from shardloader.sources.listing import some
-
-_FEWEST_GROUPS = 3
 
 
 def subject_ids_of_cases(cases: Sequence[Case], warnings: list[str]) -> list[list[str]]:
@@ -117,56 +112,3 @@ def _possible_names(subject_ids: Sequence[str], first_key: str) -> list[str]:
         return [subject_id.partition(" ")[2], subject_id, first_key]
     folder = subject_id.rpartition("/")[2]
     return [words.subject_in(folder) or folder, subject_id, first_key]
-
-
-def grouped_by_name(keys: Sequence[str], classes: int) -> tuple[str, str] | None:
-    """If names such as anna_left and anna_right seem to share a subject: a warning's first
-    sentence, and the character that ends the subject.
-    """
-    for mark in "/_-. ":
-        groups = defaultdict(list)
-        for key in keys:
-            groups[_part_before(mark, key)].append(key)
-        groups.pop("", None)
-        shared = [members for members in groups.values() if len(members) > 1]
-        # A few large groups are classes or sites.
-        enough = len(groups) >= max(_FEWEST_GROUPS, classes + 1, len(keys) ** 0.5 / 4)
-        if enough and shared and 4 * sum(map(len, shared)) >= len(keys):
-            text = (
-                f"No subjects were found, but names such as {some(shared[0], 3)} look as if they "
-                "shared one. Each sample counts as a subject of its own, so they may be split up."
-            )
-            return text, mark
-    return None
-
-
-def _part_before(mark: str, key: str) -> str:
-    """The folder's name if `mark` is "/", and else the file name's first word. "" if none."""
-    folders, _, name = key.rpartition("/")
-    if mark == "/":
-        return folders.rpartition("/")[2]
-    return name.partition(mark)[0] if mark in name else ""
-
-
-def way_to_group(cases: Sequence[Case], mark: str) -> str:
-    """What to type so that the part of each name before `mark` is the subject."""
-    table = "pass --labels TABLE --subject-column NAME"
-    patterns = {_pattern_with_subject(case, mark) for case in cases}
-    pattern = patterns.pop() if len(patterns) == 1 else None
-    if pattern is None or cases[0].first.path.is_dir():
-        return f"To keep them together, {table}."
-    return f"To keep them together, pass --field image={shlex.quote(pattern)}, or {table}."
-
-
-def _pattern_with_subject(case: Case, mark: str) -> str | None:
-    """None where one pattern for the image cannot describe the case."""
-    if len(case.all_items) > 1 or case.split:
-        return None
-    *folders, stem = case.first.name.split("/")
-    # With a second mark, {subject} would take in all up to the last one.
-    if not (folders if mark == "/" else stem.count(mark) == 1):
-        return None
-    above = folders[:-1] if mark == "/" else folders
-    levels = ["{label}" if folder == case.label else "*" for folder in above]
-    extension = re.sub(r"[*?{}]", "?", case.first.path.name.removeprefix(stem))
-    return "/".join([*levels, "{subject}" + mark + "{id}" + extension])

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardloader.cohort import cells
+from shardloader.cohort import cells, leaks
 from shardloader.cohort.cells import FILE_NAME, SOURCE, Row
-from shardloader.cohort.changes import Changes
+from shardloader.cohort.changes import Changes, shown
 from shardloader.cohort.cohort import Cohort
 from shardloader.cohort.reconcile import Found, Stored, reconcile
 from shardloader.cohort.splits import Member, check_split_name
 from shardloader.cohort.subjects import (
-    grouped_by_name,
     name_subjects,
     subject_ids_of,
     subject_ids_of_sample,
@@ -28,6 +27,7 @@ from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
 from shardloader.schema import INTERNAL_PREFIX
 from shardloader.shards.table import STORED_ROW
+from shardloader.sources.tables.columns import names_a_person
 
 # While shards are written: the source's key in a dict of sources, and the sample's index in it.
 _PART, _INDEX = INTERNAL_PREFIX + "part", INTERNAL_PREFIX + "index"
@@ -39,6 +39,14 @@ def origin_cells(part: str | None, index: int) -> Row:
 
 def place_name(part: str | None, index: int) -> str:
     return f"{part}/{index}" if part else str(index)
+
+
+def require_enough_samples(samples: int, settings: ConversionSettings) -> None:
+    """Before any is read. That there are enough subjects shows only afterwards."""
+    if settings.folds and settings.folds > samples:
+        raise SourceError(
+            f"--folds asks for {settings.folds} parts, but there are only {samples} samples."
+        )
 
 
 def require_columns(fields: Collection[str], settings: ConversionSettings) -> None:
@@ -96,10 +104,9 @@ class DatasetTable:
         rows = {part: cells.rows_of(columns) for part, columns in self.columns.items() if columns}
         places = zip(cells.cells_of(table, _PART), table[_INDEX].to_pylist(), strict=True)
         brought = cells.table_of([rows[part][i] if part in rows else {} for part, i in places])
-        for name in brought.column_names:
-            if name not in table.column_names:
-                table = table.append_column(name, brought[name])
-        return table
+        new = [name for name in brought.column_names if not cells.has_column(table, name)]
+        columns = [*table.columns, *(brought[name] for name in new)]
+        return pa.table(columns, names=[*table.column_names, *new])
 
     def _with_stated_splits(self, table: pa.Table) -> pa.Table:
         """A sample's own field `split` counts only if split_column names it."""
@@ -137,10 +144,9 @@ class DatasetTable:
             one.is_displaced = bool(self.origin) and one.row.get(FILE_NAME) != self.origin
         cohort = Cohort(reconcile(stored, found, previous.mode), self.classes, previous.classes)
         stated = [one for ids in subject_ids for one in ids]
-        if settings.deals and not stated and "key" in table.column_names:
-            keys = list(map(str, table["key"].to_pylist()))
-            if grouped := grouped_by_name(keys, len(self.classes)):
-                warn([f"{grouped[0]} To keep them together, give each sample a field 'subject'."])
+        if settings.deals and "subject" not in table.column_names:
+            labels = [shown(row.get("label"), self.classes) for row in rows]
+            warn(_leaks(table, subject_ids, labels))
         # A plain split of a Python source ignores labels, and a seed must keep its split.
         by_label = bool(len(set(stated)) < len(stated) or settings.stratify or settings.folds)
         warn(
@@ -158,6 +164,22 @@ class DatasetTable:
             return []
         missing = np.setdiff1d(np.arange(self.lengths.get(None, 0)), table[_INDEX].to_numpy())
         return [Member(str(index), stratum=str(None)) for index in missing]
+
+
+def _leaks(
+    table: pa.Table, subject_ids: Sequence[Sequence[str]], labels: Sequence[object]
+) -> list[str]:
+    subjects = name_subjects(subject_ids, _places(table))
+    persons = {n: table[n].to_pylist() for n in table.column_names if names_a_person(n)}
+    if name := leaks.in_columns(persons, subjects):
+        return [
+            f"Several samples share a value in the field {name!r}, but count as different "
+            "subjects, so they may be split up. To keep them together, call that field 'subject'."
+        ]
+    keys = table["key"].to_pylist() if "key" in table.column_names else []
+    if keys and (cuts := leaks.in_names(list(map(str, keys)), subjects, labels)):
+        return [f"{leaks.describe(cuts)} To keep them together, give each a field 'subject'."]
+    return []
 
 
 def _has_keys(table: pa.Table) -> bool:
