@@ -264,3 +264,11 @@ def test_paths_may_lead_from_the_tables_folder(run, tmp_path):
 def test_a_path_from_another_folder_gives_no_namesakes_label(run, rows, error):
     with pytest.raises(SourceError, match=error):
         run("test/1 test/2", f"path,label {rows}")
+
+
+def test_a_trees_own_table_with_foreign_paths_is_used_once_it_is_asked_for(run, tmp_path, caplog):
+    table = tree(tmp_path / "source", "1 2") / "labels.csv"
+    table.write_text("path,label\nsource/1.nii.gz,a\nsource/2.nii.gz,b")
+    assert "label" not in run("").fields
+    assert "pass it as --labels" in caplog.text
+    assert class_names(run("", labels=table)) == {"1": "a", "2": "b"}
