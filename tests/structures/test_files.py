@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardloader import SourceError, convert
-from tests.conversion.trees import by_key, save, voxels
+from tests.conversion.trees import by_key, column, save, voxels
 from tests.structures.drawing import (
     BOTH,
     LIVER,
@@ -166,6 +166,17 @@ def test_patterns_and_fields_of_their_own_go_together_with_organs(tmp_path, run)
     summary = run(segments="liver=1", fields=fields, roles={"ribs": "mask"})
     assert are_all(summary, LIVER, 2) and "rib_1" not in summary.structures
     assert np.array_equal(by_key(summary)["s01"]["ribs"][0], ~LIVER)
+
+
+def test_the_advice_against_a_leak_works_with_organs(tmp_path):
+    ids = [f"T{person}_{visit}" for person in (701, 702, 703, 704) for visit in (1, 2)]
+    organ_files(tmp_path / "in", "{id}/ct", "{id}/segmentations/{organ}", ids)
+    flags = "--segments", SEGMENTS, "--split", "train=0.5,val=0.5"
+    said = typed(tmp_path / "in", tmp_path / "plain", *flags).stderr
+    advice = flags_in(said.replace(", or", " or"), "--field")
+    assert typed(tmp_path / "in", tmp_path / "out", *flags, *advice).exit_code == 0
+    assert len(masks(tmp_path / "out")) == 8
+    assert len(set(column(tmp_path / "out", "subject").values())) == 4
 
 
 def test_a_picture_for_each_organ_is_merged(tmp_path, run):

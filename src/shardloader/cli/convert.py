@@ -108,7 +108,8 @@ def _roles(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, str]:
     multiple=True,
     metavar="NAME=PATTERN",
     callback=_patterns,
-    help="Spell out the layout, as in mask='{id}/seg.nii.gz'. Repeat a name to stack channels.",
+    help="Spell out the layout, as in mask='{id}/seg.nii.gz'. Repeat a name to stack channels. "
+    "caption='{id}.txt' gives a field of text.",
 )
 @click.option(
     "--role",

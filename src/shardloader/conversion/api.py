@@ -105,7 +105,7 @@ def convert(
         layout: How files form samples: "files", "classes", "pairs", "subjects", "decathlon" or
             "bids". By default it is guessed.
         fields: The layout spelled out, as in `{"mask": "{id}/seg.nii.gz"}`. Several patterns for
-            one name are stacked as channels.
+            one name are stacked as channels. A pattern for .txt files gives a field of text.
         rows: The source is an HDF5, npz or npy file, or a folder of them, whose arrays hold one
             sample for each index of their first axis.
         roles: What some fields are, as in `{"gtv": "mask"}`: "image", "mask", "target", "points",

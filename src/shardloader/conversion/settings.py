@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from shardloader.conversion.preprocess.options import window_of
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
 from shardloader.roles.names import MASK
+from shardloader.roles.texts import without_texts
 from shardloader.schema import CODECS, Field, Role, is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
@@ -74,7 +76,7 @@ class ConversionSettings:
         require_choice("missing_label", self.missing_label or "fail", ("fail", "nan"))
         if len(set(self.label_columns)) < len(self.label_columns):
             raise ValueError(f"label_column names a column twice: {self.label_columns}.")
-        if self.fields and self.layout != "auto":
+        if without_texts(self.fields) and self.layout != "auto":
             raise ValueError("--field spells out the layout, so --layout cannot be given too.")
         if self.transform is not None and not callable(self.transform):
             raise TypeError(f"transform must be callable, not {type(self.transform).__name__}.")
@@ -94,9 +96,9 @@ class ConversionSettings:
         for patterns in self.fields.values():
             for pattern in patterns:
                 compile_pattern(pattern)
-        names = [*self.fields, *self.columns, *self.dicom_tags]
+        names = Counter([*self.fields, *self.columns, *self.dicom_tags])
         for name in names:
-            taken = name in ("key", "affine") or is_internal(name) or names.count(name) > 1
+            taken = name in ("key", "affine") or is_internal(name) or names[name] > 1
             if taken or not name or not name.isprintable():
                 raise ValueError(f"{name!r} cannot name a field: it is taken, or not plain text.")
 
@@ -143,6 +145,9 @@ def obstacles_to_update(before: Mapping[str, Any], after: Mapping[str, Any]) -> 
     def is_allowed(name: str) -> bool:
         if name in _FREE_IN_UPDATES:
             return True
+        if name == "fields":  # Those of text are kept like columns, and may be added.
+            old, new = before.get(name, {}), after.get(name, {})
+            return without_texts(old) == without_texts(new) and old.keys() <= new.keys()
         if name in _REPLACEABLE:
             return name in after
         return name in _ADDABLE and name not in before

@@ -15,6 +15,7 @@ import numpy as np
 from shardloader.errors import FormatError, StorageError
 from shardloader.roles.guess import Hints, Origin, lead_field, same_in_most
 from shardloader.roles.names import IMAGE, MASK
+from shardloader.roles.texts import without_texts
 from shardloader.schema import is_internal
 from shardloader.shards.manifest import Manifest, Shard
 from shardloader.shards.reader import ShardReader
@@ -27,7 +28,7 @@ SAMPLES_COMPARED = 16
 def hints_in(settings: Mapping[str, Any], source: Mapping[str, Any]) -> Hints:
     """From those parts of a manifest: what the user asked for, and what the conversion found."""
     origin: Origin = "files" if "layout" in source and "transform" not in settings else "python"
-    patterns = settings.get("fields", {})
+    patterns = without_texts(settings.get("fields", {}))
     channels = {name: _channel_names(own) for name, own in patterns.items() if len(own) > 1}
     channels.setdefault(IMAGE, tuple(source.get("channels", ())))
     classes, ignore = _mask_classes(source.get("mask_classes", {}))

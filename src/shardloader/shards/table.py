@@ -282,7 +282,7 @@ class TableFile(Table):
         try:
             types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
             for name, field in {**self.fields, STORED_ROW: Field("int64")}.items():
-                if name not in types or batch.schema.names.count(name) > 1:
+                if len(batch.schema.get_all_field_indices(name)) != 1:
                     raise ValueError(f"it does not have one column {name!r}")
                 found = field_of(name, types[name])
                 if (found.dtype, found.shape) != (field.dtype, field.shape):

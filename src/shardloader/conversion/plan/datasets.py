@@ -20,6 +20,7 @@ from shardloader.conversion.plan.dataset_table import (
     origin_cells,
     place_name,
     require_columns,
+    require_enough_samples,
 )
 from shardloader.conversion.plan.meaning import (
     finisher_for,
@@ -183,6 +184,8 @@ def _plan(given: PythonSource, previous: Previous) -> ConversionPlan:
     classes = _continued_classes(classes_of(parts), previous)
     table = _table_of(parts, settings, previous, classes)
     lengths, columns = table.lengths, table.columns
+    if len(lengths) == len(parts) and not previous.version:
+        require_enough_samples(sum(lengths.values()), settings)
     stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
     source = previous.source_with({"bare_arrays": True} if settings.rows else {})
     for one in stored.values():

@@ -12,6 +12,7 @@ from shardloader.cohort import leaks
 from shardloader.cohort.leaks import Cut
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
+from shardloader.roles.names import MASK
 from shardloader.roles.texts import without_texts
 from shardloader.sources import layouts
 from shardloader.sources.layouts import advice
@@ -53,6 +54,8 @@ def _fields_with_subject(
 ) -> Fields | None:
     """Patterns that give the same cases, splits and classes as now, and these subjects."""
     for_arrays = without_texts(settings.fields)
+    # Under --segments, such patterns only choose among the structures, which `tree` lacks.
+    choosing = {MASK: for_arrays.pop(MASK)} if settings.segments and MASK in for_arrays else {}
     now = layouts.arrange(tree, settings.layout, for_arrays)  # As it was before the table.
     cases = [case for case in now.cases if case.key in cuts]
     if not cases or now.mask_classes:  # Patterns would lose the names in dataset.json.
@@ -68,7 +71,8 @@ def _fields_with_subject(
         is_same = wanted == {first: (c.items, c.split, c.label) for first, c in then.items()}
         if is_same and all(cuts[case.key].subject in then[case.first].subjects for case in cases):
             texts = {n: own for n, own in settings.fields.items() if n not in for_arrays}
-            return fields | {n: [own[0].replace("{id}", name)] for n, own in texts.items()}
+            texts = {n: [own[0].replace("{id}", name)] for n, own in texts.items()}
+            return {**fields, **texts, **choosing}
     return None
 
 

@@ -22,7 +22,15 @@ from shardloader.cohort.cells import COHORT_COLUMNS, ITEMS, SAMPLE_HASH, SUBJECT
 from shardloader.cohort.cohort import Cohort
 from shardloader.cohort.reconcile import Found, reconcile, unpaired
 from shardloader.conversion.messages import refusal, warn
-from shardloader.conversion.plan import field_sets, fitting, labels, predict, stages, tree_samples
+from shardloader.conversion.plan import (
+    field_sets,
+    fitting,
+    labels,
+    leak_advice,
+    predict,
+    stages,
+    tree_samples,
+)
 from shardloader.conversion.plan.grids import on_one_grid
 from shardloader.conversion.plan.hashes import digest, transform_digest
 from shardloader.conversion.plan.headers import Probe, Survey, survey
@@ -41,10 +49,12 @@ from shardloader.errors import SourceError
 from shardloader.garbage import without_collections
 from shardloader.machine import available_memory
 from shardloader.roles.names import IMAGE
+from shardloader.roles.texts import without_texts
 from shardloader.shards.settling import hints_in
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources import layouts
 from shardloader.sources.formats import Item
+from shardloader.sources.layouts import captions
 from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree, annotations_in
 from shardloader.sources.listing import some
 from shardloader.sources.structures import masks
@@ -148,10 +158,12 @@ class _Planner:
         def arrange(images: SourceTree, fields: masks.Fields) -> Layout:
             return layouts.arrange(images, settings.layout, fields)
 
+        fields = without_texts(settings.fields)
         if tree.items and settings.segments:
-            self._layout = masks.with_segments(tree, arrange, settings.fields, settings.segments)
+            self._layout = masks.with_segments(tree, arrange, fields, settings.segments)
         elif tree.items:
-            self._layout = masks.without_segments(tree, arrange, settings.fields)
+            self._layout = masks.without_segments(tree, arrange, fields)
+        self._tree = masks.without(tree, self._layout.structure_files)
 
     def _share_a_grid(self, items: Sequence[Item]) -> bool:
         return on_one_grid([self._probes[item].header for item in items if item in self._probes])
@@ -185,6 +197,11 @@ class _Planner:
         self._table, self._steering = labels.join_table(
             self._root, layout, self._settings, had_table=had_table
         )
+        # A transform's samples keep no plain copy of their texts.
+        stored = {key: {} for key in old_rows} if self._settings.transform else old_rows
+        others = [path for path, _ in self._survey.ignored]
+        texts = captions.attach(self._tree, layout, self._settings.fields, others, stored)
+        self._survey.ignored = [entry for entry in self._survey.ignored if entry[0] not in texts]
         joined = {case.key for case in layout.cases}
         self._unjoined = {
             case.key
@@ -279,8 +296,9 @@ class _Planner:
         for entry, own, subject in zip(cohort.entries, ids, names, strict=True):
             entry.row |= {"subject": subject, SUBJECT_IDS: "\n".join(own)}
         cohort.entries.sort(key=lambda entry: (split_order(entry.row.get("split")), entry.key))
-        if settings.deals and len(set(names)) == len(names):
-            self._warn_of_grouped_names()
+        subject_of = {entry.name: entry.row["subject"] for entry in cohort.entries}
+        layout = self._layout
+        layout.warnings += leak_advice.warnings_for(self._tree, layout.cases, subject_of, settings)
         return cohort
 
     def _complete(self, found: Found, code: str | None) -> None:
@@ -322,11 +340,6 @@ class _Planner:
                 f"--overwrite drops {len(leaving):,} stored samples whose source is gone or "
                 f"unusable: {keys}. --update would keep them."
             )
-
-    def _warn_of_grouped_names(self) -> None:
-        cases = self._layout.cases
-        if found := subjects.grouped_by_name([case.key for case in cases], len(self._classes)):
-            self._layout.warnings.append(f"{found[0]} {subjects.way_to_group(cases, found[1])}")
 
     def _fit(self, cohort: Cohort) -> None:
         """Measure the training split, if preprocessing needs its figures."""

@@ -193,11 +193,11 @@ def fill_in_unread(cohort: Cohort, previous: Previous, *, is_final: bool) -> Non
     given = {
         name: cell for entry in cohort.entries if entry.found for name, cell in entry.row.items()
     }
+    stored = {*COHORT_COLUMNS, "label", *kept.table.column_names}
     blanks = {
         name: "" if isinstance(cell, str) else np.float64(math.nan)
         for name, cell in given.items()
-        if not is_internal(name)
-        and name not in (*COHORT_COLUMNS, "label", *kept.table.column_names)
+        if not is_internal(name) and name not in stored
     }
     is_any_read = any(entry.is_read for entry in cohort.entries)
     dropped = set(kept.table_fields).difference(given, ["label"]) if is_any_read else set()

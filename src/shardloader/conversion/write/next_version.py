@@ -63,7 +63,7 @@ def commit(
     in_use[stored] = True
     ends = np.cumsum([written.shard.samples for written in next_version.shards])
     parts = list(map(ShardUse, next_version.shards, np.split(in_use, ends[:-1])))
-    table_fields = [name for name in next_version.table_fields if name in table.column_names]
+    table_fields = [name for name in next_version.table_fields if cells.has_column(table, name)]
     if "label" in table_fields and any(map(_holds_array_labels, parts)):
         # No column holds both numbers and arrays, so the numbers go back into their shards.
         parts = _with_labels(parts, table)

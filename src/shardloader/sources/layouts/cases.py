@@ -83,6 +83,7 @@ class Case:
     columns: dict[str, str | int | float] = field(default_factory=dict)
     present: tuple[bool, ...] = ()
     structures: dict[Item, tuple[str, ...]] = field(default_factory=dict)
+    persons: dict[str, str] = field(default_factory=dict)  # Unused cells that may name a subject.
 
     @property
     def first(self) -> Item:
@@ -109,6 +110,7 @@ class Layout:
     channels: list[str] = field(default_factory=list)
     mask_classes: dict[str, str] = field(default_factory=dict)
     structures: dict[str, int] = field(default_factory=dict)  # How many cases have each.
+    structure_files: list[Item] = field(default_factory=list)  # It was made without these.
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     ignored: list[tuple[Path, str]] = field(default_factory=list)

@@ -66,7 +66,7 @@ def without_segments(tree: SourceTree, arrange: Arrange, fields: Fields) -> Layo
     sets = [item for item in tree.items if item.format in STRUCTURE_SETS]
     slicer_files = set(files.self_describing(tree)).difference(sets)
     try:
-        layout = arrange(_without(tree, sets), fields)
+        layout = _arranged(tree, sets, arrange, fields)
     except SourceError as error:
         raise SourceError(" ".join([str(error), *_hint_at_organs(tree, arrange, fields)])) from None
     layout.ignored += [(item.path, "structures, which need --segments") for item in sets]
@@ -94,7 +94,7 @@ def _arrange_without_structures(
     tree: SourceTree, arrange: Arrange, fields: Fields
 ) -> tuple[Layout, Offered]:
     found = files.structure_files(tree, fields)
-    layout = arrange(_without(tree, found), {n: own for n, own in fields.items() if n != MASK})
+    layout = _arranged(tree, found, arrange, {n: own for n, own in fields.items() if n != MASK})
     chosen = files.matching(tree, found, fields[MASK]) if MASK in fields else found
     if MASK in fields and not chosen:
         examples = some(map(tree.path_of, found or tree.items), 3)
@@ -107,13 +107,15 @@ def _arrange_without_structures(
     return layout, _paired(tree, layout, chosen, is_chosen=MASK in fields)
 
 
-def _without(tree: SourceTree, items: Iterable[Item]) -> SourceTree:
+def without(tree: SourceTree, items: Iterable[Item]) -> SourceTree:
     left_out = set(items)
-    if not (rest := [item for item in tree.items if item not in left_out]):
-        raise SourceError(
-            f"{tree.root} holds structures, but no image for them to lie on. Add the scans."
-        )
-    return replace(tree, items=rest)
+    return replace(tree, items=[item for item in tree.items if item not in left_out])
+
+
+def _arranged(tree: SourceTree, set_aside: list[Item], arrange: Arrange, fields: Fields) -> Layout:
+    if len(set_aside) == len(tree.items):
+        raise SourceError(f"{tree.root} holds structures, but no image to lay them on. Add those.")
+    return replace(arrange(without(tree, set_aside), fields), structure_files=set_aside)
 
 
 def _paired(tree: SourceTree, layout: Layout, items: Sequence[Item], *, is_chosen: bool) -> Offered:
