@@ -55,6 +55,7 @@ def contents(folder):
         "train/class{odd}/scan_A{n}_part_{z}.npy",
         "{who}_{eye}/t1 {who}_{eye}/t2 {who}_{eye}/seg",
         "Image_10{n}{side}.png",
+        "T70{n}_{z}/ct",
     ],
 )
 @pytest.mark.parametrize("dealing", [f"--split {SHARES}", "--folds 2"])
@@ -79,6 +80,14 @@ def test_the_flags_keep_captions_and_replace_a_layout(typed, tmp_path):
     assert typed(f"--folds 2 {flags}") == []
     assert group_sizes("out") == [2] * 6
     assert {sample["caption"][:4] for sample in stored("out")} == set(PEOPLE)
+
+
+def test_subjects_that_became_classes_are_pointed_out(typed, tmp_path, caplog):
+    tree(tmp_path / "in", [f"{who}/{visit}" for who in PEOPLE for visit in ("pre", "post")])
+    typed("--folds 2")
+    assert "became classes, but all hold the same names" in caplog.text
+    typed("--folds 2 --field image={subject}/{id}")
+    assert group_sizes("out") == [2] * 6
 
 
 def test_where_no_pattern_fits_the_advice_is_a_table(typed, tmp_path):

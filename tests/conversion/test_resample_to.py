@@ -153,6 +153,21 @@ def test_the_pet_and_ct_of_a_dicom_study_become_one_sample(tmp_path, run, caplog
     assert summary.samples == 3
 
 
+def test_series_without_a_study_are_not_joined_across_folders(tmp_path, caplog):
+    for folder, series, modality in ("a/1", "1.2.1.1", "CT"), ("b/1", "1.2.2.1", "PT"):
+        scan(tmp_path / "in" / folder, series, Modality=modality, StudyInstanceUID="")
+    assert convert(tmp_path / "in", tmp_path / "out", jobs=1, resample_to="image").samples == 2
+
+
+def test_modalities_in_a_decathlon_folder_are_told_to_use_patterns(tmp_path, run):
+    for name in "imagesTr/A-1__CT", "imagesTr/A-1__PT", "labelsTr/A-1":
+        nifti(tmp_path / f"in/{name}.nii.gz", box((1, 3), (2, 3), (1, 2)))
+    with pytest.raises(SourceError, match="If it is a channel of A-1, repeat --field image="):
+        run()
+    images = ["imagesTr/{id}__CT.nii.gz", "imagesTr/{id}__PT.nii.gz"]
+    assert run(fields={"image": images, "mask": "labelsTr/{id}.nii.gz"}).samples == 1
+
+
 def test_python_sources_cannot_ask_for_it(tmp_path):
     with pytest.raises(
         ValueError, match="resample_to can be used only when the source is a folder"

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.path import Path as Polygon
+from pydicom import dcmread
 
 from shardloader import ShardLoaderError, SourceError, convert
 from shardloader.sources.formats.dicom.rtstruct import fill
@@ -105,6 +106,21 @@ def test_frames_that_a_seg_leaves_out_stay_empty(tmp_path, run, caplog, measures
 def test_a_thickness_beyond_the_gaps_between_frames_does_not_spread_them(tmp_path, run):
     patient(tmp_path, 1, seg, SliceThickness=7.5)
     assert np.array_equal(only_mask(run(segments=SEGMENTS)), BOTH)
+
+
+@pytest.mark.parametrize(("tag", "slices"), [("SliceThickness", 2), ("SpacingBetweenSlices", 4)])
+def test_lone_frames_spread_by_their_spacing_but_not_by_a_thickness(tmp_path, run, tag, slices):
+    patient(tmp_path, 1, seg, {"liver": box((2, 6), (2, 6), (1, 5, 3))}, **{tag: 5})
+    assert only_mask(run(segments="liver=1")).sum() == 16 * slices
+
+
+def test_open_contours_among_closed_ones_are_reported(tmp_path, run, caplog):
+    path = patient(tmp_path, 1) / "3.000000-NA-456/1-1.dcm"
+    file = dcmread(path)
+    file.ROIContourSequence[1].ContourSequence[0].ContourGeometricType = "OPEN_PLANAR"
+    file.save_as(path)
+    run(segments=SEGMENTS)
+    assert "has open contours of 'Liver', which fill nothing" in caplog.text
 
 
 def test_a_fractional_seg_counts_from_one_half(tmp_path, run):
@@ -302,6 +318,11 @@ def test_an_update_takes_corrected_contours_and_keeps_deleted_ones(tmp_path, run
     path.unlink()
     run(update=True)
     assert contents(tmp_path / "out") == before
+    rtstruct(study / "exported-again.dcm", "1.2.1.1", {"Liver": LIVER})
+    with pytest.raises(SourceError, match="both hold 'Liver'"):  # It would lose the GTV.
+        run(update=True)
+    rtstruct(study / "exported-again.dcm", "1.2.1.1", {"Liver": LIVER, "GTV": TUMOUR})
+    assert np.array_equal(only_mask(run(update=True)), BOTH)
 
 
 @pytest.mark.parametrize(

@@ -192,3 +192,85 @@ def test_a_label_map_is_no_organ(tmp_path, run):
     nifti(tmp_path / "in/a/segmentations/liver.nii.gz", BOTH)
     with pytest.raises(SourceError, match=r"liver.nii.gz holds the values 1, 2, so it is not one"):
         run(segments="liver=1")
+
+
+@pytest.mark.parametrize(
+    ("images", "liver", "foreign", "options"),
+    [
+        (["anna/ct"], "anna/liver", "bob/tumour", {}),
+        (["p1/pre/ct"], "p1/pre/liver", "p1/post/tumour", {}),
+        (["images/smith"], "masks/liver/smith", "masks/tumour/jones", {}),
+        (["smith"], "smith_liver", "jones_tumour", {}),
+        (["images/1"], "masks/1_liver", "masks/7_tumour_1", {}),
+        (["images/1"], "masks/liver/1", "masks/tumour_1/7", {}),
+        (["a/ct", "a/pet", "b/ct"], "a/liver", "b/tumour", {"on_error": "skip"}),
+        (
+            ["p1/images/ct", "p1/images/post/ct"],
+            "p1/labels/liver",
+            "p1/images/post/tumour",
+            {"fields": {"image": "{id}/images/ct.nii.gz"}},
+        ),
+        (
+            ["p1/venous", "p1/arterial"],
+            "p1/venous_liver",
+            "p1/arterial_tumour",
+            {"fields": {"image": "{id}/venous.nii.gz"}},
+        ),
+    ],
+)
+def test_an_organ_joins_no_image_only_because_the_grid_fits(
+    tmp_path, run, caplog, images, liver, foreign, options
+):
+    for name in images:
+        nifti(tmp_path / f"in/{name}.nii.gz")
+    nifti(tmp_path / f"in/{liver}.nii.gz", LIVER)
+    nifti(tmp_path / f"in/{foreign}.nii.gz", TUMOUR)
+    assert are_all(run(segments="*=1", **options), LIVER, 1)
+    assert f"{foreign}.nii.gz are left out" in caplog.text
+
+
+@pytest.mark.parametrize("images", [["ct"], ["abdomen"], ["image", "image_contrast"]])
+def test_a_folder_with_organs_is_a_case_like_one_with_a_mask(tmp_path, run, caplog, images):
+    for case in "anna", "bob", "carl":
+        for name in images:
+            nifti(tmp_path / f"in/{case}/{name}.nii.gz")
+        nifti(tmp_path / f"in/{case}/liver.nii.gz", LIVER)
+    samples = by_key(run(segments="liver=1"))
+    assert list(samples) == ["anna", "bob", "carl"] and "WARNING" not in caplog.text
+    assert len(samples["bob"]["image"]) == len(images) and "label" not in samples["bob"]
+
+
+def test_an_empty_structure_is_reported(tmp_path, run, caplog):
+    nifti(tmp_path / "in/a/ct.nii.gz")
+    nifti(tmp_path / "in/a/liver.nii.gz", LIVER)
+    nifti(tmp_path / "in/a/tumour.nii.gz", TUMOUR & False)
+    nifti(tmp_path / "in/b/ct.nii.gz")
+    slicer(tmp_path / "in/b/S.seg.nrrd", 2 * TUMOUR, ONE_LAYER)
+    run(segments=SEGMENTS)
+    assert "nothing of 'tumour', which is empty" in caplog.text
+    assert "nothing of 'liver', which is empty" in caplog.text
+
+
+def test_one_blank_scan_makes_no_organ_of_its_modality(tmp_path, run):
+    for number in 0, 1:
+        nifti(tmp_path / f"in/s{number}/ct.nii.gz")
+        nifti(tmp_path / f"in/s{number}/pet.nii.gz", number * voxels("pet", BOTH.shape))
+        nifti(tmp_path / f"in/s{number}/liver.nii.gz", LIVER)
+    assert [len(one["image"]) for one in by_key(run(segments="liver=1")).values()] == [2, 2]
+
+
+def test_an_organ_that_resampling_cuts_is_reported(tmp_path, run, caplog):
+    nifti(tmp_path / "in/a/ct.nii.gz", voxels("ct", BOTH.shape)[..., :3])
+    nifti(tmp_path / "in/a/liver.nii.gz", LIVER)
+    assert are_all(run(segments="liver=1", resample_to="image"), LIVER[..., :3], 1)
+    assert "part of liver.nii.gz lies outside the image" in caplog.text
+
+
+def test_the_suggested_flag_keeps_every_structure(tmp_path):
+    for case in "s1", "s2":
+        nifti(tmp_path / f"in/{case}/ct.nii.gz")
+        for name, inside in {"liver": LIVER, "skin": LIVER | True, "seg": BOTH}.items():
+            nifti(tmp_path / f"in/{case}/{name}.nii.gz", inside)
+    flags = flags_in(typed(tmp_path / "in", tmp_path / "plain").stderr, "--segments")
+    assert typed(tmp_path / "in", tmp_path / "out", *flags[:2]).exit_code == 0
+    assert are_all(tmp_path / "out", 1 + LIVER, 2)

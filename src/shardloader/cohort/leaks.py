@@ -73,8 +73,10 @@ def describe(cuts: Mapping[str, Cut]) -> str:
 
 
 def _cuts(keys: Sequence[str]) -> Iterator[dict[str, Cut]]:
-    """At each folder from the top, and then after each word of the file's name."""
+    """At each folder from the top, and then after each word of the last name that differs."""
     chains = {key: key.split("/") for key in keys}
+    while len({c[-1] for c in chains.values()}) == 1 and min(map(len, chains.values())) > 1:
+        chains = {key: chain[:-1] for key, chain in chains.items()}
     for height in range(max(map(len, chains.values()), default=0), 1, -1):
         yield {k: Cut(c[-height], "/", c[-1]) for k, c in chains.items() if len(c) >= height}
     ends = {k: [m.span() for m in _END_OF_WORD.finditer(c[-1], 1)] for k, c in chains.items()}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import chardet
-
 NOT_UTF_8 = "is not UTF-8, so it is read as Windows-1252."
 
 # Among all that chardet knows, a few accents in a short text fit many others just as well.
@@ -16,6 +14,8 @@ _PADDING = "\0\x1a"  # Old programs end a file with these.
 
 def decode(data: bytes, errors: str = "strict") -> tuple[str, bool]:
     """The text, and whether it deserves the warning NOT_UTF_8. Raises UnicodeError if strict."""
+    import chardet  # It takes a tenth of a second, which most conversions can save.
+
     examined = len(data.rstrip(_PADDING.encode())) or 1
     found = chardet.detect(
         data, max_bytes=examined, include_encodings=_ENCODINGS, compat_names=False

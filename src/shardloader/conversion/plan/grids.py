@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardloader.conversion.preprocess.regrid import overlap, regridded
+from shardloader.conversion.preprocess.regrid import leaves, overlap, regridded
 from shardloader.schema import Array
 from shardloader.sources.formats import Header
 
@@ -63,6 +63,9 @@ class Regrid:
         drift = np.abs(matrix - matrix.round()) @ [*self.shape, 1]
         is_turn = np.array_equal(np.abs(matrix[:, :3].round()).sum(axis=0), [1, 1, 1])
         return is_turn and bool(drift.max() <= _TOLERANCE_VOXELS)
+
+    def cuts(self, channels_first: Array) -> bool:
+        return leaves(channels_first.max(axis=0), np.linalg.inv(self.to_old), self.shape)
 
     def apply(self, channels_first: Array) -> Array:
         return regridded(channels_first, np.array(self.to_old), self.shape, nearest=self.nearest)

@@ -86,8 +86,8 @@ def _forms_of_name(cut: Cut, rests: Sequence[str]) -> list[str]:
 
 
 def _patterns(tree: SourceTree, case: Case, cut: Cut, name: str) -> dict[str, list[str]]:
-    """From the paths of one case, in which `name` stands for the end of its key."""
-    meanings = {cut.subject: "{subject}", case.key.rpartition("/")[2]: name}
+    """From the paths of one case, in which `name` stands for the name that was cut."""
+    meanings = {cut.subject: "{subject}", cut.rest if cut.mark == "/" else "".join(cut): name}
     in_all = set.intersection(*(set(folders_of(item)) for item in case.all_items))
     fields = defaultdict(list)
     for field, items in case.items.items():

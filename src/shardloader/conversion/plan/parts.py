@@ -103,7 +103,7 @@ def about_layers(name: str, item: Item, header: Header) -> str:
 
 
 def read_part(name: str, part: Part, losses: list[str]) -> dict[str, Array]:
-    """`losses` gets a warning if resampling erases a class."""
+    """`losses` gets a warning if resampling erases a class, or cuts into one."""
     arrays = read(part.item, rgb=part.rgb and not part.is_mask, raw_palette=part.is_mask)
     if len(arrays) > 1:
         return {field_name(name, inner): array for inner, array in arrays.items()}
@@ -122,6 +122,8 @@ def read_part(name: str, part: Part, losses: list[str]) -> dict[str, Array]:
         is_classes = part.is_mask or array.dtype.kind != "f"
         if is_classes and (lost := values_in(array) - values_in(moved)):
             losses.append(about_erased(name, lost, {}, "its image"))
+        elif part.is_mask and part.move.cuts(array):
+            losses.append(f"part of {part.item.path.name} lies outside the image, and is cut off.")
     return {name: moved}
 
 

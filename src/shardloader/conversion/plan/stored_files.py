@@ -90,7 +90,9 @@ class StoredFiles:
         self._root, self._rows = root, rows
         records = [json.loads(row.get(ITEMS, "[]")) for row in rows]
         self._by_row = [dict(_from_record(root, record) for record in own) for own in records]
-        self.structure_files = {one[1] for own in records for one in own if "drawn" in one[-1]}
+        self.structure_files = {
+            name for own in records for _, name, *_, more in own if "drawn" in more
+        }
         self.row_of = {
             item: row for row, own in zip(rows, self._by_row, strict=True) for item in own
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -66,7 +65,7 @@ class StructureMask:
     def draw(self, losses: list[str]) -> Array:
         """A voxel first gets the place of its last pattern, so the files' order plays no part."""
         places = np.zeros(self.shape, np.min_scalar_type(len(self.segments)), order="F")
-        drawn = _Drawn()
+        drawn = _Drawn({name for file in self.files for name in file.names})
         for part, names, scan in self.files:
             if scan is None:
                 inside = _organ(part, losses)
@@ -97,14 +96,15 @@ class StructureMask:
         box, values, inside = regrid.reached(voxels, to_old, shape, nearest=True)
         part = places[0][box]
         np.maximum(part, (values & inside) * self._place(piece.name, places), out=part)
-        if _leaves(voxels, np.linalg.inv(to_old), shape):
+        if regrid.leaves(voxels, np.linalg.inv(to_old), shape):
             drawn.outside.add(piece.name)
 
 
 class _Drawn:
     """What the files hold, to be held against what the mask has of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: set[str]) -> None:
+        self._wanted = wanted
         self.names: set[str] = set()
         self.outside: set[str] = set()
         self._slices: dict[str, set[float]] = defaultdict(set)
@@ -115,8 +115,10 @@ class _Drawn:
             self._slices[piece.name].add(float(np.linalg.inv(piece.affine)[piece.across, 3]))
 
     def warnings(self, places_left: set[int], segments: Segments) -> Iterator[str]:
-        lost = {name for name in self.names if place_of(name, segments) not in places_left}
-        if lost:
+        missing = {name for name in self._wanted if place_of(name, segments) not in places_left}
+        if empty := missing - self.names:
+            yield f"its mask has nothing of {_listed(empty)}, which is empty in its file."
+        if lost := missing & self.names:
             yield (
                 f"its mask has nothing of {_listed(lost)}: that lies outside the image, between "
                 "its voxels, or under a later name in --segments."
@@ -165,10 +167,3 @@ def _cropped(piece: Piece) -> tuple[Array, Array]:
     shift = np.eye(4)
     shift[:3, 3] = [own[0] for own in hits]
     return piece.voxels[tuple(slice(own[0], own[-1] + 1) for own in hits)], piece.affine @ shift
-
-
-def _leaves(voxels: Array, to_grid: Array, shape: Sequence[int]) -> bool:
-    corners = np.array(list(itertools.product(*((0, size - 1) for size in voxels.shape))))
-    if regrid.lie_within(corners, to_grid, shape).all():
-        return False
-    return not regrid.lie_within(np.argwhere(voxels), to_grid, shape).all()

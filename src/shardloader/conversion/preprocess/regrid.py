@@ -63,12 +63,20 @@ def overlap(old_shape: Sequence[int], to_old: Array, shape: Sequence[int]) -> fl
     def share(own: Sequence[int], to_other: Array, other: Sequence[int]) -> float:
         lattice = np.indices([_PROBES] * 3).reshape(3, -1).T
         points = (lattice + 0.5) * np.array(own) / _PROBES - 0.5
-        return float(lie_within(points, to_other, other).mean())
+        return float(_lie_within(points, to_other, other).mean())
 
     return max(share(shape, to_old, old_shape), share(old_shape, np.linalg.inv(to_old), shape))
 
 
-def lie_within(points: Array, to_grid: Array, shape: Sequence[int]) -> Array:
+def leaves(voxels: Array, to_grid: Array, shape: Sequence[int]) -> bool:
+    """Whether any voxel that is not 0 lies outside the grid."""
+    corners = np.array(list(itertools.product(*((0, size - 1) for size in voxels.shape))))
+    if _lie_within(corners, to_grid, shape).all():
+        return False
+    return not _lie_within(np.argwhere(voxels), to_grid, shape).all()
+
+
+def _lie_within(points: Array, to_grid: Array, shape: Sequence[int]) -> Array:
     return np.asarray(_is_within(_mapped(to_grid, points), np.array(shape)).all(axis=1))
 
 

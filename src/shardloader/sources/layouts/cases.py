@@ -15,6 +15,7 @@ from shardloader.schema import Role
 from shardloader.sources.formats import Header, Item
 from shardloader.sources.listing import some
 
+Folders: TypeAlias = tuple[str, ...]
 OnOneGrid: TypeAlias = Callable[[Sequence[Item]], bool]
 Label: TypeAlias = str | int | float | tuple[int | float, ...]
 
@@ -47,6 +48,7 @@ class SourceTree:
     roles: Mapping[str, Role] = field(default_factory=dict)
     settled: SettledLayout = field(default_factory=SettledLayout)
     resamples: bool = False  # Whether a case's files may lie on different grids.
+    masked_folders: Collection[Folders] = ()  # Each gets one mask from --segments.
 
     def path_of(self, item: Item) -> str:
         return "/".join(item.path.parts[len(self.root.parts) :]) or "."

@@ -158,7 +158,7 @@ def _pair(
         case_id, channel = _parse(item, channels != _UNNUMBERED)
         cases[case_id].append((channel, item))
     bare_ids = {words.role_of_file(case_id).case_id: case_id for case_id in cases}
-    masks_of = defaultdict(list)
+    masks_of, mask_ids = defaultdict(list), set(map(stem_of, masks))
     for item in masks:
         stem = stem_of(item)
         guesses = (partners.get(stem), stem, bare_ids.get(words.role_of_file(stem).case_id))
@@ -184,10 +184,21 @@ def _pair(
             layout.refuse(
                 case_id,
                 f"{paths(stack)} has no mask of the same id in {masks[0].path.parent}. "
-                "Unlabelled cases belong in imagesTs.",
+                "Unlabelled cases belong in imagesTs." + _about_channels(case_id, mask_ids),
             )
         else:
             fields = {"image": stack, MASK: mask} if mask else {"image": stack}
             case = Case(f"{split}/{case_id}", fields, split=split)
             case.present = present if gaps_allowed else ()
             layout.cases.append(case)
+
+
+def _about_channels(name: str, mask_ids: set[str]) -> str:
+    """For a1__CT and a1__PT beside the mask a1."""
+    case_id = re.sub(r"[-_]+[A-Za-z][^-_]*$", "", name)
+    if case_id not in mask_ids:
+        return ""
+    return (
+        f" If it is a channel of {case_id}, repeat --field image=PATTERN for each channel, and "
+        "add --field mask=PATTERN."
+    )

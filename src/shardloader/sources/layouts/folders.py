@@ -109,11 +109,26 @@ def name_classes(layout: Layout, known: Sequence[str], *, insist: bool) -> None:
             f"The folders {some(sorted(classes), 3)} became classes of one sample each. If they "
             "are subjects, pass --layout files."
         )
+    if not insist and _hold_the_same_visits(layout.cases):
+        layout.warnings.append(
+            f"The folders {some(sorted(classes), 3)} became classes, but all hold the same names. "
+            "If they are subjects, pass --field with {subject} in the pattern."
+        )
     if not insist and (odd := sorted(filter(words.is_split_word, classes))):
         layout.warnings.append(
             f"The folder {odd[0]} is named like a split, but became a class. If it is a split, "
             "pass --field with {split} in the pattern."
         )
+
+
+def _hold_the_same_visits(cases: Sequence[Case]) -> bool:
+    """As Smith/pre, Smith/post, Jones/pre and so on do. A class would number its files."""
+    inside = defaultdict(set)
+    for case in cases:
+        inside[case.label].add(case.key.partition(f"{case.label}/")[2])
+    names, *others = {frozenset(own) for own in inside.values()} or {frozenset()}
+    are_few = 1 < len(names) < len(inside)
+    return are_few and not others and not any(re.search(r"\d", name) for name in names)
 
 
 def _label(groups: dict[str, list[Case]], depth: int) -> None:

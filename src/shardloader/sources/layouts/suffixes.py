@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from shardloader.roles.names import IMAGE, MASK
@@ -13,6 +13,7 @@ from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import (
     ZEROS_HINT,
     Case,
+    Folders,
     Layout,
     SourceTree,
     folders_of,
@@ -26,7 +27,6 @@ from shardloader.sources.layouts.folders import one_case_per_item
 from shardloader.sources.layouts.studies import by_study
 from shardloader.sources.listing import some
 
-Folders: TypeAlias = tuple[str, ...]
 Roles: TypeAlias = dict[str, list[Item]]
 # Keyed by folder and case id. An empty id means that the folder itself is the case.
 Groups: TypeAlias = dict[tuple[Folders, str], Roles]
@@ -44,10 +44,11 @@ _WAY_OUT = "Name the files with --field, or pass --layout files to make each a s
 def guess(tree: SourceTree) -> Layout:
     """Group files if their names show that they belong together. Else each is a case."""
     parallel = _parallel(tree.items)
-    groups = _group(tree.items, parallel, own := _own_fields(tree))
+    groups = _group(tree.items, parallel, own := _own_fields(tree), tree.masked_folders)
     masked = [roles for roles in groups.values() if roles.keys() & {MASK, *own}]
     paired = sum(len(roles) > 1 for roles in masked)
-    if parallel or (paired and 2 * paired >= len(masked)):
+    with_segments = any((folder, "") in groups for folder in tree.masked_folders)
+    if parallel or with_segments or (paired and 2 * paired >= len(masked)):
         return _build(tree, groups)
     layout = one_case_per_item(tree.items)
     named = (roles for place, roles in groups.items() if any(place))
@@ -151,7 +152,12 @@ def _parallel(items: Sequence[Item]) -> dict[Item, Place]:
     return places if beside_images or 2 * len(masks & others) >= len(masks) else {}
 
 
-def _group(items: Sequence[Item], parallel: Mapping[Item, Place], own: Sequence[str]) -> Groups:
+def _group(
+    items: Sequence[Item],
+    parallel: Mapping[Item, Place],
+    own: Sequence[str],
+    masked_folders: Collection[Folders] = (),
+) -> Groups:
     by_folder: dict[Folders, dict[str, Roles]] = defaultdict(dict)
     for item in items:
         folder = folders_of(item)
@@ -164,7 +170,7 @@ def _group(items: Sequence[Item], parallel: Mapping[Item, Place], own: Sequence[
     groups: Groups = {}
     for folder, cases in by_folder.items():
         own_id = words.role_of_file(folder[-1]).case_id if folder else ""
-        if not parallel and _is_one_case(own_id, cases, uses):
+        if not parallel and _is_one_case(own_id, cases, uses, gets_mask=folder in masked_folders):
             files = [item for roles in cases.values() for item in _flat(roles)]
             groups[folder, ""] = _as_one_case(files, own)
         else:
@@ -174,13 +180,16 @@ def _group(items: Sequence[Item], parallel: Mapping[Item, Place], own: Sequence[
     return groups
 
 
-def _is_one_case(own_id: str, cases: dict[str, Roles], uses: Counter[str]) -> bool:
+def _is_one_case(
+    own_id: str, cases: dict[str, Roles], uses: Counter[str], *, gets_mask: bool
+) -> bool:
     """Whether a folder is one subject's: it has a seg.nii or FOLDER_t1.nii, and no second case.
 
     Any other file must be a mask, carry the folder's name, or recur in other folders, unless it
     is the only image.
     """
     own = {role for case_id in ("", own_id) for role in cases.get(case_id, ())}
+    own |= {MASK} if gets_mask else set()
     others = {key: roles for key, roles in cases.items() if key not in ("", own_id)}
     if own <= {"", IMAGE} or any(len(roles) > 1 for roles in others.values()):
         return False

@@ -30,7 +30,8 @@ def self_describing(tree: SourceTree) -> list[Item]:
 def structure_files(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> list[Item]:
     """With the files for one organ: those that are named like masks, or hold only two values.
 
-    Paths that differ only in their numbers are of one kind, and the first speaks for all.
+    Paths that differ only in their numbers are of one kind, and the first that is not blank
+    speaks for all.
     """
     found = {*self_describing(tree), *matching(tree, tree.items, fields.get(MASK, ()))}
     own_patterns = [text for name in fields.keys() - {IMAGE, MASK} for text in fields[name]]
@@ -64,10 +65,13 @@ def matching(tree: SourceTree, items: Sequence[Item], patterns: Sequence[str]) -
 
 
 def _are_binary(tree: SourceTree, alike: Sequence[Item]) -> bool:
+    is_blank = False
     for item in filter(tree.headers.__contains__, alike):
         try:
             voxels = max(read(item, raw_palette=True).values(), key=np.size)
         except SourceError:  # It is reported if it is converted.
             continue
-        return bool(((voxels == 0) | (voxels == voxels.max(initial=0))).all())
-    return False
+        if voxels.any():
+            return bool(((voxels == 0) | (voxels == voxels.max())).all())
+        is_blank = True  # A failed scan may be so too.
+    return is_blank

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from shardloader.errors import SourceError
 from shardloader.roles.names import MASK
 from shardloader.sources.formats import STRUCTURE_SETS, Item
+from shardloader.sources.layouts import words
 from shardloader.sources.layouts.cases import Case, Layout, SourceTree, paths, shared_start
 from shardloader.sources.listing import some
 from shardloader.sources.structures import files
@@ -23,7 +24,7 @@ from shardloader.sources.structures.names import (
     place_of,
     spelling,
 )
-from shardloader.sources.structures.pairing import Pairing, organ_name
+from shardloader.sources.structures.pairing import Pairing, case_folders, organ_name
 
 Fields: TypeAlias = Mapping[str, Sequence[str]]
 Arrange: TypeAlias = Callable[[SourceTree, Fields], Layout]
@@ -51,6 +52,7 @@ def with_segments(tree: SourceTree, arrange: Arrange, fields: Fields, segments: 
                 case.structures[item] = wanted
             else:
                 layout.ignored.append((item.path, "holds none of the --segments"))
+        case.structures = _current(case.structures)
         if conflict := _conflict(tree, case):
             layout.refuse(case.key, conflict)
             continue
@@ -107,9 +109,12 @@ def _arrange_without_structures(
     return layout, _paired(tree, layout, chosen, is_chosen=MASK in fields)
 
 
-def without(tree: SourceTree, items: Iterable[Item]) -> SourceTree:
-    left_out = set(items)
-    return replace(tree, items=[item for item in tree.items if item not in left_out])
+def without(tree: SourceTree, structure_files: Sequence[Item]) -> SourceTree:
+    """The tree as a layout is to see it."""
+    left_out = set(structure_files)
+    images = [item for item in tree.items if item not in left_out]
+    by_path = [item for item in structure_files if item.format not in STRUCTURE_SETS]
+    return replace(tree, items=images, masked_folders=case_folders(images, by_path))
 
 
 def _arranged(tree: SourceTree, set_aside: list[Item], arrange: Arrange, fields: Fields) -> Layout:
@@ -120,23 +125,21 @@ def _arranged(tree: SourceTree, set_aside: list[Item], arrange: Arrange, fields:
 
 def _paired(tree: SourceTree, layout: Layout, items: Sequence[Item], *, is_chosen: bool) -> Offered:
     """A SEG or RTSTRUCT goes by its path only if its series is missing and it `is_chosen`."""
-    pairing, strays = Pairing(tree, layout.cases), []
+    pairing = Pairing(tree, layout)
+    cases = {item: pairing.by_reference(item) for item in items if item in tree.headers}
+    loose = (item for item, case in cases.items() if case is None)
+    cases |= pairing.by_paths([i for i in loose if is_chosen or i.format not in STRUCTURE_SETS])
     offered: Offered = defaultdict(dict)
-    for item in items:
-        cases = pairing.by_reference(item)
-        if not cases and (is_chosen or item.format not in STRUCTURE_SETS):
-            cases = pairing.by_path(item)
-        if len(cases) != 1:
-            strays.append(item)
-        elif item in tree.headers:
+    for item, case in cases.items():
+        if case:
             names = tree.headers[item].structures
             is_organ = not names and item.format not in STRUCTURE_SETS
-            offered[cases[0].key][item] = (organ_name(item, cases[0]),) if is_organ else names
-    if strays := [item for item in strays if item in tree.headers]:
+            offered[case.key][item] = (organ_name(item, case),) if is_organ else names
+    if strays := [item for item, case in cases.items() if case is None]:
         layout.ignored += [(item.path, "structures without an image") for item in strays]
         layout.warnings.append(
             f"The structures in {some((item.path for item in strays), 3)} are left out, since "
-            "their scan is missing, unusable or not certain. If it is there, put each file in its "
+            "their scan is missing, left out or not certain. If it is there, put each file in its "
             "case's folder, and name it with --field mask=PATTERN beside --segments."
         )
     return offered
@@ -157,7 +160,11 @@ def _listed(structures: Mapping[str, int], most: int) -> str:
 
 
 def _advice(layout: Layout) -> str:
-    return f"To build the masks by name, pass a flag such as {flag_for(layout.structures)}."
+    # A file that is only called seg or labels is likely to hold all the others.
+    names = [name for name in layout.structures if words.role_of_file(name) != ("", MASK)]
+    return (
+        f"To build the masks by name, pass a flag such as {flag_for(names or layout.structures)}."
+    )
 
 
 def _hint_at_organs(tree: SourceTree, arrange: Arrange, fields: Fields) -> list[str]:
@@ -189,6 +196,16 @@ def _numbered_differently(tree: SourceTree, items: Sequence[Item]) -> str | None
     return None
 
 
+def _current(by_file: Mapping[Item, tuple[str, ...]]) -> dict[Item, tuple[str, ...]]:
+    """A stored file that is gone gives way to one with all its structures, as a new export is."""
+    there = {spelling(name) for item, names in by_file.items() if item.files for name in names}
+    return {
+        item: names
+        for item, names in by_file.items()
+        if item.files or not there.issuperset(map(spelling, names))
+    }
+
+
 def _conflict(tree: SourceTree, case: Case) -> str | None:
     """Two files with one structure are two opinions of it, which must not be merged unasked."""
     owners: dict[str, Item] = {}
@@ -196,8 +213,9 @@ def _conflict(tree: SourceTree, case: Case) -> str | None:
         for name in names:
             if (other := owners.setdefault(spelling(name), item)) != item:
                 return (
-                    f"{paths([other, item])} both hold {name!r} of case {case.key}. Choose one "
-                    f"with {_flag_to_choose(tree.path_of(other), tree.path_of(item))}."
+                    f"{paths([other, item])} both hold {name!r} of case {case.key}. Move one out "
+                    "of the source. Or, if the files are named alike in all cases, choose with "
+                    f"{_flag_to_choose(tree.path_of(other), tree.path_of(item))}."
                 )
     return None
 
@@ -211,7 +229,7 @@ def _flag_to_choose(path: str, rival: str) -> str:
     if depth < len(parts) - 1:
         pattern = f"**/{name}/**/{{id}}"
     else:
-        pattern = f"**/{{id}}/{name}" if depth else f"{{id}}{name[1:]}"
+        pattern = f"**/{{id}}/{name}" if depth else f"{{id}}{name[1:]}"  # {id} is never empty.
     return f"a pattern such as --field mask={shlex.quote(pattern)}"
 
 

@@ -15,6 +15,7 @@ Segments: TypeAlias = Mapping[str, int]
 _ENTRY = re.compile(r"(.+?)=\s*([0-9]{1,10})\s*(?:,\s*|$)", re.DOTALL)
 _EXAMPLE = "Give each name a class number, as in 'liver=1,GTV*=2'."
 _MOST_SUGGESTED = 8
+_OUTLINES = ("body", "external", "skin")
 
 
 def parse_segments(given: object) -> dict[str, int]:
@@ -61,5 +62,8 @@ def class_names(segments: Segments) -> dict[str, str]:
 
 def flag_for(names: Iterable[str]) -> str:
     """One that takes the first few of these structures."""
-    numbered = zip(names, range(1, _MOST_SUGGESTED + 1), strict=False)
-    return "--segments " + shlex.quote(",".join(f"{name}={number}" for name, number in numbered))
+    # A later name wins, and the body's outline would hide all the others.
+    first = sorted(list(names)[:_MOST_SUGGESTED], key=lambda name: spelling(name) not in _OUTLINES)
+    return "--segments " + shlex.quote(
+        ",".join(f"{name}={number}" for number, name in enumerate(first, 1))
+    )

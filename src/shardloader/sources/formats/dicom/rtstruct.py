@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,12 @@ _FLAT_VOXELS = 0.25  # How far a contour may leave its plane.
 _MARGIN = 2  # So many voxels beside the scan are filled too, to show that a contour leaves it.
 
 
+class _Structure(NamedTuple):
+    name: str
+    closed_contours: list[Any]
+    has_open_ones: bool
+
+
 def read_header(item: Item) -> Header:
     dataset, _ = open_header(item.path)
     series = [
@@ -27,23 +33,31 @@ def read_header(item: Item) -> Header:
         for study in items(frame, "RTReferencedStudySequence")
         for one in items(study, "RTReferencedSeriesSequence")
     ]
-    names = dict.fromkeys(name for name, _ in _structures(dataset))
-    return Header("volume", {}, structures=tuple(names), series=tuple(map(digest_of, series)))
+    structures = list(_structures(dataset))
+    warnings = tuple(
+        f"{item.path} has open contours of {one.name!r}, which fill nothing. Close them."
+        for one in structures
+        if one.has_open_ones
+    )
+    names = tuple(dict.fromkeys(one.name for one in structures))
+    return Header(
+        "volume", {}, None, warnings, structures=names, series=tuple(map(digest_of, series))
+    )
 
 
 def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterator[Piece]:
     """A piece for each slice of `scan` that one of the structures `names` is drawn on."""
     assert scan.affine is not None
     to_voxels = np.linalg.inv(scan.affine) @ volumes.LPS_TO_RAS
-    for name, contours in _structures(open_header(item.path)[0]):
+    for name, contours, _ in _structures(open_header(item.path)[0]):
         if name in names:
             points = [_points(name, contour) for contour in contours]
             polygons = [(one @ to_voxels[:3, :3].T + to_voxels[:3, 3]).round(3) for one in points]
             yield from _pieces(name, polygons, scan)
 
 
-def _structures(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
-    """The name and the contours of each that has any."""
+def _structures(dataset: Any) -> Iterator[_Structure]:
+    """Those that have a closed contour."""
     if "ROIContourSequence" not in dataset:
         raise Refusal("is truncated: it has no contours")
     names = {
@@ -53,7 +67,8 @@ def _structures(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
     for roi in items(dataset, "ROIContourSequence"):
         contours, number = items(roi, "ContourSequence"), int(roi.ReferencedROINumber)
         if closed := [one for one in contours if one.get("ContourGeometricType") in _CLOSED]:
-            yield names.get(number) or f"ROI {number}", closed
+            has_open = any(one.get("ContourGeometricType") == "OPEN_PLANAR" for one in contours)
+            yield _Structure(names.get(number) or f"ROI {number}", closed, has_open)
 
 
 def _points(name: str, contour: Any) -> Array:

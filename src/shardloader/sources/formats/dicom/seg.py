@@ -17,6 +17,7 @@ from shardloader.sources.formats.dicom.tags import FrameTags, items
 from shardloader.sources.formats.item import ArrayInfo, Header, Item, Piece, Refusal, digest_of
 
 _SEGMENT_OF_FRAME = "SegmentIdentificationSequence/ReferencedSegmentNumber"
+_SPACING = "PixelMeasuresSequence/SpacingBetweenSlices"
 _SAME_PLACE_MM = 0.01
 _IN_PLANE = 2e-3  # The cosine between a frame's normal and an axis that lies in its plane.
 
@@ -45,7 +46,7 @@ def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterato
     is_label_map = dataset.get("SegmentationType") == "LABELMAP"
     half = int(dataset.get("MaximumFractionalValue") or 1) / 2
     image = require("highdicom", "dicom").Image.from_dataset(dataset, copy=False)
-    thickness = _thickness(frames, scan)
+    thickness = _thickness(frames, scan, has_spacing=bool(shared.hints(_SPACING)))
     for frame, group in zip(frames, groups, strict=True):
         own = wanted if is_label_map else shared.with_groups(group).numbers(_SEGMENT_OF_FRAME)
         if not (numbers := [int(number) for number in own if number in wanted]):
@@ -77,7 +78,7 @@ def _affine(frame: Frame, thickness: float) -> Array:
     return affine
 
 
-def _thickness(frames: Sequence[Frame], scan: Header) -> float:
+def _thickness(frames: Sequence[Frame], scan: Header, *, has_spacing: bool) -> float:
     """Blank frames are left out, so the gaps say only how thick a frame is at most.
 
     A frame that is parallel to the scan's slices fills at least one of them.
@@ -91,4 +92,6 @@ def _thickness(frames: Sequence[Frame], scan: Header) -> float:
     stated, gaps = frames[0].spacing[2], gaps[gaps > _SAME_PLACE_MM]
     if not is_parallel:
         return float(min([stated, *gaps]))
-    return float(max(steps.max(), min([stated, *gaps]) if gaps.size else 0))
+    # Slices may overlap, so a mere thickness counts only if two frames lie that close.
+    is_shown = gaps.size and (has_spacing or gaps.min() < stated + _SAME_PLACE_MM)
+    return float(max(steps.max(), min([stated, *gaps]) if is_shown else 0))
