@@ -59,6 +59,12 @@ def test_a_table_reads_the_same_however_it_was_saved(table, how):
     assert table(SAVED_AS[how], columns=["weight"]).rows == ROWS
 
 
+@pytest.mark.parametrize("padding", ["", "\x1a", "\0\0"])
+def test_a_long_table_may_end_in_its_only_accent(table, padding):
+    text = "id,label\n" + "".join(f"s{n},tea\n" for n in range(30_000)) + "last,café" + padding
+    assert table(text.encode("cp1252")).rows["last"] == {"label": "café"}
+
+
 def test_columns_match_in_any_case_and_keep_the_callers_spelling(table):
     found = table("Subject ID,DX,Body Weight\na,x,3\n", "subject_id", ["dx"], ["body_weight"])
     assert found.rows == {"a": {"dx": "x", "body_weight": 3}}

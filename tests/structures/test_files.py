@@ -240,6 +240,13 @@ def test_a_folder_with_organs_is_a_case_like_one_with_a_mask(tmp_path, run, capl
     assert len(samples["bob"]["image"]) == len(images) and "label" not in samples["bob"]
 
 
+def test_many_images_that_are_not_chosen_keep_no_organ_from_the_one_that_is(tmp_path, run):
+    for echo in range(12):
+        nifti(tmp_path / f"in/a/echo{echo}.nii.gz")
+    nifti(tmp_path / "in/a/liver.nii.gz", LIVER)
+    assert are_all(run(segments="liver=1", fields={"image": "{id}/echo9.nii.gz"}), LIVER, 1)
+
+
 def test_an_empty_structure_is_reported(tmp_path, run, caplog):
     nifti(tmp_path / "in/a/ct.nii.gz")
     nifti(tmp_path / "in/a/liver.nii.gz", LIVER)

@@ -16,9 +16,11 @@ def decode(data: bytes, errors: str = "strict") -> tuple[str, bool]:
     """The text, and whether it deserves the warning NOT_UTF_8. Raises UnicodeError if strict."""
     import chardet  # It takes a tenth of a second, which most conversions can save.
 
-    examined = len(data.rstrip(_PADDING.encode())) or 1
+    unpadded = data.rstrip(_PADDING.encode())
+    # An accent in the last byte would pass for UTF-8 cut short. In UTF-16, NULs are no padding.
+    examined = data if b"\0" in unpadded else unpadded + b"\n"
     found = chardet.detect(
-        data, max_bytes=examined, include_encodings=_ENCODINGS, compat_names=False
+        examined, max_bytes=len(unpadded) + 1, include_encodings=_ENCODINGS, compat_names=False
     )
     encoding = found["encoding"] or "cp1252"  # A few control characters make it seem binary.
     text = data.decode(encoding, errors).rstrip(_PADDING).lstrip("\ufeff")

@@ -38,7 +38,7 @@ class Pairing:
         for case in cases:
             for series in {uid for item in case.all_items for uid in self._series_of(item)}:
                 self._by_series[series].append(case)
-        for case in (*cases, *unused):
+        for case in (*cases, *unused):  # In each list, those that are converted come first.
             parts, ids = tuple(case.first.name.split("/")), _ids_of(case)
             for depth in range(len(parts) + 1):  # A DICOM series is itself a folder.
                 self._by_folder[parts[:depth]].append(case)
@@ -76,7 +76,7 @@ class Pairing:
 
     def _neighbours(self, item: Item, home: Folders) -> list[Case]:
         cases, depth = self._by_folder.get(home, []), len(home)
-        if len(cases) > _MOST_NEIGHBOURS:
+        if len(cases) > _MOST_NEIGHBOURS and cases[_MOST_NEIGHBOURS].first in self._used:
             return []
         return [
             case
