@@ -235,3 +235,7 @@ def test_code_is_never_loaded_from_a_folder_that_others_can_write(compile_anew, 
     folder.chmod(0o777)
     assert doubled(compile_anew()) == [[2, 6]]
     assert not list(folder.iterdir()) and "open to other users" in caplog.text
+
+
+def test_an_augment_lists_its_steps():
+    assert [step.name for step in Augment(noise=0.1, flip=(0,)).steps] == ["flip", "noise"]

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from shardloader.augmentation.batches import augment_batch
 from shardloader.augmentation.recipe import Recipe, is_left_out
+from shardloader.augmentation.step import Step
 from shardloader.augmentation.steps import STEPS
 from shardloader.schema import Role
 
@@ -138,6 +139,11 @@ class Augment:
     def recipe(self) -> Recipe:
         """The checked steps, each with its range and chances."""
         return self._recipe
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """Those of the recipe, each with its `name`, in the order in which they run."""
+        return self._recipe.steps
 
     def __call__(
         self,
