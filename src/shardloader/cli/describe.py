@@ -143,7 +143,7 @@ def _meaning(field: Field) -> str:
 
 def _structures(summary: Summary) -> Iterator[str]:
     counted = (f"{name} ({count:,})" for name, count in summary.structures.items())
-    yield f"found, in so many cases: {some(counted, _STRUCTURES_SHOWN)}"
+    yield f"found, with the number of cases: {some(counted, _STRUCTURES_SHOWN)}"
     if "segments" not in summary.settings:
         yield f"to build the masks by name, pass a flag such as {flag_for(summary.structures)}"
 

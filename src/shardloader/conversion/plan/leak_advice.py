@@ -16,14 +16,13 @@ from shardloader.roles.names import MASK
 from shardloader.roles.texts import without_texts
 from shardloader.sources import layouts
 from shardloader.sources.layouts import advice
-from shardloader.sources.layouts.cases import Case, SourceTree, folders_of
-
-Fields = Mapping[str, Sequence[str]]
+from shardloader.sources.layouts.cases import Case, Fields, Layout, SourceTree, folders_of
+from shardloader.sources.structures.offers import images_of
 
 
 def warnings_for(
     tree: SourceTree,
-    cases: Sequence[Case],
+    layout: Layout,
     subject_of: Mapping[str, str],
     settings: ConversionSettings,
 ) -> list[str]:
@@ -31,6 +30,7 @@ def warnings_for(
     in_pattern = any("{subject}" in text for own in settings.fields.values() for text in own)
     if not settings.deals or settings.subject_column or in_pattern:
         return []
+    cases = layout.cases
     keys, subjects = [case.key for case in cases], [subject_of[case.key] for case in cases]
     names = dict.fromkeys(name for case in cases for name in case.persons)
     if column := leaks.in_columns({n: [c.persons.get(n) for c in cases] for n in names}, subjects):
@@ -42,7 +42,7 @@ def warnings_for(
     if not (cuts := leaks.in_names(keys, subjects, [case.label for case in cases])):
         return []
     ways = ["pass --labels TABLE --subject-column NAME"]
-    if fields := _fields_with_subject(tree, settings, cuts):
+    if fields := _fields_with_subject(images_of(tree, layout.structure_files), settings, cuts):
         has_own = bool(settings.fields) or settings.layout != "auto"
         instead = " in place of your --field or --layout" if has_own else ""
         ways.insert(0, f"pass {advice.as_flags(fields)}{instead}")

@@ -206,9 +206,9 @@ def _file_named(name: str, case: Case, channels: Sequence[str]) -> Item:
     """The first of a field, or that of one of the image's channels."""
     if name in case.items and not (name == MASK and case.structures):
         return case.items[name][0]
-    by_channel = zip(map(str.casefold, channels), range(len(channels)), strict=True)
-    place = dict(by_channel).get(name.casefold(), -1)
-    if item := (case.by_place(IMAGE) if IMAGE in case.items else {}).get(place):
+    places = {channel.casefold(): place for place, channel in enumerate(channels)}
+    images = case.by_place(IMAGE) if IMAGE in case.items else {}
+    if item := images.get(places.get(name.casefold(), -1)):
         return item
     raise SourceError(
         f"Case {case.key} has no file of {name!r}, whose grid --resample-to asks for."

@@ -52,12 +52,12 @@ from shardloader.roles.names import IMAGE
 from shardloader.roles.texts import without_texts
 from shardloader.shards.settling import hints_in
 from shardloader.shards.table import STORED_ROW
-from shardloader.sources import layouts
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import captions
 from shardloader.sources.layouts.cases import Case, Layout, Problem, SourceTree, annotations_in
 from shardloader.sources.listing import some
-from shardloader.sources.structures import masks
+from shardloader.sources.structures.hints import without_segments
+from shardloader.sources.structures.masks import with_segments
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class _Planner:
         self._stored = previous.described(self._memory.stored(present, self._probes))
         gone = missing if previous.mode == "update" else {}
         self._probes |= gone
-        tree = SourceTree(
+        self._tree = tree = SourceTree(
             self._root,
             sorted([*present, *gone], key=lambda item: (item.name, item.path.name)),
             self._share_a_grid,
@@ -154,16 +154,11 @@ class _Planner:
             previous.layout._replace(structure_files=self._memory.structure_files),
             resamples=bool(settings.resample_to),
         )
-
-        def arrange(images: SourceTree, fields: masks.Fields) -> Layout:
-            return layouts.arrange(images, settings.layout, fields)
-
         fields = without_texts(settings.fields)
         if tree.items and settings.segments:
-            self._layout = masks.with_segments(tree, arrange, fields, settings.segments)
+            self._layout = with_segments(tree, settings.layout, fields, settings.segments)
         elif tree.items:
-            self._layout = masks.without_segments(tree, arrange, fields)
-        self._tree = masks.without(tree, self._layout.structure_files)
+            self._layout = without_segments(tree, settings.layout, fields)
 
     def _share_a_grid(self, items: Sequence[Item]) -> bool:
         return on_one_grid([self._probes[item].header for item in items if item in self._probes])
@@ -298,7 +293,7 @@ class _Planner:
         cohort.entries.sort(key=lambda entry: (split_order(entry.row.get("split")), entry.key))
         subject_of = {entry.name: entry.row["subject"] for entry in cohort.entries}
         layout = self._layout
-        layout.warnings += leak_advice.warnings_for(self._tree, layout.cases, subject_of, settings)
+        layout.warnings += leak_advice.warnings_for(self._tree, layout, subject_of, settings)
         return cohort
 
     def _complete(self, found: Found, code: str | None) -> None:

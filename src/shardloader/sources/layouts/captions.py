@@ -11,11 +11,9 @@ from pathlib import Path
 from shardloader.errors import SourceError
 from shardloader.roles.texts import TEXT_ENDINGS, without_texts
 from shardloader.sources.layouts import patterns
-from shardloader.sources.layouts.cases import Case, Layout, SourceTree
+from shardloader.sources.layouts.cases import Case, Fields, Layout, SourceTree
 from shardloader.sources.listing import some
 from shardloader.sources.text import NOT_UTF_8, decode
-
-Fields = Mapping[str, Sequence[str]]
 
 
 def attach(
@@ -30,7 +28,8 @@ def attach(
     `stored` has the rows of cases whose files are gone. Their texts may be gone too.
     """
     texts = [path for path in others if path.name.lower().endswith(TEXT_ENDINGS)]
-    names = [name for name in fields if name not in without_texts(fields)]
+    for_arrays = without_texts(fields)
+    names = [name for name in fields if name not in for_arrays]
     if texts and not names:
         layout.warnings += _hint(tree, layout.cases, fields, texts)
     used: set[Path] = set()

@@ -15,6 +15,7 @@ from shardloader.schema import Role
 from shardloader.sources.formats import Header, Item
 from shardloader.sources.listing import some
 
+Fields: TypeAlias = Mapping[str, Sequence[str]]  # The patterns of --field.
 Folders: TypeAlias = tuple[str, ...]
 OnOneGrid: TypeAlias = Callable[[Sequence[Item]], bool]
 Label: TypeAlias = str | int | float | tuple[int | float, ...]

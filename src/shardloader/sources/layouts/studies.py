@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 
 from shardloader.sources.formats import Item
 from shardloader.sources.formats.item import digest_of
-from shardloader.sources.layouts.cases import SourceTree, folders_of, shared_start
+from shardloader.sources.layouts.cases import Folders, SourceTree, folders_of, shared_start
 
 _CHANNEL_NAMES = {"PT": "pet"}
 
 
-def by_study(tree: SourceTree) -> dict[tuple[tuple[str, ...], str], dict[str, list[Item]]]:
+def by_study(tree: SourceTree) -> dict[tuple[Folders, str], dict[str, list[Item]]]:
     """Each study's series by modality, under its folder and, if it shares that, an id.
 
     Empty unless some study has several modalities, or the stored cases have.
