@@ -19,11 +19,11 @@ PACKAGES = {
         "pylibjpeg-openjpeg",
     ],
     "excel": ["openpyxl>=3.1"],
-    "gcs": ["gcsfs>=2024.6"],
+    "gcs": ["gcsfs>=2025.3.1"],
     "http": ["aiohttp>=3.9"],
     "nrrd": ["pynrrd>=1.0"],
     "resample": ["scipy>=1.11"],
-    "s3": ["s3fs>=2024.6"],
+    "s3": ["s3fs>=2025.3.1"],
     "tiff": ["imagecodecs>=2024.1"],
 }
 
