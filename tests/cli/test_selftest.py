@@ -31,7 +31,7 @@ def test_a_sound_device_passes_and_gets_its_route_and_speeds(run):
     result = run()
     assert result.exit_code == 0, result.output
     assert result.output.count("ok  ") == 4 and result.output.count("GB/s") == 3
-    assert "pinned in place" in result.output and "the goal is 90%" in result.output
+    assert "pinned in place" in result.output and result.output.count("of the bare copy") == 2
 
 
 @pytest.mark.parametrize(

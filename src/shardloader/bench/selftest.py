@@ -24,7 +24,6 @@ from shardloader.loading.device import backend
 from shardloader.loading.loader import ShardLoader
 from shardloader.machine import usable_cores
 
-SPEED_GOAL = 0.9  # Of a bare pinned copy.
 BARE, OURS, STOCK = "bare pinned copy", "ShardLoader(device=)", "DataLoader(pin_memory=True)"
 _SAMPLES = 32
 _TIMED_BATCH_SIZE = 4

@@ -31,7 +31,7 @@ def selftest(device: str, seconds: float) -> None:
     device is missing or a check fails. A low speed is reported, but is no failure.
     """
     with reporting():
-        from shardloader.bench.selftest import BARE, OURS, SPEED_GOAL, Selftest
+        from shardloader.bench.selftest import BARE, OURS, Selftest
         from shardloader.loading.device.backend import require_device
 
         try:
@@ -53,7 +53,6 @@ def selftest(device: str, seconds: float) -> None:
                     continue
                 bare = speed if name == BARE else bare
                 share = f"  {speed / bare:.0%} of the bare copy" if bare and name != BARE else ""
-                goal = f" (the goal is {SPEED_GOAL:.0%})" if share and name == OURS else ""
-                say(f"{name:<29}{speed:6.2f} GB/s{share}{goal}")
+                say(f"{name:<29}{speed:6.2f} GB/s{share}")
         if failures:
             sys.exit(BAD_DATA)
