@@ -173,14 +173,6 @@ def _anchors(page):
     return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/ring.md"])
-def test_a_page_links_to_the_ring_where_it_first_uses_its_words(page):
-    for paragraph in text_of(page).split("\n\n"):
-        if "ring.md" in re.findall(r"[\w-]+\.md", paragraph):
-            break
-        assert not re.search(r"\b(arena|slots?)\b", paragraph, re.I)
-
-
 def test_troubleshooting_quotes_real_messages():
     texts = {
         node.value

@@ -33,6 +33,17 @@ def test_a_docstring_explains_exactly_the_arguments(thing):
     assert set(reference.entries(sections.get("Args", ""))) == arguments
 
 
+@pytest.mark.parametrize(("function", "command"), reference.COMMAND_OF.items())
+def test_a_keyword_is_explained_on_one_of_the_two_pages(function, command):
+    """The API's page sends its reader to the flags, which must have the keywords' names."""
+    thing = getattr(shardloader, function)
+    rows = "\n".join(reference.described(function, thing))
+    flags = {flag for one in reference.options(reference.commands()[command]) for flag in one.opts}
+    for name in (parameter.name for parameter in reference.parameters(thing)):
+        flag = "--" + name.replace("_", "-")
+        assert f"| `{name}` |" in rows or flags & {flag, flag.removesuffix("s")}
+
+
 @pytest.mark.parametrize("name", reference.commands())
 def test_every_flag_has_a_sentence_of_help(name):
     options = reference.options(reference.commands()[name])

@@ -22,26 +22,29 @@ GROUPS = {
     "Errors": ["ShardLoaderError", "SourceError", "FormatError", "StorageError", "WorkerError"],
 }
 API_INTRODUCTION = """\
-Import every name from `shardloader`. An argument that follows `*` must be given by name. Where the
-default is `None`, the text says what then happens. [The ring](../ring.md) explains the words
-*arena* and *slot*."""
-COMMANDS_INTRODUCTION = """\
-`convert-dataset` writes shard folders, and `shardloader` works on them. Each command prints this
-help with `--help`."""
+Import every name from `shardloader`. [The ring](../ring.md) explains *arena* and *slot*."""
+COMMANDS_INTRODUCTION = "Each command prints this help with `--help`."
 # Other parts of the package call these. Users do not.
-INTERNAL_MEMBERS = {"snapshot", "steps"}
+INTERNAL_MEMBERS = {"recipe", "snapshot", "steps"}
+# The commands' page explains the keywords that these functions share with their command.
+COMMAND_OF = {"convert": "convert-dataset", "remove": "shardloader remove"}
+# In Python, these take another form of value or have another default.
+UNLIKE_THEIR_FLAGS = {"output", "to", "fields", "roles", "segments", "split", "normalize", "jobs"}
 
 
 def api_page():
     parts = ["# Python API", NOTICE.format("docstrings"), API_INTRODUCTION]
+    shown = []  # A method that several classes inherit stands under the first of them.
     for title, names in GROUPS.items():
         parts.append(f"## {title}")
         for name in names:
             thing = getattr(shardloader, name)
             parts += [f"### {name}", *described(name, thing)]
             for member_name, member in members(thing).items():
-                title = f"{name}.{member_name}"
-                parts += ["#### " + title.replace("__", r"\_\_"), *described(title, member)]
+                if member not in shown:
+                    shown.append(member)
+                    title = f"{name}.{member_name}"
+                    parts += ["#### " + title.replace("__", r"\_\_"), *described(title, member)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -92,7 +95,15 @@ def described(name, thing):
             yield f"**Returns:** {one_line(text)}"
         else:
             heading = {"Args": "argument", "Attributes": "attribute", "Raises": "raises"}[title]
-            yield table(heading, {f"`{name}`": text for name, text in entries(text).items()})
+            rows = entries(text)
+            command = COMMAND_OF.get(name) if title == "Args" else None
+            if command:
+                flags = {option.name for option in options(commands()[command])}
+                rows = {key: rows[key] for key in rows if key not in flags - UNLIKE_THEIR_FLAGS}
+            yield table(heading, {f"`{key}`": text for key, text in rows.items()})
+            if command:
+                link = f"[`{command}`](commands.md#{command.replace(' ', '-')})"
+                yield f"The other keywords are the flags of {link}, with `_` for `-`."
 
 
 def call(name, arguments):

@@ -27,8 +27,8 @@ class Augment:
     `(low, high)`, or one number.
 
     Args:
-        rotate: The largest angle in degrees, or one for each of three axes. Volumes turn in
-            millimetre space.
+        rotate: The largest angle in degrees, up to 180, or one for each of three axes. Volumes
+            turn in millimetre space.
         scale: A range of zooms, where more than 1 enlarges. 0.1 means (0.9, 1.1).
         elastic: A range for the largest shift of a smooth deformation, in millimetres, or in
             voxels where there is no affine. 5 means (0, 5).
@@ -45,14 +45,17 @@ class Augment:
             factor. 0.3 means (0, 0.3).
         noise: A range for the standard deviation of Gaussian noise, in the image's units. For
             uint8 pictures it is a share of 255. 0.05 means (0, 0.05).
-        blur: A range for the sigma of a Gaussian blur, in voxels. 1 means (0, 1).
+        blur: A range for the sigma of a Gaussian blur in voxels, drawn for each axis. 1 means
+            (0, 1).
         brightness: A range of factors for the values. 0.25 means (0.75, 1.25).
         contrast: A range of factors for the distance from the mean. 0.25 means (0.75, 1.25).
+            Values stay within their old range.
         saturation: A range of factors for a colour's distance from grey. 0.4 means (0.6, 1.4).
         hue: A range of turns of the colour wheel, up to 0.5. 0.1 means (-0.1, 0.1).
         low_resolution: A range for the share of voxels kept along each axis. 0.5 means (0.5, 1).
         inverted_gamma: Like `gamma`, on the negated image.
-        gamma: A range of exponents. The mean and deviation are kept. 0.3 means (0.7, 1.3).
+        gamma: A range of exponents for the values scaled to 0 to 1. The mean and deviation are
+            kept. 0.3 means (0.7, 1.3).
         normalize: `(mean, std)`, each one number or one for each channel. For uint8 pictures they
             are shares of 255, and the pictures come as float32.
         p: The chance of each random step, as one number or by name. Those not named get 1.

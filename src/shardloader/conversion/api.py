@@ -92,8 +92,8 @@ def convert(
     """Convert `source` into a folder of shards, and say what it holds.
 
     Calling it again resumes an unfinished conversion, and does nothing if the folder is up to
-    date. The keywords are the flags of convert-dataset. `layout`, `fields`, those from `segments`
-    to `dicom_tags`, and `dry_run` need a folder as the source.
+    date. `layout`, `fields`, the keywords from `segments` to `dicom_tags`, and `dry_run` need a
+    folder as the source.
 
     Args:
         source: A folder of files, a map-style dataset, an iterable of dicts, or a dict of datasets
@@ -166,7 +166,7 @@ def convert(
         jobs: The number of processes. For a folder the default is the usable cores. A Python
             source is read in this process unless `jobs` is above 1.
         scheduler: The address of a Dask scheduler, whose workers write the shards.
-        executor: Any `concurrent.futures.Executor` to write them on. It is left open.
+        executor: Any `concurrent.futures.Executor` to write the shards on. It is left open.
         staging: If `output` is a URL, the folder where the shards wait for their upload. The
             default is the temporary folder.
         storage_options: If `output` is a URL, what its fsspec file system takes.

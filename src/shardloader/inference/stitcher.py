@@ -32,7 +32,7 @@ class _Volume:
 
 
 class Stitcher:
-    """Holds only the volumes in progress.
+    """Puts the predictions for grid patches or slices back together.
 
     Args:
         patches: The GridPatches or Slices that are being predicted. Their samples need a `key`.
