@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import shardloader
-from tests.builders import Numbered
 from tests.conversion.trees import save, tree, without_spawning  # noqa: F401
 from tests.manual import ROOT, examples, follow, run_here, text_of
 from tests.scenarios.running import linux_only
@@ -80,7 +79,6 @@ def test_a_page_that_starts_from_shards_runs(page, data):
     names = {
         "model": torch.nn.Sequential(*pooled).to("cuda" if torch.cuda.is_available() else "cpu"),
         "criterion": torch.nn.CrossEntropyLoss(),
-        "my_dataset": Numbered(),
     }
     follow(page, names)
 
