@@ -3,17 +3,17 @@
 import shutil
 from pathlib import Path
 
-import highdicom
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.path import Path as Polygon
-from pydicom import dcmread
+from pydicom import dcmread, uid
 
 from shardloader import ShardLoaderError, SourceError, convert
 from shardloader.sources.formats.dicom.rtstruct import fill
 from tests.conversion.trees import by_key, contents
+from tests.sources.formats import scanner
 from tests.structures import drawing
 from tests.structures.drawing import (
     BOTH,
@@ -71,6 +71,7 @@ def test_structures_land_on_the_voxels_they_were_drawn_on(
 
 
 def test_a_seg_that_highdicom_wrote_gives_its_own_voxels(tmp_path, run):
+    highdicom = pytest.importorskip("highdicom")
     study = patient(tmp_path, 1, write=None, affine=OBLIQUE)
     slices = [drawing.scanner_file(path) for path in sorted(study.glob("*/*.dcm"))]
     code = highdicom.sr.CodedConcept("10200004", "SCT", "Liver")
@@ -85,6 +86,30 @@ def test_a_seg_that_highdicom_wrote_gives_its_own_voxels(tmp_path, run):
         *("1.5", 9, "1.6", 1, "none", "none", "1", "1"),
     ).save_as(study / "seg.dcm")
     assert np.array_equal(only_mask(run(segments=SEGMENTS)), BOTH)
+
+
+def test_frames_of_bits_may_begin_anywhere_in_a_byte(tmp_path, run):
+    shape = (5, 3, 9)  # 15 bits a frame.
+    noise = np.random.default_rng(0).random(shape) < 0.5
+    scan(tmp_path / "in/scan", "1.2.1.1", voxels=np.ones(shape, np.int16))
+    seg(tmp_path / "in/seg.dcm", "1.2.1.1", {"liver": noise})
+    assert np.array_equal(only_mask(run(segments="liver=1")), noise)
+
+
+@pytest.mark.parametrize(
+    "syntax", [uid.RLELossless, uid.JPEGLSLossless, uid.JPEG2000Lossless], ids=lambda s: s.keyword
+)
+def test_a_compressed_label_map_gives_its_numbers_and_not_its_colours(tmp_path, run, syntax):
+    shape = (40, 36, 4)  # JPEG 2000's encoder needs 32 pixels a side.
+    noise = np.random.default_rng(0).integers(0, 3, shape)
+    scan(tmp_path / "in/scan", "1.2.1.1", voxels=np.ones(shape, np.int16))
+    path = tmp_path / "in/seg.dcm"
+    seg(path, "1.2.1.1", {"liver": noise == 1, "gtv": noise == 2}, kind="LABELMAP")
+    file = dcmread(path)
+    scanner.compress(file, syntax)
+    file.PhotometricInterpretation = "PALETTE COLOR"
+    scanner.save(path, file)
+    assert np.array_equal(only_mask(run(segments=SEGMENTS)), noise)
 
 
 def test_a_seg_is_placed_by_its_geometry_and_not_by_its_rows_and_frames(tmp_path, run):
@@ -346,6 +371,7 @@ def test_segments_that_cannot_be_read_are_refused_at_once(tmp_path, run, segment
     ],
 )
 def test_real_segs_give_the_voxels_of_highdicoms_volume(tmp_path, run, images, annotation):
+    highdicom = pytest.importorskip("highdicom")
     shutil.copytree(REAL / "dcmqi" / images, tmp_path / "in/scan")
     theirs = highdicom.seg.segread(
         shutil.copy(REAL / "dcmqi" / annotation, tmp_path / "in/seg.dcm")

@@ -1,7 +1,8 @@
 """Write small DICOM files."""
 
+import imagecodecs
 import numpy as np
-from pydicom import Dataset, uid
+from pydicom import Dataset, encaps, uid
 from pydicom.dataset import FileMetaDataset
 
 AXIAL = [1, 0, 0, 0, 1, 0]
@@ -33,6 +34,19 @@ def dataset(pixels, z=0.0, photometric="MONOCHROME2", **tags):
         if value is not None:
             setattr(ds, keyword, value)
     return ds
+
+
+def compress(ds, syntax):
+    """`ds.compress`, but JPEG-LS does without pyjpegls, which Python 3.14 lacks."""
+    if syntax != uid.JPEGLSLossless:
+        ds.compress(syntax)
+        return
+    frames = ds.pixel_array if int(ds.get("NumberOfFrames") or 1) > 1 else [ds.pixel_array]
+    unsigned = f"uint{ds.BitsAllocated}"
+    ds.PixelData = encaps.encapsulate(
+        [imagecodecs.jpegls_encode(frame.view(unsigned)) for frame in frames]
+    )
+    ds.file_meta.TransferSyntaxUID = syntax
 
 
 def save(path, ds):

@@ -7,6 +7,7 @@ import pytest
 import SimpleITK
 from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import Dataset, encaps, uid
+from pydicom.pixels import pixel_array
 from scipy.spatial.transform import Rotation
 
 from shardloader import SourceError
@@ -14,6 +15,7 @@ from shardloader.sources.formats import read_header, read_tags
 from tests.sources.formats.reading import LIMIT, found_in, header_refusal, load, only_item, refusal
 from tests.sources.formats.scanner import (
     AXIAL,
+    compress,
     dataset,
     group,
     plane,
@@ -212,7 +214,7 @@ def test_every_lossless_syntax_gives_the_same_values_and_notices_a_cut(tmp_path,
         frame = imagecodecs.jpeg8_encode(twelve_bits, lossless=True, bitspersample=12)
         ds.PixelData = encaps.encapsulate([frame])
     elif syntax.is_compressed:
-        ds.compress(syntax)
+        compress(ds, syntax)
     ds.file_meta.TransferSyntaxUID = syntax
     save(tmp_path / "a.dcm", ds)
     assert_array_equal(load(tmp_path)[0][0, ..., 0], pixels.T, strict=True)
@@ -220,6 +222,31 @@ def test_every_lossless_syntax_gives_the_same_values_and_notices_a_cut(tmp_path,
     (tmp_path / "a.dcm").write_bytes((tmp_path / "a.dcm").read_bytes()[:-500])
     assert "a.dcm" in refusal(tmp_path)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "photometric", "planar"),
+    [
+        (np.int16, 12, "MONOCHROME2", None),
+        (np.int16, 7, "MONOCHROME2", None),
+        (np.uint16, 16, "MONOCHROME2", None),
+        (np.uint8, 8, "RGB", 0),
+        (np.uint8, 8, "RGB", 1),
+        (np.uint8, 8, "YBR_FULL", 0),
+    ],
+)
+def test_jpeg_ls_gives_what_pydicoms_own_plugin_does(tmp_path, dtype, bits, photometric, planar):
+    pytest.importorskip("jpeg_ls")
+    lowest = -(2 ** (bits - 1)) if dtype == np.int16 else 0
+    shape = (32, 48) if planar is None else (32, 48, 3)
+    pixels = np.random.default_rng(0).integers(lowest, lowest + 50, shape, dtype)
+    ds = dataset(pixels, 0, photometric, BitsStored=bits, HighBit=bits - 1)
+    if planar:
+        ds.PlanarConfiguration, ds.PixelData = 1, pixels.transpose(2, 0, 1).tobytes()
+    ds.compress(uid.JPEGLSLossless)
+    save(tmp_path / "a", ds)
+    theirs = pixel_array(tmp_path / "a", decoding_plugin="pyjpegls").reshape(32, 48, -1)
+    assert_array_equal(load(tmp_path)[0][..., 0], theirs.T, strict=True)
 
 
 def test_twelve_bit_lossy_jpeg_is_read(tmp_path):

@@ -14,6 +14,7 @@ from tests.sources.formats.reading import dry_run_refusal, found_in, header_refu
 from tests.sources.formats.scanner import (
     AXIAL,
     add_private,
+    compress,
     dataset,
     group,
     item,
@@ -265,7 +266,7 @@ def test_neither_header_of_a_compressed_slice_can_claim_gigabytes(
     tmp_path, syntax, marker, offset, size
 ):
     ds = dataset(plane(shape=(32, 32)))
-    ds.compress(syntax)
+    compress(ds, syntax)
     sound, at = ds.PixelData, ds.PixelData.index(marker) + offset
     ds.PixelData = sound[:at] + size + sound[at + len(size) :]
     save(tmp_path / "a", ds)

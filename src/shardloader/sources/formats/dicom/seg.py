@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.extras import require
 from shardloader.schema import Array
 from shardloader.sources.formats import volumes
 from shardloader.sources.formats.dicom import decoding
@@ -45,13 +44,12 @@ def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterato
         raise Refusal("does not say where its frames lie in the patient", "Export it as NIfTI")
     is_label_map = dataset.get("SegmentationType") == "LABELMAP"
     half = int(dataset.get("MaximumFractionalValue") or 1) / 2
-    image = require("highdicom", "dicom").Image.from_dataset(dataset, copy=False)
     thickness = _thickness(frames, scan, has_spacing=bool(shared.hints(_SPACING)))
     for frame, group in zip(frames, groups, strict=True):
         own = wanted if is_label_map else shared.with_groups(group).numbers(_SEGMENT_OF_FRAME)
         if not (numbers := [int(number) for number in own if number in wanted]):
             continue
-        pixels = image.get_stored_frame(frame.index, as_index=True).T[..., np.newaxis]
+        pixels = decoding.decode_frame(dataset, frame.index).T[..., np.newaxis]
         for number in numbers:
             if (inside := pixels == number if is_label_map else pixels >= half).any():
                 yield Piece(wanted[number], inside, _affine(frame, thickness), across=2)
