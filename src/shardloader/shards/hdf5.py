@@ -146,11 +146,12 @@ def read_layout(path: Path, fields: Mapping[str, Field], *, validate: bool = Fal
                 dataset = file[_dataset_name(name, field, column)]
                 if not isinstance(dataset, h5py.Dataset):
                     raise ValueError(f"field {name!r} does not have the fixed shape {field.shape}")
-                if validate and (dataset.chunks or not dataset.dtype.isnative):
+                offset = dataset.id.get_offset() if dataset.nbytes else 0
+                # Chunked, compact and external datasets have no offset.
+                if validate and (offset is None or not dataset.dtype.isnative):
                     raise ValueError(f"{dataset.name} is not contiguous and little-endian")
                 if validate and column == "values" and not (field.is_text or field.is_encoded):
                     require_stored_as(name, field, dataset.dtype.name, dataset.shape[1:])
-                offset = dataset.id.get_offset() if dataset.nbytes else 0
                 extents[name][column] = [offset, int(dataset.nbytes)]
                 if width is not None:
                     samples.add(len(dataset) - (column == "offsets"))
