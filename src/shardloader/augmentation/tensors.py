@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 VOXELS = (1, 2, 3)  # The spatial axes of (M, D, H, W).
+_WITH_STREAMS = ("cuda", "npu", "xpu")
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     host = torch.tensor(np.asarray(values), dtype=dtype, device="cpu")
-    if device.type == "cuda":  # From pageable memory, the driver may wait for the stream.
+    if device.type in _WITH_STREAMS:  # From pageable memory, the driver may wait for the stream.
         return host.pin_memory().to(device, non_blocking=True)
     return host.to(device)
 
@@ -60,7 +61,14 @@ def fill_beyond(volumes: Tensor, extents: Tensor, fill: float) -> None:
 
 
 def _interpolate(source: Tensor, grid: Tensor) -> Tensor:
-    return functional.grid_sample(source, grid, "bilinear", "zeros", align_corners=True)
+    try:
+        return functional.grid_sample(source, grid, "bilinear", "zeros", align_corners=True)
+    except NotImplementedError as error:
+        raise NotImplementedError(
+            f"torch {torch.__version__} cannot interpolate in {grid.shape[-1]}D on "
+            f"{source.device.type}. For volumes on MPS, use torch 2.9 or later. Or let the workers "
+            "augment: give the Augment to the dataset as augment=, and not as device_transform."
+        ) from error
 
 
 def resize_picture(picture: Tensor, size: Sequence[int]) -> Tensor:
