@@ -1,11 +1,12 @@
 """for_accelerate in a single process."""
 
 import gc
+from importlib import metadata
 
 import pytest
 from torch.utils.data import BatchSampler, DataLoader
 
-from shardloader import ShardLoader, for_accelerate
+from shardloader import ShardLoader, ShardLoaderError, for_accelerate
 from tests.builders import assert_same
 from tests.scenarios.running import assert_all_end, workers_of
 
@@ -58,3 +59,9 @@ def test_the_accelerator_does_not_keep_a_dropped_loaders_workers(accelerator, sh
     assert_all_end(workers)
     accelerator.save_state(tmp_path)
     assert not list(tmp_path.glob("shardloader*"))
+
+
+def test_an_accelerate_that_is_too_old_is_named_with_the_command(accelerator, monkeypatch):
+    monkeypatch.setattr(metadata, "version", {"accelerate": "1.5.2"}.get)
+    with pytest.raises(ShardLoaderError, match=r'1\.5\.2.*pip install "accelerate>=1\.6"'):
+        for_accelerate(accelerator, ShardLoader(NUMBERS))

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
+
+from shardloader.errors import ShardLoaderError
+from shardloader.extras import PACKAGES, explaining_numpy_1, how_to_install
 
 if TYPE_CHECKING:
     from shardloader.frameworks.accelerate import AcceleratedLoader
@@ -31,6 +35,7 @@ def for_accelerate(
         An iterable of batches with `len`, `set_epoch`, `state_dict`, `load_state_dict` and
         `skip_first_batches`. Its `loader` is the ShardLoader that does the work.
     """
+    _require_recent_accelerate()
     from shardloader.frameworks.accelerate import AcceleratedLoader
 
     if isinstance(loader, AcceleratedLoader):
@@ -64,7 +69,21 @@ def for_nnunet(
         ShardLoaderError: The trainer has transforms of its own, or this nnU-Net is a version that
             has not been checked.
     """
-    from shardloader.frameworks.nnunet.loaders import loaders_for
-    from shardloader.frameworks.nnunet.shards import Storage
+    with explaining_numpy_1():
+        from shardloader.frameworks.nnunet.loaders import loaders_for
+        from shardloader.frameworks.nnunet.shards import Storage
 
     return loaders_for(trainer, Storage(shards, compress, codec))
+
+
+def _require_recent_accelerate() -> None:
+    oldest, found = PACKAGES["accelerate"][0].partition(">=")[2], metadata.version("accelerate")
+    if _major_and_minor(found) < _major_and_minor(oldest):
+        raise ShardLoaderError(
+            f"for_accelerate needs Accelerate {oldest} or later, but this is {found}. "
+            + how_to_install("accelerate")
+        )
+
+
+def _major_and_minor(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]

@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from shardloader.errors import ShardLoaderError
+from shardloader.extras import pip_install
 
 CHECKED_VERSIONS = ("2.8.0", "2.8.1")
 # Of the code that our loaders stand in for, without its white space.
@@ -21,7 +22,7 @@ _INSTEAD = "Train it with nnUNetv2_train."
 
 
 def require_checked_version() -> None:
-    wanted = f'pip install "nnunetv2=={CHECKED_VERSIONS[-1]}"'
+    wanted = pip_install(f"nnunetv2=={CHECKED_VERSIONS[-1]}")
     try:
         version = metadata.version("nnunetv2")
     except metadata.PackageNotFoundError:
