@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST_PYTHON ?= python3.10
+OLDEST := build/oldest
 DEMO := build/demo
 # Given twice, --quiet hides warnings too. Errors still show.
-INSTALL := $(BIN)/python -m pip install --quiet --quiet --disable-pip-version-check
+PIP_INSTALL := -m pip install --quiet --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP_INSTALL)
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint reference docs peers bench
+.PHONY: demo test test-oldest lint reference docs peers bench
 
 demo: $(READY)
 	@rm -rf $(DEMO)
@@ -17,7 +21,11 @@ demo: $(READY)
 
 test: $(READY)
 	@$(BIN)/python -m compileall -q src  # Many tests start processes, which may not write bytecode.
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST)/.ready
+	@$(OLDEST)/bin/python -m compileall -q src
+	$(OLDEST)/bin/python $(PYTEST) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -44,4 +52,14 @@ $(READY): pyproject.toml requirements-dev.txt requirements-nnunet.txt
 	@$(INSTALL) -r requirements-dev.txt
 	@$(INSTALL) --no-deps -r requirements-nnunet.txt
 	@$(INSTALL) --no-build-isolation --no-deps -e .
+	@touch $@
+
+# Python 3.10's own pip finds no test packages that fit the old versions, so it is upgraded.
+$(OLDEST)/.ready: pyproject.toml requirements-test.txt tools/lower_bounds.py
+	@echo "Setting up $(OLDEST), with every dependency at its lower bound."
+	@$(OLDEST_PYTHON) -m venv $(OLDEST)
+	@$(PYTHON) -m tools.lower_bounds > $(OLDEST)/pins.txt
+	@$(OLDEST)/bin/python $(PIP_INSTALL) --upgrade pip
+	@$(OLDEST)/bin/python $(PIP_INSTALL) -r $(OLDEST)/pins.txt -r requirements-test.txt
+	@$(OLDEST)/bin/python $(PIP_INSTALL) --no-build-isolation --no-deps -e .
 	@touch $@
