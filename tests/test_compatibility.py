@@ -12,7 +12,7 @@ from shardloader import RandomPatches, ShardDataset
 from shardloader.cli.main import main
 from shardloader.loading.order.state import STATE_VERSIONS
 from shardloader.shards.manifest import FORMAT_VERSION, Manifest
-from tests.fixtures import cohort, plans
+from tests.fixtures import checked, cohort, plans
 from tests.fixtures.generate import HERE, STATES, next_batch, sample, stateful_loaders
 
 VERSION_2 = HERE / "shards-v2"
@@ -75,6 +75,13 @@ def test_the_roles_of_version_3_still_hold():
         for name, array in plans.plan(number).items():
             assert np.array_equal(found[name].reshape(array.shape), array)
     assert {patch["gtv"].item() for patch in RandomPatches(data, 1, 20, foreground=1)} == {1}
+
+
+@pytest.mark.parametrize("container", ["arrow", "hdf5"])
+def test_the_checksums_of_version_3_still_hold(container):
+    data = open_verified(HERE / f"shards-v3/checked-{container}", 3)
+    for found, given in zip(data, checked.samples(3), strict=True):
+        assert all(np.array_equal(found[name], value) for name, value in given.items())
 
 
 def test_version_3_takes_an_update_after_its_originals_are_gone(tmp_path):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
+import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -27,6 +28,7 @@ VOXEL_ROLES, COORDINATE_ROLES = ("image", "mask", "target"), ("points", "boxes",
 # None means that there is no channel axis, or that it is not sure.
 ChannelAxis: TypeAlias = Literal["first", "last"] | None
 MAIN_GRID = 0
+_MAX_AXES = 64  # NumPy's limit.
 # Where samples disagree about a field's encoding, the one that is later here wins.
 ENCODINGS = ("raw", "chunks", "picture")
 CODECS = ("deflate", "zstd", "lz4")
@@ -107,18 +109,21 @@ class Field:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Field:
-        """Raises ValueError if the entry contradicts itself."""
-        shape, max_shape = tuple(entry["shape"]), tuple(entry["max_shape"])
-        for size, most in zip(shape, max_shape, strict=True):
-            if most < 0 or size not in (None, most):
-                raise ValueError(f"a field has shape {shape} but max_shape {max_shape}")
-        encoding = Encoding(entry["encoding"], entry.get("codec"))
-        meaning = {key: entry[key] for key in _MEANING if entry.get(key) is not None}
-        meaning["channels"] = tuple(meaning.get("channels", ()))
-        meaning["classes"] = {int(value): n for value, n in meaning.get("classes", {}).items()}
-        field = cls(entry["dtype"], shape, max_shape, encoding=encoding, **meaning)
-        if field.is_encoded != (encoding.codec is not None) or (field.is_encoded and not shape):
-            raise ValueError(f"a field of {field} has the encoding {encoding}")
+        """Raises ValueError or msgspec's ValidationError if no field can be like that."""
+        stated = {key: value for key, value in entry.items() if value is not None}
+        stated["encoding"] = {"name": entry.get("encoding"), "codec": entry.get("codec")}
+        field = msgspec.convert({"shape": None, "max_shape": None, **stated}, cls, str_keys=True)
+        shape, max_shape = field.shape, field.max_shape
+        axes = zip(shape, max_shape, strict=False)
+        fits = all(0 <= most < 2**62 and size in (None, most) for size, most in axes)
+        if not fits or len(shape) != len(max_shape):
+            raise ValueError(f"a field has shape {shape} but max_shape {max_shape}")
+        if field.is_encoded != bool(field.encoding.codec) or (field.is_encoded and not shape):
+            raise ValueError(f"a field of {field} has the encoding {field.encoding}")
+        most_axes = 0 if field.is_text else _MAX_AXES
+        is_storable = field.varies or 0 < math.prod(max_shape) < 2**30
+        if len(shape) > most_axes or not (is_storable and 0 <= field.rank <= _MAX_AXES):
+            raise ValueError(f"a field cannot be {field} with {field.rank} spatial axes")
         return field
 
     def to_json(self) -> dict[str, Any]:

@@ -50,5 +50,6 @@ def cohort(
 
 def edit_manifest(folder, change):
     document = json.loads((folder / "manifest.json").read_text())
+    document.pop("checksum", None)
     change(document)
     (folder / "manifest.json").write_text(json.dumps(document))

@@ -199,10 +199,10 @@ def test_a_box_needs_no_byte_that_was_not_announced(tmp_path, monkeypatch, conta
     folder = stored(tmp_path, scan(), image, container=container)
     announced = []
 
-    def record(rows, _, starts, sizes, for_later=False):
-        announced.extend(np.broadcast(starts, sizes))
+    def record(rows, wanted):
+        announced.extend(np.broadcast(wanted.starts, wanted.sizes))
 
-    monkeypatch.setattr(LocatedRows, "announce", record)
+    monkeypatch.setattr(LocatedRows, "require", record)
     select(folder).expect("image", {1: box})
     path = folder / Manifest.load(folder).shards[0].file
     data = path.read_bytes()

@@ -9,11 +9,12 @@ from numpy.testing import assert_array_equal
 
 from shardloader import FormatError, SourceError
 from shardloader.schema import NUMBER_TYPES, public
-from shardloader.shards import window, writer
+from shardloader.shards import writer
 from shardloader.shards.encodings import choice
 from shardloader.shards.manifest import SUFFIXES, Manifest
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.verify import verify_shard
+from shardloader.storage import window
 from tests.builders import write_shards
 from tests.shards.cohorts import edit_manifest
 
@@ -142,7 +143,7 @@ def test_maps_are_dropped_at_the_limit_and_earlier_views_stay_valid(store, monke
     monkeypatch.setattr(window, "available_memory", lambda: 0)
     reader = open_reader(store([{"x": [i, i]} for i in range(20)], per_shard=1))
     views = [reader.value("x", index) for index in range(20)]
-    assert len(reader.files.window(np.array([19]), 0)[0].maps) <= 3
+    assert len(reader.files.map(np.array([19]), 0)[0].maps) <= 3
     assert_array_equal(views, [[i, i] for i in range(20)])
 
 

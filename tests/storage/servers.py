@@ -1,19 +1,24 @@
-"""moto's S3 server on loopback, behind a proxy that adds latency and faults and keeps count."""
+"""S3 servers on loopback, and a proxy before them that adds latency and faults and keeps count."""
 
 import http.client
+import json
 import logging
 import os
+import shutil
 import socket
+import subprocess
 import threading
 import time
 from collections import deque
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 KEY, SECRET, TOKEN = "dummy-key-id", "dummy-secret-key", "dummy-session-token"
 BUCKET = "bucket"
+REASON = "The token of this request is not welcome"
 # Keeps every client away from the user's own configuration, and from instance metadata.
 ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -53,6 +58,47 @@ def moto_server():
         server.stop()
 
 
+@contextmanager
+def seaweed_server(folder):
+    """Yields the port of a real S3 server, which checks signatures. It has one empty bucket."""
+    import boto3
+
+    users = [{"name": "me", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}]
+    (folder / "s3.json").write_text(
+        json.dumps({"identities": [{**users[0], "actions": ["Admin"]}]})
+    )
+    names = [
+        f"{part}.port{kind}"
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    ]
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+        ports = {name: one.getsockname()[1] for name, one in zip(names, sockets, strict=True)}
+    command = [
+        *(shutil.which("weed"), "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
+        *("-master.volumeSizeLimitMB=1000", "-volume.max=32", "-master.raftHashicorp"),
+        *(f"-filer.localSocket={folder}/f", f"-s3.localSocket={folder}/s"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        while server.poll() is None:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
+                break
+            time.sleep(0.1)
+        assert server.poll() is None, (folder / "log").read_text()
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+        endpoint = options_for(ports["s3.port"])["endpoint_url"]
+        boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys).create_bucket(Bucket=BUCKET)
+        yield ports["s3.port"]
+    finally:
+        server.kill()
+        server.wait()
+
+
 def put(port, key, data):
     status, _, body = request(port, "PUT", f"/{BUCKET}/{key}".rstrip("/"), data)
     assert status == 200, body
@@ -81,12 +127,14 @@ class Seen(NamedTuple):
     path: str
     range: str | None
     nbytes: int
+    sent: int
 
 
 class Proxy(ThreadingHTTPServer):
     """The next requests whose path has `faulty` in it meet `faults`, and then `lasting_fault`.
 
-    A fault is an HTTP status, "drop", "stall", "cut" (half a body) or "flip" (a wrong byte).
+    A fault is an HTTP status, "drop", "stall", "cut" (half a body), "flip" (a wrong byte), "slow"
+    (a body in ten parts, 0.1 s apart) or "deaf" (the request's body is never read).
     """
 
     request_queue_size = 256
@@ -95,11 +143,15 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port, self.upstream_port, self.latency = self.server_address[1], upstream_port, latency
         self.options = options_for(self.port)
+        self.was_reset = threading.Event()
         self.reset()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def reset(self):
         self.seen, self.faults, self.lasting_fault, self.faulty = [], deque(), None, ""
+        self.requests = []  # The paths of all, and not only of those that were answered.
+        self.was_reset.set()
+        self.was_reset = threading.Event()
 
     def fetched(self, suffix=".arrow"):
         """The GET requests for files with this suffix."""
@@ -107,6 +159,11 @@ class Proxy(ThreadingHTTPServer):
 
     def answer(self, method, path, body, headers):
         return request(self.upstream_port, method, path, body, headers)
+
+    def error(self, status, words):
+        """The headers and body of a refusal."""
+        code = {401: "Unauthorized", 403: "AccessDenied", 503: "SlowDown"}.get(status, "Other")
+        return [], f"<Error><Code>{code}</Code><Message>{words}</Message></Error>".encode()
 
     def handle_error(self, request, client_address):
         """Clients that are killed hang up."""
@@ -122,25 +179,30 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         proxy, fault = self.server, None
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(proxy.latency)
         if proxy.faulty in self.path:
             fault = proxy.lasting_fault
             with suppress(IndexError):
                 fault = proxy.faults.popleft()
+        if fault == "deaf":
+            proxy.was_reset.wait()
+            return self._hang_up()
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.requests.append(self.path)
         if fault in ("drop", "stall"):
             if fault == "stall":
                 self.rfile.read(1)  # Until the client gives up.
             return self._hang_up()
         if isinstance(fault, int):
-            code = {403: "AccessDenied", 503: "SlowDown"}.get(fault, "InternalError")
             # Servers do quote the request in their errors.
             quoted = f"{self.headers['X-Amz-Security-Token']} {self.headers['Authorization']}"
-            error = f"<Error><Code>{code}</Code><Message>{quoted}</Message></Error>".encode()
-            return self._send(fault, [("Content-Length", len(error))], error)
+            return self._send(fault, *proxy.error(fault, f"{REASON} {quoted}"), phrase=REASON)
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
-        status, headers, data = proxy.answer(self.command, self.path, body, headers)
-        proxy.seen.append(Seen(self.command, self.path, self.headers["Range"], len(data)))
+        path = urlsplit(self.path)._replace(scheme="", netloc="").geturl()  # As http_proxy gets it.
+        status, headers, data = proxy.answer(self.command, path, body, headers)
+        proxy.seen.append(Seen(self.command, path, self.headers["Range"], len(data), len(body)))
+        if fault == "slow":
+            return self._send(status, headers, data, parts=10)
         if fault == "flip":
             data = data[:-1] + bytes([data[-1] ^ 1])
         self._send(status, headers, data[: len(data) // 2] if fault == "cut" else data)
@@ -149,8 +211,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
-    def _send(self, status, headers, data):
-        self.send_response_only(status)
+    def _send(self, status, headers, data, phrase=None, parts=1):
+        self.send_response_only(status, phrase)
         for name, value in headers:
             if name.lower() != "connection":
                 self.send_header(name, value)
@@ -158,7 +220,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Length", len(data))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(data)
+            for part in range(parts):
+                time.sleep(0.1 * bool(part))
+                self.wfile.write(data[len(data) * part // parts : len(data) * (part + 1) // parts])
 
     def _hang_up(self):
         self.close_connection = True

@@ -1,11 +1,18 @@
 """Reading from an S3 server that fails in the usual ways."""
 
 import logging
+import signal
+import subprocess
+import sys
+import time
 import traceback
 from pathlib import Path
 
+import fsspec
+import fsspec.config
 import pytest
 
+from shardloader import ShardLoader
 from shardloader.errors import FormatError, StorageError
 from shardloader.storage import urls
 from shardloader.storage.locations import open_store, url_of
@@ -25,15 +32,6 @@ def folder(tmp_path):
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
     monkeypatch.setattr(urls, "_FIRST_PAUSE", 0.001)
-
-
-def test_passing_faults_are_retried(folder, upload, through_cache, proxy):
-    options = {**proxy.options, "config_kwargs": {"read_timeout": 0.3}}
-    proxy.faults += [503, "drop"]
-    reader = open_reader(upload(folder), **{**through_cache, "storage_options": options})
-    proxy.faults += [503, 500, "drop", "cut", "stall", "flip"]
-    check(reader)
-    assert not proxy.faults
 
 
 @pytest.mark.parametrize(
@@ -68,6 +66,65 @@ def test_credentials_from_fsspecs_own_configuration_are_cut_too(proxy, monkeypat
     with pytest.raises(StorageError, match="though it was tried for") as caught:
         open_store(f"s3://{servers.BUCKET}/shards").read("00000.arrow", 0, 10)
     assert servers.TOKEN not in str(caught.value)
+
+
+@pytest.fixture
+def key_service(proxy, tmp_path, monkeypatch):
+    """Hands out keys as a machine's role does, but fails once for each file in this folder."""
+    (failures := tmp_path / "failures").mkdir()
+    keys = f'{{"Version": 1, "AccessKeyId": "{servers.KEY}", "SecretAccessKey": "dummy"}}'
+    (tmp_path / "keys.sh").write_text(
+        f'for one in {failures}/*; do rm "$one" 2>/dev/null && echo Throttled >&2 && exit 1; done\n'
+        f"echo '{keys}'"
+    )
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = sh {tmp_path}/keys.sh\n")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": proxy.options["endpoint_url"]})
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    return failures
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_an_outage_of_the_credential_service_ends_no_training(
+    folder, upload, key_service, tmp_path
+):
+    (key_service / "0").touch()
+    with pytest.raises(StorageError, match=r"Throttled.*Check that the credentials"):
+        ShardLoader(url := upload(folder), cache=tmp_path / "cache")
+    with ShardLoader(url, 2, num_workers=2, cache=tmp_path / "cache") as loader:
+        for number in range(4):
+            (key_service / str(number)).touch()
+        assert sum(len(batch["image"]) for batch in loader) == 8
+    assert len(list(key_service.iterdir())) < 4
+
+
+READ = """
+import sys, threading, numpy
+from tests.storage.reading import check, open_reader
+reader = open_reader(sys.argv[1], cache=sys.argv[2])
+"""
+
+
+def test_a_thread_that_outlives_the_main_thread_still_reads(folder, tmp_path):
+    late = "threading.main_thread().join(), check(reader, at_once=8), print('read')"
+    program = f"{READ}threading.Thread(target=lambda: ({late})).start()"
+    command = [sys.executable, "-c", program, folder, tmp_path / "cache"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "read\n" and done.stderr.count("one request at a time") == 1
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_server(folder, upload, proxy, tmp_path):
+    """Its requests would never time out, so the test would."""
+    proxy.faulty, proxy.lasting_fault = ".arrow", "stall"
+    for_ever = "import shardloader.storage.clients as c; c.SILENCE_SECONDS = 1e6"
+    program = f"{for_ever}{READ}check(reader, at_once=8)"
+    job = subprocess.Popen([sys.executable, "-c", program, upload(folder), tmp_path / "cache"])
+    while job.poll() is None and sum(".arrow" in path for path in proxy.requests) < 2:
+        time.sleep(0.05)
+    job.send_signal(signal.SIGINT)
+    assert job.wait() == -signal.SIGINT
 
 
 def test_what_is_missing_is_named(folder, upload, through_cache):
@@ -127,6 +184,15 @@ def test_secrets_are_cut_from_a_clients_words(monkeypatch):
     options = {"connection_string": "AccountName=lab;AccountKey=c2VjcmV0cw==", "project": "brains"}
     text = "brains: c2VjcmV0cw== and from-environment at https://host/a?sig=abc failed"
     assert redacted(text, options) == "brains: *** and *** at https://host/a failed"
+
+
+def test_a_roles_keys_are_cut_and_the_servers_reason_is_not():
+    token, path = (
+        "IQoJb3JpZ2luX2VjEPr" + "aB3/" * 20,
+        "bucket/my-study-2026/shard-00000-0a1b2c3d.arrow",
+    )
+    text = f"The token {token} of ASIA{'Q' * 16} has expired for {path}. Signature=abc, more"
+    assert redacted(text, {}) == f"The token *** of *** has expired for {path}. Signature=***"
 
 
 def test_urls_are_told_from_paths():

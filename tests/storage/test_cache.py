@@ -8,19 +8,22 @@ import pickle
 import shutil
 import signal
 import stat
+import subprocess
+import sys
+import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from shardloader.errors import FormatError, StorageError
-from shardloader.shards import cached
-from shardloader.storage import mirror
-from shardloader.storage.fetcher import traffic
+from shardloader.shards.folder import ShardFolder
+from shardloader.storage.cache import files, mirror, take_fetched_bytes
 from shardloader.storage.pages import PAGE_BYTES
-from shardloader.storage.stores import FolderStore
+from shardloader.storage.stores import CacheOptions, FolderStore
 from tests.builders import write_shards
 from tests.scenarios.running import linux_only, posix_only
 from tests.storage.reading import (
@@ -48,9 +51,9 @@ def cache(tmp_path):
 
 
 def fetched_by(call, *arguments, **keywords):
-    before = traffic().nbytes
+    take_fetched_bytes()
     call(*arguments, **keywords)
-    return traffic().nbytes - before
+    return take_fetched_bytes()
 
 
 def cache_bytes(cache):
@@ -121,7 +124,7 @@ def test_a_view_keeps_its_bytes_after_its_pages_have_left_the_cache(folder, cach
 
 
 def test_the_part_of_a_dataset_that_fits_stays_while_the_rest_streams(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(cached, "SPOOL_BYTES", 400_000)
+    monkeypatch.setattr(files, "SPOOL_BYTES", 400_000)
     folder = noise_shards(tmp_path / "s", 48)
     check(open_reader(folder, cache=cache, cache_size=FITS))
     gc.collect()
@@ -130,7 +133,6 @@ def test_the_part_of_a_dataset_that_fits_stays_while_the_rest_streams(tmp_path, 
     assert cache_bytes(cache) <= 3_000_000
 
 
-@linux_only
 def test_only_a_dataset_that_nobody_has_open_is_evicted(folder, cache, tmp_path):
     other = noise_shards(tmp_path / "other", seed=1)
     first = open_reader(folder, cache=cache, cache_size=FITS)
@@ -145,7 +147,6 @@ def test_only_a_dataset_that_nobody_has_open_is_evicted(folder, cache, tmp_path)
     assert cache_bytes(cache) <= 3_000_000
 
 
-@linux_only
 def test_a_cache_that_is_full_of_open_datasets_says_so_and_still_reads(
     folder, cache, tmp_path, caplog
 ):
@@ -317,3 +318,119 @@ def test_a_folder_converted_again_is_not_served_from_its_old_pages(
 def test_options_that_make_no_sense_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         open_reader("shards", **options)
+
+
+def in_mount(mount, program, folder):
+    """Run a program with a file system of its own at `disk`. Returns what it prints."""
+    for name in ("disk", "lower", "upper", "work"):
+        (folder / name).mkdir()
+    prefix = ["unshare", "-m", "sh", "-c", f'mount {mount} disk && exec "$@"', "-"]
+    if subprocess.run([*prefix, "true"], cwd=folder, capture_output=True).returncode:
+        pytest.skip("mounting is not permitted")
+    command = [*prefix, sys.executable, "-c", textwrap.dedent(program)]
+    path = os.pathsep.join([os.getcwd(), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path}
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+@linux_only
+def test_in_a_container_no_mirror_is_deleted_while_in_use(folder, tmp_path):
+    noise_shards(tmp_path / "other", seed=1)
+    program = """
+        from tests.storage.reading import check, open_reader
+        readers = [open_reader(n, cache="disk", cache_size="3MB") for n in ("shards", "other")]
+        for seed, reader in enumerate(readers):
+            check(reader, seed=seed)
+        maps = open("/proc/self/maps").read()
+        print(maps.count(".mirror") >= 3, maps.count(".mirror (deleted)"))
+    """
+    overlay = "-t overlay -o lowerdir=lower,upperdir=upper,workdir=work none"
+    assert in_mount(overlay, program, tmp_path) == "True 0\n"
+
+
+@linux_only
+def test_a_cache_that_is_purged_on_a_full_disk_is_an_error_and_no_crash(folder, tmp_path):
+    program = """
+        import contextlib, shutil, numpy, shardloader
+        from tests.storage.reading import open_reader
+        samples = open_reader("shards", cache="disk/c", cache_size="1GB").select(numpy.arange(8))
+        shutil.rmtree("disk/c")
+        with contextlib.suppress(OSError), open("disk/other", "wb") as file:
+            file.write(bytes(4 << 20))
+        try:
+            samples.gather("image")
+        except shardloader.StorageError as error:
+            print(error)
+    """
+    assert "is full" in in_mount("-t tmpfs -o size=3m none", program, tmp_path)
+
+
+def test_a_mirror_that_is_purged_under_a_batch_still_gives_that_batch(folder, cache):
+    samples = open_reader(folder, cache=cache).select(np.arange(8))
+    shutil.rmtree(cache)
+    assert_array_equal(samples.gather("image"), [noise(index) for index in range(8)])
+
+
+@pytest.mark.parametrize(
+    ("is_given", "file_system", "caches"),
+    [(False, "ext4", 2), (True, "nfs4", 2), (True, "lustre", 2), (True, "xfs", 1)],
+)
+def test_hosts_share_a_cache_only_on_a_local_disk_that_they_were_given(
+    folder, cache, monkeypatch, is_given, file_system, caches
+):
+    mounts = [SimpleNamespace(mountpoint=str(cache.parent), fstype=file_system)]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("tempfile.tempdir", str(cache))
+    store = FolderStore(folder, CacheOptions(cache if is_given else None))
+    reader = pickle.dumps(ShardFolder(store).reader())
+    shutil.rmtree(cache)
+    for host in ("node1", "node2"):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        check(pickle.loads(reader))
+    assert len(list(cache.iterdir())) == caches
+
+
+def test_the_files_of_a_dataset_in_another_process_stay_until_that_is_killed(
+    folder, cache, tmp_path
+):
+    other, context = noise_shards(tmp_path / "other", seed=1), multiprocessing.get_context("fork")
+    has_read = context.Event()
+
+    def hold():
+        check(reader := open_reader(folder, cache=cache, cache_size=FITS))
+        has_read.set()
+        signal.pause()
+        return reader
+
+    (job := context.Process(target=hold, daemon=True)).start()
+    has_read.wait()
+    mirrors = set(cache.glob("*/*.mirror"))
+    check(open_reader(other, cache=cache, cache_size=FITS), seed=1)
+    assert mirrors <= set(cache.glob("*/*.mirror"))
+    job.kill()
+    job.join()
+    check(open_reader(other, cache=cache, cache_size=FITS), seed=1)
+    assert len(mirrors - set(cache.glob("*/*.mirror"))) >= 2
+
+
+def test_a_smaller_limit_shrinks_the_cache(folder, cache):
+    check(open_reader(folder, cache=cache, cache_size=FITS))
+    gc.collect()
+    check(open_reader(folder, cache=cache, cache_size=TOO_SMALL))
+    assert cache_bytes(cache) <= 1_000_000
+
+
+def test_the_cache_is_not_listed_for_each_shard(tmp_path, cache, monkeypatch):
+    """Whether it is cold, warm, full of a closed dataset, or full of an open one."""
+    listings, real = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or real(path))
+    folders = [noise_shards(tmp_path / str(seed), 120, seed, per_shard=1) for seed in range(2)]
+    for seed, closes_the_last in ((0, True), (0, True), (1, True), (0, False)):
+        if closes_the_last:
+            readers = []
+        gc.collect()
+        listings.clear()
+        readers.append(open_reader(folders[seed], cache=cache, cache_size="13MB"))
+        check(readers[-1], seed=seed)
+        assert len(listings) < 60
+        assert cache_bytes(cache) <= 13_000_000

@@ -3,6 +3,7 @@
 import json
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from shardloader import (
     convert,
 )
 from shardloader.errors import FormatError, StorageError
+from shardloader.storage.cache import Prefetcher
 from tests.builders import Numbered, assert_same, write_shards
 from tests.scenarios.running import posix_only
 from tests.shards.cohorts import cohort
@@ -51,10 +53,15 @@ def epoch(source, batch_size=2, shuffle=True, **options):
         return list(loader)
 
 
-def wait_for_fetching_ahead():
-    for thread in threading.enumerate():
-        if thread.name == "shardloader-prefetch":
-            thread.join()
+@pytest.fixture
+def prompt_prefetching(monkeypatch):
+    """Each call ends before the batch goes on, so that nothing depends on the timing of threads."""
+
+    def submit(_, call):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(call)
+
+    monkeypatch.setattr(Prefetcher, "submit", submit)
 
 
 def unchanged(sample):
@@ -113,13 +120,13 @@ def test_forked_workers_read_a_bucket_and_fetch_each_byte_once(
     ShardLoader(folder, 4, True).load_state_dict(loader.state_dict())
 
 
+@pytest.mark.usefixtures("prompt_prefetching")
 def test_a_second_job_fetches_only_the_manifest(tmp_path, upload, through_cache, proxy):
     url = upload(folder := cohort(tmp_path / "s"))
     data = ShardDataset(url, split="train", **through_cache)
     assert data.table == ShardDataset(folder, split="train").table
     assert_same(epoch(data.fold(0)[1]), epoch(ShardDataset(folder, split="train").fold(0)[1]))
     epoch(pickle.loads(pickle.dumps(data)))
-    wait_for_fetching_ahead()
     proxy.reset()
     assert_same(epoch(url, split="train", **through_cache), epoch(folder, split="train"))
     assert [one.path.rpartition("/")[2] for one in proxy.fetched("")] == ["manifest.json"]
@@ -148,20 +155,19 @@ def test_an_outage_is_waited_out_only_once(tmp_path, monkeypatch, width):
 
     folder = write_shards(tmp_path / "s", list(Numbered(width=width)))
     loader = ShardLoader(folder, 4, num_workers=0, on_error="skip", cache=tmp_path / "cache")
-    monkeypatch.setattr("shardloader.shards.cached.fill", unreachable)
+    monkeypatch.setattr("shardloader.storage.cache.files.fetch", unreachable)
     with pytest.raises(StorageError, match="is away"):
         next(iter(loader))
-    wait_for_fetching_ahead()
     assert tries.count(threading.current_thread()) == 1
 
 
+@pytest.mark.usefixtures("prompt_prefetching")
 def test_batches_are_fetched_before_they_are_asked_for(tmp_path):
     folder = write_shards(tmp_path / "s", list(Numbered(40, 100_000)))
     loader = ShardLoader(folder, 1, True, seed=1, num_workers=0, cache=tmp_path / "cache")
     batches, waited = iter(loader), []
     for _ in range(12):
         next(batches)
-        wait_for_fetching_ahead()
         waited.append(loader.stats().fetch_seconds)
     assert waited[0] == waited[-1] > 0
     assert loader.stats().fetched_bytes < shard_bytes(folder)
@@ -179,14 +185,8 @@ def labels(batches):
     return [label for batch in batches for label in batch["label"].tolist()]
 
 
-def test_blocks_read_each_byte_about_once_through_a_small_cache(small, tmp_path, monkeypatch):
-    def fetch_at_once(ahead, call):  # So that what is fetched does not depend on thread timing.
-        ahead._calls.append(call)
-        ahead._threads += 1
-        (thread := threading.Thread(target=ahead._serve)).start()
-        thread.join()
-
-    monkeypatch.setattr("shardloader.storage.prefetch.PrefetchThreads.submit", fetch_at_once)
+@pytest.mark.usefixtures("prompt_prefetching")
+def test_blocks_read_each_byte_about_once_through_a_small_cache(small, tmp_path):
     fetched, cached = {}, {"cache": tmp_path, "cache_size": "5MB", "fields": ["image"]}
     for shuffle in (True, "blocks"):
         loader = ShardLoader(small, 50, shuffle, seed=1, num_workers=0, **cached)

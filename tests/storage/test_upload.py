@@ -1,5 +1,6 @@
 """Converting to a URL, and the commands that take one."""
 
+import errno
 import json
 import secrets
 
@@ -171,3 +172,12 @@ def test_a_local_folder_may_start_with_a_tilde_or_be_a_file_url(convert, tmp_pat
         shardloader.convert(tmp_path / "mri", "~/shards", labels="~/no.csv")
     shardloader.convert((tmp_path / "mri").as_uri(), "~/shards", jobs=1)
     assert shardloader.remove((tmp_path / "shards").as_uri(), subjects="sub-1").samples == 2
+
+
+def test_a_staging_folder_without_locks_is_explained(convert, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(ShardLoaderError, match=r"has no locks\. Give --staging"):
+        convert()

@@ -10,7 +10,7 @@ from shardloader.roles.guess import require_fields
 from shardloader.schema import Role
 from shardloader.shards.folder import FolderReader, ShardFolder
 from shardloader.shards.mixture import MixedReader
-from shardloader.storage.cache import NodeCache
+from shardloader.storage.cache import CacheFolder
 from shardloader.storage.locations import Location, open_stores
 
 Split: TypeAlias = str | Sequence[str] | None
@@ -28,7 +28,7 @@ def open_shards(
     readers = _readers(folders, split)
     paths = tuple(folder.path for folder in folders)
     cache = next(filter(None, (folder.store.cache for folder in folders)), None)
-    cache_bytes = NodeCache(cache).nbytes if cache else 0
+    cache_bytes = CacheFolder(cache).nbytes if cache else 0
     if isinstance(path, str | os.PathLike):
         return Shards(paths, readers[0], cache_bytes)
     mixture = MixedReader(dict(zip(_names(paths), readers, strict=True)))

@@ -21,7 +21,7 @@ from shardloader.roles.coordinates import moved
 from shardloader.roles.grid import Grid
 from shardloader.roles.spacing import grid_for_spacing
 from shardloader.schema import Array, Field
-from shardloader.shards.samples import ALL, Box, Samples, Shape, copy_array
+from shardloader.shards.samples import ALL, Box, Samples, Shape, StoredBoxes, copy_array
 
 Spacing: TypeAlias = tuple[float, ...]  # In millimetres, for each axis.
 
@@ -122,10 +122,10 @@ class Respaced(Samples):
         pairs = zip(shapes, self.extents.tolist(), strict=True)
         return [(*shape[:-rank], *extent) for shape, extent in pairs]
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
         if name in self._grid.voxels:
             boxes = {row: box and self._taps(name, row, box)[0] for row, box in boxes.items()}
-        self.stored.expect(name, boxes)
+        return self.stored.stored_boxes(name, boxes)
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
         if name == "affine":

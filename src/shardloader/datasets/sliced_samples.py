@@ -9,7 +9,7 @@ import numpy as np
 from shardloader.kernels import transposing
 from shardloader.roles.coordinates import in_slice
 from shardloader.schema import Array, Field
-from shardloader.shards.samples import ALL, Box, Samples, Shape, whole
+from shardloader.shards.samples import ALL, Box, Samples, Shape, StoredBoxes, whole
 
 _THICKEST_SLAB = 32
 
@@ -50,9 +50,9 @@ class SlicedSamples(Samples):
         sliced = {shape: slice_shape(shape, self._axis, context) for shape in set(shapes)}
         return [sliced[shape] for shape in shapes]
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
         slabs = sorted({self._slabs[row] for row in boxes})
-        self._volumes.expect(name, {slab.row: self._box(name, slab) for slab in slabs})
+        return self._volumes.stored_boxes(name, {slab.row: self._box(name, slab) for slab in slabs})
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
         slab, context = self._slabs[row], self._contexts[name]
@@ -124,8 +124,8 @@ class SlicedCoordinates(Samples):
     def shapes(self, name: str) -> list[Shape]:
         return [(count, self._fields[name].max_shape[1]) for count, _ in self._volumes.shapes(name)]
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        self._volumes.expect(name, dict.fromkeys(boxes, ()))
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
+        return self._volumes.stored_boxes(name, dict.fromkeys(boxes, ()))
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
         field = self._fields[name]

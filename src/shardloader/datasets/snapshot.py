@@ -183,20 +183,20 @@ class Snapshot(ABC):
             if not (field.is_text or field.is_encoded or field.varies):
                 streaming.pays(field.max_nbytes, batch_size)
 
-    def expect(self, indices: Array, draws: Array | None) -> None:
+    def prefetch(self, indices: Array, draws: Array | None) -> None:
         """Fetch what reading these will need, and read nothing."""
         cut = self.cut(indices, draws)
         for name in self._stored_fields:
             if name in cut.reshaped:
-                cut.samples.expect(name, {row: cut.box(name, row) for row in range(len(cut))})
+                cut.samples.prefetch(name, {row: cut.box(name, row) for row in range(len(cut))})
             else:
-                cut.samples.expect(name, dict.fromkeys(range(len(cut)), ()))
+                cut.samples.prefetch(name, dict.fromkeys(range(len(cut)), ()))
 
-    def expect_whole(self, indices: Array) -> None:
+    def prefetch_whole(self, indices: Array) -> None:
         """Fetch all of the stored samples behind these, whatever will be cut from them."""
         samples = self.shards.reader.select(np.unique(self.rows(indices)))
         for name in self._stored_fields:
-            samples.expect(name, dict.fromkeys(range(len(samples)), ()))
+            samples.prefetch(name, dict.fromkeys(range(len(samples)), ()))
 
     @property
     def _stored_fields(self) -> list[str]:

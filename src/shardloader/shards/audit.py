@@ -8,15 +8,14 @@ import numpy as np
 
 from shardloader.errors import OVERWRITE, FormatError, StorageError
 from shardloader.shards.containers import container_module
-from shardloader.shards.files import checksum
 from shardloader.shards.folder import ShardFolder
 from shardloader.shards.manifest import MANIFEST_NAME, SUFFIXES
 from shardloader.shards.reader import ShardReader
 from shardloader.shards.table import TableFile, count_splits
 from shardloader.shards.verify import verify_shard
 from shardloader.storage.copies import on_disk
-from shardloader.storage.fetcher import at_once
-from shardloader.storage.remote_file import checked_status
+from shardloader.storage.stores import FolderStore
+from shardloader.storage.threads import at_once
 
 _MEND = f"Copy the manifest again, or convert again with {OVERWRITE}."
 _SAMPLES_AT_ONCE = 65536
@@ -40,8 +39,7 @@ def shard_faults(folder: ShardFolder, advance: Callable[[int], object]) -> Itera
 def require_every_shard(folder: ShardFolder) -> None:
     """Raises FormatError if one is missing or has the wrong size. No samples are read."""
     if folder.store.folder is None:  # Opening a URL does not ask for each shard.
-        shards = folder.manifest.shards
-        at_once([partial(checked_status, folder.store, s.file, s.nbytes) for s in shards])
+        at_once([partial(folder.store.checked_status, shard) for shard in folder.manifest.shards])
     folder.reader()
 
 
@@ -57,10 +55,8 @@ def verify_folder(folder: ShardFolder) -> None:
 
 def _verify_table(folder: ShardFolder, table: TableFile) -> None:
     entry = table.entry
-    with on_disk(folder.store, entry.file) as place:
-        found = checksum(place / entry.file)
-    if found != entry.checksum:
-        raise table.damaged(f"it has the checksum {found} and not {entry.checksum}")
+    with on_disk(folder.store, entry.file) as place:  # The store's copy, and not the cache's.
+        TableFile(FolderStore(place), folder.manifest, entry).require_intact()
     if (splits := count_splits(table.arrow.to_batches()[0])) != entry.splits:
         raise table.damaged(f"it has the splits {splits} and not {entry.splits}")
     stored = folder.reader().stored  # Opening checks that each stored sample has one row.

@@ -5,15 +5,18 @@ varying shape:  values (elements,)   offsets (samples + 1,)   shape (samples, ra
 text:           values (bytes,)      offsets (samples + 1,)
 picture:        values (bytes,)      offsets   shape   header (samples, 4)
 chunks:         the same, with header (samples, 5 + rank), and index (chunks, 3)
+
+Beside an encoded field, each raw one also has the column checksum (samples,). A container stores
+that as a field of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from shardloader.schema import Array, Field, Value
+from shardloader.schema import INTERNAL_PREFIX, Array, Field, Value
 from shardloader.shards.encodings.chunks import ChunkedArray
 from shardloader.shards.encodings.pictures import Picture
 from shardloader.shards.samples import Shape
@@ -26,6 +29,7 @@ Extents: TypeAlias = tuple[list[int], dict[str, dict[str, list[int]]]]
 
 NO_AXIS = -1  # Fills up the shape of a sample that has fewer axes than its field.
 INDEX_ROW_BYTES = 3 * 8
+CHECKSUM = "checksum"
 
 
 def element_type(field: Field) -> np.dtype[Any]:
@@ -39,6 +43,35 @@ def header_width(field: Field) -> int:
 
 def header_checksum(shape_row: Array, header_row: Array) -> int:
     return xxh3_64_intdigest(shape_row.tobytes() + header_row[1:].tobytes())
+
+
+def checked_fields(fields: Mapping[str, Field]) -> list[str]:
+    """Those that a new shard gives the column CHECKSUM."""
+    raw = [name for name, field in fields.items() if not field.is_encoded]
+    return raw if len(raw) < len(fields) else []
+
+
+def checksum_name(name: str) -> str:
+    return f"{INTERNAL_PREFIX}{CHECKSUM}.{name}"
+
+
+def with_checksums(fields: Mapping[str, Field], checked: Iterable[str]) -> dict[str, Field]:
+    """The fields as a container sees them."""
+    return {**fields, **{checksum_name(name): Field("uint64") for name in checked}}
+
+
+def checksums_of(field: Field, values: Sequence[Any]) -> Array:
+    """The column CHECKSUM, for raw values."""
+    arrays = [_as_array(value) for value in values]
+    shapes = _shapes(field, [array.shape for array in arrays]) if field.varies else None
+    return np.array(raw_checksums([array.tobytes() for array in arrays], shapes), np.uint64)
+
+
+def raw_checksums(values: Sequence[bytes | memoryview], shapes: Array | None) -> list[int]:
+    """Where shapes vary, a sample's checksum covers its row of that column too."""
+    if shapes is None:
+        return list(map(xxh3_64_intdigest, values))
+    return [xxh3_64_intdigest(row.tobytes() + one) for row, one in zip(shapes, values, strict=True)]
 
 
 def row_bytes(field: Field) -> dict[str, int | None]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -23,7 +23,7 @@ from shardloader.shards.columns import INDEX_ROW_BYTES, NO_AXIS, header_checksum
 from shardloader.shards.encodings.cache import RecentChunks
 from shardloader.shards.encodings.chunks import Chunking
 from shardloader.shards.encodings.pictures import Form, Picture
-from shardloader.shards.located import LocatedRows
+from shardloader.shards.located import LocatedRows, RowBytes
 from shardloader.shards.samples import Box, Shape, copy_array, whole
 
 
@@ -36,7 +36,7 @@ class _Header(NamedTuple):
 class Decoder(ABC):
     """One encoded field of some located samples. The methods are those of `Samples`.
 
-    Only `expect` announces bytes, so it comes before each read.
+    Before a box is read, the caller requires its `bytes_under`.
     """
 
     def __init__(self, rows: LocatedRows, name: str, field: Field, recent: RecentChunks) -> None:
@@ -52,7 +52,7 @@ class Decoder(ABC):
         return self._header(row).shape
 
     @abstractmethod
-    def expect(self, boxes: dict[int, Box], for_later: bool) -> None: ...
+    def bytes_under(self, boxes: dict[int, Box]) -> RowBytes: ...
 
     @abstractmethod
     def copy_box(self, row: int, box: Box, out: Array) -> None: ...
@@ -81,11 +81,9 @@ class Decoder(ABC):
             self._headers[row] = _Header(shape, checksum, options)
         return self._headers[row]
 
-    def _announce_contents(
-        self, rows: list[int], itemsize: int, column: str, for_later: bool
-    ) -> None:
+    def _contents(self, rows: list[int], itemsize: int, column: str) -> RowBytes:
         spans = np.array([self._span(row, itemsize, column) for row in rows], np.int64)
-        self._rows.announce(np.array(rows), spans[:, 0], spans[:, 1], for_later)
+        return RowBytes(np.array(rows), spans[:, 0], spans[:, 1])
 
     def _content(self, row: int, itemsize: int, column: str, what: str) -> memoryview:
         start, size = self._span(row, itemsize, column)
@@ -97,14 +95,6 @@ class Decoder(ABC):
     def _span(self, row: int, itemsize: int, column: str) -> tuple[int, int]:
         starts, sizes = self._rows.ragged(self._name, itemsize, slice(row, row + 1), column)
         return int(starts[0]), int(sizes[0])
-
-    def _decoded(self, key: Hashable, decode: Callable[..., Array], *arguments: object) -> Array:
-        array = self._recent.get(key)
-        if array is None:
-            array = decode(*arguments)
-            array.flags.writeable = False
-        self._recent.used(key, array)
-        return array
 
     @contextmanager
     def _blaming(self, row: int) -> Iterator[None]:
@@ -121,16 +111,18 @@ class ChunkDecoder(Decoder):
         self._limits = rows.lengths(name, "values")
         self._indexes: dict[int, tuple[Chunking, Array]] = {}
 
-    def expect(self, boxes: dict[int, Box], for_later: bool) -> None:
-        self._announce_contents(list(boxes), INDEX_ROW_BYTES, "index", for_later=False)
-        wanted = []
+    def bytes_under(self, boxes: dict[int, Box]) -> RowBytes:
+        self._rows.require(self._contents(list(boxes), INDEX_ROW_BYTES, "index"))
+        entries = []
         for row, box in boxes.items():
             with self._blaming(row):
-                chunking, _ = self._index(row)
+                chunking, index = self._index(row)
                 box = box or whole(chunking.shape)
                 numbers = [number for number, _, _ in chunking.pieces(box)]
-                wanted.append((row, [*numbers, *chunking.level_numbers(box)]))
-        self._announce_chunks(wanted, for_later)
+                entries.append(index[[*numbers, *chunking.level_numbers(box)]])
+        rows = np.repeat(list(boxes), list(map(len, entries)))
+        starts, sizes, _ = np.concatenate(entries).view(np.int64).T
+        return RowBytes(rows, starts + self._origins[rows], sizes)
 
     def copy_box(self, row: int, box: Box, out: Array) -> None:
         if not box:  # A lone number is stored with one axis.
@@ -167,12 +159,6 @@ class ChunkDecoder(Decoder):
             self._indexes[row] = chunking, index
         return self._indexes[row]
 
-    def _announce_chunks(self, wanted: list[tuple[int, list[int]]], for_later: bool) -> None:
-        rows = np.repeat([row for row, _ in wanted], [len(numbers) for _, numbers in wanted])
-        entries = np.concatenate([self._indexes[row][1][numbers] for row, numbers in wanted])
-        starts, sizes, _ = entries.view(np.int64).T
-        self._rows.announce(rows, starts + self._origins[rows], sizes, for_later)
-
     def _copy_chunks(self, row: int, box: Box, out: Array, levels: Array | None) -> None:
         chunking, _ = self._indexes[row]
         if not (pieces := chunking.pieces(box)):
@@ -182,7 +168,7 @@ class ChunkDecoder(Decoder):
 
         def chunk(checksum: int) -> Array:
             key = (checksum, form)
-            return self._decoded(key, chunking.unpack_chunk, packed[checksum], self._codec)
+            return self._recent.get(key, chunking.unpack_chunk, packed[checksum], self._codec)
 
         def values(stored: Array) -> Array:
             return stored if levels is None else levels.take(stored)
@@ -198,7 +184,8 @@ class ChunkDecoder(Decoder):
                 continue
             if scatter:
                 key, unpack = (checksum, form, "planes"), chunking.unpack_planes
-                scatter(self._decoded(key, unpack, packed[checksum], self._codec), in_chunk, in_box)
+                planes = self._recent.get(key, unpack, packed[checksum], self._codec)
+                scatter(planes, in_chunk, in_box)
             else:
                 out[in_box] = values(chunk(checksum)[in_chunk])
 
@@ -206,7 +193,7 @@ class ChunkDecoder(Decoder):
         chunking, _ = self._indexes[row]
         (checksum,), packed = self._checked(row, [number])
         key = (checksum, self._dtype, chunking.level_shape)
-        return self._decoded(key, chunking.unpack_levels, packed[checksum], self._codec)
+        return self._recent.get(key, chunking.unpack_levels, packed[checksum], self._codec)
 
     def _checked(self, row: int, numbers: list[int]) -> tuple[list[int], dict[int, memoryview]]:
         """These chunks' checksums, and the bytes that have each."""
@@ -247,8 +234,8 @@ def _is_uniform(chunk: Array) -> bool:
 
 
 class PictureDecoder(Decoder):
-    def expect(self, boxes: dict[int, Box], for_later: bool) -> None:
-        self._announce_contents(list(boxes), 1, "values", for_later)
+    def bytes_under(self, boxes: dict[int, Box]) -> RowBytes:
+        return self._contents(list(boxes), 1, "values")
 
     def copy_box(self, row: int, box: Box, out: Array) -> None:
         copy_array(out, self.read_box(row, box))
@@ -261,7 +248,7 @@ class PictureDecoder(Decoder):
                 pixels = decode(self._codec)
                 pixels.flags.writeable = False
             else:  # Another patch of this picture is likely to follow.
-                pixels = self._decoded(
+                pixels = self._recent.get(
                     (checksum, self._dtype, shape, *options), decode, self._codec
                 )
         return pixels[box] if box else pixels

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from shardloader.errors import DamagedSample, FormatError
 from shardloader.machine import available_memory
 from shardloader.schema import Array, Field, Value
 from shardloader.shards import page_hints
-from shardloader.shards.cached import CachedShards
-from shardloader.shards.columns import row_bytes
-from shardloader.shards.local import LocalShards
+from shardloader.shards.columns import CHECKSUM, element_type, raw_checksums, row_bytes
 from shardloader.shards.manifest import MANIFEST_NAME, Shard
 from shardloader.shards.samples import ALL
+from shardloader.storage.cache import CachedFiles
+from shardloader.storage.in_place import FilesInPlace
 from shardloader.storage.stores import Store
+from shardloader.storage.window import Ranges
 
 SMALL_ROW_BYTES = 8 << 10  # Rows below this size are gathered in one call.
 
@@ -26,7 +27,8 @@ class Locator:
     """The shards' files, and where each block of each column lies in them."""
 
     def __init__(self, store: Store, shards: Sequence[Shard], fields: Mapping[str, Field]) -> None:
-        self.files = _open_files(store, shards)
+        cache = store.cache
+        self.files = CachedFiles(store, cache, shards) if cache else FilesInPlace(store, shards)
         counts = np.fromiter(chain.from_iterable(shard.blocks for shard in shards), np.int64)
         self.block_ends = np.cumsum(counts)
         self.block_starts = self.block_ends - counts
@@ -41,6 +43,8 @@ class Locator:
         for name, field in fields.items():
             for column, width in row_bytes(field).items():
                 self._load_extents(store, shards, counts, name, column, width)
+            if any(CHECKSUM in shard.extents[name] for shard in shards):
+                self._load_extents(store, shards, counts, name, CHECKSUM, 8)
         total = sum(shard.nbytes for shard in shards)
         self.sample_bytes = total // max(self.samples, 1)
         # Small samples share pages, so if they all fit in memory, reading around them is no waste.
@@ -62,8 +66,14 @@ class Locator:
         column: str,
         width: int | None,
     ) -> None:
+        # After an update, shards from before there were checksums lie beside those that have them.
+        optional = column == CHECKSUM
+        lacking = np.array([optional and column not in s.extents[name] for s in shards], bool)
         try:
-            flat = chain.from_iterable(shard.extents[name][column] for shard in shards)
+            flat = chain.from_iterable(
+                [0, 0] * len(shard.blocks) if lacks else shard.extents[name][column]
+                for shard, lacks in zip(shards, lacking, strict=True)
+            )
             offsets, lengths = np.fromiter(flat, np.int64).reshape(len(counts), 2).T.copy()
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise FormatError(
@@ -74,7 +84,7 @@ class Locator:
         wrong = (offsets < 0) | (lengths < 0) | (lengths > sizes - offsets)
         if width is not None:
             wrong |= (lengths % width != 0) | (lengths // width != counts + (column == "offsets"))
-        if wrong.any():
+        if (wrong := wrong & ~lacking[self.block_shards]).any():
             block = int(wrong.argmax())
             raise FormatError(
                 f"{self.files.paths[self.block_shards[block]]} has {sizes[block]} bytes, but the "
@@ -84,10 +94,12 @@ class Locator:
         self.offsets[name, column], self.lengths[name, column] = offsets, lengths
 
 
-def _open_files(store: Store, shards: Sequence[Shard]) -> CachedShards | LocalShards:
-    if store.cache is not None:
-        return CachedShards(store, store.cache, shards)
-    return LocalShards(Path(store.path), shards)
+class RowBytes(NamedTuple):
+    """Ranges of a window. `rows` says to which sample each belongs."""
+
+    rows: Array | slice
+    starts: Array
+    sizes: Array | int
 
 
 class LocatedRows:
@@ -103,42 +115,44 @@ class LocatedRows:
         self._blocks = locator.blocks_of(indices)
         self._rows_in_block = indices - locator.block_starts[self._blocks]
         self._shards = locator.block_shards[self._blocks]
-        self.window, self._gate = locator.files.window(self._shards, locator.sample_bytes)
+        self.window, self._gate = locator.files.map(self._shards, locator.sample_bytes)
         self._file_starts = self.window.starts[self._shards]
         self._is_cold = locator.cache is not None and locator.cache.is_cold()
-        # False while announcing would change nothing, so that callers can spare the work.
+        # False while requiring would change nothing, so that callers can spare the work.
         self.listens = self._is_cold or self._gate is not None
         self._spans: dict[str, tuple[Array, Array]] = {}
+        self._checked: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._blocks)
 
-    def announce(
-        self, rows: Array | slice, starts: Array, sizes: Array | int, for_later: bool = False
-    ) -> None:
-        """Only now may these bytes be read. `rows` says to which sample each range belongs.
-
-        With `for_later` they only get into the node cache, and may not be read through these rows.
-        """
-        if not self.listens:
-            return
-        sizes = np.broadcast_to(sizes, starts.shape)
-        if self._gate is not None:
-            ranges = [self._shards[rows], starts - self._file_starts[rows], sizes]
-            if not sizes.all():
-                ranges = [values[sizes > 0] for values in ranges]
-            if len(ranges[0]):
-                self._gate(ranges[0], ranges[1], ranges[2], for_later)
+    def require(self, wanted: RowBytes) -> None:
+        """Only now may these bytes be read."""
+        if self._gate is not None and (ranges := self._in_files(wanted)):
+            self._gate.require(ranges)
         if self._is_cold:
-            page_hints.request_ranges(starts + self.window.address, sizes)
+            sizes = np.broadcast_to(wanted.sizes, wanted.starts.shape)
+            page_hints.request_ranges(wanted.starts + self.window.address, sizes)
 
-    def announce_views(self, views: dict[int, Array], for_later: bool) -> None:
-        """Like `announce`, for a box cut from each of these rows' raw arrays."""
+    def prefetch(self, wanted: RowBytes) -> None:
+        """They only get into the node cache, and may not be read through these rows."""
+        if self._gate is not None and (ranges := self._in_files(wanted)):
+            self._gate.prefetch(ranges)
+
+    def bytes_under(self, views: dict[int, Array]) -> RowBytes:
+        """Of a box cut from each of these rows' raw arrays."""
         runs = [page_hints.runs_under(view) for view in views.values()]
         counts = [len(addresses) for addresses, _ in runs]
         starts = np.concatenate([addresses for addresses, _ in runs]) - self.window.address
         sizes = np.repeat([nbytes for _, nbytes in runs], counts)
-        self.announce(np.repeat(list(views), counts), starts, sizes, for_later)
+        return RowBytes(np.repeat(list(views), counts), starts, sizes)
+
+    def _in_files(self, wanted: RowBytes) -> Ranges | None:
+        shards, offsets = self._shards[wanted.rows], wanted.starts - self._file_starts[wanted.rows]
+        sizes = np.broadcast_to(wanted.sizes, offsets.shape)
+        if not sizes.all():
+            shards, offsets, sizes = shards[sizes > 0], offsets[sizes > 0], sizes[sizes > 0]
+        return (shards, offsets, sizes) if len(sizes) else None
 
     def starts(self, name: str, column: str, width: int) -> Array:
         """Each sample's start in a column of `width` bytes a sample. With 0, its block's start."""
@@ -155,7 +169,7 @@ class LocatedRows:
     def integers(self, name: str, column: str, stride: int, count: int) -> Array:
         """`count` int64 for each sample, from a column of `stride` bytes a sample."""
         starts = self.starts(name, column, stride)
-        self.announce(ALL, starts, 8 * count)
+        self.require(RowBytes(ALL, starts, 8 * count))
         return self.window.rows(8 * count)[starts].view(np.int64).reshape(-1, count)
 
     def ragged(
@@ -173,6 +187,28 @@ class LocatedRows:
             row = range(len(self))[span][int(sizes.argmin())]
             raise self.damaged(name, row, "an offset out of bounds")
         return starts, sizes
+
+    def check(self, name: str, field: Field) -> None:
+        """Compare a raw field of all these samples with its checksums, if it has any."""
+        if (name, CHECKSUM) not in self._locator.offsets or name in self._checked:
+            return
+        rows = np.flatnonzero(self.lengths(name, CHECKSUM))
+        sizes, shapes, rank = np.full(len(self), field.max_nbytes), None, len(field.shape)
+        if field.is_text or field.varies:
+            starts, sizes = self.ragged(name, element_type(field).itemsize)
+        else:
+            starts = self.starts(name, "values", field.max_nbytes)
+        if field.varies:
+            shapes = self.integers(name, "shape", 8 * rank, rank)[rows]
+        starts, sizes, places = starts[rows], sizes[rows], self.starts(name, CHECKSUM, 8)[rows]
+        self.require(RowBytes(rows, starts, sizes))
+        self.require(RowBytes(rows, places, 8))
+        memory, spans = self.window.bytes.data, zip(starts.tolist(), sizes.tolist(), strict=True)
+        found = raw_checksums([memory[start : start + size] for start, size in spans], shapes)
+        wrong = np.array(found, np.uint64) != self.window.rows(8)[places]
+        if wrong.any():
+            raise self.damaged(name, int(rows[wrong.argmax()]), "a value that fails its checksum")
+        self._checked.add(name)
 
     def damaged(self, name: str, row: int, what: str) -> DamagedSample:
         path = self._locator.files.paths[self._shards[row]]

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypedDict, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from xxhash import xxh3_64_hexdigest
 
 import shardloader
 from shardloader.errors import OVERWRITE, FormatError
-from shardloader.schema import CODECS, ENCODINGS, NUMBER_TYPES, ROLES, TEXT_TYPES, Field
+from shardloader.schema import (
+    CODECS,
+    ENCODINGS,
+    NUMBER_TYPES,
+    ROLES,
+    TEXT_TYPES,
+    Field,
+    Role,
+)
 from shardloader.shards.files import publish
 from shardloader.storage.locations import as_store
 from shardloader.storage.pages import page_count, parse_page_checksums
@@ -28,14 +39,7 @@ SUFFIXES = {"arrow": ".arrow", "hdf5": ".h5"}
 TABLE_SUFFIX = ".feather"
 
 _MAX_COUNT = 2**62  # Sums and offsets must fit an int64.
-_MAX_AXES = 64  # NumPy's limit.
 _T = TypeVar("_T")
-_MEANING_TYPES: dict[str, type] = {
-    **dict.fromkeys(("grid", "rank", "ignore"), int),
-    **dict.fromkeys(("is_main", "has_affine", "is_stated", "is_indexed"), bool),
-    "channels": list,
-    "classes": dict,
-}
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,10 @@ class Manifest:
 
     def save(self, folder: Path) -> None:
         """Write atomically. The folder is the new version from this moment."""
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in self.to_json().items())
+        document = json.loads(json.dumps(self.to_json()))  # As a reader will see it.
+        if self.version > 2:
+            document["checksum"] = _checksum_of(document)
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
         partial = folder / f".{MANIFEST_NAME}.partial"
         partial.write_bytes(("{\n" + ",\n".join(lines) + "\n}\n").encode())
         publish(partial, folder / MANIFEST_NAME)
@@ -160,21 +167,63 @@ class Manifest:
     def parse(cls, text: bytes, path: str) -> Manifest:
         """Raises FormatError, naming `path`, unless `text` is a whole and consistent manifest."""
         try:
-            manifest = _manifest_from_json(json.loads(text, object_pairs_hook=_object), path)
-            _require_consistent(manifest)
+            return _manifest_from_json(json.loads(text, object_pairs_hook=_object), path)
         except (RecursionError, ValueError) as error:
             raise FormatError(
                 f"{path} is damaged: {error}. Copy it again, or convert again with {OVERWRITE}."
             ) from None
-        return manifest
+
+
+# What the JSON must look like. Keys that are not named here are ignored.
+class _Split(Struct):
+    samples: Annotated[int, Meta(ge=1)]
+    name: str | None = None
+
+
+class _Skipped(Struct):
+    key: str
+    reason: str
+
+
+class _Settings(TypedDict, total=False):
+    ignore_label: int | None
+    fields: dict[str, list[str]] | None
+    roles: dict[str, Role] | None
+
+
+class _Source(TypedDict, total=False):
+    layout: str
+    table: str
+    table_path: str
+    bare_arrays: bool
+    channels: list[str]
+    class_counts: list[int]
+    mask_classes: dict[str, Any]
+    figures: dict[str, Any]
+    stages: list[dict[str, Any]]
+    skipped: list[_Skipped]
+    withdrawn: list[str]
+    former_subjects: dict[str, tuple[Any, Any]]
+
+
+class _Document(Struct):
+    container: str
+    fields: dict[str, dict[str, Any]]
+    classes: list[str]
+    settings: _Settings
+    source: _Source
+    shards: list[dict[str, Any]]
+    table: dict[str, Any] | None = None
+    writer: str | None = None
+    checksum: str | None = None
 
 
 def fields_to_json(fields: Mapping[str, Field]) -> dict[str, Any]:
     return {name: field.to_json() for name, field in fields.items()}
 
 
-def fields_from_json(entries: Mapping[str, Any]) -> dict[str, Field]:
-    return {name: _field_from_json(entry, f"field {name!r}") for name, entry in entries.items()}
+def fields_from_json(entries: Mapping[str, Any], path: str = "") -> dict[str, Field]:
+    return {name: _field_from_json(one, f"field {name!r}", path) for name, one in entries.items()}
 
 
 def _shard_to_json(shard: Shard, version: int) -> dict[str, Any]:
@@ -182,148 +231,78 @@ def _shard_to_json(shard: Shard, version: int) -> dict[str, Any]:
     return {**entry, "split": shard.split} if version == 1 else entry
 
 
+def _checksum_of(document: Mapping[str, Any]) -> str:
+    """Of the entries that decide a sample's values. How the file is laid out plays no part."""
+    entries = [document.get(key) for key in ("container", "fields", "classes", "shards", "table")]
+    return f"xxh3_64:{xxh3_64_hexdigest(json.dumps(entries, sort_keys=True).encode())}"
+
+
 def _manifest_from_json(document: object, path: str) -> Manifest:
     if not isinstance(document, dict) or document.get("format") != FORMAT_NAME:
         raise FormatError(f"{path} is not a shard manifest. Run convert-dataset to make one.")
-    version = _member(document, "version", int)
+    version = _typed(document.get("version"), int, "'version'")
     _require_known(path, "format version", version, range(1, FORMAT_VERSION + 1))
-    container = _member(document, "container", str)
-    _require_known(path, "container", container, SUFFIXES)
-    fields = _member(document, "fields", dict)
-    for name, entry in fields.items():
-        what = f"field {name!r}"
-        encoding, dtype = _member(entry, "encoding", str, what), _member(entry, "dtype", str, what)
-        _require_known(path, f"{what} with encoding", encoding, ENCODINGS)
-        _require_known(path, f"{what} with codec", entry.get("codec"), (None, *CODECS))
-        _require_known(path, f"{what} with role", entry.get("role") or "other", ROLES)
-        _require_known(path, f"{what} with dtype", dtype, NUMBER_TYPES + TEXT_TYPES)
-    if version == 1 and "table" in document:
-        raise ValueError("it has a table, which version 1 cannot")
-    return Manifest(
-        container,
-        fields_from_json(fields),
-        [
-            _shard_from_json(entry, SUFFIXES[container], path)
-            for entry in _member(document, "shards", list)
-        ],
-        _items(document, "classes", str),
-        _checked_settings(_member(document, "settings", dict)),
-        _checked_source(_member(document, "source", dict)),
-        None if version == 1 else _table_from_json(_member(document, "table", dict), path),
-        _optional(document, "writer", str),
+    found = _typed(document, _Document, "the manifest")
+    _require_known(path, "container", found.container, SUFFIXES)
+    if (version == 1) != (found.table is None):
+        raise ValueError(f"it has {'a' if version == 1 else 'no'} table, unlike version {version}")
+    manifest = Manifest(
+        found.container,
+        fields_from_json(found.fields, path),
+        [_shard_from_json(entry, SUFFIXES[found.container], path) for entry in found.shards],
+        found.classes,
+        document["settings"],
+        document["source"],
+        None if found.table is None else _table_from_json(found.table, path),
+        found.writer,
         version,
     )
+    _require_consistent(manifest)
+    if found.checksum is not None and found.checksum != _checksum_of(document):
+        raise ValueError("it fails its own checksum")
+    return manifest
 
 
-def _field_from_json(entry: Any, what: str) -> Field:
-    shape, max_shape = _member(entry, "shape", list, what), _items(entry, "max_shape", int, what)
-    if len(shape) != len(max_shape) or not set(map(type, shape)) <= {int, type(None)}:
-        raise ValueError(f"{what} has shape {reprlib.repr(shape)} but max_shape {max_shape}")
-    for key, kind in _MEANING_TYPES.items():
-        _optional(entry, key, kind, what)
-    field = Field.from_json(entry)
-    names = [*field.channels, *field.classes.values()]
-    fits = 0 <= field.rank <= _MAX_AXES and field.channel_axis in (None, "first", "last")
-    if not fits or not set(map(type, names)) <= {str}:
-        raise ValueError(f"{what} has the impossible description {reprlib.repr(entry)}")
-    too_many_axes = len(shape) > (0 if field.is_text else _MAX_AXES)
-    fixed_but_unstorable = not field.varies and not 0 < math.prod(max_shape) < 2**30
-    if too_many_axes or fixed_but_unstorable or max(max_shape, default=0) > _MAX_COUNT:
-        raise ValueError(f"{what} cannot be {field}")
-    return field
+def _field_from_json(entry: Any, what: str, path: str) -> Field:
+    known = {"encoding": ENCODINGS, "codec": CODECS, "role": ROLES}
+    for key, values in {**known, "dtype": NUMBER_TYPES + TEXT_TYPES}.items():
+        if isinstance(entry.get(key), str):
+            _require_known(path, f"{what} with {key}", entry[key], values)
+    try:
+        return Field.from_json(entry)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ValueError(f"in {what}: {error}") from None
 
 
-def _shard_from_json(entry: Any, suffix: str, path: str) -> Shard:
-    file = _file_name(entry, suffix, "a shard", path)
-    shard = Shard(
-        file,
-        _optional(entry, "split", str, file),
-        _member(entry, "nbytes", int, file),
-        _member(entry, "checksum", str, file),
-        _items(entry, "blocks", int, file),
-        _member(entry, "extents", dict, file),
-        _optional(entry, "replaces", str, file),
-        _page_checksums(entry, file),
-    )
+def _shard_from_json(entry: dict[str, Any], suffix: str, path: str) -> Shard:
+    shard = _typed({"split": None, **entry}, Shard, f"the shard {reprlib.repr(entry.get('file'))}")
+    _require_sound(shard, suffix, path)
     if min(shard.blocks, default=0) < 1 or not shard.samples <= shard.nbytes <= _MAX_COUNT:
-        raise ValueError(
-            f"{file} cannot have the blocks {reprlib.repr(shard.blocks)} in {shard.nbytes} bytes"
-        )
-    for name in shard.extents:
-        columns, what = _member(shard.extents, name, dict, file), f"field {name!r} of {file}"
-        for column in columns:
-            if len(_items(columns, column, int, what)) != 2 * len(shard.blocks):
-                raise ValueError(f"{what} does not have an offset and a length for each block")
+        blocks = reprlib.repr(shard.blocks)
+        raise ValueError(f"{shard.file} cannot have the blocks {blocks} in {shard.nbytes} bytes")
+    for name, columns in shard.extents.items():
+        if any(len(extents) != 2 * len(shard.blocks) for extents in columns.values()):
+            what = f"field {name!r} of {shard.file}"
+            raise ValueError(f"{what} does not have an offset and a length for each block")
     return shard
 
 
 def _table_from_json(entry: dict[str, Any], path: str) -> TableEntry:
-    splits = [
-        (_optional(split, "name", str, "a split"), _member(split, "samples", int, "a split"))
-        for split in _items(entry, "splits", dict, "the table")
-    ]
-    _require_unique("the split", (name for name, _ in splits))
-    if any(count < 1 for _, count in splits):
-        raise ValueError("a split has no samples")
-    return TableEntry(
-        _file_name(entry, TABLE_SUFFIX, "the table", path),
-        _member(entry, "nbytes", int, "the table"),
-        _member(entry, "checksum", str, "the table"),
-        _items(entry, "fields", str, "the table"),
-        dict(splits),
-        _page_checksums(entry, "the table"),
-    )
+    splits = _typed(entry.get("splits"), list[_Split], "the table's splits")
+    _require_unique("the split", (split.name for split in splits))
+    table = _typed({**entry, "splits": {}}, TableEntry, "the table")
+    _require_sound(table, TABLE_SUFFIX, path)
+    return dataclasses.replace(table, splits={split.name: split.samples for split in splits})
 
 
-def _page_checksums(entry: Any, what: str) -> str | None:
-    text = _optional(entry, "page_checksums", str, what)
-    pages = page_count(_member(entry, "nbytes", int, what))
-    if text is not None and len(parse_page_checksums(text)) != pages:
-        raise ValueError(f"{what} does not have a checksum for each of its {pages} pages")
-    return text
-
-
-def _checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Like `_checked_source`."""
-    _optional(settings, "ignore_label", int, "settings")
-    for name in _optional(settings, "fields", dict, "settings") or ():
-        _items(settings["fields"], name, str, "the setting fields")
-    if any(role not in ROLES for role in (_optional(settings, "roles", dict) or {}).values()):
-        raise ValueError(f"the setting roles is {reprlib.repr(settings['roles'])}")
-    return settings
-
-
-def _checked_source(source: dict[str, Any]) -> dict[str, Any]:
-    """`source` is free-form, but the keys that this package reads back must be what it wrote."""
-    kinds = {
-        "layout": str,
-        "table": str,
-        "bare_arrays": bool,
-        "mask_classes": dict,
-        "figures": dict,
-        "table_path": str,
-        "former_subjects": dict,
-    }
-    for key, kind in kinds.items():
-        if key in source:
-            _member(source, key, kind, "source")
-    lists = {
-        "channels": str,
-        "class_counts": int,
-        "skipped": dict,
-        "withdrawn": str,
-        "stages": dict,
-    }
-    for key, kind in lists.items():
-        if key in source:
-            _items(source, key, kind, "source")
-    for places in source.get("former_subjects", {}).values():
-        if type(places) is not list or len(places) != 2:
-            raise ValueError(f"a former subject has the split and fold {reprlib.repr(places)}")
-    for entry in source.get("skipped", []):
-        _member(entry, "key", str, "a skipped sample")
-        _member(entry, "reason", str, "a skipped sample")
-    return source
+def _require_sound(entry: Shard | TableEntry, suffix: str, path: str) -> None:
+    name, checksums, pages = entry.file, entry.page_checksums, page_count(entry.nbytes)
+    if re.search(r"[/\\:]", name):
+        raise FormatError(f"{path} names {name!r}, which is outside its folder.")
+    if not (name.isprintable() and name.endswith(suffix) and len(name.encode()) <= 255):
+        raise ValueError(f"it names {reprlib.repr(name)}, which is no {suffix} file")
+    if checksums is not None and len(parse_page_checksums(checksums)) != pages:
+        raise ValueError(f"{name} does not have a checksum for each of its {pages} pages")
 
 
 def _require_consistent(manifest: Manifest) -> None:
@@ -364,15 +343,6 @@ def _require_table_fits(manifest: Manifest, table: TableEntry) -> None:
             raise ValueError(f"{shard.file} has a split, which belongs in the table")
 
 
-def _file_name(entry: Any, suffix: str, what: str, path: str) -> str:
-    name = _member(entry, "file", str, what)
-    if re.search(r"[/\\:]", name):
-        raise FormatError(f"{path} names {name!r}, which is outside its folder.")
-    if not (name.isprintable() and name.endswith(suffix) and len(name.encode()) <= 255):
-        raise ValueError(f"{what} is named {reprlib.repr(name)}, which is no {suffix} file")
-    return name
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Python's parser would keep the last of two equal keys, and say nothing."""
     members = dict(pairs)
@@ -381,24 +351,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _member(entry: Any, key: str, kind: type[_T], what: str = "the manifest") -> _T:
-    if not isinstance(entry, dict) or key not in entry:
-        raise ValueError(f"{what} has no {key!r}")
-    value = entry[key]
-    if type(value) is not kind:  # Not isinstance: true is no number.
-        raise ValueError(f"{key!r} of {what} is {reprlib.repr(value)}, which is no {kind.__name__}")
-    return value
-
-
-def _optional(entry: Any, key: str, kind: type[_T], what: str = "the manifest") -> _T | None:
-    return None if entry.get(key) is None else _member(entry, key, kind, what)
-
-
-def _items(entry: Any, key: str, kind: type[_T], what: str = "the manifest") -> list[_T]:
-    items = _member(entry, key, list, what)
-    if not set(map(type, items)) <= {kind}:
-        raise ValueError(f"{key!r} of {what} holds something that is no {kind.__name__}")
-    return items
+def _typed(value: object, kind: type[_T], what: str) -> _T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"in {what}: {error}") from None
 
 
 def _require_unique(what: str, names: Iterable[object]) -> None:

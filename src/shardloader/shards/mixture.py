@@ -14,7 +14,16 @@ from shardloader.roles.matching import IndexMatch, Match, matched
 from shardloader.schema import Array, Field, Value, foreground_key
 from shardloader.shards.folder import FolderReader
 from shardloader.shards.located import SMALL_ROW_BYTES
-from shardloader.shards.samples import ALL, Box, Overlay, Samples, Shape, first_value, read_only
+from shardloader.shards.samples import (
+    ALL,
+    Box,
+    Overlay,
+    Samples,
+    Shape,
+    StoredBoxes,
+    first_value,
+    read_only,
+)
 from shardloader.shards.table import as_unicode, named_labels
 
 
@@ -140,8 +149,9 @@ class _Matched(Samples):
     def shapes(self, name: str) -> list[Shape]:
         return self._samples.shapes(name)
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        self._samples.expect(name, {row: self._stored(name, box) for row, box in boxes.items()})
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
+        stored = {row: self._stored(name, box) for row, box in boxes.items()}
+        return self._samples.stored_boxes(name, stored)
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
         match = self._matches[name]
@@ -185,13 +195,12 @@ class _MixedSamples(Samples):
         places = zip(self._group_of.tolist(), self._row_there.tolist(), strict=True)
         return [shapes[number][row] for number, row in places]
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
         wanted: dict[_Group, dict[int, Box]] = {}
         for row, box in boxes.items():
             group, there = self._find(row)
             wanted.setdefault(group, {})[there] = box
-        for group, its_boxes in wanted.items():
-            group.samples.expect(name, its_boxes)
+        return [one for g, own in wanted.items() for one in g.samples.stored_boxes(name, own)]
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         group, there = self._find(row)

@@ -6,12 +6,12 @@ has caused no I/O for a while, and resumes when it does.
 """
 
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
 from shardloader.mapping import address_of, advise
 from shardloader.schema import Array
-from shardloader.storage.prefetch import ColdWatch
 
 _HINT_BYTES = 128 << 10  # The kernel cuts each request down to the device's readahead size.
 _PAGE = 4096
@@ -28,6 +28,25 @@ else:
     def _disk_activity() -> int:
         usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
         return usage.ru_inblock + usage.ru_majflt
+
+
+class ColdWatch:
+    """Asking ahead is waste once a cache has everything. It pays again after the next miss.
+
+    `count_misses` gives a number that grows with each miss. The cache counts as warm once that has
+    stood still for `patience` calls.
+    """
+
+    def __init__(self, count_misses: Callable[[], int], patience: int) -> None:
+        self._count_misses, self._patience = count_misses, patience
+        self._misses, self._quiet_calls = -1, 0
+
+    def is_cold(self) -> bool:
+        """Call once before each read."""
+        misses = self._count_misses()
+        self._quiet_calls = self._quiet_calls + 1 if misses == self._misses else 0
+        self._misses = misses
+        return self._quiet_calls < self._patience
 
 
 def watch_page_cache() -> ColdWatch:

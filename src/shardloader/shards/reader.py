@@ -14,11 +14,10 @@ from shardloader.shards.columns import NO_AXIS, element_type
 from shardloader.shards.decoding import DECODERS, Decoder
 from shardloader.shards.encodings.cache import RecentChunks
 from shardloader.shards.encodings.pictures import Picture
-from shardloader.shards.located import SMALL_ROW_BYTES, LocatedRows, Locator
+from shardloader.shards.located import SMALL_ROW_BYTES, LocatedRows, Locator, RowBytes
 from shardloader.shards.manifest import Manifest, Shard
-from shardloader.shards.samples import ALL, Box, Shape, copy_array, first_value, whole
+from shardloader.shards.samples import ALL, Box, Shape, StoredBoxes, copy_array, first_value, whole
 from shardloader.storage.locations import as_store
-from shardloader.storage.prefetch import is_prefetching
 from shardloader.storage.stores import Store
 
 # Small rows are gathered through a buffer of this size, which stays in the CPU's cache.
@@ -90,18 +89,30 @@ class Selection:
             return list(map(self._decoder(name).shape, range(len(self))))
         return [view.shape for view in self._views(name)]
 
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
+        return [(self, boxes)]
+
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        self._announce(name, boxes, for_later=is_prefetching())
+        if not self._rows.listens:
+            return
+        new = {row: box for row, box in boxes.items() if self._expected.get((name, row)) != box}
+        if new:
+            self._rows.require(self._bytes_under(name, new))
+            self._expected.update(((name, row), box) for row, box in new.items())
+
+    def prefetch(self, name: str, boxes: dict[int, Box]) -> None:
+        if self._rows.listens and boxes:
+            self._rows.prefetch(self._bytes_under(name, boxes))
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
-        self._announce(name, {row: box})
+        self.expect(name, {row: box})
         if self._fields[name].is_encoded:
             self._decoder(name).copy_box(row, box, out)
         else:
             copy_array(out, self._view(name, row, box))
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
-        self._announce(name, {row: box})
+        self.expect(name, {row: box})
         if self._fields[name].is_encoded:
             return self._decoder(name).read_box(row, box)
         return self._view(name, row, box)
@@ -109,7 +120,7 @@ class Selection:
     def read_reduced(self, name: str, row: int, box: Box, at_least: tuple[int, int]) -> Array:
         if not self._fields[name].is_encoded:
             return self.read_box(name, row, box)
-        self._announce(name, {row: box})
+        self.expect(name, {row: box})
         return self._decoder(name).read_reduced(row, box, at_least)
 
     def gather(self, name: str, span: slice = ALL, out: Array | None = None) -> Array:
@@ -138,8 +149,9 @@ class Selection:
         return out
 
     def texts(self, name: str, span: slice = ALL) -> list[str] | list[bytes]:
+        self.check(name)
         starts, sizes = self._rows.ragged(name, 1, span)
-        self._rows.announce(span, starts, sizes)
+        self._rows.require(RowBytes(span, starts, sizes))
         memory = self._rows.window.bytes.data
         spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         if self._fields[name].dtype == "bytes":
@@ -153,9 +165,13 @@ class Selection:
             raise self._rows.damaged(name, row, "text that is not UTF-8") from None
         return texts
 
+    def check(self, name: str) -> None:
+        self._rows.check(name, self._fields[name])
+
     def _views(self, name: str) -> list[Array]:
-        """For a raw field, each sample's array as a view of its file. No values are read."""
+        """For a raw field, each sample's array as a view of its file."""
         if name not in self._arrays:
+            self.check(name)
             field = self._fields[name]
             dtype = element_type(field)
             if field.varies:
@@ -173,32 +189,22 @@ class Selection:
         """The sample as a JPEG or PNG file, if it is stored as one."""
         if self._fields[name].encoding.name != "picture":
             return None
-        self._announce(name, {row: ()})
+        self.expect(name, {row: ()})
         return self._decoder(name).picture_file(row)
 
-    def _announce(self, name: str, boxes: dict[int, Box], for_later: bool = False) -> None:
-        if not self._rows.listens:
-            return
-        boxes = {row: box for row, box in boxes.items() if self._expected.get((name, row)) != box}
-        if not boxes:
-            return
+    def _bytes_under(self, name: str, boxes: dict[int, Box]) -> RowBytes:
         field, rows = self._fields[name], np.array(list(boxes))
         if field.is_encoded:
-            self._decoder(name).expect(boxes, for_later)
-        elif any(boxes.values()):
+            return self._decoder(name).bytes_under(boxes)
+        if any(boxes.values()):
             views = {row: self._view(name, row, box) for row, box in boxes.items()}
-            self._rows.announce_views(views, for_later)
-        elif field.is_text or field.varies:
+            return self._rows.bytes_under(views)
+        if field.is_text or field.varies:
             span = slice(rows.min(), rows.max() + 1)
             starts, sizes = self._rows.ragged(name, element_type(field).itemsize, span)
-            self._rows.announce(
-                rows, starts[rows - span.start], sizes[rows - span.start], for_later
-            )
-        else:
-            starts = self._rows.starts(name, "values", field.max_nbytes)
-            self._rows.announce(rows, starts[rows], field.max_nbytes, for_later)
-        if not for_later:
-            self._expected.update(((name, row), box) for row, box in boxes.items())
+            return RowBytes(rows, starts[rows - span.start], sizes[rows - span.start])
+        starts = self._rows.starts(name, "values", field.max_nbytes)
+        return RowBytes(rows, starts[rows], field.max_nbytes)
 
     def _decoder(self, name: str) -> Decoder:
         if name not in self._decoders:
@@ -216,7 +222,7 @@ class Selection:
         if out is None:
             out = np.empty((len(rows), *field.max_shape), field.dtype)
         box = whole(field.max_shape)
-        self._announce(name, dict.fromkeys(rows, box))
+        self.expect(name, dict.fromkeys(rows, box))
         for row, target in zip(rows, out, strict=True):
             self.copy_box(name, row, box, target)
         return out
@@ -224,10 +230,11 @@ class Selection:
     def _located(self, name: str) -> Array:
         """Where each sample of a fixed-shape field starts. All of them are about to be read."""
         if name not in self._fixed_starts:
+            self.check(name)
             width = self._fields[name].max_nbytes
             starts = self._rows.starts(name, "values", width)
-            self._rows.announce(ALL, starts, width)
-            self._fixed_starts[name] = starts  # Only now, since announcing may fail.
+            self._rows.require(RowBytes(ALL, starts, width))
+            self._fixed_starts[name] = starts  # Only now, since requiring may fail.
         return self._fixed_starts[name]
 
     def _shapes(self, name: str, field: Field, sizes: Array) -> list[Shape]:

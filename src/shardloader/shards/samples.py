@@ -1,16 +1,23 @@
 """What every reader offers for some located samples, however and wherever they are stored."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
 from shardloader.schema import Array, Field, Value
 
+if TYPE_CHECKING:
+    from shardloader.shards.reader import Selection
+
 Shape: TypeAlias = tuple[int, ...]
 # One slice for each axis, with a start and a stop that lie inside the array.
 Box: TypeAlias = tuple[slice, ...]
 ALL = slice(None)
+# For each of the shards' selections under some samples, a box for some of its rows.
+StoredBoxes: TypeAlias = "list[tuple[Selection, dict[int, Box]]]"
 
 
 class Samples(Protocol):
@@ -28,12 +35,19 @@ class Samples(Protocol):
     def read_box(self, name: str, row: int, box: Box) -> Array:
         """A box as a read-only array of the stored type, without a copy if that is possible."""
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        """Say which box of which row is about to be read, so that all are asked for at once.
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
+        """What reading these boxes reads from shards. `()` stands for a whole array or text."""
+        return []
 
-        Here the box `()` stands for a whole array or text.
-        """
-        return None
+    def expect(self, name: str, boxes: dict[int, Box]) -> None:
+        """Say which box of which row is about to be read, so that all are asked for at once."""
+        for selection, stored in self.stored_boxes(name, boxes):
+            selection.expect(name, stored)
+
+    def prefetch(self, name: str, boxes: dict[int, Box]) -> None:
+        """Get these boxes into the node cache, for a later batch."""
+        for selection, stored in self.stored_boxes(name, boxes):
+            selection.prefetch(name, stored)
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         """Copy a box into `out`, which has the box's shape, any strides and any type."""
@@ -77,8 +91,8 @@ class Overlay(Samples):
     def read_box(self, name: str, row: int, box: Box) -> Array:
         return self._of(name).read_box(name, row, box)
 
-    def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        self._of(name).expect(name, boxes)
+    def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
+        return self._of(name).stored_boxes(name, boxes)
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         self._of(name).copy_box(name, row, box, out)

@@ -18,11 +18,12 @@ import pyarrow as pa
 
 from shardloader.errors import OVERWRITE, FormatError
 from shardloader.schema import INTERNAL_PREFIX, Array, Field, numpy_type
-from shardloader.shards.cached import CachedShards
 from shardloader.shards.files import checksum, file_checksums, map_file, publish
 from shardloader.shards.manifest import TABLE_SUFFIX, Manifest, TableEntry
 from shardloader.shards.rows import Rows
 from shardloader.shards.samples import ALL, Box, Samples, Shape, box_of
+from shardloader.storage.cache import CachedFiles
+from shardloader.storage.pages import checksums
 from shardloader.storage.stores import Store
 
 # int64: the sample's position in the manifest's shards, counted through all of them.
@@ -152,14 +153,17 @@ class Table(Protocol):
 
 
 class TableFile(Table):
-    """A folder's table. Opening reads no rows, and a pickled copy maps the same file again."""
+    """A folder's table. A pickled copy maps the same file again."""
 
     def __init__(self, store: Store, manifest: Manifest, entry: TableEntry) -> None:
         self.path = store.describe(entry.file)
-        self._cached = store.cache and CachedShards(store, store.cache, [entry])
+        self._cached = store.cache and CachedFiles(store, store.cache, [entry])
         self.fields = {name: manifest.fields[name] for name in entry.fields}
         self.entry, self._rows = entry, manifest.samples
         self._require_described(manifest.classes, entry.splits)
+        # A compressed folder checks all that it reads. The cache has done so already.
+        if not self._cached and any(field.is_encoded for field in manifest.fields.values()):
+            self.require_intact()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("path", "fields", "entry", "_rows", "_cached")}
@@ -224,6 +228,10 @@ class TableFile(Table):
             return [str(memory[start:end], "utf-8") for start, end in spans]
         except UnicodeDecodeError:
             raise self.damaged(f"the column {name!r} has text that is not UTF-8") from None
+
+    def require_intact(self) -> None:
+        if (found := checksums([self._open().data])[0]) != self.entry.checksum:
+            raise self.damaged(f"it has the checksum {found} and not {self.entry.checksum}")
 
     def damaged(self, reason: str) -> FormatError:
         return FormatError(

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from shardloader.errors import DamagedSample, FormatError
-from shardloader.shards.containers import container_module
+from shardloader.shards.columns import CHECKSUM
+from shardloader.shards.containers import container_module, layout_of
 from shardloader.shards.files import file_checksums
 from shardloader.shards.manifest import Manifest, Shard
 from shardloader.shards.reader import ShardReader
@@ -31,8 +32,9 @@ def verify_shard(folder: Path, manifest: Manifest, shard: Shard) -> None:
             f"{path} is intact, but its pages do not have the manifest's checksums. "
             "Copy the manifest again."
         )
+    checked = [name for name, columns in shard.extents.items() if CHECKSUM in columns]
     try:
-        layout = container_module(path).read_layout(path, reader.fields, validate=True)
+        layout = layout_of(container_module(path), path, reader.fields, checked, validate=True)
     except (KeyError, OSError, ValueError) as error:
         raise FormatError(f"{path} is not as expected: {error}. Convert it again.") from None
     if layout != (shard.blocks, shard.extents):
@@ -53,4 +55,5 @@ def _read_samples(reader: ShardReader) -> None:
                 for row, shape in enumerate(selection.shapes(name)):
                     selection.read_box(name, row, whole(shape))
             else:
+                selection.check(name)
                 selection.shapes(name)

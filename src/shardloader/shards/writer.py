@@ -14,8 +14,14 @@ import numpy as np
 
 from shardloader.errors import SourceError
 from shardloader.schema import Encoding, Field, Value, as_value, dtype_holding, may_round, shape_key
-from shardloader.shards.columns import Stored
-from shardloader.shards.containers import container_module
+from shardloader.shards.columns import (
+    Stored,
+    checked_fields,
+    checksum_name,
+    checksums_of,
+    with_checksums,
+)
+from shardloader.shards.containers import container_module, layout_of
 from shardloader.shards.encodings.choice import (
     cast_value,
     encode_value,
@@ -196,18 +202,24 @@ class ShardWriter:
     def _flush(self) -> None:
         if not self._block:
             return
+        checked = checked_fields(self._fields)
         if self._container is None:
             name = f".{self._path.name}.{secrets.token_hex(4)}.partial"
             self._partial = self._path.with_name(name)
             self._hidden_files.append(self._partial)
-            self._container = container_module(self._path).Container(self._partial, self._fields)
+            stored = with_checksums(self._fields, checked)
+            self._container = container_module(self._path).Container(self._partial, stored)
         block, self._block, self._block_bytes = self._block, [], 0
-        self._container.append({name: [sample[name] for sample in block] for name in self._fields})
+        values: dict[str, Any] = {name: [sample[name] for sample in block] for name in self._fields}
+        for name in checked:
+            values[checksum_name(name)] = checksums_of(self._fields[name], values[name])
+        self._container.append(values)
 
     def _seal(self, name: str) -> WrittenShard:
         self._flush()
         self._container.finish()
-        blocks, extents = container_module(self._path).read_layout(self._partial, self._fields)
+        container, checked = container_module(self._path), checked_fields(self._fields)
+        blocks, extents = layout_of(container, self._partial, self._fields, checked)
         nbytes = self._partial.stat().st_size
         checksum, pages = file_checksums(self._partial)
         shard = Shard(name, self._split, nbytes, checksum, blocks, extents, page_checksums=pages)

@@ -1,1 +1,1 @@
-"""Where a shard folder lies, and the node cache through which a remote or slow one is read."""
+"""Where a shard folder lies, and how its files get into memory: in place, or through the cache."""

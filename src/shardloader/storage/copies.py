@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from shardloader.errors import FormatError
-from shardloader.storage.fetcher import at_once
-from shardloader.storage.stores import Store
+from shardloader.storage.stores import Store, missing_file
+from shardloader.storage.threads import at_once
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 16
@@ -36,9 +36,7 @@ def on_disk(store: Store, name: str) -> Iterator[Path]:
         try:
             download(store, name, Path(folder))
         except FileNotFoundError:
-            raise FormatError(
-                f"{store.describe(name)} is missing. Copy or convert it again."
-            ) from None
+            raise missing_file(store.describe(name)) from None
         try:
             yield Path(folder)
         except FormatError as error:

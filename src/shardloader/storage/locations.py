@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from shardloader.sizes import format_size, parse_size
+from shardloader.storage.clients import EXTRAS
 from shardloader.storage.stores import CacheOptions, FolderStore, Store
-from shardloader.storage.urls import EXTRAS, UrlStore
+from shardloader.storage.urls import UrlStore
 
 Location: TypeAlias = str | os.PathLike[str]
 

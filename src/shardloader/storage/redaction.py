@@ -11,7 +11,9 @@ _SHORTEST_SECRET = 4
 # Before the host, Azure names the container. Anything else there is a user, a password or a token.
 _USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)://[^/\s]*@|://[^/\s:]*:[^\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?\S*")
-_SIGNED = re.compile(r"(?i)\b(authorization|bearer|credential|signature|token)\b.*")
+_LABELLED = re.compile(r"(?i)((?:authorization|credential|signature|token)['\"]?[=:]|bearer ).*")
+# A role's keys are in no option. They show as long runs of capitals, small letters and digits.
+_OPAQUE = re.compile(r"(?=[\w+/=.-]*\d)(?=[\w+/=.-]*[a-z][A-Z])[\w+/=.-]{40,}|\bA[KS]IA\w{16}\b")
 
 
 def holds_credentials(url: str) -> bool:
@@ -29,7 +31,7 @@ def redacted(text: str, storage_options: Mapping[str, Any]) -> str:
     for secret in sorted([*secrets, *_texts(storage_options)], key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return _SIGNED.sub(r"\1 ***", without_credentials(text))
+    return _OPAQUE.sub("***", _LABELLED.sub(r"\1***", without_credentials(text)))
 
 
 def _texts(value: object) -> Iterator[str]:

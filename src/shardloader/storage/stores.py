@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import stat
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from shardloader.errors import StorageError
+from shardloader.errors import FormatError, StorageError
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,19 @@ class CacheOptions:
 
     folder: Path | None = None
     nbytes: int | None = None
+
+
+class StoredFile(Protocol):
+    """What a manifest says of one file. Format 1 has no page checksums."""
+
+    @property
+    def file(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def checksum(self) -> str: ...
+    @property
+    def page_checksums(self) -> str | None: ...
 
 
 class FileStatus(NamedTuple):
@@ -55,6 +70,17 @@ class Store(ABC):
     def names(self) -> list[str]:
         """What the folder holds. A folder that does not exist holds nothing."""
 
+    def checked_status(self, file: StoredFile) -> FileStatus:
+        """Raises FormatError unless the file is there and has its size."""
+        try:
+            status = self.status(file.file)
+        except FileNotFoundError:
+            raise missing_file(self.describe(file.file)) from None
+        if status.nbytes != file.nbytes:
+            reason = f"it has {status.nbytes} bytes and not {file.nbytes}"
+            raise replaced_file(self.describe(file.file), reason)
+        return status
+
 
 class FolderStore(Store):
     folder: Path
@@ -91,3 +117,30 @@ class FolderStore(Store):
             f"{self.describe(name)} cannot be read ({error.strerror}). Check its permissions, and "
             "that its file system is mounted."
         )
+
+
+def missing_file(path: str) -> FormatError:
+    return FormatError(
+        f"{path} is missing. If the folder was updated meanwhile, open it again. "
+        "Otherwise copy or convert it again."
+    )
+
+
+def replaced_file(path: str, reason: str) -> FormatError:
+    return FormatError(
+        f"{path} is not the file that the manifest describes: {reason}. If it was "
+        "replaced meanwhile, open the folder again. Otherwise copy or convert it again."
+    )
+
+
+def make_private_folder(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    is_ours = sys.platform == "win32" or status.st_uid == os.getuid()
+    if not (is_ours and stat.S_ISDIR(status.st_mode)):
+        raise StorageError(
+            f"{folder} is a link, or belongs to another user, so it cannot be kept private. "
+            f"Remove it, or choose another folder than {folder.parent}."
+        )
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)

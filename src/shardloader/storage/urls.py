@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
-import errno
+import asyncio
 import logging
 import random
 import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import tenacity
 
 from shardloader.errors import StorageError
 from shardloader.extras import how_to_install
 from shardloader.per_process import PerProcess
+from shardloader.storage import clients, threads
+from shardloader.storage.faults import Fault, fault_of, reason_of
 from shardloader.storage.redaction import holds_credentials, redacted, without_credentials
 from shardloader.storage.stores import CacheOptions, FileStatus, Store
 
-EXTRAS = {
-    **dict.fromkeys(("s3", "s3a"), "s3"),
-    **dict.fromkeys(("gs", "gcs"), "gcs"),
-    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
-    **dict.fromkeys(("http", "https"), "http"),
-}
-REQUESTS_AT_ONCE = 32  # In each process.
 PATIENCE_SECONDS = 30.0
+# No client has a time-out for sending, and only a finished part shows that an upload moves.
+PART_SECONDS = 600.0
+_LEAST_ATTEMPTS = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _CHAINED = re.compile(r"::\w+://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "Last-Modified", "created")
 
 _log = logging.getLogger("shardloader")
-_jitter = random.SystemRandom()  # The global generator belongs to the user's augmentation.
+_jitter = random.SystemRandom()  # tenacity's would draw from the user's global generator.
 _T = TypeVar("_T")
-# A fork makes fsspec forget its clients. Freeing them there would close the parent's connections.
-_CLIENTS: dict[int, Any] = {}
+
+
+class _Failure(Exception):
+    """Stands for a client's error, so that no traceback can quote the credentials in that."""
+
+    def __init__(self, fault: Fault, reason: str) -> None:
+        self.fault, self.reason = fault, reason
 
 
 class UrlStore(Store):
@@ -62,15 +69,15 @@ class UrlStore(Store):
         self._protocol = protocol.lower()
         self.path, self.cache = f"{self._protocol}://{rest.rstrip('/')}", cache
         self._options = dict(options)
-        self._connection: PerProcess[_Connection] = PerProcess()
+        self._for_reading, self._for_uploads = _Client(for_uploads=False), _Client(for_uploads=True)
+        self._has_answered = False  # Workers inherit it.
 
     def describe(self, name: str) -> str:
         return f"{self.path}/{name}"
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        span = {"start": start, "end": stop} if start or stop is not None else {}
         try:
-            data: bytes = self._attempt("read", name, lambda fs, path: fs.cat_file(path, **span))
+            data = self._attempt("read", name, lambda fs, path: _read(fs, path, start, stop))
         except EOFError:
             return b""
         if stop is not None and len(data) > stop - start:
@@ -81,13 +88,13 @@ class UrlStore(Store):
         return data
 
     def status(self, name: str) -> FileStatus:
-        info = self._attempt("read", name, lambda fs, path: fs.info(path))
+        info = self._attempt("read", name, lambda fs, path: _call(fs, "info", path))
         version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
         return FileStatus(info["size"], str(version))
 
     def names(self) -> list[str]:
         try:
-            paths = self._attempt("listed", "", lambda fs, path: fs.ls(path, detail=True))
+            paths = self._attempt("listed", "", lambda fs, path: _call(fs, "ls", path, detail=True))
         except FileNotFoundError:
             return []
         # Consoles mark a folder with an empty object that has the folder's own name.
@@ -96,8 +103,10 @@ class UrlStore(Store):
 
     def upload(self, file: Path, name: str) -> None:
         """In an object store, the name shows the whole file or none of it."""
+
+        put = partial(_put, file, clients.upload_options(self._protocol, file.stat().st_size))
         try:
-            self._attempt("written", name, lambda fs, path: fs.put_file(str(file), path))
+            self._attempt("written", name, put, self._for_uploads)
         except FileNotFoundError:
             raise StorageError(
                 f"{self.describe(name)} cannot be written, since its bucket does not exist. "
@@ -106,139 +115,160 @@ class UrlStore(Store):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):  # An attempt whose answer was lost may have deleted it.
-            self._attempt("deleted", name, lambda fs, path: fs.rm_file(path))
+            self._attempt("deleted", name, lambda fs, path: _call(fs, "rm_file", path))
 
-    def _attempt(self, done: str, name: str, call: Callable[[Any, str], _T]) -> _T:
+    def _attempt(
+        self, done: str, name: str, call: Callable[[Any, str], _T], client: _Client | None = None
+    ) -> _T:
         """Call with the file system and the file's path in it, again and again if that may help."""
-        connection = self._connection.get(_Connection)
-        pause, first_failure = _FIRST_PAUSE, None
-        while True:
-            filesystem, root = connection.open(self._connect)
-            try:
-                result = call(filesystem, f"{root}/{name}")
-            except Exception as error:  # Each client has errors of its own.
-                kind, reason = _kind_of(error), self._reason(error)
-            else:
-                connection.failing_since = None
-                return result
-            # From here on the client's error is gone, so no traceback can quote it.
-            subject = f"{self.describe(name)} cannot be {done}"
-            if kind == "missing":
-                raise FileNotFoundError(self.describe(name))
-            if kind == "short":
-                raise EOFError
-            if kind == "refused":
-                raise StorageError(
-                    f"{subject}: access was refused. Check that the credentials in "
-                    "storage_options or in the environment are there, are valid, and allow this."
-                )
-            if kind == "wrong":
-                raise StorageError(f"{subject} ({reason}). Check the URL and storage_options.")
-            first_failure = first_failure or connection.note_failure()
-            if time.monotonic() - first_failure > PATIENCE_SECONDS:
-                raise StorageError(
-                    f"{subject}, though it was tried for {PATIENCE_SECONDS:.0f} s ({reason}). "
-                    "Check the network and the server, then run again."
-                )
-            _log.debug("%s (%s). Trying again.", subject, reason)
-            time.sleep(pause * _jitter.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def _connect(self) -> tuple[Any, str]:
-        import fsspec
-
-        if EXTRAS.get(self._protocol) == "s3":
-            _quieten_s3_libraries()
+        client, began = client or self._for_reading, time.monotonic()
+        subject = f"{self.describe(name)} cannot be {done}"
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: self._may_pass(error, client)),
+            stop=_Patience(),
+            wait=_growing_pause,
+            sleep=threads.pause,
+            reraise=True,
+        )
         try:
-            options = {**self._options, **_tuning(self._protocol, self._options)}
-            filesystem, root = fsspec.url_to_fs(self.path, **options)
-            if EXTRAS.get(self._protocol) == "s3":
-                filesystem.retries = 1
-                filesystem.connect()  # Or each of many first requests would make its own client.
-            return filesystem, root.rstrip("/")
-        except Exception as error:
-            advice = f"({self._reason(error)}). Check the URL and storage_options."
-            if isinstance(error, ImportError) and self._protocol in EXTRAS:
-                advice = f"without its client library. {how_to_install(EXTRAS[self._protocol])}"
-        raise StorageError(f"{self.path} cannot be opened {advice}")
+            return retrying(lambda: self._attempt_once(client, name, call))
+        except _Failure as failure:
+            fault, reason = failure.fault, failure.reason
+        if fault is Fault.MISSING:
+            raise FileNotFoundError(self.describe(name))
+        if fault is Fault.PAST_THE_END:
+            raise EOFError
+        if fault in (Fault.REFUSED, Fault.NO_CREDENTIALS):
+            raise StorageError(
+                f"{subject}: access was refused ({reason}). Check that the credentials in "
+                "storage_options or in the environment are there, are valid, and allow this."
+            )
+        if fault is Fault.WRONG or (fault is Fault.NO_SUCH_HOST and not self._has_answered):
+            raise StorageError(f"{subject} ({reason}). Check the URL and storage_options.")
+        raise StorageError(
+            f"{subject}, though it was tried for {time.monotonic() - began:.0f} s ({reason}). "
+            "Check the network, any proxy and the server, then run again."
+        )
 
-    def _reason(self, error: Exception) -> str:
+    def _attempt_once(self, client: _Client, name: str, call: Callable[[Any, str], _T]) -> _T:
         import fsspec.config
 
-        # fsspec also takes options from its own files and FSSPEC_ variables.
-        options = {"given": self._options, "configured": fsspec.config.conf}
-        text = redacted(str(error), options).partition("\n")[0][:300]
-        return f"{type(error).__name__}: {text}" if text else type(error).__name__
+        filesystem = None
+        try:
+            filesystem, root = client.open(self.path, self._options)
+            result = call(filesystem, f"{root}/{name}")
+        except Exception as error:  # Each client has errors of its own.
+            threads.leave_if_exiting()
+            # fsspec also takes options from its own files and FSSPEC_ variables.
+            options = {"given": self._options, "configured": fsspec.config.conf}
+            failure = _Failure(fault_of(error), redacted(reason_of(error), options)[:400])
+            lacks_package = isinstance(error, ImportError)
+        else:
+            self._has_answered = True
+            return result
+        if lacks_package:
+            extra = clients.EXTRAS.get(self._protocol)
+            advice = how_to_install(extra) if extra else failure.reason
+            raise StorageError(f"{self.path} cannot be opened without its client library. {advice}")
+        if failure.fault is Fault.NO_CREDENTIALS and filesystem:
+            client.discard(filesystem)
+        self._has_answered |= failure.fault is Fault.MISSING
+        _log.debug("A request for %s failed (%s).", self.describe(name), failure.reason)
+        raise failure
+
+    def _may_pass(self, error: BaseException, client: _Client) -> bool:
+        if not isinstance(error, _Failure):
+            return False
+        if error.fault in (Fault.NO_CREDENTIALS, Fault.NO_SUCH_HOST):
+            return self._has_answered
+        has_tried_again = client.for_uploads and self._protocol in clients.EXTRAS
+        return error.fault is Fault.PASSING and not has_tried_again
 
 
-class _Connection:
-    """One process's client, and since when its requests have been failing."""
+class _Client:
+    """A store's file system, which each process makes for itself."""
+
+    def __init__(self, for_uploads: bool) -> None:
+        self.for_uploads = for_uploads
+        self._lock: PerProcess[threading.Lock] = PerProcess()
+        self._opened: PerProcess[list[tuple[Any, str]]] = PerProcess()
+
+    def open(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        with self._lock.get(threading.Lock):
+            if not (opened := self._opened.get(list)):
+                opened.append(clients.connect(url, options, self.for_uploads))
+            return opened[0]
+
+    def discard(self, filesystem: Any) -> None:
+        """A client that was made while no credentials could be had never asks for them again."""
+        with self._lock.get(threading.Lock):
+            opened = self._opened.get(list)
+            if opened and opened[0][0] is filesystem:
+                filesystem.clear_instance_cache()
+                opened.clear()
+
+
+class _Patience:
+    """Runs out after PATIENCE_SECONDS of failing. A long attempt uses up only a part of it."""
 
     def __init__(self) -> None:
-        self.failing_since: float | None = None
-        self._last_failure = 0.0
-        self._lock = threading.Lock()
-        self._opened: tuple[Any, str] | None = None
+        self._spent, self._attempt_began = 0.0, time.monotonic()
 
-    def open(self, connect: Callable[[], tuple[Any, str]]) -> tuple[Any, str]:
-        with self._lock:
-            if self._opened is None:
-                self._opened = connect()
-                _CLIENTS[id(self._opened[0])] = self._opened[0]
-            return self._opened
-
-    def note_failure(self) -> float:
-        """When the outage began. Requests that waited in a queue then give up together."""
+    def __call__(self, state: tenacity.RetryCallState) -> bool:
         now = time.monotonic()
-        since = self.failing_since
-        if since is None or now - self._last_failure > PATIENCE_SECONDS:
-            since = self.failing_since = now
-        self._last_failure = now
-        return since
+        self._spent += min(now - self._attempt_began, PATIENCE_SECONDS / _LEAST_ATTEMPTS)
+        self._attempt_began = now + state.upcoming_sleep
+        return self._spent + state.idle_for >= PATIENCE_SECONDS
 
 
-def _tuning(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options that suit many small requests. What the user has set stays."""
-    import fsspec.config
-
-    given = {**fsspec.config.conf.get(protocol, {}), **options}
-    tuning: dict[str, Any] = {"use_listings_cache": False}
-    if EXTRAS.get(protocol) == "s3":
-        # s3fs and botocore would each repeat a request five times within one of our attempts.
-        ours = {"max_pool_connections": REQUESTS_AT_ONCE, "retries": {"total_max_attempts": 1}}
-        tuning["config_kwargs"] = {**ours, **given.get("config_kwargs", {})}
-    elif EXTRAS.get(protocol) == "gcs":
-        tuning["requests_timeout"] = given.get("requests_timeout", 60)  # Its default is for ever.
-    return tuning
+def _growing_pause(state: tenacity.RetryCallState) -> float:
+    longest = tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE)(state)
+    return longest * _jitter.uniform(0.5, 1)
 
 
-def _quieten_s3_libraries() -> None:
-    """Their debug lines quote keys and tokens, so show those only if asked for by name."""
-    for logger in map(logging.getLogger, ("botocore", "aiobotocore", "s3fs")):
-        if logger.level == logging.NOTSET:
-            logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
+def _read(filesystem: Any, path: str, start: int, stop: int | None) -> bytes:
+    from fsspec import AbstractFileSystem
+
+    options: dict[str, Any] = {}
+    if type(filesystem).cat_file is AbstractFileSystem.cat_file and not filesystem.async_impl:
+        options = {"cache_type": "none"}  # That one opens a file, which would read 5 MiB ahead.
+    # Always a range. Without one s3fs begins with HEAD, whose errors give no reason.
+    return bytes(_call(filesystem, "cat_file", path, start=start, end=stop, **options))
 
 
-def _kind_of(error: Exception) -> str:
-    """A "missing" or "short" file, "refused" access, a "wrong" request, or a "passing" fault."""
-    if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
-        cause = error.__cause__  # Over HTTP, fsspec reports every failure as a missing file.
-        if isinstance(cause, OSError) or getattr(cause, "status", 404) != 404:
-            error = cause if isinstance(cause, Exception) else error
-    codes = (getattr(error, name, None) for name in ("status", "status_code", "code"))
-    status = next((code for code in codes if isinstance(code, int)), 0)
-    name = type(error).__name__
-    if isinstance(error, FileNotFoundError) or status == 404:
-        return "missing"
-    # fsspec has no error for a range past the end, and s3fs's has no status: only its words tell.
-    if status == 416 or "not satisfiable" in str(error).lower():
-        return "short"
-    if isinstance(error, PermissionError) or status in (401, 403):
-        return "refused"
-    if "Credential" in name or "Authentication" in name or "Token" in name:
-        return "refused"
-    if 400 <= status < 500 and status not in (408, 429):
-        return "wrong"
-    if isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in name:
-        return "wrong"
-    return "wrong" if isinstance(error, OSError) and error.errno == errno.EINVAL else "passing"
+def _put(file: Path, options: Mapping[str, Any], filesystem: Any, path: str) -> None:
+    from fsspec.callbacks import Callback
+
+    moved_at = time.monotonic()
+
+    def note_progress(*_: object) -> None:
+        nonlocal moved_at
+        moved_at = time.monotonic()
+
+    def require_progress() -> None:
+        if time.monotonic() - moved_at > PART_SECONDS:
+            raise TimeoutError(f"no part arrived in {PART_SECONDS:.0f} s")
+
+    options = {**options, "callback": Callback(hooks={"": note_progress})}
+    _call(filesystem, "put_file", str(file), path, watch=require_progress, **options)
+
+
+def _call(
+    filesystem: Any,
+    method: str,
+    *arguments: Any,
+    watch: Callable[[], None] = lambda: None,
+    **keywords: Any,
+) -> Any:
+    """Unlike fsspec's own blocking calls, this drops its request at Ctrl-C and at exit."""
+    if not filesystem.async_impl:
+        return getattr(filesystem, method)(*arguments, **keywords)
+    coroutine = getattr(filesystem, f"_{method}")(*arguments, **keywords)
+    request = asyncio.run_coroutine_threadsafe(coroutine, filesystem.loop)
+    try:
+        while not wait([request], threads.POLL_SECONDS).done:
+            threads.leave_if_exiting()
+            watch()
+        return request.result()
+    finally:
+        request.cancel()

@@ -214,7 +214,12 @@ def files_named_in(manifest: bytes) -> set[str]:
 def locked(folder: Path) -> Iterator[OutputFolder]:
     """Own `folder`. Afterwards, keep its work folder only if there is something to resume."""
     created, work = not folder.exists(), folder / _WORK
-    lock, output = _acquire(folder), OutputFolder(folder)
+    lock = acquire(
+        work / _LOCK,
+        f"Another conversion is writing to {folder}. Wait for it, or choose another place with -o.",
+        "Convert elsewhere and move the result.",
+    )
+    output = OutputFolder(folder)
     try:
         try:
             yield output
@@ -238,27 +243,25 @@ def locked(folder: Path) -> Iterator[OutputFolder]:
                 folder.rmdir()
 
 
-def _acquire(folder: Path) -> Any:
+def acquire(path: Path, if_held: str, if_no_locks: str) -> Any:
+    """A lock on this file. The texts are for the errors."""
     import filelock
 
     deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-    lock = filelock.FileLock(folder / _WORK / _LOCK)
+    lock = filelock.FileLock(path)
     while True:
         try:
-            (folder / _WORK).mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
             return lock
         except (filelock.Timeout, FileNotFoundError, FileExistsError):
             # A conversion that is ending removes the work folder, so make it again each time.
             if time.monotonic() > deadline:
-                raise ShardLoaderError(
-                    f"Another conversion is writing to {folder}. Wait for it, or choose another "
-                    "place with -o."
-                ) from None
+                raise ShardLoaderError(if_held) from None
             time.sleep(0.05)
         except (NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
                 raise
             raise ShardLoaderError(
-                f"The file system of {folder} has no locks. Convert elsewhere and move the result."
+                f"The file system of {path.parent} has no locks. {if_no_locks}"
             ) from None

@@ -29,10 +29,10 @@ from shardloader.conversion.write import folder as output
 from shardloader.errors import FormatError, NoSpace, ShardLoaderError
 from shardloader.shards.files import checksum
 from shardloader.shards.manifest import MANIFEST_NAME, Manifest, Shard, TableEntry
-from shardloader.storage.cache import make_private_folder
 from shardloader.storage.copies import download
-from shardloader.storage.fetcher import at_once
 from shardloader.storage.locations import Location, open_store, url_of
+from shardloader.storage.stores import make_private_folder
+from shardloader.storage.threads import at_once
 from shardloader.storage.urls import UrlStore
 
 _UPLOADS_AT_ONCE = 4  # The client holds up to a whole file in memory for each.
@@ -217,18 +217,15 @@ class Upload:
 
     @contextmanager
     def _locked(self) -> Iterator[Path]:
-        import filelock
-
         name = xxhash.xxh3_64_hexdigest(f"{Path.home()} {self.store.path}".encode())
         home = self._parent() / f"shardloader-upload-{name}"
         with output.explaining_write_errors(home):
             make_private_folder(home)
-        try:
-            lock = filelock.FileLock(home / "lock").acquire(timeout=1).lock
-        except filelock.Timeout:
-            raise ShardLoaderError(
-                f"Another command is writing to {self.store.path}. Wait for it to end."
-            ) from None
+            lock = output.acquire(
+                home / "lock",
+                f"Another command is writing to {self.store.path}. Wait for it to end.",
+                "Give --staging a folder on a local disk.",
+            )
         try:
             yield home
         finally:

@@ -24,8 +24,7 @@ from shardloader.sampling.order import hashed
 from shardloader.schema import Array
 from shardloader.shards.located import SMALL_ROW_BYTES
 from shardloader.shards.samples import ALL
-from shardloader.storage.fetcher import seconds_waited, traffic
-from shardloader.storage.prefetch import PrefetchThreads
+from shardloader.storage.cache import Prefetcher, seconds_waited, take_fetched_bytes
 
 _TINY_BATCH_BYTES = 256 << 10  # Gathered sooner than a message makes its round trip.
 
@@ -46,7 +45,7 @@ class SnapshotBuilder(IndexedBuilder):
         self.snapshot, self.casts = snapshot, casts
         self.runs_user_code = snapshot.runs_user_code or collate_fn is not None
         self.wants_lookahead = snapshot.shards.cache_bytes > 0
-        self._threads: PerProcess[PrefetchThreads] = PerProcess()
+        self._prefetcher: PerProcess[Prefetcher] = PerProcess()
         self._has_waited = False
 
     def build(self, request: BatchRequest, allocator: Allocator) -> Batch:
@@ -70,10 +69,10 @@ class SnapshotBuilder(IndexedBuilder):
         # After a wait, expect another: ask for all of this batch at once, and not row by row.
         own = [tuple(request)] if self._has_waited else []
         for wanted in (*own, *request.lookahead):
-            self._threads.get(PrefetchThreads).submit(partial(self._prefetch, wanted))
+            self._prefetcher.get(Prefetcher).submit(partial(self._prefetch, wanted))
         before = seconds_waited()
         batch = build()
-        waited, nbytes = seconds_waited() - before, traffic().take_unreported()
+        waited, nbytes = seconds_waited() - before, take_fetched_bytes()
         self._has_waited = waited > 0
         if not (waited or nbytes):
             return batch
@@ -81,9 +80,9 @@ class SnapshotBuilder(IndexedBuilder):
 
     def _prefetch(self, wanted: Array | tuple[Any, ...]) -> None:
         if isinstance(wanted, tuple):
-            self.snapshot.expect(*self._indices_and_draws(BatchRequest(*wanted)))
+            self.snapshot.prefetch(*self._indices_and_draws(BatchRequest(*wanted)))
         else:
-            self.snapshot.expect_whole(wanted)
+            self.snapshot.prefetch_whole(wanted)
 
     def _indices_and_draws(
         self, request: BatchRequest, places: Places | None = None

@@ -13,8 +13,8 @@ from shardloader.datasets.snapshot import Shards
 from shardloader.loading.order.blocks import StoredBlocks
 from shardloader.loading.order.plan import PlannedBatch
 from shardloader.loading.stats import Stats
+from shardloader.shards.page_hints import ColdWatch
 from shardloader.storage.pages import PAGE_BYTES
-from shardloader.storage.prefetch import ColdWatch
 
 _MOST_BATCHES, _MOST_BYTES = 16, 1 << 30
 # All ranks of a node prefetch into one cache, and no page should leave it before it is read.

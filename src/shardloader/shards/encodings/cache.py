@@ -1,10 +1,11 @@
 """The chunks decoded last. Neighbouring slices and patches need the same ones again."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
+from cachetools import LRUCache
+
+from shardloader.per_process import PerProcess
 from shardloader.schema import Array
 
 DECODED_BYTES = 32 << 20
@@ -14,31 +15,23 @@ _BYTES_AN_ENTRY = 512  # The key and the array object, which outweigh a tiny chu
 class RecentChunks:
     """Keyed by content, so every empty chunk of every mask is one entry.
 
-    The newest entry stays even if it is over the limit, as a very large picture is.
+    A picture that is over the limit counts as just fitting, and so stays until the next entry.
     """
 
     def __init__(self) -> None:
-        self._arrays: OrderedDict[Hashable, Array] = OrderedDict()
-        self._nbytes = 0
-        self._lock = threading.Lock()
+        self._own: PerProcess[tuple[LRUCache[Hashable, Array], threading.Lock]] = PerProcess()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RecentChunks, ()
+    def get(self, key: Hashable, decode: Callable[..., Array], *arguments: object) -> Array:
+        arrays, lock = self._own.get(lambda: (LRUCache(DECODED_BYTES, _cost), threading.Lock()))
+        with lock:
+            array = arrays.get(key)
+        if array is None:
+            array = decode(*arguments)
+            array.flags.writeable = False
+            with lock:
+                arrays[key] = array
+        return array
 
-    def get(self, key: Hashable) -> Array | None:
-        return self._arrays.get(key)
 
-    def used(self, key: Hashable, array: Array) -> None:
-        # Never waits: after a fork, the thread that holds the lock may not exist.
-        if not self._lock.acquire(blocking=False):
-            return
-        try:
-            if key in self._arrays:
-                self._arrays.move_to_end(key)
-                return
-            self._arrays[key] = array
-            self._nbytes += array.nbytes + _BYTES_AN_ENTRY
-            while self._nbytes > DECODED_BYTES and len(self._arrays) > 1:
-                self._nbytes -= self._arrays.popitem(last=False)[1].nbytes + _BYTES_AN_ENTRY
-        finally:
-            self._lock.release()
+def _cost(array: Array) -> int:
+    return min(array.nbytes + _BYTES_AN_ENTRY, DECODED_BYTES)

@@ -12,6 +12,7 @@ page's checksum, so every marked page is then checked again.
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import time
@@ -23,13 +24,14 @@ import xxhash
 
 from shardloader.mapping import map_descriptor
 from shardloader.schema import Array
-from shardloader.storage.cache import write_at
-from shardloader.storage.locks import NodeLocks
+from shardloader.storage.cache.folder import write_at
+from shardloader.storage.cache.locks import NodeLocks
+from shardloader.storage.cache.remote_file import RemoteFile
 from shardloader.storage.pages import PAGE_BYTES, page_checksum, page_count
-from shardloader.storage.remote_file import RemoteFile
 
 MARK_BYTES = 4
 _SEAL_BYTES = 8
+_PIPE_BYTES = 4096  # What every pipe holds.
 
 
 def marks_start(nbytes: int) -> int:
@@ -73,7 +75,7 @@ class Mirror:
             descriptor = self._reopen()
             if descriptor is None:
                 self.is_lost = True
-                self.memory[first * PAGE_BYTES :][: len(data)] = np.frombuffer(data, np.uint8)
+                _write_through_map(self.memory[first * PAGE_BYTES :], data)
                 self._marks[first : first + len(marks)] = marks
                 return
             try:
@@ -112,6 +114,22 @@ class Mirror:
         moment = (int(time.time()) - 2) * 10**9
         write_at(descriptor, _seal_for(moment), self._seal_at)
         os.utime(descriptor, ns=(moment, moment))
+
+
+def _write_through_map(memory: Array, data: bytes) -> None:
+    """On a full disk a plain store is a SIGBUS. If the kernel does the copying, it is an error."""
+    reading, writing = os.pipe()
+    try:
+        for start in range(0, len(data), _PIPE_BYTES):
+            count = os.write(writing, data[start : start + _PIPE_BYTES])
+            if os.readv(reading, [memory.data[start : start + count]]) != count:
+                raise OSError(errno.EFAULT, "")
+    except OSError as error:
+        number = errno.ENOSPC if error.errno == errno.EFAULT else error.errno or 0
+        raise OSError(number, os.strerror(number)) from None
+    finally:
+        os.close(reading)
+        os.close(writing)
 
 
 def _seal_for(modified_ns: int) -> bytes:

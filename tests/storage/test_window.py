@@ -6,8 +6,8 @@ import weakref
 import numpy as np
 import pytest
 
-from shardloader.shards import window
-from shardloader.shards.window import MappedShards
+from shardloader.storage import window
+from shardloader.storage.window import MappedShards
 
 SHARD_BYTES = 1000
 

@@ -6,6 +6,7 @@ import errno
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,7 @@ class NodeLocks:
         self._path = path
         self._descriptor = os.open(path, os.O_RDWR)
         self._held: set[int] = set()
+        self._sharers: dict[int, weakref.WeakSet[object]] = {}
         self._mutex = threading.RLock()
 
     @classmethod
@@ -71,10 +73,29 @@ class NodeLocks:
             "your jobs on this node is suspended, resume or end it."
         )
 
+    def share(self, number: int, owner: object) -> None:
+        """Hold a lock beside any others who share it, until `owner` is gone. Nobody may have it."""
+        import fcntl
+
+        with self._mutex:
+            sharers = self._sharers.setdefault(number, weakref.WeakSet())
+            if owner not in sharers:
+                sharers.add(owner)
+                weakref.finalize(owner, self._stop_sharing, number, os.getpid()).atexit = False
+                fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, number)
+
+    def _stop_sharing(self, number: int, pid: int) -> None:
+        import fcntl
+
+        if pid == os.getpid():  # A fork has none of these locks, but may have the same as its own.
+            with self._mutex:
+                if not list(self._sharers[number]):
+                    fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, number)
+
     def _take(self, number: int) -> bool:
         import fcntl
 
-        if number in self._held:
+        if number in self._held or self._sharers.get(number):
             return False
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
-from shardloader.errors import FormatError
 from shardloader.per_process import PerProcess
 from shardloader.schema import Array
 from shardloader.storage.pages import (
@@ -18,7 +17,7 @@ from shardloader.storage.pages import (
     parse_page_checksums,
     split_pages,
 )
-from shardloader.storage.stores import FileStatus, Store
+from shardloader.storage.stores import Store, StoredFile, missing_file, replaced_file
 
 _PART_BYTES = 128 * PAGE_BYTES
 _ATTEMPTS = 3  # Bytes may be damaged on their way, and then come right the next time.
@@ -32,20 +31,17 @@ class RemoteFile:
     manifest's checksum.
     """
 
-    def __init__(
-        self, store: Store, name: str, nbytes: int, checksum: str, page_checksums: str | None
-    ) -> None:
-        self._store, self._name, self._checksum = store, name, checksum
-        self._page_checksums = page_checksums
+    def __init__(self, store: Store, entry: StoredFile) -> None:
+        self._store, self._entry, self._page_checksums = store, entry, entry.page_checksums
         self._learning: PerProcess[threading.Lock] = PerProcess()
-        self.nbytes, self.path = nbytes, store.describe(name)
-        if page_checksums is None:
-            self._version = checked_status(self._store, self._name, self.nbytes).version
-            words = f"{checksum} {self.path} {self._version}"
+        self.nbytes, self.path = entry.nbytes, store.describe(entry.file)
+        if entry.page_checksums is None:
+            self._version = store.checked_status(entry).version
+            words = f"{entry.checksum} {self.path} {self._version}"
         else:
-            words = f"{checksum} {page_checksums}"
+            words = f"{entry.checksum} {entry.page_checksums}"
         # The same wherever equal bytes lie, and never the same for other bytes.
-        self.content_id = xxhash.xxh3_128_hexdigest(f"{nbytes} {words}".encode())
+        self.content_id = xxhash.xxh3_128_hexdigest(f"{self.nbytes} {words}".encode())
         # The number of the lock for writing its mirror. Those of its pages follow.
         self.write_lock = int(self.content_id[:15], 16) + (1 << 60)
 
@@ -61,17 +57,17 @@ class RemoteFile:
             found = np.array([page_checksum(page) for page in split_pages(data)], np.uint32)
             if len(data) == stop - start and self._is_right(pages, found):
                 return data, found
-        checked_status(self._store, self._name, self.nbytes)
-        raise _replaced(self.path, f"its bytes {start} to {stop} fail their checksums")
+        self._store.checked_status(self._entry)
+        raise replaced_file(self.path, f"its bytes {start} to {stop} fail their checksums")
 
-    def parts(self) -> Iterator[bytes]:
+    def _parts(self) -> Iterator[bytes]:
         """The whole file, unchecked."""
         for start in range(0, self.nbytes, _PART_BYTES):
             yield self._read(start, min(start + _PART_BYTES, self.nbytes))
 
     def _is_right(self, pages: range, found: Array) -> bool:
         if self._page_checksums is None:
-            version = checked_status(self._store, self._name, self.nbytes).version
+            version = self._store.checked_status(self._entry).version
             if version and version == self._version:
                 return True
             self._learn_page_checksums()
@@ -82,40 +78,15 @@ class RemoteFile:
         """Go on with a version 1 file that was only touched or copied again."""
         with self._learning.get(threading.Lock):
             if self._page_checksums is None:
-                checksum, page_checksums = checksums(self.parts())
-                if checksum != self._checksum:
-                    raise _replaced(
-                        self.path, f"it has the checksum {checksum} and not {self._checksum}"
+                checksum, page_checksums = checksums(self._parts())
+                if checksum != self._entry.checksum:
+                    raise replaced_file(
+                        self.path, f"it has the checksum {checksum} and not {self._entry.checksum}"
                     )
                 self._page_checksums = page_checksums
 
     def _read(self, start: int, stop: int) -> bytes:
         try:
-            return self._store.read(self._name, start, stop)
+            return self._store.read(self._entry.file, start, stop)
         except FileNotFoundError:
-            raise _missing(self.path) from None
-
-
-def checked_status(store: Store, name: str, nbytes: int) -> FileStatus:
-    """Raises FormatError unless the file is there and has that size."""
-    try:
-        status = store.status(name)
-    except FileNotFoundError:
-        raise _missing(store.describe(name)) from None
-    if status.nbytes != nbytes:
-        raise _replaced(store.describe(name), f"it has {status.nbytes} bytes and not {nbytes}")
-    return status
-
-
-def _missing(path: str) -> FormatError:
-    return FormatError(
-        f"{path} is missing. If the folder was updated meanwhile, open it again. "
-        "Otherwise copy or convert it again."
-    )
-
-
-def _replaced(path: str, reason: str) -> FormatError:
-    return FormatError(
-        f"{path} is not the file that the manifest describes: {reason}. If it was "
-        "replaced meanwhile, open the folder again. Otherwise copy or convert it again."
-    )
+            raise missing_file(self.path) from None

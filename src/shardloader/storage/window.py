@@ -13,7 +13,7 @@ import errno
 import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -29,11 +29,18 @@ MIN_TOUCHED_BYTES = 16 << 30
 PAGE_TABLE_REACH = 2 << 20
 MAX_MAPPED_SHARDS = 16384  # A quarter of Linux's usual vm.max_map_count.
 
-# Comes with a window whose bytes must be fetched or checked before they are read. It takes ranges,
-# as arrays of shard numbers, offsets in those files and sizes above 0. When it returns, the window
-# has the right bytes there, and keeps them. But if the last argument is True, the ranges are for a
-# later window, and only get into the cache.
-Gate: TypeAlias = Callable[[Array, Array, Array, bool], None]
+# Bytes of some files: the files' numbers, offsets in those files, and sizes above 0.
+Ranges: TypeAlias = tuple[Array, Array, Array]
+
+
+class Gate(Protocol):
+    """Comes with a window whose bytes must be fetched or checked before they are read."""
+
+    def require(self, ranges: Ranges) -> None:
+        """When this returns, the window has the right bytes there, and keeps them."""
+
+    def prefetch(self, ranges: Ranges) -> None:
+        """Get them into the cache, for a later window."""
 
 
 class Window:

@@ -13,22 +13,25 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
 from shardloader.mapping import map_descriptor
 from shardloader.schema import Array
-from shardloader.storage.cache import write_at
-from shardloader.storage.locks import NodeLocks
+from shardloader.storage.cache.folder import write_at
+from shardloader.storage.cache.locks import NodeLocks
+from shardloader.storage.cache.remote_file import RemoteFile
 from shardloader.storage.pages import PAGE_BYTES, split_pages
-from shardloader.storage.remote_file import RemoteFile
 
 _ENTRY = np.dtype([("tag", "<u8"), ("checksum", "<u8"), ("time", "<u8")])
 _GROUP_SLOTS = 16
 _WRITE_LOCK = 1
 MIN_SPOOL_BYTES = 2 * PAGE_BYTES
+
+# For each page, the start and stop of each byte range that touches it.
+Spans: TypeAlias = dict[int, list[tuple[int, int]]]
 
 
 class Spool:
@@ -97,18 +100,9 @@ class SpooledPages:
 
 
 class StreamedRanges:
-    """Copies byte ranges of one file to the same offsets of private memory.
+    """Copies byte ranges of one file to the same offsets of private memory."""
 
-    `spans` has, for each page, the start and stop of each range that touches it.
-    """
-
-    def __init__(
-        self,
-        file: RemoteFile,
-        spans: Mapping[int, list[tuple[int, int]]],
-        memory: Array,
-        spool: Spool | None,
-    ) -> None:
+    def __init__(self, file: RemoteFile, spans: Spans, memory: Array, spool: Spool | None) -> None:
         self._file, self._spans, self._memory, self._spool = file, spans, memory.data, spool
 
     def take_cached(self, pages: list[int]) -> list[int]:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +13,6 @@ from shardloader.errors import FormatError
 from shardloader.mapping import map_descriptor
 from shardloader.per_process import PerProcess
 from shardloader.schema import Array
-from shardloader.shards.manifest import Shard
-from shardloader.shards.window import Gate, MappedShards, Window
 from shardloader.storage.pages import (
     PAGE_BYTES,
     checksums,
@@ -25,18 +21,20 @@ from shardloader.storage.pages import (
     pages_under,
     parse_page_checksums,
 )
+from shardloader.storage.stores import Store, StoredFile
+from shardloader.storage.window import Gate, MappedShards, Ranges, Window
 
 
-class LocalShards:
+class FilesInPlace:
     """Checks the files' sizes at once, and maps each when it is first read.
 
     A file with a new modification time may have been touched, copied again or replaced. Its
     checksums decide: page by page as it is read, or in format 1 for the whole file at once.
     """
 
-    def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
-        self.paths = [os.path.join(folder, shard.file) for shard in shards]
-        self._times = [_checked_time(*pair) for pair in zip(self.paths, shards, strict=True)]
+    def __init__(self, store: Store, shards: Sequence[StoredFile]) -> None:
+        self.paths = [store.describe(shard.file) for shard in shards]
+        self._times = [int(store.checked_status(shard).version) for shard in shards]
         self._sizes = np.array([shard.nbytes for shard in shards], np.int64)
         self._checksums = [(shard.checksum, shard.page_checksums) for shard in shards]
         self._mapped: PerProcess[MappedShards] = PerProcess()
@@ -45,23 +43,15 @@ class LocalShards:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_doubts": {}}
 
-    def window(self, shards: Array, nbytes_each: int) -> tuple[Window, Gate | None]:
+    def map(self, shards: Array, nbytes_each: int) -> tuple[Window, Gate | None]:
         """A window that shows `shards`, for reading about `nbytes_each` per entry."""
         mapped = self._mapped.get(lambda: MappedShards(self._sizes))
-        window = mapped.window(shards, nbytes_each, self._map)
+        window = mapped.window(shards, nbytes_each, self._map_file)
         if not self._doubts or self._doubts.keys().isdisjoint(shards.tolist()):
             return window, None
-        return window, partial(self._check, window)
+        return window, _Checking(window, self._doubts)
 
-    def _check(
-        self, window: Window, shards: Array, offsets: Array, sizes: Array, for_later: bool
-    ) -> None:
-        ranges, pages = pages_under(offsets, sizes)
-        for shard, page in set(zip(shards[ranges].tolist(), pages.tolist(), strict=True)):
-            if shard in self._doubts:
-                self._doubts[shard].check(window.maps[shard], page)
-
-    def _map(self, shard: int) -> Array:
+    def _map_file(self, shard: int) -> Array:
         path = self.paths[shard]
         try:
             with open(path, "rb", buffering=0) as file:
@@ -99,17 +89,19 @@ class _Doubt:
         self._checked[page] |= is_ours
 
 
-def _checked_time(path: str, shard: Shard) -> int:
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        raise FormatError(f"{path} is missing. Copy or convert it again.") from None
-    if status.st_size != shard.nbytes:
-        raise FormatError(
-            f"{path} has {status.st_size} bytes; the manifest says {shard.nbytes}. "
-            "Copy or convert it again."
-        )
-    return status.st_mtime_ns
+class _Checking(NamedTuple):
+    window: Window
+    doubts: dict[int, _Doubt]
+
+    def require(self, ranges: Ranges) -> None:
+        shards, offsets, sizes = ranges
+        numbers, pages = pages_under(offsets, sizes)
+        for shard, page in set(zip(shards[numbers].tolist(), pages.tolist(), strict=True)):
+            if shard in self.doubts:
+                self.doubts[shard].check(self.window.maps[shard], page)
+
+    def prefetch(self, ranges: Ranges) -> None:
+        """There is no cache to fill."""
 
 
 def _changed(path: str) -> FormatError:
