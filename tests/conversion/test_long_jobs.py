@@ -128,6 +128,16 @@ def test_a_crash_while_reading_a_header_is_reported_by_file(root, out, monkeypat
         convert(root, out)
 
 
+@pytest.mark.skipif(sys.platform == "linux", reason="forked workers need no guard")
+def test_a_script_without_the_guard_is_told_so_although_its_dataset_is_large(out, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, numpy, shardloader\n"
+        "shardloader.convert([{'image': numpy.ones(100_000)}], sys.argv[1], jobs=2)"
+    )
+    last_line = python(tmp_path / "script.py", out, timeout=200).stderr.splitlines()[-1]
+    assert "must call convert() under `if __name__" in last_line
+
+
 def spawning_executor(workers):
     return ProcessPoolExecutor(workers, get_context("spawn"))
 

@@ -52,7 +52,7 @@ def test_the_samplers_foretell_this_ranks_next_pass():
 def test_the_default_collate_fn_pads_and_can_be_wrapped(tmp_path):
     folder = write_shards(tmp_path / "s", [{"image": torch.ones(1, n, 2).numpy()} for n in (2, 3)])
     data = Subset(ShardDataset(folder), [1, 0])
-    loader = ShardLoader(data, 2)
+    loader = ShardLoader(data, 2, num_workers=0)
     (batch,), collate = loader, loader.collate_fn
     assert_same(collate([data[0], data[1]]), batch)
     loader.collate_fn = lambda samples: [collate(samples)]

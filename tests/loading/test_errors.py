@@ -1,5 +1,6 @@
 import builtins
 import multiprocessing
+import pickle
 import sys
 import threading
 import time
@@ -106,6 +107,13 @@ def test_a_failing_transform_names_the_key(shards, method):
     with pytest.raises(Unpicklable, match=r"(?s)sample 7 \(key 'case7'\).*in reject_case7"):
         list(loader)
     assert loader.state_dict()["delivered"] == 4
+
+
+def test_a_transform_that_cannot_reach_a_spawned_worker_says_what_to_change(shards):
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    loader = ShardLoader(shards, transform=lambda sample: sample, **options)
+    with pytest.raises((AttributeError, pickle.PicklingError), match=r"<lambda>.*top level"):
+        list(loader)
 
 
 def test_a_failing_worker_init_fn_is_reported():

@@ -1,6 +1,7 @@
 import faulthandler
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -43,11 +44,6 @@ class DyingStream(IterableDataset):
         os._exit(3)
 
 
-class Unimportable(Numbered):
-    def __setstate__(self, state):
-        os._exit(4)
-
-
 def test_the_epoch_is_unchanged_when_workers_are_killed(source):
     dataset = with_transform(source, augment)
     loader = ShardLoader(dataset, 2, True, num_workers=2, seed=0)
@@ -64,7 +60,7 @@ def test_the_epoch_is_unchanged_when_workers_are_killed(source):
 @pytest.mark.filterwarnings("ignore:.*It was replaced")
 def test_a_worker_that_keeps_crashing_names_signal_samples_and_stack(source):
     loader = ShardLoader(with_transform(source, decode_natively), 2, num_workers=1)
-    cause = "SIGSEGV.*not a lack of memory" if sys.platform != "win32" else ""
+    cause = f"{'0xc0000005' if sys.platform == 'win32' else 'SIGSEGV'}.*not a lack of memory"
     with pytest.raises(WorkerError, match=rf"(?s){cause}.*samples \[12, 13\].*in decode_natively"):
         list(loader)
 
@@ -99,6 +95,25 @@ def test_a_dead_worker_of_an_iterable_dataset_is_fatal():
         list(ShardLoader(DyingStream(), num_workers=1))
 
 
-def test_a_worker_that_cannot_start_ends_in_an_error():
-    with pytest.raises(WorkerError, match=r"exited with code 4.*__main__"):
-        list(ShardLoader(Unimportable(), num_workers=1, multiprocessing_context="spawn"))
+UNGUARDED = """
+if __name__ != "__main__":
+    raise SystemExit(4)  # A worker would die further down too, but only after importing torch.
+
+import multiprocessing
+from shardloader import ShardLoader, WorkerError
+
+for method in set(multiprocessing.get_all_start_methods()) - {"fork"}:
+    for nbytes in (10, 1_000_000, 20_000_000):
+        try:
+            list(ShardLoader([bytes(nbytes)], num_workers=1, multiprocessing_context=method))
+        except WorkerError as error:
+            print(error)
+"""
+
+
+def test_a_script_without_the_guard_is_told_so_whatever_the_size_of_its_dataset(tmp_path):
+    (tmp_path / "train.py").write_text(UNGUARDED)
+    command = [sys.executable, tmp_path / "train.py"]
+    errors = subprocess.check_output(command, text=True, timeout=200).splitlines()
+    assert len(errors) == (3 if sys.platform == "win32" else 6)
+    assert all("while starting" in error and "__main__" in error for error in errors)

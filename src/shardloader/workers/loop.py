@@ -27,6 +27,7 @@ from shardloader.workers.messages import (
     NeedsRoom,
     Room,
 )
+from shardloader.workers.parcel import Parcel
 from shardloader.workers.stacks import StackLog
 
 
@@ -51,7 +52,8 @@ def status_bytes(workers: int) -> int:
     return 8 * (BUSY_WITH + workers)
 
 
-def run(setup: WorkerSetup, filler: Filler) -> None:
+def run(setup: WorkerSetup, parcel: Parcel[Filler]) -> None:
+    filler = parcel.contents
     gc.freeze()  # Collecting inherited objects would copy their pages, or free a device's memory.
     ignore_signals(setup.ignored_signals)
     setup.stack_log.install()

@@ -1,6 +1,7 @@
 """One worker process, as the training process sees it."""
 
 import os
+import pickle
 from collections import deque
 from typing import Any
 
@@ -9,6 +10,7 @@ from shardloader.machine import oom_kills
 from shardloader.workers import loop
 from shardloader.workers.channel import Channel
 from shardloader.workers.messages import Fill, Filler
+from shardloader.workers.parcel import Parcel
 from shardloader.workers.stacks import StackLog
 
 _NAME = "shardloader-worker"
@@ -31,10 +33,19 @@ class WorkerProcess:
         return f"Worker {self.number} (pid {self.pid})"
 
     def start(self, context: Any, setup: loop.WorkerSetup, filler: Filler) -> None:
+        self._parcel, name = Parcel(filler), f"{_NAME}-{self.number}"
         self.process = context.Process(
-            target=loop.run, args=(setup, filler), name=f"{_NAME}-{self.number}", daemon=True
+            target=loop.run, args=(setup, self._parcel), name=name, daemon=True
         )
-        processes.start_child(context, self.process)
+        try:
+            self._parcel.start_child(context, self.process)
+        except (AttributeError, TypeError, pickle.PicklingError) as error:
+            # It keeps its type, which is the one that DataLoader raises.
+            error.args = (
+                f"Workers on this system get the transform and dataset by pickle, which failed "
+                f"({error}). Define them at the top level of a module, or pass num_workers=0.",
+            )
+            raise
         self.pid = self.process.pid
 
     def send(self, fill: Fill) -> None:

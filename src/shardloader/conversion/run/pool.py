@@ -23,6 +23,7 @@ from shardloader import processes
 from shardloader.conversion.run.task import Advance, Attempt, Crash, Result, Task, UserCode
 from shardloader.errors import ShardLoaderError, WorkerError
 from shardloader.machine import oom_kills
+from shardloader.workers.parcel import Parcel
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KILLED = -9  # The exit code after SIGKILL, which Windows has no name for.
@@ -138,10 +139,11 @@ class _TaskWorker:
         self.pipe, theirs = context.Pipe()
         self.progress: _Progress = context.RawValue(_Progress)
         self._oom_kills = oom_kills()
-        arguments = (theirs, self.progress, user, processes.parent_signals())
+        self._parcel = Parcel(user)
+        arguments = (theirs, self.progress, self._parcel, processes.parent_signals())
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         try:
-            processes.start_child(context, self.process)
+            self._parcel.start_child(context, self.process)
         except (AttributeError, TypeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"Workers on this system get the transform and dataset by pickle, which failed "
@@ -179,7 +181,7 @@ class _TaskWorker:
         return Crash(processes.cause_of_death(exit_code, self._oom_kills), exit_code == _KILLED)
 
 
-def _serve(pipe: Any, progress: _Progress, user: UserCode, signals: frozenset[int]) -> None:
+def _serve(pipe: Any, progress: _Progress, user: Parcel[UserCode], signals: frozenset[int]) -> None:
     processes.ignore_signals(signals)  # The converter decides what Ctrl-C means.
     processes.die_with_parent_thread()  # A pool never outlives the call that started it.
     processes.die_with_parent()
@@ -192,7 +194,7 @@ def _serve(pipe: Any, progress: _Progress, user: UserCode, signals: frozenset[in
     with suppress(EOFError, OSError):
         while True:
             task, crashed = pipe.recv()
-            pipe.send(_reply(task, Attempt(user, crashed, progress.note)))
+            pipe.send(_reply(task, Attempt(user.contents, crashed, progress.note)))
 
 
 def _reply(task: Task[Any], attempt: Attempt) -> tuple[Any, Exception | None]:
