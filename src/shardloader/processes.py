@@ -18,6 +18,13 @@ from shardloader.machine import oom_kills
 
 _PR_SET_PDEATHSIG = 1
 _WINDOWS_CRASH = 0xC0000000
+_WINDOWS_CAUSES = {
+    0xC0000005: "an access violation in native code, not a lack of memory",
+    0xC0000006: "a mapped file's storage failed",
+    0xC0000017: "out of memory. Use fewer workers",
+    0xC00000FD: "a stack overflow",
+    0xC000012D: "out of memory. Use fewer workers, or enlarge the paging file",
+}
 
 
 def _signals(*names: str) -> frozenset[int]:
@@ -102,6 +109,36 @@ def die_with_parent_thread() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
+if sys.platform == "win32":
+    _KILL_ON_JOB_CLOSE, _SILENT_BREAKAWAY_OK = 0x2000, 0x1000
+    _EXTENDED_LIMITS = 9
+    _MAY_SET_QUOTA_AND_TERMINATE = 0x101
+
+    class _JobLimits(ctypes.Structure):
+        """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on the 64-bit systems that torch runs on."""
+
+        _fields_ = (
+            ("times", ctypes.c_int64 * 2),
+            ("flags", ctypes.c_uint32),
+            ("other_limits", ctypes.c_byte * 124),
+        )
+
+    def end_with_this_process(pid: int) -> None:
+        """Have Windows end a child when this process ends, however that happens.
+
+        The child's own children are left alone, as they would be if it had been killed itself.
+        """
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))  # Open until this process ends.
+        limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK)
+        size = ctypes.sizeof(limits)
+        kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, ctypes.byref(limits), size)
+        child = ctypes.c_void_p(kernel.OpenProcess(_MAY_SET_QUOTA_AND_TERMINATE, False, pid))
+        kernel.AssignProcessToJobObject(job, child)  # This fails if the child has ended already.
+        kernel.CloseHandle(child)
+
+
 def _wait_for_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -155,7 +192,8 @@ def cause_of_death(exit_code: int | None, oom_kills_before: int | None) -> str:
     if exit_code is None:
         return "ended (the cause is lost, as the script ignores SIGCHLD or reaps its children)"
     if exit_code >= _WINDOWS_CRASH:
-        return f"crashed in native code with Windows status {exit_code:#x}"
+        meaning = _WINDOWS_CAUSES.get(exit_code, "a fault in native code")
+        return f"crashed with Windows status {exit_code:#x}: {meaning}"
     if exit_code >= 0:
         return f"exited with code {exit_code}"
     name = "a signal"

@@ -7,9 +7,16 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.scenarios.running import environment, linux_only, posix_only
+from tests.scenarios.running import (
+    assert_all_end,
+    environment,
+    linux_only,
+    posix_only,
+    windows_only,
+)
 
 RUN = [sys.executable, "-m", "shardloader.cli.main", "run"]
 # A stock batch lies in a shared segment.
@@ -95,7 +102,21 @@ def test_signals_are_the_commands(name):
         assert process.wait() == -getattr(signal, name)
 
 
-@posix_only
+@windows_only
+def test_the_status_of_a_crash_is_the_commands():
+    crash = "import ctypes; ctypes.windll.kernel32.ExitProcess(0xC0000005)"
+    assert run(sys.executable, "-c", crash).returncode == 0xC0000005
+
+
+def test_killing_it_ends_the_command():
+    waits = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
+    command = [*RUN, sys.executable, "-c", waits]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment()) as process:
+        python = psutil.Process(int(process.stdout.readline()))
+        process.kill()
+    assert_all_end([python])
+
+
 def test_a_command_that_cannot_run_says_what_to_type(script):
     done = run(script)
     assert done.returncode == 126 and f"shardloader run python {script}" in done.stderr

@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or fork")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 PRELUDE = """
 import gc, os, signal, sys, time

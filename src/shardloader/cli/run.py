@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from shardloader import __version__, dataloader
+from shardloader import __version__, dataloader, processes
 
 _STARTUP = str(Path(dataloader.__file__).absolute().with_name("startup"))
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.
@@ -27,8 +28,8 @@ def run(command: tuple[str, ...]) -> None:
     the ring. It gives the same batches as before. Signals and the exit code are COMMAND's own.
     """
     program = shutil.which(command[0])
-    if program is None:
-        is_script = command[0].endswith(".py")
+    is_script = command[0].endswith(".py")
+    if program is None or (is_script and sys.platform == "win32"):  # It heeds no #! line.
         advice = f" Use: shardloader run python {command[0]}" if is_script else ""
         click.echo(f"error: {command[0]} is not a program that can be run.{advice}", err=True)
         sys.exit(_NOT_EXECUTABLE if os.path.exists(command[0]) else _NOT_FOUND)
@@ -46,7 +47,9 @@ def _become(program: str, command: tuple[str, ...], environment: dict[str, str])
     if sys.platform == "win32":  # Its exec starts another process, and returns to the shell.
         for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends the command its own.
             signal.signal(number, lambda *_: None)
-        sys.exit(subprocess.call([program, *command[1:]], env=environment))
+        child = subprocess.Popen([program, *command[1:]], env=environment)
+        processes.end_with_this_process(child.pid)
+        sys.exit(ctypes.c_int32(child.wait()).value)  # Unsigned, a crash's status would be lost.
     # Python ignores these, and exec would keep that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
