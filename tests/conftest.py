@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -54,6 +56,29 @@ def tiny_shm():
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("mounting a private /dev/shm is not permitted")
     return prefix
+
+
+@pytest.fixture
+def shared_memory():
+    """A function that lists the shared memory opened during the test, as files, largest first.
+
+    A loader's ring is the largest. Only Linux shows them.
+    """
+
+    def by_inode():
+        found = {}
+        for path in Path("/proc/self/fd").glob("*"):
+            with suppress(FileNotFoundError):  # The listing's own descriptor is gone by now.
+                if os.readlink(path).startswith("/memfd:shardloader"):
+                    found[path.stat().st_ino] = path
+        return found
+
+    def opened_since():
+        paths = [path for inode, path in by_inode().items() if inode not in older]
+        return sorted(paths, key=os.path.getsize, reverse=True)
+
+    older = by_inode()
+    return opened_since
 
 
 @pytest.fixture(autouse=True, scope="module")

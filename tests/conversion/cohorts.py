@@ -1,5 +1,6 @@
 """A small study with a spreadsheet, which tests change as a researcher would."""
 
+import multiprocessing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,8 +8,6 @@ import numpy as np
 import pytest
 
 from shardloader import convert
-from shardloader.conversion.run.pool import InProcess, TaskPool
-from shardloader.conversion.run.task import UserCode
 from shardloader.shards.audit import shard_faults, verify_folder
 from shardloader.shards.folder import ShardFolder
 from tests.conversion.trees import save, stored, voxels
@@ -16,17 +15,11 @@ from tests.conversion.trees import save, stored, voxels
 
 @pytest.fixture(autouse=True)
 def in_one_process(monkeypatch):
-    """These tests are about what is written, and forking would take most of their time."""
-    users, start = {}, TaskPool.__init__
+    """These tests convert so often that forking would take most of their time.
 
-    def remember(pool, jobs, user):
-        start(pool, jobs, user)
-        users[pool] = user
-
-    monkeypatch.setattr(TaskPool, "__init__", remember)
-    monkeypatch.setattr(
-        TaskPool, "run", lambda pool, *work: InProcess(users.get(pool, UserCode())).run(*work)
-    )
+    A daemonic process may have no children, so `convert` does all the work there itself.
+    """
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
 
 
 @dataclass
@@ -59,7 +52,7 @@ class Study:
         lines = [["id", *columns], *([name, *row.values()] for name, row in self.rows.items())]
         table = self.home / "visits.csv"
         table.write_text("\n".join(",".join(map(str, line)) for line in lines))
-        options = {"labels": table, "label_column": "dx", **self.options, **options}
+        options = {"labels": table, "label_column": "dx", "jobs": 1, **self.options, **options}
         return convert(self.root, options.pop("output", self.out), **options)
 
 

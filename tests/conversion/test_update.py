@@ -11,7 +11,7 @@ from shardloader import FormatError, ShardLoaderError, SourceError, convert, rem
 from shardloader.cli import convert as convert_command
 from shardloader.cli.main import main
 from shardloader.shards.folder import ShardFolder
-from tests.conversion.cohorts import Study, in_one_process, state  # noqa: F401
+from tests.conversion.cohorts import Study, state
 from tests.conversion.trees import (
     by_key,
     column,
@@ -22,6 +22,7 @@ from tests.conversion.trees import (
     shard_file,
     tree,
     voxels,
+    without_spawning,  # noqa: F401
 )
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from itertools import islice
@@ -25,7 +26,8 @@ from shardloader.ring import arena
 from tests.builders import Numbered, assert_same, checked_labels
 from tests.scenarios.running import assert_all_end, linux_only
 
-pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="workers inherit local objects")
 
 
 def draws():
@@ -86,7 +88,7 @@ def two_epochs(loader, first_ends_after=None):
     ]
 
 
-@settings(max_examples=30)
+@settings(max_examples=30 if sys.platform == "linux" else 3)  # A spawned worker takes seconds.
 @given(
     order=st.sampled_from(["shuffle", "generator", "sampler", "lists", "unbatched"]),
     workers=st.integers(1, 3),
@@ -161,6 +163,7 @@ def test_types_and_strides_are_those_of_a_stock_worker():
     both_ways(program)
 
 
+@needs_fork
 def test_a_collate_fn_may_keep_its_results_and_take_empty_batches():
     kept = []
 
@@ -184,6 +187,7 @@ class Handle:
         raise TypeError("only multiprocessing can send this")
 
 
+@needs_fork
 def test_what_only_multiprocessing_can_pickle_arrives():
     ForkingPickler.register(Handle, lambda handle: (Handle, (handle.number,)))
     options = {"batch_size": None, "num_workers": 1}
@@ -233,6 +237,7 @@ def test_an_error_that_torch_cannot_rebuild_is_both_its_own_type_and_torchs(patc
     assert isinstance(raised.value, json.JSONDecodeError) and raised.value.pos == 1
 
 
+@needs_fork
 def test_an_error_in_worker_init_fn():
     def program():
         return outcomes(DataLoader([1], num_workers=1, worker_init_fn=lambda _: 1 / 0))[0]
@@ -240,6 +245,7 @@ def test_an_error_in_worker_init_fn():
     assert both_ways(program)[0] == "ZeroDivisionError"
 
 
+@needs_fork
 def test_a_time_out_is_a_runtime_error_and_never_looks_like_the_end(patched):
     batches = iter(DataLoader([1], num_workers=1, timeout=0.1, collate_fn=lambda _: time.sleep(9)))
     with pytest.raises(RuntimeError, match="timed out"):
@@ -257,6 +263,7 @@ class Pinnable:
         return self
 
 
+@needs_fork
 def test_pin_memory_is_torchs_own_and_off_the_training_thread(monkeypatch):
     for name, result in (
         ("is_available", True),
@@ -295,6 +302,7 @@ def test_out_of_order_every_batch_comes_once(patched):
     assert sorted(checked_labels(loader)) == [*range(40)]
 
 
+@linux_only
 def test_a_dead_worker_is_replaced_and_only_its_draws_differ(patched):
     batches = iter(DataLoader(Augmented(), num_workers=2))
     first = next(batches)
@@ -303,6 +311,7 @@ def test_a_dead_worker_is_replaced_and_only_its_draws_differ(patched):
         assert [batch["index"].item() for batch in (first, *batches)] == [*range(13)]
 
 
+@needs_fork
 def test_persistent_workers_start_again_after_ctrl_c(patched):
     def interrupt_once(samples):
         if samples == [0] and not asked.value:
@@ -319,6 +328,7 @@ def test_persistent_workers_start_again_after_ctrl_c(patched):
     assert list(loader) == [[0], [1], [2]]
 
 
+@linux_only
 def test_workers_end_with_their_iterator_and_idle_loaders_hold_next_to_nothing(patched):
     gc.collect()
     me = psutil.Process()
@@ -336,6 +346,7 @@ def test_workers_end_with_their_iterator_and_idle_loaders_hold_next_to_nothing(p
     assert me.num_fds() <= descriptors
 
 
+@needs_fork
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_memory_format_and_odd_arrays_survive(channels):
     def collate(_):
@@ -355,6 +366,7 @@ class Corrupt(ValueError):
     pass
 
 
+@needs_fork
 def test_a_chained_error_keeps_its_own_type():
     def collate(_):
         raise Corrupt("mine") from ValueError("the cause")
@@ -363,6 +375,7 @@ def test_a_chained_error_keeps_its_own_type():
     assert found[0][0] == "Corrupt"
 
 
+@needs_fork
 def test_a_stream_is_closed_after_a_break(tmp_path, patched):
     class Logs(IterableDataset):
         def __iter__(self):

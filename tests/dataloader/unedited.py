@@ -140,7 +140,8 @@ def main(out, *methods):
         torch.multiprocessing.set_start_method(method, force=True)
         forks = method == "fork"  # A spawned worker takes seconds to start, so there is one.
         options = {"num_workers": 1 + forks, "persistent_workers": not forks}
-        for train in TRAININGS:
+        # Importing a framework in a spawned worker is slow, so only a lone rank does that.
+        for train in [plain] if dist.is_initialized() and not forks else TRAININGS:
             torch.manual_seed(0)
             train(model := Model(), options, out)
             found = {"losses": model.losses, "afterwards": torch.rand(()).item()}

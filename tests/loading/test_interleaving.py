@@ -87,7 +87,7 @@ def test_close_from_another_thread_ends_a_wait():
     assert_all_end(processes)
 
 
-def test_close_does_not_wait_for_user_code_that_is_stuck_in_another_thread(monkeypatch):
+def test_close_does_not_wait_for_user_code_stuck_in_another_thread(monkeypatch, shared_memory):
     monkeypatch.setattr(guard, "_CLOSE_SECONDS", 0.01)
     dataset = Gated(0)
     loader = ShardLoader(dataset)
@@ -99,7 +99,7 @@ def test_close_does_not_wait_for_user_code_that_is_stuck_in_another_thread(monke
         dataset.go.set()
         with pytest.raises(RuntimeError, match="closed"):
             stuck.result()
-    assert not loader._resources.arena.slots
+    assert not shared_memory()
 
 
 def test_a_daemon_thread_that_still_takes_batches_at_exit_is_told_so(tmp_path):
@@ -164,13 +164,14 @@ def test_a_signal_handler_can_checkpoint_and_is_refused_what_would_corrupt(inter
 
 @linux_only
 @workers
-def test_close_from_a_signal_handler_ends_the_pass(interrupt, workers):
+def test_close_from_a_signal_handler_ends_the_pass(interrupt, shared_memory, workers):
+    others = set(multiprocessing.active_children())
     dataset = Gated(0)
     loader = ShardLoader(dataset, 4, num_workers=workers)
     interrupt(dataset, loader.close)
     with pytest.raises(RuntimeError, match="closed"):
         list(loader)
-    assert loader._resources.pool is None and not loader._resources.arena.slots
+    assert set(multiprocessing.active_children()) <= others and not shared_memory()
 
 
 def check_later(batch, go, expected):

@@ -11,7 +11,10 @@ import zmq
 from torch.utils.data import Subset
 
 from shardloader import FormatError, ShardDataset, ShardLoader
+from shardloader.ring.pages import can_reserve_late
 from tests.builders import Numbered, assert_same, checked_labels, numbered_shards, write_shards
+from tests.conversion.faults import wait_until
+from tests.scenarios.running import bytes_in_use
 
 workers = pytest.mark.parametrize("workers", [0, 2])
 
@@ -91,14 +94,18 @@ def test_an_unfinished_pass_keeps_its_position_and_the_next_is_a_new_epoch(sourc
         next(older)
 
 
-def test_the_next_epoch_is_under_way_before_it_is_asked_for(shards):
-    loader = ShardLoader(shards, 4, True, num_workers=2)
-    list(loader)
-    pool, submitted = loader._resources.pool, []
-    submit = pool.submit
-    pool.submit = lambda worker, job, slot: submitted.append(job) or submit(worker, job, slot)
-    first = next(iter(loader))["label"].tolist()
-    assert submitted and all(indices.tolist() != first for indices, *_ in submitted)
+@pytest.mark.skipif(not can_reserve_late(), reason="needs Linux 5.14")
+def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, shared_memory):
+    folder, batch_bytes = numbered_shards(tmp_path / "s", 8), 8 * 80_000
+    loader = ShardLoader(folder, 8, True, num_workers=1, prefetch_factor=3)
+    (first_epoch,) = loader
+    # The ring takes memory as it is written. Once a third batch has begun, the second is whole.
+    wait_until(lambda: bytes_in_use(shared_memory()[0]) > 2.5 * batch_bytes)
+    with open(shard := folder / "00000.arrow", "r+b") as file:
+        sevens = np.full(20_000, 7, np.float32).tobytes()
+        file.seek(shard.read_bytes().index(sevens))
+        file.write(bytes(len(sevens)))
+    assert sorted(checked_labels(loader)) == sorted(checked_labels([first_epoch])) == [*range(8)]
 
 
 @pytest.mark.parametrize("as_tuple", [False, True])

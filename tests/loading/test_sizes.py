@@ -16,7 +16,7 @@ from shardloader import ShardLoader
 from shardloader.ring import pages, shared
 from shardloader.workers.channel import Channel
 from tests.builders import write_shards
-from tests.scenarios.running import linux_only, workers_of
+from tests.scenarios.running import bytes_in_use, linux_only, workers_of
 
 
 class Sized:
@@ -126,38 +126,38 @@ def test_slots_fit_the_largest_real_batch_and_not_each_axis_at_its_longest(tmp_p
 
 
 @linux_only
-def test_outgrown_slots_give_their_memory_back():
+def test_outgrown_slots_give_their_memory_back(shared_memory):
     loader = ShardLoader(Sized([100_000 * 2**n for n in range(7)] + [1] * 9), num_workers=2)
     assert sum(batch.numel() for batch in loader) == 12_700_009
-    held = os.fstat(loader._resources.arena.shared._fd).st_blocks * 512
+    held = bytes_in_use(shared_memory()[0])
     assert 0 < held <= loader.stats().arena_bytes + 6_500_000  # The last extra slot may linger.
 
 
 @pytest.mark.skipif(not pages.can_reserve_late(), reason="needs Linux 5.14")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_only_what_is_written_takes_memory(workers):
+def test_only_what_is_written_takes_memory(shared_memory, workers):
     loader = ShardLoader(Sized([100_000] * 9), num_workers=workers, slot_size="50MB")
     assert checked_sizes(list(loader)) == [100_000] * 9
-    assert 0 < os.fstat(loader._resources.arena.shared._fd).st_blocks * 512 < 20_000_000
+    assert 0 < bytes_in_use(shared_memory()[0]) < 20_000_000
 
 
 @pytest.mark.skipif(not pages.can_reserve_late(), reason="needs Linux 5.14")
-def test_a_page_that_the_kernel_refuses_is_an_error_and_no_bus_error():
+def test_a_page_that_the_kernel_refuses_is_an_error_and_no_bus_error(shared_memory):
     loader = ShardLoader(Sized([100_000]), num_workers=0, slot_size="1MB")
     list(loader)
     loader.dataset.sizes = [900_000]
-    os.ftruncate(loader._resources.arena.shared._fd, 0)  # Its pages can no longer be had.
+    os.truncate(shared_memory()[0], 0)  # Its pages can no longer be had.
     with pytest.raises(MemoryError, match="no memory for a batch of 900"):
         list(loader)
 
 
 @linux_only
-def test_an_older_kernel_reserves_the_slots_at_once(monkeypatch):
+def test_an_older_kernel_reserves_the_slots_at_once(shared_memory, monkeypatch):
     for module in (pages, shared):
         monkeypatch.setattr(module, "can_reserve_late", lambda: False)
     loader = ShardLoader(Sized([100_000] * 9), num_workers=2, slot_size="1MB")
     assert checked_sizes(list(loader)) == [100_000] * 9
-    assert os.fstat(loader._resources.arena.shared._fd).st_blocks * 512 >= 6_000_000
+    assert bytes_in_use(shared_memory()[0]) >= 6_000_000
 
 
 @linux_only

@@ -9,7 +9,7 @@ from torch.utils.data import ChainDataset
 
 from shardloader import ShardLoader
 from tests.builders import Numbered, assert_same, checked_labels
-from tests.scenarios.running import linux_only
+from tests.scenarios.running import linux_only, posix_only
 
 MB = 1_000_000
 
@@ -62,6 +62,7 @@ def test_copies_of_inherited_pages_count_as_growth():
     assert 3 <= len(torch.cat(pids).unique()) <= 6
 
 
+@posix_only
 @pytest.mark.filterwarnings("error")
 def test_neither_the_ring_nor_what_worker_init_fn_loads_counts():
     dataset = Numbered(length=64, width=1_000_000)  # 4 MB each, so that the heap stays small.
@@ -91,6 +92,7 @@ def test_an_iterable_dataset_is_refused_with_the_reason():
         ShardLoader(ChainDataset([]), num_workers=1, worker_memory="1GB")
 
 
+@posix_only
 def test_a_generator_that_worker_init_fn_seeds_does_not_repeat():
     def seed(_):
         dataset.rng = np.random.default_rng(torch.utils.data.get_worker_info().seed)

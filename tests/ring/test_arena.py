@@ -106,7 +106,7 @@ def test_a_later_batch_too_large_for_a_whole_ring_leaves_the_ring_as_it_is(reser
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memfd is Linux's")
 @pytest.mark.parametrize("libc_has_it", [True, False])
-def test_a_python_without_memfd_create_still_gets_a_memfd(monkeypatch, libc_has_it):
+def test_a_python_without_memfd_create_still_gets_a_memfd(monkeypatch, shared_memory, libc_has_it):
     import ctypes
 
     class OldLibc:
@@ -118,7 +118,7 @@ def test_a_python_without_memfd_create_still_gets_a_memfd(monkeypatch, libc_has_
     shared = SharedMemory()
     shared.allocate(MIB)[-1] = 7
     assert shared.map(MIB)[-1] == 7
-    assert os.readlink(f"/proc/self/fd/{shared._fd}").startswith("/memfd:")
+    assert [path.stat().st_size for path in shared_memory()] == [MIB]
     shared.close()
 
 

@@ -74,5 +74,11 @@ def assert_all_end(processes):
     assert not left
 
 
+def bytes_in_use(path):
+    """Of one of the `shared_memory` fixture's files."""
+    return path.stat().st_blocks * 512
+
+
 def workers_of(loader):
+    """Nothing public says which of this process's children belong to which loader."""
     return [psutil.Process(pid) for pid in loader._resources.pool.pids]

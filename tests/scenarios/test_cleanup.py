@@ -188,12 +188,12 @@ def test_a_forked_child_leaves_the_parents_loader_alone(source, tmp_path):
 
 
 @linux_only
-def test_sockets_and_arena_are_closed_to_other_users(shards):
+def test_sockets_and_arena_are_closed_to_other_users(shards, shared_memory):
     with channel.socket_folder() as folder:
         assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
     loader = ShardLoader(shards, 4, num_workers=2)
     checked_labels(loader)
-    assert stat.S_IMODE(os.fstat(loader._resources.arena.shared._fd).st_mode) == 0o600
+    assert {stat.S_IMODE(path.stat().st_mode) for path in shared_memory()} == {0o600}
     ours = [c for c in psutil.Process().net_connections("unix") if "shardloader-" in c.laddr]
     assert ours and not any(os.path.exists(connection.laddr) for connection in ours)
     assert not any(worker.net_connections("inet") for worker in workers_of(loader))
