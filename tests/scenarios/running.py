@@ -27,8 +27,9 @@ def say(*words):
 
 
 def environment(**more):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, **more}
+    """A PYTHONPATH adds to this process's, on which the package itself may lie."""
+    folders = [more.get("PYTHONPATH"), str(ROOT), os.environ.get("PYTHONPATH")]
+    return {**os.environ, **more, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def start(body, source, tmp_path, prefix=(), **options):
