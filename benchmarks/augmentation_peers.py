@@ -10,16 +10,16 @@ import math
 import numpy as np
 import torch
 
-DEGREES, ZOOMS, SHIFT, NOISE = 30, (0.7, 1.4), 7.5, 0.1
+DEGREES, ZOOMS, NOISE = 30, (0.7, 1.4), 0.1
 KEYS = ("image", "mask")
 
 
-class PatchesInMemory:
-    def __init__(self, volumes, make_patch, length):
-        self.volumes, self.make_patch, self.length = volumes, make_patch, length
+class Patches:
+    def __init__(self, volumes, make_patch, per_volume):
+        self.volumes, self.make_patch, self.per_volume = volumes, make_patch, per_volume
 
     def __len__(self):
-        return self.length
+        return len(self.volumes) * self.per_volume
 
     def __getitem__(self, index):
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
@@ -103,15 +103,6 @@ def nnunet(size):
     return make_patch
 
 
-def _with_monai(step, size):
-    def make_patch(image, mask, rng):
-        step.set_random_state(int(rng.integers(2**31)))
-        patch = step(dict(zip(KEYS, crop(image, mask, size, rng), strict=True)))
-        return patch["image"].as_tensor(), patch["mask"].as_tensor()
-
-    return make_patch
-
-
 def monai_affine(size):
     from monai.transforms import RandAffined
 
@@ -125,21 +116,21 @@ def monai_affine(size):
         padding_mode="zeros",
         cache_grid=True,
     )
-    return _with_monai(step, size)
+
+    def make_patch(image, mask, rng):
+        step.set_random_state(int(rng.integers(2**31)))
+        patch = step(dict(zip(KEYS, crop(image, mask, size, rng), strict=True)))
+        return patch["image"].as_tensor(), patch["mask"].as_tensor()
+
+    return make_patch
 
 
-def monai_elastic(size):
-    from monai.transforms import Rand3DElasticd
-
-    options = {"prob": 1, "mode": ("bilinear", "nearest"), "padding_mode": "zeros"}
-    return _with_monai(Rand3DElasticd(KEYS, (5, 7), (50, 150), **options), size)
-
-
-def _with_torchio(step, size):
+def torchio_affine(size):
     import SimpleITK
     import torchio
 
     SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(1)  # Each worker has one core.
+    step = torchio.RandomAffine(ZOOMS, DEGREES, isotropic=True, default_pad_value=0, copy=False)
 
     def make_patch(image, mask, rng):
         image, mask = crop(image, mask, size, rng)
@@ -148,19 +139,6 @@ def _with_torchio(step, size):
         return patch["image"].data, patch["mask"].data
 
     return make_patch
-
-
-def torchio_affine(size):
-    import torchio
-
-    step = torchio.RandomAffine(ZOOMS, DEGREES, isotropic=True, default_pad_value=0, copy=False)
-    return _with_torchio(step, size)
-
-
-def torchio_elastic(size):
-    import torchio
-
-    return _with_torchio(torchio.RandomElasticDeformation(7, SHIFT, copy=False), size)
 
 
 def medrs_crops(size):

@@ -1,25 +1,17 @@
-"""Time conversion against the script it replaces, and planning against the number of files.
+"""convert-dataset, against the script that it replaces."""
 
-    python -m benchmarks.conversion [--volumes 96] [--jobs N] [--repeats 5] [--json]
-
-Both contenders start as fresh processes, read from a warm page cache, and sync what they write.
-"""
-
-import argparse
-import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
+from functools import partial
 
 import nibabel
 import numpy as np
 
-from benchmarks.harness import table_of_records
+from benchmarks import scans
+from benchmarks.measuring import read_through
 from shardloader.machine import usable_cores
 
 NIBABEL_TO_NPY = """
@@ -34,117 +26,49 @@ def convert(job):
         file.flush()
         os.fsync(file.fileno())
 
-if __name__ == "__main__":
-    source, target = map(pathlib.Path, sys.argv[1:3])
-    target.mkdir()
-    jobs = [(path, target / (path.name + ".npy")) for path in sorted(source.rglob("*.nii.gz"))]
-    with multiprocessing.Pool(int(sys.argv[3])) as pool:
-        pool.map(convert, jobs, chunksize=1)
+source, target = map(pathlib.Path, sys.argv[1:3])
+target.mkdir()
+jobs = [(path, target / (path.name + ".npy")) for path in sorted(source.rglob("*.nii.gz"))]
+with multiprocessing.get_context("fork").Pool(int(sys.argv[3])) as pool:
+    pool.map(convert, jobs, chunksize=1)
 """
 
 
-def head(shape, seed):
-    """An int16 ellipsoid of noisy tissue on an empty background, like a skull-stripped scan."""
-    x, y, z = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), indexing="ij", sparse=True)
-    tissue = 600 + 250 * np.sin(9 * x) * np.cos(7 * y) * np.sin(8 * z)
-    noisy = tissue + np.random.default_rng(seed).normal(0, 25, shape)
-    return np.where(x**2 + y**2 + z**2 < 0.55, noisy, 0).astype(np.int16)
+def speed(bench):
+    """How long does converting take?
 
-
-def write_tree(root, count, shape):
-    """`count` files in two class folders. A few distinct volumes are copied, to save time."""
-    originals = []
-    for index in range(count):
-        path = root / ("control", "patient")[index % 2] / f"scan_{index:06d}.nii.gz"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if index < 2:
-            nibabel.save(nibabel.Nifti1Image(head(shape, index), np.eye(4)), path)
-            originals.append(path.read_bytes())
-        else:
-            path.write_bytes(originals[index % 2])
-    return root
-
-
-def seconds(*arguments):
-    if hasattr(os, "sync"):
-        os.sync()  # Nobody pays for an earlier run's writes.
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - start
-
-
-def convert_dataset(source, output, jobs, *flags):
-    return ["-m", "shardloader.cli.convert", source, "-o", output, "--jobs", jobs, *flags]
-
-
-def time_conversion(folder, volumes, shape, jobs, repeats):
-    source, output = write_tree(folder / "volumes", volumes, shape), folder / "output"
-    script = folder / "nibabel_to_npy.py"
-    script.write_text(NIBABEL_TO_NPY)
+    Each is a whole command with a process for each core, and reads from a warm page cache.
+    """
+    write = partial(write_tree, count=bench.count(96, least=2), extent=scans.extent_at(bench))
+    source, output, jobs = bench.generated("cohort", write), bench.data / "output", usable_cores()
+    convert = ["-m", "shardloader.cli.convert", source, "-o", output, "--jobs", jobs]
     commands = {
-        "nibabel to npy": [script, source, output, jobs],
-        "convert-dataset --to arrow": convert_dataset(source, output, jobs, "--to", "arrow"),
-        "convert-dataset --to hdf5": convert_dataset(source, output, jobs, "--to", "hdf5"),
+        "`convert-dataset --to arrow`": [*convert, "--to", "arrow"],
+        "`convert-dataset --to hdf5`": [*convert, "--to", "hdf5"],
+        "a nibabel script": ["-c", NIBABEL_TO_NPY, source, output, jobs],
     }
-    times = {name: [] for name in commands}
-    for _ in range(repeats):  # Interleaved, so that a slow minute hurts all alike.
-        for name, command in commands.items():
-            times[name].append(seconds(*command))
-            shutil.rmtree(output)
-    baseline = statistics.median(times["nibabel to npy"])
-    return [
-        {
-            "contender": name,
-            "seconds": statistics.median(runs),
-            "fastest": min(runs),
-            "slowest": max(runs),
-            "volumes_per_second": volumes / statistics.median(runs),
-            "speedup": baseline / statistics.median(runs),
-        }
-        for name, runs in times.items()
-    ]
+    trials = {name: partial(trial, one, source, output) for name, one in commands.items()}
+    for name, one in bench.compare(trials).items():
+        yield {"converter": name, "seconds": one["seconds"]}
 
 
-def time_planning(folder, counts, jobs, repeats):
-    trees = {count: write_tree(folder / f"files-{count}", count, (4, 4, 4)) for count in counts}
-    times = {count: [] for count in counts}
-    for _ in range(repeats):
-        for count, tree in trees.items():
-            command = convert_dataset(tree, folder / "output", jobs, "--to", "arrow", "--dry-run")
-            times[count].append(seconds(*command))
-    medians = {count: statistics.median(runs) for count, runs in times.items()}
-    return [
-        {"files": count, "seconds": median, "ms_per_file": 1000 * median / count}
-        for count, median in medians.items()
-    ]
+def write_tree(root, count, extent):
+    """Files in two class folders. The first of each is copied, to save time."""
+    for seed, name in enumerate(("control", "patient")):
+        (root / name).mkdir(parents=True)
+        first, *others = (root / name / f"scan_{n:06}.nii.gz" for n in range(seed, count, 2))
+        nibabel.Nifti1Image(scans.head(extent, seed)[0], np.eye(4)).to_filename(first)
+        for path in others:
+            shutil.copyfile(first, path)
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--volumes", type=int, default=96)
-    parser.add_argument("--shape", type=int, nargs=3, default=(240, 240, 155))
-    parser.add_argument("--files", type=int, nargs="*", default=(7_000, 70_000))
-    parser.add_argument("--jobs", type=int, default=usable_cores())
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--folder", help="where to work (default: the temporary folder)")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args(arguments)
-    jobs, repeats, results = options.jobs, options.repeats, {}
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        if options.volumes:
-            results["conversion"] = time_conversion(
-                Path(name), options.volumes, options.shape, jobs, repeats
-            )
-        if options.files:
-            results["planning"] = time_planning(Path(name), options.files, jobs, min(repeats, 3))
-    if options.json:
-        print(json.dumps({"jobs": jobs, **results}, indent=2))
-        return
-    shape = "x".join(map(str, options.shape))
-    print(f"{options.volumes} int16 volumes of {shape}, {jobs} processes, medians")
-    for rows in results.values():
-        print(f"\n{table_of_records(rows)}")
-
-
-if __name__ == "__main__":
-    main()
+def trial(arguments, source, output):
+    read_through(source)
+    os.sync()  # Nobody pays for an earlier run's writes.
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    shutil.rmtree(output)
+    return {"seconds": seconds}

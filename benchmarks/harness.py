@@ -1,96 +1,133 @@
-"""What all suites share: fresh processes, interleaved repeats, medians and tables."""
+"""What a benchmark is given: sizes, generated data, and repeated trials in new processes.
+
+A trial is a function without arguments, usually a `partial`, that returns a dict of measurements.
+"""
 
 import multiprocessing
-import platform
-import re
+import os
 import statistics
+import sys
+import warnings
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
+TOLERANCE = 0.2  # How far a repeat may lie from the median, as a share of it.
 
-from shardloader.machine import usable_cores
+
+class BenchmarkError(Exception):
+    """Something that a benchmark needs is missing."""
 
 
 @dataclass(frozen=True)
-class Effort:
-    seconds: float = 1.0
-    repeats: int = 3
-    scale: float = 1.0  # Of the datasets' sizes.
-    workloads: tuple[str, ...] = ("volumes", "images", "small")  # Of the field suite.
+class Figure:
+    value: float
+    is_steady: bool = True  # Whether its repeats agreed.
+
+    @classmethod
+    def of(cls, repeats):
+        median = statistics.median(repeats)
+        return cls(median, all(abs(one - median) <= TOLERANCE * median for one in repeats))
+
+    def __truediv__(self, other):
+        return Figure(self.value / other.value, self.is_steady and other.is_steady)
+
+    def percent_of(self, other):
+        return self / other / Figure(0.01)
 
 
-def machine():
-    """The processor and the cores in use, which belong beside every figure."""
-    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    name = re.search(r"model name\s*: (.*)", info)
-    return f"{usable_cores()} cores of {name[1] if name else platform.processor()}"
+@dataclass
+class Bench:
+    data: Path  # A temporary folder, shared by the benchmarks of a run.
+    seconds: float
+    repeats: int
+    scale: float = 1
+    with_peers: bool = True
+    device: str | None = None
+    hippocampus: Path | None = None
+    left_out: set[str] = field(default_factory=set)  # What was asked for, and is not there.
+    used_hippocampus: bool = False
+
+    def count(self, full, least):
+        """A number of samples, files or steps at this scale."""
+        return max(round(full * self.scale), least)
+
+    def side(self, full):
+        """The length of a volume's side at this scale."""
+        return max(round(full * self.scale ** (1 / 3)), 8)
+
+    def has(self, package):
+        """Whether a peer is to be run. The table's caption names those that are not."""
+        if self.with_peers and find_spec(package):
+            return True
+        self.left_out.add(package)
+        return False
+
+    def real_scans(self, required=False):
+        """The folder of hippocampus scans, or None."""
+        if self.hippocampus:
+            self.used_hippocampus = True
+        elif required:
+            raise BenchmarkError(
+                "It trains on real scans. Pass --hippocampus FOLDER, with the imagesTr and "
+                "labelsTr of the Medical Segmentation Decathlon's hippocampus task."
+            )
+        else:
+            self.left_out.add("--hippocampus")
+        return self.hippocampus
+
+    def generated(self, name, write):
+        """The path of some data, which `write(path)` makes when it is first asked for."""
+        path = self.data / name
+        if not path.exists():
+            write(path)
+            os.sync()  # No trial shares the disk with these writes.
+        return path
+
+    def compare(self, trials):
+        """Run {name: trial} in turns, so that a slow minute hurts all alike.
+
+        Returns {name: {measurement: Figure}}.
+        """
+        found = {name: defaultdict(list) for name in trials}
+        for _ in range(self.repeats):
+            for name, trial in trials.items():
+                for measurement, value in isolated(trial).items():
+                    found[name][measurement].append(value)
+        return {name: _figures(name, repeats) for name, repeats in found.items()}
 
 
-def isolated(function, *arguments):
-    """Call in a new interpreter, so that no run inherits another's heap, threads or imports."""
-    context = multiprocessing.get_context("spawn")
-    method = multiprocessing.get_start_method()  # A spawned child would spawn its workers too.
-    with ProcessPoolExecutor(1, context, _use_start_method, (method,)) as pool:
-        return pool.submit(function, *arguments).result()
+def _figures(name, repeats):
+    figures = {measurement: Figure.of(values) for measurement, values in repeats.items()}
+    for measurement, figure in figures.items():
+        if not figure.is_steady:
+            values = ", ".join(f"{value:.3g}" for value in repeats[measurement])
+            print(f"Repeats disagree for {name}, {measurement}: {values}", file=sys.stderr)
+    return figures
 
 
-def _use_start_method(method):
-    multiprocessing.set_start_method(method, force=True)
+def fastest(trials):
+    """The one of these trials whose "rate" is highest in a single run."""
+    if len(trials) == 1:
+        return trials[0]
+    return max(trials, key=lambda trial: isolated(trial)["rate"])
 
 
-def on_every_core(rate, *arguments):
-    """The sum of `rate(*arguments, seed=core)`, run in a process for each core at once."""
-    cores = usable_cores()
-    with multiprocessing.Pool(cores) as pool:
-        runs = [pool.apply_async(rate, arguments, {"seed": core}) for core in range(cores)]
-        return sum(run.get() for run in runs)
+def isolated(trial):
+    """Run in a new process, so that no trial inherits another's heap, threads or imports.
+
+    It is forked from a server that has only imported torch and shardloader, which saves seconds.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.workloads"])
+    with ProcessPoolExecutor(1, context, _prepare_process) as pool:
+        return pool.submit(trial).result()
 
 
-def interleaved(trials, repeats):
-    """Run each of {name: (function, *arguments)} once per round. Gives {name: {figure: [...]}}."""
-    results = {name: {} for name in trials}
-    for _ in range(repeats):
-        for name, call in trials.items():
-            for figure, value in isolated(*call).items():
-                results[name].setdefault(figure, []).append(value)
-    return results
-
-
-def touch(batch):
-    """The consumer of a GPU job, whose copy engine does the reading."""
-    image = np.asarray(batch["image"])
-    image.item(0)
-    return len(image)
-
-
-def read_all(batch):
-    image = np.asarray(batch["image"])
-    image.reshape(-1).view(np.uint8).max()
-    return len(image)
-
-
-def median(values):
-    return statistics.median(values)
-
-
-def rounded(value):
-    return f"{float(f'{value:.3g}'):,.10g}"
-
-
-def with_spread(values):
-    """The median, and half the range as a share of it."""
-    middle = median(values)
-    return f"{rounded(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}" if middle else "0"
-
-
-def table(titles, rows):
-    lines = [titles, ["---"] * len(titles), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
-
-
-def table_of_records(records):
-    """A table of dicts that have the same keys."""
-    rows = [[f"{v:.2f}" if isinstance(v, float) else v for v in one.values()] for one in records]
-    return table(list(records[0]), rows)
+def _prepare_process():
+    multiprocessing.set_start_method("fork", force=True)  # For every loader's workers.
+    warnings.simplefilter("ignore")
+    # Or importing these asks PyPI for their versions.
+    os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", LITDATA_DISABLE_VERSION_CHECK="1")

@@ -1,28 +1,18 @@
-"""Train the real nnU-Net with its loaders and with ours, and compare its own final Dice.
+"""Whole trainings of the real nnU-Net, with its loaders and with ours."""
 
-python -m benchmarks.nnunet_training FOLDER [--folds 3] [--steps 800] [--device cpu]
-
-FOLDER has the imagesTr and labelsTr of the Medical Segmentation Decathlon's hippocampus task. The
-plan is nnU-Net's 3d_fullres with a narrower network, smaller patches and batches of two, and it is
-trained by Adam, which learns in far fewer steps. The two runs of a fold go side by side, with one
-thread and one worker each, from the same first weights.
-"""
-
-import argparse
+import contextlib
+import copy
+import io
 import json
-import os
-import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
 from benchmarks import nnunet_data
-from benchmarks.harness import machine, table
-from benchmarks.workloads import DATA
+from benchmarks.harness import isolated
+from benchmarks.nnunet import HIPPOCAMPUS, preprocessed, variables
 
-NAME = "Dataset004_Hippocampus"
 PROGRAMS = {
     "nnU-Net": ["-m", "nnunetv2.run.run_training"],
     "shardloader": ["-m", "shardloader.cli.main", "nnunet"],
@@ -36,7 +26,7 @@ class Short(nnUNetTrainer):
     def initialize(self):
         torch.set_num_threads(1)
         torch.manual_seed(self.fold)
-        self.num_epochs, self.num_iterations_per_epoch = 10, {steps} // 10
+        self.num_epochs, self.num_iterations_per_epoch = {epochs}, {steps}
         self.num_val_iterations_per_epoch = 2
         super().initialize()
 
@@ -46,83 +36,52 @@ class Short(nnUNetTrainer):
 """
 
 
-def prepare(root, source):
-    """Have nnU-Net plan and preprocess, and add the configuration "narrow"."""
-    plans_file, raw = root / "preprocessed" / NAME / "nnUNetPlans.json", root / "raw" / NAME
-    if plans_file.exists():
-        return
-    shutil.copytree(source / "labelsTr", raw / "labelsTr", dirs_exist_ok=True)
-    (raw / "imagesTr").mkdir(exist_ok=True)
-    scans = sorted((source / "imagesTr").glob("[!.]*.nii.gz"))
-    for scan in scans:
-        shutil.copy(scan, raw / "imagesTr" / scan.name.replace(".nii", "_0000.nii"))
-    about = {
-        "channel_names": {"0": "MRI"},
-        "labels": {"background": 0, "anterior": 1, "posterior": 2},
-        "numTraining": len(scans),
-        "file_ending": ".nii.gz",
-    }
-    (raw / "dataset.json").write_text(json.dumps(about))
-    module = "nnunetv2.experiment_planning.plan_and_preprocess_entrypoints"
-    command = [sys.executable, "-m", module, "-d", "4", "-npfp", "2", "-np", "2"]
-    subprocess.run(command, env=_variables(root), check=True, stdout=subprocess.DEVNULL)
-    plans = json.loads(plans_file.read_text())
-    network = json.loads(json.dumps(plans["configurations"]["3d_fullres"]["architecture"]))
+def quality(bench):
+    """Does nnU-Net train as well?
+
+    The plan is nnU-Net's 3d_fullres, cut down to suit two cores: a quarter of the width, patches of
+    32x48x32 and batches of two. Adam trains it, since it learns in far fewer steps. Each repeat is
+    a fold. Its two runs go side by side, with one thread and one worker each, from equal weights.
+    """
+    root = preprocessed(bench, bench.real_scans(required=True))
+    add_narrow_plan(root / "preprocessed" / HIPPOCAMPUS / "nnUNetPlans.json")
+    (root / "trainers").mkdir()
+    length = {"epochs": bench.count(10, least=1), "steps": bench.count(80, least=1)}
+    (root / "trainers" / "short.py").write_text(TRAINER.format(**length))
+    isolated(partial(write_folds, root))  # Before two runs race to.
+    for fold in range(bench.repeats):
+        with ThreadPoolExecutor(len(PROGRAMS)) as threads:
+            runs = {way: threads.submit(train, root, way, fold) for way in PROGRAMS}
+        yield {"Dice of fold": fold} | {way: f"{run.result():.3f}" for way, run in runs.items()}
+
+
+def add_narrow_plan(path):
+    plans = json.loads(path.read_text())
+    network = copy.deepcopy(plans["configurations"]["3d_fullres"]["architecture"])
     widths = network["arch_kwargs"]["features_per_stage"]
     widths[:] = [width // 4 for width in widths]
     narrow = {"inherits_from": "3d_fullres", "batch_size": 2, "architecture": network}
     plans["configurations"]["narrow"] = {**narrow, "patch_size": [32, 48, 32]}
-    plans_file.write_text(json.dumps(plans))
+    path.write_text(json.dumps(plans))
 
 
-def _variables(root, **more):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(nnunet_data.STAND_INS)]))
-    return {**os.environ, **nnunet_data.environment(root), "PYTHONPATH": path, **more}
+def write_folds(root):
+    with contextlib.redirect_stdout(io.StringIO()):
+        nnunet_data.trainer_for(root, "narrow", dataset=HIPPOCAMPUS).do_split()
 
 
-def train(root, way, fold, device):
-    """The mean Dice of the held-out cases, and the whole command's seconds and CPU seconds."""
-    results, start = root / "results" / way, time.perf_counter()
-    variables = _variables(
+def train(root, way, fold):
+    """The mean Dice of the held-out cases, by nnU-Net's own final validation."""
+    results = root / "results" / way
+    environment = variables(
         root,
         nnUNet_results=str(results),
         nnUNet_extTrainer=str(root / "trainers"),
         nnUNet_n_proc_DA="1",
         nnUNet_def_n_proc="1",
     )
-    arguments = ["4", "narrow", str(fold), "-tr", "Short", "-device", device]
+    arguments = ["4", "narrow", str(fold), "-tr", "Short", "-device", "cpu"]
     command = [sys.executable, *PROGRAMS[way], *arguments]
-    process = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    times = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    summary = results / NAME / f"Short__nnUNetPlans__narrow/fold_{fold}/validation/summary.json"
-    return json.loads(summary.read_text())["foreground_mean"]["Dice"], *times
-
-
-def run(root, source, folds, steps, device):
-    prepare(root, source)
-    (root / "trainers").mkdir(exist_ok=True)
-    (root / "trainers" / "short.py").write_text(TRAINER.format(steps=steps))
-    nnunet_data.trainer_for(root, "narrow", dataset=NAME).do_split()  # Before two runs race to.
-    rows = []
-    for fold in range(folds):
-        with ThreadPoolExecutor(len(PROGRAMS)) as threads:
-            runs = [threads.submit(train, root, way, fold, device) for way in PROGRAMS]
-        dice, seconds, cpu = zip(*(one.result() for one in runs), strict=True)
-        rows.append([fold, *(f"{n:.3f}" for n in dice), *(f"{n:.0f}" for n in seconds + cpu)])
-        print(*rows[-1], file=sys.stderr, flush=True)
-    titles = [f"{figure}, {way}" for figure in ("Dice", "seconds", "CPU s") for way in PROGRAMS]
-    return table(["fold", *titles], rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path)
-    parser.add_argument("--folds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=800)
-    parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    print(f"On {machine()}\n\n{run(DATA / 'nnunet', **vars(arguments))}")
+    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    run = results / HIPPOCAMPUS / "Short__nnUNetPlans__narrow" / f"fold_{fold}"
+    return json.loads((run / "validation" / "summary.json").read_text())["foreground_mean"]["Dice"]

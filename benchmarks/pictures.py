@@ -1,38 +1,51 @@
-"""2D augmentation against albumentations, and ImageNet's recipes from JPEG files.
+"""Augmented 2D samples, against albumentations."""
 
-Every loader has two workers. The peers hold their arrays, or their files' bytes, in memory. The
-JPEGs are made from the photo that $BENCHMARK_PHOTO names, or else from noise.
-"""
-
-import io
-import os
-import random
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
-import shardloader
-from benchmarks.compression import random_box, write_photos
-from benchmarks.contenders import stock
-from benchmarks.harness import interleaved, median, rounded, table, touch, with_spread
-from benchmarks.workloads import DATA, files_under, warm
-from shardloader import Augment, ShardDataset, ShardLoader
+from benchmarks.measuring import WORKERS, files_under, rate, read_through
+from benchmarks.workloads import ours, stock
+from shardloader import Augment, ShardDataset, convert
 from shardloader.bench import meter
 
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks PyPI for its version.
-
-REAL_PHOTO = os.environ.get("BENCHMARK_PHOTO")
-WORKERS, OURS = 2, "ShardLoader"
 DEGREES, ZOOMS, JITTER = 30, (0.8, 1.25), 0.25
 PHOTO, RESIZE, CROP = (500, 375), 256, 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STEPS = Augment(rotate=DEGREES, scale=ZOOMS, flip=(1,), brightness=JITTER, contrast=JITTER)
 TRAINING = Augment(resized_crop=CROP, flip=(1,), normalize=(MEAN, STD))
 EVALUATION = Augment(resize=RESIZE, center_crop=CROP, normalize=(MEAN, STD))
+
+
+def speed(bench):
+    """How fast are augmented pictures?
+
+    Slices are float32, and pictures uint8 RGB. ImageNet's training is a resized crop and a flip,
+    and its evaluation a resize and a centre crop. Both then normalise. Our JPEGs lie in compressed
+    shards. Albumentations holds its arrays or its files' bytes in memory, and decodes with OpenCV.
+    """
+    for title, data, batch_size, augment in works(bench):
+        loaders = {"ShardLoader": partial(our_pictures, data.shards(bench), augment, batch_size)}
+        if bench.has("albumentations"):
+            loaders["albumentations"] = partial(with_albumentations, data, augment, batch_size)
+        found = bench.compare({n: partial(trial, one, bench.seconds) for n, one in loaders.items()})
+        row = {"samples/s": title} | {name: one["rate"] for name, one in found.items()}
+        if "albumentations" in row:
+            row["our gain"] = row["ShardLoader"] / row["albumentations"]
+        yield row
+
+
+def works(bench):
+    """The title, the data, the batch size and the steps."""
+    few, many = bench.count(4096, least=4), bench.count(50_000, least=4)
+    yield "256² slices with masks", Arrays((1, 256, 256), "float32", few, has_mask=True), 32, STEPS
+    yield "224² pictures", Arrays((3, 224, 224), "uint8", few), 64, STEPS
+    yield "32² pictures", Arrays((3, 32, 32), "uint8", many), 256, STEPS
+    photos = Photos(bench.generated("photos", partial(write_photos, count=few)))
+    yield "ImageNet's training", photos, 64, TRAINING
+    yield "ImageNet's evaluation", photos, 64, EVALUATION
 
 
 @dataclass(frozen=True)
@@ -46,38 +59,48 @@ class Arrays:
         return self.length
 
     def __getitem__(self, index):
+        return {**self._arrays(index), "label": index % 10}
+
+    def shards(self, bench):
+        return bench.generated(f"pictures-{self.shape[-1]}.shards", partial(convert, self))
+
+    def in_memory(self, recipe):
+        samples = [
+            {name: array.transpose(1, 2, 0).copy() for name, array in self._arrays(index).items()}
+            for index in range(self.length)
+        ]
+        return InMemory(samples, lambda sample: recipe(**sample))
+
+    def _arrays(self, index):
         values = np.random.default_rng(index).random(self.shape, np.float32)
         image = values if self.dtype == "float32" else (256 * values).astype(self.dtype)
         mask = {"mask": (4 * values).astype(np.uint8)} if self.has_mask else {}
-        return {"image": image, **mask, "label": index % 10}
-
-    def shards(self):
-        path = DATA / f"pictures-{self.length}x{self.shape[-1]}.shards"
-        if not (path / "manifest.json").exists():
-            shardloader.convert(self, path)
-        return path
+        return {"image": image, **mask}
 
 
-@dataclass(frozen=True)
 class Photos:
-    length: int
+    def __init__(self, folder):
+        self.folder = folder
 
-    @property
-    def name(self):
-        return f"photos-{self.length}-{Path(REAL_PHOTO or 'generated').stem}"
+    def shards(self, bench):
+        return bench.generated("photos.shards", partial(convert, self.folder, compress=True))
 
-    def files(self):
-        root = DATA / self.name
-        if not root.exists():
-            DATA.mkdir(parents=True, exist_ok=True)
-            write_photos(root, self.length, PHOTO, REAL_PHOTO)
-        return root
+    def in_memory(self, recipe):
+        import cv2
 
-    def shards(self):
-        path = DATA / f"{self.name}.shards"
-        if not (path / "manifest.json").exists():
-            shardloader.convert(self.files(), path, compress=True)
-        return path
+        files = [np.fromfile(path, np.uint8) for path in files_under(self.folder)]
+        return InMemory(files, lambda file: recipe(image=cv2.imdecode(file, cv2.IMREAD_COLOR_RGB)))
+
+
+def write_photos(folder, count):
+    """JPEGs of quality 90, from one real photo. All differ, or a cache might spare the decoding."""
+    from sklearn.datasets import load_sample_image
+
+    pixels = np.asarray(ImageOps.fit(Image.fromarray(load_sample_image("china.jpg")), PHOTO))
+    folder.mkdir()
+    for index in range(count):
+        shifted = np.roll(pixels, divmod(index, PHOTO[0]), (0, 1))
+        Image.fromarray(shifted).save(folder / f"{index}.jpg", quality=90)
 
 
 class InMemory:
@@ -91,14 +114,14 @@ class InMemory:
         return {**self.change(self.items[index]), "label": index % 10}
 
 
-def ours(data, augment):
-    warm(path := data.shards())
-    dataset = ShardDataset(path, augment=augment)
+def our_pictures(shards, augment, batch_size):
+    read_through(shards)
+    dataset = ShardDataset(shards, augment=augment)
     dataset.fields = [name for name in dataset.fields if name != "key"]
-    return dataset
+    return ours(dataset, batch_size, WORKERS)
 
 
-def with_albumentations(data, augment):
+def with_albumentations(data, augment, batch_size):
     import albumentations as steps
     import cv2
 
@@ -114,101 +137,8 @@ def with_albumentations(data, augment):
         EVALUATION: [steps.SmallestMaxSize(RESIZE), steps.CenterCrop(CROP, CROP), normalize],
     }
     recipe = steps.Compose([*recipes[augment], steps.ToTensorV2(transpose_mask=True)])
-    if isinstance(data, Photos):
-        files = [np.fromfile(path, np.uint8) for path in files_under(data.files())]
-        return InMemory(files, lambda file: recipe(image=cv2.imdecode(file, cv2.IMREAD_COLOR_RGB)))
-    arrays = [
-        {
-            name: array.transpose(1, 2, 0).copy()
-            for name, array in data[n].items()
-            if name != "label"
-        }
-        for n in range(len(data))
-    ]
-    return InMemory(arrays, lambda sample: recipe(**sample))
+    return stock(data.in_memory(recipe), batch_size, WORKERS)
 
 
-def with_pillow(data, augment):
-    """The calls that torchvision's transforms make."""
-    mean, std = (torch.tensor(values)[:, None, None] for values in (MEAN, STD))
-
-    def change(file):
-        picture = Image.open(io.BytesIO(file)).convert("RGB")
-        if augment == TRAINING:
-            picture = picture.crop(random_box(*picture.size)).resize((CROP, CROP), Image.BILINEAR)
-            picture = ImageOps.mirror(picture) if random.random() < 0.5 else picture
-        else:
-            size = [RESIZE * side // min(picture.size) for side in picture.size]
-            left, top = (round((side - CROP) / 2) for side in size)
-            picture = picture.resize(size, Image.BILINEAR).crop(
-                (left, top, left + CROP, top + CROP)
-            )
-        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous()
-        return {"image": pixels.float().div_(255).sub_(mean).div_(std)}
-
-    return InMemory([path.read_bytes() for path in files_under(data.files())], change)
-
-
-def works(scale):
-    """By title: the data, the batch size, the steps and the peers."""
-
-    def many(count):
-        return max(int(count * scale), 4)
-
-    one = {"albumentations": with_albumentations}
-    both = {"OpenCV and albumentations": with_albumentations, "Pillow": with_pillow}
-    return {
-        "256² slices with masks": (
-            Arrays((1, 256, 256), "float32", many(4096), True),
-            32,
-            STEPS,
-            one,
-        ),
-        "224² pictures": (Arrays((3, 224, 224), "uint8", many(4096)), 64, STEPS, one),
-        "32² pictures": (Arrays((3, 32, 32), "uint8", many(50_000)), 256, STEPS, one),
-        "ImageNet's training, from JPEGs": (Photos(many(4096)), 64, TRAINING, both),
-        "ImageNet's evaluation, from JPEGs": (Photos(many(4096)), 64, EVALUATION, both),
-    }
-
-
-def trial(make, data, batch_size, augment, seconds):
-    warnings.simplefilter("ignore")
-    try:
-        dataset = make(data, augment)
-    except ImportError as error:
-        return {"missing": error.name}
-    if make is ours:
-        loader = ShardLoader(dataset, batch_size, True, num_workers=WORKERS)
-    else:
-        loader = stock(dataset, batch_size, WORKERS, multiprocessing_context="fork")
-    batches = meter.endless(loader)
-    meter.measure_speed(batches, touch, seconds / 2)
-    speed = meter.measure_speed(batches, touch, 2 * seconds)
-    return {"rate": speed.rate, "cpu_us": 1e6 * speed.cpu_seconds / speed.samples}
-
-
-def run(effort):
-    results = {}
-    for title, (data, batch_size, augment, peers) in works(effort.scale).items():
-        data.shards()
-        trials = {
-            name: (trial, make, data, batch_size, augment, effort.seconds)
-            for name, make in {OURS: ours, **peers}.items()
-        }
-        results[title] = interleaved(trials, effort.repeats)
-    return results
-
-
-def report(results):
-    rows = []
-    for title, contenders in results.items():
-        our_rate = median(contenders[OURS]["rate"])
-        for name, one in contenders.items():
-            if "missing" in one:
-                rows.append([title, name, f"not run: {one['missing'][0]} is not installed", "", ""])
-                continue
-            ratio = "" if name == OURS else f"{our_rate / median(one['rate']):.1f}x"
-            rows.append(
-                [title, name, with_spread(one["rate"]), rounded(median(one["cpu_us"])), ratio]
-            )
-    return table(["work", "loader", "samples/s", "CPU µs each", "ShardLoader is"], rows)
+def trial(make_loader, seconds):
+    return {"rate": rate(meter.endless(make_loader()), seconds)}

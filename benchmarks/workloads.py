@@ -1,14 +1,13 @@
-"""Generated data, written once in each form that some loader needs. A label is its row's index."""
+"""Samples of one shape, generated in each form that some loader needs. A label is a row's index."""
 
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-import shardloader
-
-DATA = Path(os.environ.get("BENCHMARK_DATA", Path(__file__).parents[1] / "build" / "benchmarks"))
+from benchmarks.harness import isolated
+from shardloader import ShardLoader, convert
 
 
 @dataclass(frozen=True)
@@ -23,45 +22,35 @@ class Workload:
     def sample_bytes(self):
         return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
 
-    @property
-    def folder(self):
-        return DATA / f"{self.name}-{self.length}"
+    def sized(self, bench, times=1):
+        """At the run's scale, with `times` as many samples."""
+        shape = (self.shape[0], *map(bench.side, self.shape[1:]))
+        length = bench.count(self.length * times, least=4 * self.batch_size)
+        return replace(self, shape=shape, length=length)
 
-    def scaled(self, factor):
-        return replace(self, length=max(int(self.length * factor), 3 * self.batch_size))
+    def npy(self, bench):
+        return bench.generated(f"{self.name}-{self.length}.npy", self._write_npy)
 
-    def npy(self):
-        path = self.folder / "data.npy"
-        if not path.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            rng, step = np.random.default_rng(0), max((64 << 20) // self.sample_bytes, 1)
-            header = {"descr": np.dtype(self.dtype).str, "fortran_order": False}
-            with path.with_suffix(".partial").open("wb") as file:
-                shape = (self.length, *self.shape)
-                np.lib.format.write_array_header_1_0(file, {**header, "shape": shape})
-                for first in range(0, self.length, step):
-                    rows = (min(step, self.length - first), *self.shape)
-                    file.write(rng.integers(0, 256, rows, np.uint8).astype(self.dtype).data)
-                os.fsync(file.fileno())
-            path.with_suffix(".partial").rename(path)
-        return path
+    def shards(self, bench, count=10):
+        size = -(-self.length // count) * (self.sample_bytes + 8)
+        write = partial(convert, MemmapDataset(self.npy(bench)), shard_size=size)
+        return bench.generated(f"{self.name}-{self.length}-{count}.shards", write)
 
-    def shards(self, to="arrow", count=10):
-        path = self.folder / f"{to}-{count}.shards"
-        if not (path / "manifest.json").exists():
-            size = -(-self.length // count) * (self.sample_bytes + 8)
-            shardloader.convert(MemmapDataset(self.npy()), path, to=to, shard_size=size)
-        return path
+    def litdata(self, bench):
+        def write(path):
+            isolated(partial(_write_litdata, self.npy(bench), path))
+
+        return bench.generated(f"{self.name}-{self.length}.litdata", write)
+
+    def _write_npy(self, path):
+        shape = (self.length, *self.shape)
+        np.save(path, np.random.default_rng(0).integers(0, 256, shape, np.uint8).astype(self.dtype))
 
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in (
-        Workload("volumes", (1, 128, 128, 128), "float32", 4, 130),
-        Workload("images", (3, 224, 224), "uint8", 64, 7000),
-        Workload("small", (128,), "float32", 256, 200_000),
-    )
-}
+VOLUMES = Workload("volumes", (1, 128, 128, 128), "float32", 4, 65)
+IMAGES = Workload("images", (3, 224, 224), "uint8", 64, 3500)
+SMALL = Workload("small", (128,), "float32", 256, 100_000)
+WORKLOADS = (VOLUMES, IMAGES, SMALL)
 
 
 class MemmapDataset:
@@ -82,21 +71,23 @@ class MemmapDataset:
         return {"image": self.rows[index], "label": index}
 
 
-def files_under(path):
-    return [path] if path.is_file() else sorted(f for f in path.rglob("*") if f.is_file())
+def _write_litdata(npy, path):
+    from litdata.streaming import Cache
+
+    path.mkdir()
+    cache, dataset = Cache(str(path), chunk_bytes="64MB"), MemmapDataset(npy)
+    for index in range(len(dataset)):
+        cache[index] = dataset[index]
+    cache.done()
+    cache.merge()
 
 
-def warm(path):
-    """Read everything, since an idle page cache gets evicted."""
-    buffer = bytearray(8 << 20)
-    for name in files_under(path):
-        with name.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+def ours(source, batch_size, workers, **options):
+    """A shuffling ShardLoader."""
+    return ShardLoader(source, batch_size, shuffle=True, num_workers=workers, **options)
 
 
-def evict(path):
-    for name in files_under(path):
-        with name.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def stock(dataset, batch_size, workers, **options):
+    """A shuffling DataLoader, which keeps its workers between epochs unless it is told not to."""
+    options.setdefault("persistent_workers", workers > 0)
+    return DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, **options)

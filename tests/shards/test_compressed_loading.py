@@ -1,12 +1,10 @@
 """Compression changes no batch, by any path."""
 
-import json
 import sys
 
 import numpy as np
 import pytest
 
-from benchmarks import compression
 from shardloader import (
     Augment,
     FormatError,
@@ -78,12 +76,3 @@ def test_a_damaged_sample_is_named_by_a_worker_and_can_be_skipped(tmp_path, capl
     keys = [key for batch in batches(data, on_error="skip") for key in batch["key"]]
     assert "Skipped sample 1 (key 'case1')" in caplog.text
     assert sorted(keys) == ["case0", "case2"]
-
-
-def test_the_benchmark_reports_sizes_and_its_baseline_crops(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(compression, "PHOTO_SIZES", [(300, 240)])
-    compression.main(["sizes", "--volumes", "1", "--shape", *["24"] * 3, "--photos", "2", "--json"])
-    scans, _, photos = json.loads(capsys.readouterr().out)["size over the source files"]
-    assert scans["arrow, zstd"] < scans["arrow, raw"] and photos["arrow, zstd"] < 1.3
-    crops = compression.PillowCrops(compression.write_photos(tmp_path / "p", 1, (300, 240), None))
-    assert crops[0]["image"].shape == (3, 224, 224)

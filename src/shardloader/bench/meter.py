@@ -54,7 +54,7 @@ def measure_speed(
     settle: Callable[[], None] | None = None,
 ) -> Speed:
     """`settle` waits for work that `consume` has only started, as on a GPU."""
-    cpu, began = _cpu_seconds(), time.perf_counter()  # Slow to read, so workers get ahead.
+    cpu, began = cpu_seconds_used(), time.perf_counter()  # Slow to read, so workers get ahead.
     for _ in range(8):  # What was prefetched while the clock stood still does not count.
         consume(next(batches))
     samples, start = 0, time.perf_counter()
@@ -64,7 +64,7 @@ def measure_speed(
         settle()
     end = time.perf_counter()
     timed_share = (end - start) / (end - began)
-    return Speed(samples, end - start, (_cpu_seconds() - cpu) * timed_share)
+    return Speed(samples, end - start, (cpu_seconds_used() - cpu) * timed_share)
 
 
 def measure_memory(
@@ -87,9 +87,10 @@ def measure_memory(
     return Memory(*map(max, zip(*(vars(one).values() for one in seen), strict=True)))
 
 
-def memory_now(idle_shm: int = 0) -> Memory:
+def memory_now(idle_shm: int = 0, root: psutil.Process | None = None) -> Memory:
+    """Of `root`, which is this process by default, and all of its descendants."""
     pss = unreclaimable = 0
-    for process in _family():
+    for process in _family(root):
         with suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
             if sys.platform == "linux" and os.path.exists("/proc/self/smaps_rollup"):
                 sizes = _kilobytes(process.pid, "smaps_rollup") | _kilobytes(process.pid, "status")
@@ -117,7 +118,8 @@ def _kilobytes(pid: int, file: str) -> dict[str, int]:
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[-1] == "kB"}
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds_used() -> float:
+    """By this process and all of its descendants."""
     total = 0.0
     for process in _family():
         with suppress(psutil.Error):
@@ -126,5 +128,6 @@ def _cpu_seconds() -> float:
     return total
 
 
-def _family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+def _family(root: psutil.Process | None = None) -> list[psutil.Process]:
+    root = root or psutil.Process()
+    return [root, *root.children(recursive=True)]
