@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.path import Path as Polygon
-from pydicom import dcmread, uid
+from pydicom import dcmread, dcmwrite, uid
 
 from shardloader import ShardLoaderError, SourceError, convert
 from shardloader.sources.formats.dicom.rtstruct import fill
@@ -110,6 +110,15 @@ def test_a_compressed_label_map_gives_its_numbers_and_not_its_colours(tmp_path, 
     file.PhotometricInterpretation = "PALETTE COLOR"
     scanner.save(path, file)
     assert np.array_equal(only_mask(run(segments=SEGMENTS)), noise)
+
+
+def test_a_big_endian_seg_is_refused(tmp_path, run):
+    path = patient(tmp_path, 1, seg) / "3.000000-NA-456/1-1.dcm"
+    file = dcmread(path)
+    file.file_meta.TransferSyntaxUID = uid.ExplicitVRBigEndian
+    dcmwrite(path, file, implicit_vr=False, little_endian=False, force_encoding=True)
+    with pytest.raises(SourceError, match="big-endian segmentation"):
+        run(segments=SEGMENTS)
 
 
 def test_a_seg_is_placed_by_its_geometry_and_not_by_its_rows_and_frames(tmp_path, run):

@@ -24,6 +24,8 @@ _IN_PLANE = 2e-3  # The cosine between a frame's normal and an axis that lies in
 def read_header(item: Item) -> Header:
     dataset, bytes_left = open_header(item.path)
     decoding.check_decodable(dataset, bytes_left)
+    if not dataset.file_meta.TransferSyntaxUID.is_little_endian:  # Its bits' order is ambiguous.
+        raise Refusal("is a big-endian segmentation", "Export it again as little-endian")
     frame = ArrayInfo.of((1, dataset.Columns, dataset.Rows, 1), np.uint8)
     series = (one.get("SeriesInstanceUID") for one in items(dataset, "ReferencedSeriesSequence"))
     return Header(
