@@ -128,7 +128,8 @@ def test_normalize_takes_the_rounded_picture_in_shares_of_255_and_only_images(ap
         plain = apply(Augment(**steps), sample, draw, roles=roles)
         result = apply(Augment(**steps, normalize=IMAGENET), sample, draw, roles=roles)
         expected = ((plain.pop("image").T / 255 - MEAN) / STD).T.astype(np.float32)
-        np.testing.assert_allclose(result["image"], expected, atol=1e-5, strict=True)
+        assert (result["image"].shape, result["image"].dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(result["image"], expected, atol=1e-5)
         for name, values in plain.items():
             np.testing.assert_array_equal(result[name], values, strict=True)
 
