@@ -44,6 +44,7 @@ def test_a_flipped_bit_anywhere_is_an_error_or_changes_nothing(folder):
     places = [(shard.file, rng.integers(at, at + n)) for at, n in columns * 3 if n]
     for name in (manifest.table.file, "manifest.json"):
         places += [(name, at) for at in rng.integers((folder / name).stat().st_size, size=60)]
+    places.append(("manifest.json", (folder / "manifest.json").read_bytes().index(b"3,")))
     errors = 0
     for name, offset in places:
         flip(folder / name, offset, bit := 1 << int(rng.integers(3)))

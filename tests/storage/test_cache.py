@@ -365,6 +365,30 @@ def test_a_cache_that_is_purged_on_a_full_disk_is_an_error_and_no_crash(folder, 
     assert "is full" in in_mount("-t tmpfs -o size=3m none", program, tmp_path)
 
 
+@pytest.mark.parametrize("size", [FITS, TOO_SMALL])
+def test_a_purge_between_any_two_steps_disturbs_no_job(folder, cache, size, monkeypatch):
+    real, countdown = os.open, []
+
+    def open_after_a_purge(path, *arguments, **keywords):
+        if str(path).startswith(f"{cache}/") and countdown and countdown.pop() == 0:
+            subprocess.run(["rm", "-rf", cache])
+        return real(path, *arguments, **keywords)
+
+    monkeypatch.setattr(os, "open", open_after_a_purge)
+    for steps in range(1, 14):
+        subprocess.run(["rm", "-rf", cache])
+        countdown[:] = range(steps)
+        check(open_reader(folder, cache=cache, cache_size=size), [0, 9, 17])
+
+
+def test_what_was_prefetched_is_read_without_a_fetch(tmp_path, cache):
+    volumes = np.random.default_rng(0).integers(0, 4000, (4, 1, 64, 64, 64), np.int16)
+    samples = [{"affine": np.eye(4), "image": volume} for volume in volumes]
+    reader = open_reader(write_shards(tmp_path / "s", samples, codec="zstd"), cache=cache)
+    reader.select(np.array([0])).prefetch("affine", {0: ()})
+    assert fetched_by(reader.value, "affine", 0) == 0
+
+
 def test_a_mirror_that_is_purged_under_a_batch_still_gives_that_batch(folder, cache):
     samples = open_reader(folder, cache=cache).select(np.arange(8))
     shutil.rmtree(cache)

@@ -7,8 +7,10 @@ import secrets
 import socket
 import ssl
 import traceback
+import urllib.error
 from typing import NamedTuple
 
+import fsspec.config
 import pytest
 
 from shardloader import ShardLoader
@@ -188,3 +190,45 @@ def test_an_upload_that_the_server_stops_reading_is_given_up(remote, tmp_path, m
     remote.server.lasting_fault = "deaf"
     with pytest.raises(StorageError, match=r"large cannot be written.*no part arrived in 1 s"):
         remote.store().upload(tmp_path / "large", "large")
+
+
+@pytest.mark.parametrize("remote", ["s3"], indirect=True)
+def test_an_upload_outlasts_a_fault_that_its_client_gives_up_on(remote, folder):
+    remote.server.faults += [408, 522]
+    remote.store().upload(folder / "00000.arrow", "copy")
+    assert remote.store().read("copy") == (folder / "00000.arrow").read_bytes()
+
+
+def test_an_error_that_the_caller_is_handling_is_no_cause(remote):
+    remote.server.faults += ["drop"] * 3
+    try:
+        raise urllib.error.HTTPError("", 404, "", None, None)
+    except urllib.error.HTTPError:
+        check(remote.reader())
+
+
+@pytest.mark.parametrize("remote", ["http"], indirect=True)
+@pytest.mark.parametrize("way", ["plain", "nested", "configured"])
+def test_options_arrive_in_every_way_that_fsspec_takes_them(remote, tmp_path, monkeypatch, way):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    options, real, sent = (
+        {"client_kwargs": {"headers": {"Authorization": "mine"}}},
+        remote.server.answer,
+        [],
+    )
+    remote.server.answer = lambda *request: (
+        sent.append(request[3]["Authorization"]) or real(*request)
+    )
+    if way == "configured":
+        monkeypatch.setitem(fsspec.config.conf, "https", options)
+    given = {"plain": options, "nested": {"http": options}, "configured": None}[way]
+    open_store(remote.url, storage_options=given).read("manifest.json")
+    assert sent == ["mine"]
+
+
+def test_a_file_system_that_wraps_another_is_read(folder, tmp_path):
+    options = {"path": str(folder.parent), "target_protocol": "file"}
+    check(open_reader("dir://shards", storage_options=options, cache=tmp_path / "cache"))

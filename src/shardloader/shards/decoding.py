@@ -43,8 +43,7 @@ class Decoder(ABC):
         self._rows, self._name, self._field, self._recent = rows, name, field, recent
         self._dtype, self._codec = np.dtype(field.dtype), str(field.encoding.codec)
         self._memory = rows.window.bytes.data
-        rank, width = len(field.shape), header_width(field)
-        self._shape_rows = rows.integers(name, "shape", 8 * rank, rank)
+        self._shape_rows, width = rows.shapes(name, field), header_width(field)
         self._header_rows = rows.integers(name, "header", 8 * width, width).view(np.uint64)
         self._headers: dict[int, _Header] = {}
 

@@ -49,7 +49,7 @@ class Locator:
         self.sample_bytes = total // max(self.samples, 1)
         # Small samples share pages, so if they all fit in memory, reading around them is no waste.
         wants_advice = self.sample_bytes >= SMALL_ROW_BYTES or total > available_memory() // 2
-        self.cache = page_hints.watch_page_cache() if wants_advice else None
+        self.page_cache = page_hints.watch_page_cache() if wants_advice else None
 
     def blocks_of(self, indices: Array) -> Array:
         blocks: Array = self._coarse[indices >> self._shift]
@@ -117,9 +117,9 @@ class LocatedRows:
         self._shards = locator.block_shards[self._blocks]
         self.window, self._gate = locator.files.map(self._shards, locator.sample_bytes)
         self._file_starts = self.window.starts[self._shards]
-        self._is_cold = locator.cache is not None and locator.cache.is_cold()
+        self._is_cold = locator.page_cache is not None and locator.page_cache.is_cold()
         # False while requiring would change nothing, so that callers can spare the work.
-        self.listens = self._is_cold or self._gate is not None
+        self.wants_ranges = self._is_cold or self._gate is not None
         self._spans: dict[str, tuple[Array, Array]] = {}
         self._checked: set[str] = set()
 
@@ -188,18 +188,24 @@ class LocatedRows:
             raise self.damaged(name, row, "an offset out of bounds")
         return starts, sizes
 
+    def shapes(self, name: str, field: Field) -> Array:
+        """The column `shape`."""
+        return self.integers(name, "shape", 8 * len(field.shape), len(field.shape))
+
+    def values(self, name: str, field: Field, span: slice = ALL) -> tuple[Array, Array]:
+        """Start and size in bytes of each sample of a raw field."""
+        if field.is_text or field.varies:
+            return self.ragged(name, element_type(field).itemsize, span)
+        starts = self.starts(name, "values", field.max_nbytes)[span]
+        return starts, np.full(len(starts), field.max_nbytes)
+
     def check(self, name: str, field: Field) -> None:
         """Compare a raw field of all these samples with its checksums, if it has any."""
         if (name, CHECKSUM) not in self._locator.offsets or name in self._checked:
             return
         rows = np.flatnonzero(self.lengths(name, CHECKSUM))
-        sizes, shapes, rank = np.full(len(self), field.max_nbytes), None, len(field.shape)
-        if field.is_text or field.varies:
-            starts, sizes = self.ragged(name, element_type(field).itemsize)
-        else:
-            starts = self.starts(name, "values", field.max_nbytes)
-        if field.varies:
-            shapes = self.integers(name, "shape", 8 * rank, rank)[rows]
+        starts, sizes = self.values(name, field)
+        shapes = self.shapes(name, field)[rows] if field.varies else None
         starts, sizes, places = starts[rows], sizes[rows], self.starts(name, CHECKSUM, 8)[rows]
         self.require(RowBytes(rows, starts, sizes))
         self.require(RowBytes(rows, places, 8))

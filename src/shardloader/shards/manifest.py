@@ -233,7 +233,8 @@ def _shard_to_json(shard: Shard, version: int) -> dict[str, Any]:
 
 def _checksum_of(document: Mapping[str, Any]) -> str:
     """Of the entries that decide a sample's values. How the file is laid out plays no part."""
-    entries = [document.get(key) for key in ("container", "fields", "classes", "shards", "table")]
+    keys = ("version", "container", "fields", "classes", "shards", "table")
+    entries = [document.get(key) for key in keys]
     return f"xxh3_64:{xxh3_64_hexdigest(json.dumps(entries, sort_keys=True).encode())}"
 
 

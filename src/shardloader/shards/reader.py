@@ -93,7 +93,7 @@ class Selection:
         return [(self, boxes)]
 
     def expect(self, name: str, boxes: dict[int, Box]) -> None:
-        if not self._rows.listens:
+        if not self._rows.wants_ranges:
             return
         new = {row: box for row, box in boxes.items() if self._expected.get((name, row)) != box}
         if new:
@@ -101,8 +101,9 @@ class Selection:
             self._expected.update(((name, row), box) for row, box in new.items())
 
     def prefetch(self, name: str, boxes: dict[int, Box]) -> None:
-        if self._rows.listens and boxes:
+        if self._rows.wants_ranges and boxes:
             self._rows.prefetch(self._bytes_under(name, boxes))
+            self.check(name)  # Which fetches the checksums.
 
     def copy_box(self, name: str, row: int, box: Box, out: Array) -> None:
         self.expect(name, {row: box})
@@ -174,11 +175,10 @@ class Selection:
             self.check(name)
             field = self._fields[name]
             dtype = element_type(field)
+            starts, sizes = self._rows.values(name, field)
             if field.varies:
-                starts, sizes = self._rows.ragged(name, dtype.itemsize)
                 shapes = self._shapes(name, field, sizes // dtype.itemsize)
             else:
-                starts = self._rows.starts(name, "values", field.max_nbytes)
                 shapes = [field.max_shape] * len(starts)
             memory = self._rows.window.bytes
             pairs = zip(shapes, starts.tolist(), strict=True)
@@ -199,12 +199,9 @@ class Selection:
         if any(boxes.values()):
             views = {row: self._view(name, row, box) for row, box in boxes.items()}
             return self._rows.bytes_under(views)
-        if field.is_text or field.varies:
-            span = slice(rows.min(), rows.max() + 1)
-            starts, sizes = self._rows.ragged(name, element_type(field).itemsize, span)
-            return RowBytes(rows, starts[rows - span.start], sizes[rows - span.start])
-        starts = self._rows.starts(name, "values", field.max_nbytes)
-        return RowBytes(rows, starts[rows], field.max_nbytes)
+        span = slice(rows.min(), rows.max() + 1)
+        starts, sizes = self._rows.values(name, field, span)
+        return RowBytes(rows, starts[rows - span.start], sizes[rows - span.start])
 
     def _decoder(self, name: str) -> Decoder:
         if name not in self._decoders:
@@ -238,8 +235,7 @@ class Selection:
         return self._fixed_starts[name]
 
     def _shapes(self, name: str, field: Field, sizes: Array) -> list[Shape]:
-        rank = len(field.shape)
-        stored = self._rows.integers(name, "shape", 8 * rank, rank)
+        stored = self._rows.shapes(name, field)
         shapes = [tuple(size for size in row if size != NO_AXIS) for row in stored.tolist()]
         fits = ((stored >= NO_AXIS) & (stored <= field.max_shape)).tolist()
         for row, (shape, size) in enumerate(zip(shapes, sizes.tolist(), strict=True)):

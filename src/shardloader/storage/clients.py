@@ -1,11 +1,12 @@
 """fsspec's clients, set up to give up on silence, to honour proxies and to survive a fork.
 
-A client for reading makes one attempt, and urls.py repeats it. A client for uploads repeats
+A client for reading makes one attempt, and urls.py repeats it. A client for uploads first repeats
 requests itself, since only it can send one part of a file again. What the user has set stays.
 """
 
 import logging
 import os
+import urllib.request
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ EXTRAS = {
 }
 SILENCE_SECONDS = 15.0  # No whole request has a limit, since a slow line is no outage.
 _S3_CONNECTIONS = 100  # As the other clients have. No request should wait for one.
-_S3_PART_ATTEMPTS = 8  # Its pauses then add up to about half a minute.
+_S3_PART_ATTEMPTS = 8
 
 Options = dict[str, Any]
 # A fork makes fsspec forget its clients. Freeing them there would close the parent's connections.
@@ -30,16 +31,13 @@ def connect(url: str, storage_options: Mapping[str, Any], for_uploads: bool) -> 
 
     protocol = url.partition("://")[0]
     kind = fsspec.get_filesystem_class(protocol)
-    options = {
-        **kind._get_kwargs_from_urls(url),
-        **fsspec.config.conf.get(protocol, {}),
-        **storage_options,
-        "use_listings_cache": False,
-    }
+    options = {**kind._get_kwargs_from_urls(url), **storage_options}
+    options |= options.pop(protocol, {})  # fsspec also takes them as {"s3": {...}}.
+    options = {**fsspec.config.apply_config(kind, options), "use_listings_cache": False}
     if for_uploads:  # Or fsspec would hand out the client for reading again.
         options["skip_instance_cache"] = True
-    make = _MAKERS.get(kind.__module__.partition(".")[0] if protocol in EXTRAS else "", _plain)
-    filesystem = make(kind, options, for_uploads)
+    make = _maker_of(kind)
+    filesystem = make(kind, options, for_uploads) if make else kind(**options)
     _KEPT[id(filesystem)] = filesystem
     return filesystem, filesystem._strip_protocol(url).rstrip("/")
 
@@ -51,8 +49,14 @@ def upload_options(protocol: str, nbytes: int) -> Options:
     return {"chunksize": 32 << 20} if EXTRAS.get(protocol) == "gcs" else {}
 
 
-def _plain(kind: Any, options: Options, for_uploads: bool) -> Any:
-    return kind(**options)
+def is_tuned(filesystem: Any) -> bool:
+    """Whether it is one of the four that are set up here. All of them are asynchronous."""
+    return _maker_of(type(filesystem)) is not None
+
+
+def _maker_of(kind: type) -> Callable[[Any, Options, bool], Any] | None:
+    makers = {"s3fs": _s3, "gcsfs": _gcs, "adlfs": _azure, "fsspec.implementations.http": _http}
+    return makers.get(kind.__module__) or makers.get(kind.__module__.partition(".")[0])
 
 
 def _s3(kind: Any, options: Options, for_uploads: bool) -> Any:
@@ -104,13 +108,6 @@ def _aiohttp_options(given: Mapping[str, Any] | None) -> Options:
     from aiohttp import ClientTimeout
 
     timeout = ClientTimeout(total=None, sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    return {"trust_env": True, "timeout": timeout, **(given or {})}  # trust_env: http_proxy.
-
-
-# By the package that the file system comes from.
-_MAKERS: dict[str, Callable[[Any, Options, bool], Any]] = {
-    "s3fs": _s3,
-    "gcsfs": _gcs,
-    "adlfs": _azure,
-    "fsspec": _http,
-}
+    # Only with a proxy, since it also makes aiohttp take passwords from ~/.netrc.
+    has_proxy = bool(urllib.request.getproxies().keys() & {"http", "https"})
+    return {"trust_env": has_proxy, "timeout": timeout, **(given or {})}

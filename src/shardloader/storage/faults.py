@@ -1,5 +1,6 @@
 """What a client's error means: each has its own types, and many wrap the server's answer."""
 
+import asyncio
 import errno
 import re
 import socket
@@ -20,13 +21,13 @@ class Fault(Enum):
     REFUSED = auto()
     WRONG = auto()  # The same request will always fail.
     PASSING = auto()
+    SILENT = auto()
     # These two are mistakes in a store that has never answered, and outages in one that has.
     NO_CREDENTIALS = auto()
     NO_SUCH_HOST = auto()
 
 
-def fault_of(error: BaseException) -> Fault:
-    causes = list(_causes(error))
+def fault_of(causes: list[BaseException]) -> Fault:
     status = next(filter(None, map(_status, causes)), 0)
     names = " ".join(f"{type(cause).__name__} {_s3_code(cause)}" for cause in causes)
     if status == 401 or _ABOUT_CREDENTIALS.search(names):
@@ -40,6 +41,8 @@ def fault_of(error: BaseException) -> Fault:
         return Fault.NO_SUCH_HOST
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         return Fault.WRONG
+    if any(isinstance(cause, TimeoutError | asyncio.TimeoutError) for cause in causes):
+        return Fault.SILENT
     error = causes[0]
     if isinstance(error, FileNotFoundError):
         return Fault.MISSING
@@ -50,19 +53,21 @@ def fault_of(error: BaseException) -> Fault:
     return Fault.WRONG if is_full or is_mistake or "Validation" in names else Fault.PASSING
 
 
-def reason_of(error: BaseException) -> str:
+def reason_of(causes: list[BaseException]) -> str:
     """In the server's words, if it gave any. They may hold credentials."""
-    causes = list(_causes(error))
     error = next(filter(_s3_code, causes), causes[0])  # s3fs drops the code.
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(
+    error: BaseException | None, earlier: BaseException | None
+) -> Iterator[BaseException]:
+    """It and those behind it. `earlier` is what the user's code was handling, which is no cause."""
     cause = error and error.__cause__
     is_network = isinstance(cause, OSError) or type(cause).__module__.startswith(_NETWORK_MODULES)
     if isinstance(error, FileNotFoundError) and is_network:
         error = cause  # Over HTTP, fsspec reports every failure as a missing file.
-    while error is not None:
+    while error is not None and error is not earlier:
         yield error
         error = error.__cause__ or error.__context__
 

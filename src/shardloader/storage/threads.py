@@ -10,7 +10,7 @@ from functools import cache
 from typing import TypeVar
 
 MOST_AT_ONCE = 32
-POLL_SECONDS = 0.1
+EXIT_CHECK_SECONDS = 0.1
 _NAME = "shardloader-pool"
 _T = TypeVar("_T")
 
@@ -58,7 +58,7 @@ def pause(seconds: float) -> None:
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         leave_if_exiting()
-        time.sleep(min(left, POLL_SECONDS))
+        time.sleep(min(left, EXIT_CHECK_SECONDS))
 
 
 @cache

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import random
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -21,7 +22,7 @@ from shardloader.errors import StorageError
 from shardloader.extras import how_to_install
 from shardloader.per_process import PerProcess
 from shardloader.storage import clients, threads
-from shardloader.storage.faults import Fault, fault_of, reason_of
+from shardloader.storage.faults import Fault, causes_of, fault_of, reason_of
 from shardloader.storage.redaction import holds_credentials, redacted, without_credentials
 from shardloader.storage.stores import CacheOptions, FileStatus, Store
 
@@ -153,7 +154,7 @@ class UrlStore(Store):
     def _attempt_once(self, client: _Client, name: str, call: Callable[[Any, str], _T]) -> _T:
         import fsspec.config
 
-        filesystem = None
+        filesystem, earlier = None, sys.exc_info()[1]
         try:
             filesystem, root = client.open(self.path, self._options)
             result = call(filesystem, f"{root}/{name}")
@@ -161,7 +162,8 @@ class UrlStore(Store):
             threads.leave_if_exiting()
             # fsspec also takes options from its own files and FSSPEC_ variables.
             options = {"given": self._options, "configured": fsspec.config.conf}
-            failure = _Failure(fault_of(error), redacted(reason_of(error), options)[:400])
+            causes = list(causes_of(error, earlier))
+            failure = _Failure(fault_of(causes), redacted(reason_of(causes), options)[:400])
             lacks_package = isinstance(error, ImportError)
         else:
             self._has_answered = True
@@ -181,8 +183,9 @@ class UrlStore(Store):
             return False
         if error.fault in (Fault.NO_CREDENTIALS, Fault.NO_SUCH_HOST):
             return self._has_answered
-        has_tried_again = client.for_uploads and self._protocol in clients.EXTRAS
-        return error.fault is Fault.PASSING and not has_tried_again
+        if error.fault is Fault.SILENT:  # These have waited for their own attempts already.
+            return not (client.for_uploads and self._protocol in clients.EXTRAS)
+        return error.fault is Fault.PASSING
 
 
 class _Client:
@@ -227,13 +230,17 @@ def _growing_pause(state: tenacity.RetryCallState) -> float:
 
 
 def _read(filesystem: Any, path: str, start: int, stop: int | None) -> bytes:
-    from fsspec import AbstractFileSystem
+    from fsspec.caching import BaseCache
+    from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-    options: dict[str, Any] = {}
-    if type(filesystem).cat_file is AbstractFileSystem.cat_file and not filesystem.async_impl:
-        options = {"cache_type": "none"}  # That one opens a file, which would read 5 MiB ahead.
-    # Always a range. Without one s3fs begins with HEAD, whose errors give no reason.
-    return bytes(_call(filesystem, "cat_file", path, start=start, end=stop, **options))
+    if type(filesystem).cat_file is not AbstractFileSystem.cat_file or filesystem.async_impl:
+        # Always a range. Without one s3fs begins with HEAD, whose errors give no reason.
+        return bytes(_call(filesystem, "cat_file", path, start=start, end=stop))
+    with filesystem.open(path, "rb") as file:
+        if isinstance(file, AbstractBufferedFile):  # Its own cache would read 5 MiB ahead.
+            file.cache = BaseCache(file.blocksize, file.cache.fetcher, file.size)
+        file.seek(start)
+        return bytes(file.read() if stop is None else file.read(stop - start))
 
 
 def _put(file: Path, options: Mapping[str, Any], filesystem: Any, path: str) -> None:
@@ -261,12 +268,12 @@ def _call(
     **keywords: Any,
 ) -> Any:
     """Unlike fsspec's own blocking calls, this drops its request at Ctrl-C and at exit."""
-    if not filesystem.async_impl:
+    if not clients.is_tuned(filesystem):
         return getattr(filesystem, method)(*arguments, **keywords)
     coroutine = getattr(filesystem, f"_{method}")(*arguments, **keywords)
     request = asyncio.run_coroutine_threadsafe(coroutine, filesystem.loop)
     try:
-        while not wait([request], threads.POLL_SECONDS).done:
+        while not wait([request], threads.EXIT_CHECK_SECONDS).done:
             threads.leave_if_exiting()
             watch()
         return request.result()

@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import tenacity
 
 from shardloader.errors import StorageError
 from shardloader.sizes import format_size
@@ -25,6 +26,15 @@ from shardloader.storage.cache.locks import NodeLocks
 from shardloader.storage.stores import CacheOptions, make_private_folder
 
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+
+
+# Scratch folders get purged, and that may happen between any two steps.
+despite_purges = tenacity.retry(
+    retry=tenacity.retry_if_exception_type((FileNotFoundError, FileExistsError)),
+    stop=tenacity.stop_after_attempt(20),
+    wait=tenacity.wait_fixed(0.05),
+    reraise=True,
+)
 
 
 class CacheFolder:
@@ -42,11 +52,12 @@ class CacheFolder:
         self.path = parent / f"shardloader-{os.getuid()}{host}"
         self.nbytes = options.nbytes or 0
         with self.explaining_errors():
-            make_private_folder(self.path)
+            self.locks()
             self.nbytes = self.nbytes or self._half_of_the_room()
 
+    @despite_purges
     def locks(self) -> NodeLocks:
-        make_private_folder(self.path)  # Again, since scratch folders get purged.
+        make_private_folder(self.path)
         return NodeLocks.at(self.path / "locks")
 
     def write(self, name: str, text: str) -> None:
@@ -75,8 +86,10 @@ class CacheFolder:
                 "on a local disk that you may write to."
             ) from None
 
+    @despite_purges
     def _half_of_the_room(self) -> int:
         """What the cache has filled counts as room, or the default would shrink with each job."""
+        make_private_folder(self.path)
         filled = 0
         for path in self.path.iterdir():
             with suppress(FileNotFoundError):

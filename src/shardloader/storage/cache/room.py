@@ -4,7 +4,7 @@ A file counts with its full size from the moment it is made, and its name says t
 listing tells how full the cache is, and a kill leaves nothing to repair. To spare listings, the
 file `taken` has an upper bound on that sum. It grows before a file is made.
 
-A lease lists the files of an open dataset, and counts for as long as somebody shares its lock.
+A lease lists the files of a dataset, and counts for as long as a reader shares its lock.
 Eviction only ever unlinks a file. Whoever has it mapped keeps all of its bytes.
 """
 
@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import xxhash
 
-from shardloader.storage.cache.folder import CacheFolder
+from shardloader.storage.cache.folder import CacheFolder, despite_purges
 
 _ENTRY = re.compile(r"\w+-(\d+)\.(?:mirror|spool)")
 _LEASE = re.compile(r"(\d+)\.lease")
@@ -34,11 +34,17 @@ class Room:
         self.capacity = folder.nbytes - _RESERVE_BYTES
         self.wanted = sum(map(_size_in, set(mirrors)))
         self._full_until = 0.0
-        with folder.locks().holding(_ADMISSION_LOCK):  # An earlier job may have had a larger limit.
-            entries, own, leased = self._entries(), set(mirrors), self._leased()
+        self._shrink_to_fit()
+
+    @despite_purges
+    def _shrink_to_fit(self) -> None:
+        """An earlier job may have had a larger limit."""
+        with self._folder.locks().holding(_ADMISSION_LOCK):
+            entries, own, leased = self._entries(), self._mirrors.names, self._leased()
             others_first = sorted(self._oldest_first(entries.keys() - leased), key=own.__contains__)
             self._evict(entries, others_first, self.capacity)
 
+    @despite_purges
     def open_mirror(self, name: str) -> int | None:
         """A descriptor of the file, which is all zeros if it is new. None if there is no room."""
         with self._folder.locks().holding(_ADMISSION_LOCK):
@@ -47,6 +53,7 @@ class Room:
                 return None
             return self._open(name)
 
+    @despite_purges
     def open_spool(self, wanted: int, least: int) -> int | None:
         """A descriptor of the one spool. A new one gets `wanted` bytes if there is room."""
         with self._folder.locks().holding(_ADMISSION_LOCK):
