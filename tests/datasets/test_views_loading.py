@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from shardloader import GridPatches, RandomPatches, ShardDataset, ShardLoader, Stitcher, save_nifti
+from shardloader import (
+    Augment,
+    GridPatches,
+    RandomPatches,
+    ShardDataset,
+    ShardLoader,
+    Stitcher,
+    save_nifti,
+)
 from shardloader.schema import SOURCE_AFFINE, SOURCE_SHAPE
 from tests.builders import assert_same, write_shards
 from tests.shards.cohorts import cohort, visits, with_table
@@ -110,3 +118,15 @@ def test_a_list_of_folders_is_not_taken_for_strings_in_silence(adni):
     with pytest.raises(TypeError, match=r"ShardDataset\(\["):
         ShardLoader([adni], 2, split="train")
     assert list(ShardLoader(["some", "a\0" * 300], 2)) == [["some", "a\0" * 300]]
+
+
+def test_a_stored_origin_does_not_change_how_a_device_transform_turns_patches(tmp_path):
+    """A patch of one plane is no flat volume, which would be turned within that plane only."""
+    image = np.random.default_rng(0).random((1, 6, 8, 8), np.float32)
+    batches = []
+    for name, more in ("plain", {}), ("with origin", {"origin": np.ones(3)}):
+        path = write_shards(tmp_path / name, [{"image": image, **more}])
+        patches = GridPatches(ShardDataset(path, fields=["image"]), (1, 8, 8))
+        torch.manual_seed(0)
+        batches += ShardLoader(patches, 6, num_workers=0, device_transform=Augment(rotate=30))
+    assert_same(*batches)

@@ -66,9 +66,8 @@ def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
     if snapshot is None or type(augment) is not Augment:
         return device_transform
     presentation, stored = snapshot.presentation, snapshot.shards.reader.fields
-    is_cut = not snapshot.fields.keys() <= stored.keys()  # Patches and slices add a key.
     tuple_names = presentation.names if presentation.as_tuple else ()
-    known = Known(snapshot.fields, stored, is_cut, tuple_names)
+    known = Known(snapshot.fields, stored, snapshot.is_cut, tuple_names)
     is_reviewed = False
     _refuse_cast_pictures(augment, snapshot)
 
@@ -81,7 +80,7 @@ def for_batches_of(snapshot: Snapshot | None, device_transform: Any) -> Any:
         nonlocal is_reviewed
         if not is_reviewed:
             is_reviewed = True
-            _warn(layout, snapshot.shards, affines if "affine" in stored else None, is_cut)
+            _warn(layout, snapshot.shards, affines if "affine" in stored else None, snapshot.is_cut)
 
     options = {"pad": presentation.padding.values or 0, **given, "known": known, "review": review}
     return lambda batch: augment_batch(augment.recipe, batch, **options)

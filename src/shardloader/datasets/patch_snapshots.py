@@ -41,7 +41,7 @@ class PatchSnapshot(Snapshot):
     """Boxes of one size from the samples of `volumes`. A subclass says where they lie."""
 
     kind = "patches of shards"
-    pads_samples = True
+    is_cut = pads_samples = True
     overhangs = False  # Whether the padding is part of the patch, on whichever side it lies.
 
     def __init__(

@@ -88,6 +88,7 @@ class Slices(VolumeView):
 
 class SliceSnapshot(Snapshot):
     kind = "slices of shards"
+    is_cut = True
 
     def __init__(
         self,

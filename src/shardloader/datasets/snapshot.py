@@ -124,6 +124,7 @@ class Snapshot(ABC):
     kind = "shards"  # What a saved state calls it.
     is_random = False
     is_augmented = False
+    is_cut = False  # Whether its samples are parts of the stored ones: patches or slices.
     does_real_work = False  # Whether a cut costs far more than a copy, so that workers pay.
     pads_samples = False  # Whether even a single sample may hold padding, as a patch does.
     spacing: tuple[float, ...] | None = None  # In millimetres, if volumes are resampled when read.
