@@ -12,8 +12,7 @@ from typing import Any
 from shardloader.conversion.preprocess.options import window_of
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.run.task import Transform
-from shardloader.roles.names import MASK
-from shardloader.roles.texts import without_texts
+from shardloader.roles.names import MASK, without_texts
 from shardloader.schema import CODECS, Field, Role, is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS

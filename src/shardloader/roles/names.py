@@ -1,9 +1,12 @@
 """What the name of a field, a file or a class suggests."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 # These two names state their own role.
 IMAGE, MASK = "image", "mask"
+
+TEXT_ENDINGS = (".txt", ".text", ".caption")
 
 # At the start or end of a file's name, these are clear enough to pair it with an image.
 MASK_WORDS = (
@@ -30,3 +33,15 @@ SIDE = _any_word(r"left|right")
 
 def is_mask(name: str) -> bool:
     return bool(_MASK.search(name))
+
+
+def without_texts(fields: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
+    """The --field patterns that name arrays, and not text files such as captions.
+
+    The patterns alone decide, since an update may find no file left to look at.
+    """
+    return {
+        name: own
+        for name, own in fields.items()
+        if name in (IMAGE, MASK) or len(own) != 1 or not own[0].lower().endswith(TEXT_ENDINGS)
+    }

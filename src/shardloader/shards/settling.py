@@ -14,8 +14,7 @@ import numpy as np
 
 from shardloader.errors import FormatError, StorageError
 from shardloader.roles.guess import Hints, Origin, lead_field, same_in_most
-from shardloader.roles.names import IMAGE, MASK
-from shardloader.roles.texts import without_texts
+from shardloader.roles.names import IMAGE, MASK, without_texts
 from shardloader.schema import is_internal
 from shardloader.shards.manifest import Manifest, Shard
 from shardloader.shards.reader import ShardReader

@@ -12,8 +12,7 @@ from shardloader.cohort import leaks
 from shardloader.cohort.leaks import Cut
 from shardloader.conversion.settings import ConversionSettings
 from shardloader.errors import SourceError
-from shardloader.roles.names import MASK
-from shardloader.roles.texts import without_texts
+from shardloader.roles.names import MASK, without_texts
 from shardloader.sources import layouts
 from shardloader.sources.layouts import advice
 from shardloader.sources.layouts.cases import Case, Fields, Layout, SourceTree, folders_of

@@ -48,8 +48,7 @@ from shardloader.conversion.write.folder import is_output
 from shardloader.errors import SourceError
 from shardloader.garbage import without_collections
 from shardloader.machine import available_memory
-from shardloader.roles.names import IMAGE
-from shardloader.roles.texts import without_texts
+from shardloader.roles.names import IMAGE, without_texts
 from shardloader.shards.settling import hints_in
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources.formats import Item

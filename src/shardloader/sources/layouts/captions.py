@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from shardloader.errors import SourceError
-from shardloader.roles.texts import TEXT_ENDINGS, without_texts
+from shardloader.roles.names import TEXT_ENDINGS, without_texts
 from shardloader.sources.layouts import patterns
 from shardloader.sources.layouts.cases import Case, Fields, Layout, SourceTree
 from shardloader.sources.listing import some

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardloader.errors import SourceError
-from shardloader.roles.texts import TEXT_ENDINGS
+from shardloader.roles.names import TEXT_ENDINGS
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import (
     ZEROS_HINT,
