@@ -133,9 +133,8 @@ class Field:
         if self.is_encoded:
             entry["codec"] = self.encoding.codec
         plain = self.unsettled
-        return entry | {
-            k: getattr(self, k) for k in _MEANING if getattr(self, k) != getattr(plain, k)
-        }
+        settled = [key for key in _MEANING if getattr(self, key) != getattr(plain, key)]
+        return entry | {key: getattr(self, key) for key in settled}
 
     @property
     def unsettled(self) -> Field:
@@ -231,7 +230,7 @@ class Field:
             return False
         axes = zip(self.shape, other.shape, self.max_shape, other.max_shape, strict=True)
         fits = all(mine in (None, theirs) and most >= size for mine, theirs, most, size in axes)
-        return fits and other.encoding.name == ENCODINGS[0]
+        return fits and other.encoding.name == RAW.name
 
     def __str__(self) -> str:
         axes = zip(self.shape, self.max_shape, strict=True)
@@ -271,6 +270,7 @@ def common_dtype(*dtypes: DTypeLike) -> np.dtype[Any]:
 
 
 def may_round(source: str, target: str) -> bool:
+    """Whether `source` has integers that are too long for the floats of `target`."""
     if source in ("int64", "uint64"):
         return target.startswith(("float", "complex"))
     return source in ("int32", "uint32") and target in ("float32", "complex64")
@@ -309,6 +309,15 @@ def exact_cast(array: Array, dtype: DTypeLike) -> Array:
     return cast
 
 
+def can_hold(dtype: DTypeLike, number: float) -> bool:
+    """Whether `exact_cast` would take it."""
+    try:
+        exact_cast(np.array([number]), dtype)
+    except ValueError:
+        return False
+    return True
+
+
 def as_value(value: object) -> Value:
     """Turn a number, text, list, array or CPU tensor into what a shard stores."""
     if isinstance(value, str | bytes):
@@ -343,6 +352,7 @@ def foreground_key(mask: str) -> str:
 
 
 def is_index(name: object) -> bool:
+    """Whether it is the `foreground_key` of some mask."""
     return str(name).startswith(FOREGROUND)
 
 

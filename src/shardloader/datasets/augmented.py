@@ -34,7 +34,7 @@ from shardloader.schema import Array, Field, Role
 from shardloader.shards.samples import Box, Shape, first_value
 
 _AFFINES_JUDGED = 8
-_SAMPLES_TRIED = 3  # For one whose voxels are not blank.
+_SAMPLES_TRIED = 3  # In search of one whose voxels are not blank.
 
 # The warnings that each dataset has had, and the fields whose voxels were looked at.
 _said: WeakKeyDictionary[Shards, set[str]] = WeakKeyDictionary()
@@ -142,11 +142,12 @@ class Augmenter:
         regions = Regions(plan.spatial, anchors or {}, surroundings)
         readers = {}
         for name, voxels in layout.voxels.items():
-            own, shapes = regions, plain.stored_shapes(name)
+            own_regions = regions
             if not layout.recipe.spatial and name != layout.grid.main:  # Its extent may differ.
                 unmoved = SpatialParams(self._frames(plain, name, voxels.rank, None), crops=False)
-                own = Regions(unmoved, {})
-            readers[name] = reading.VoxelReader(plain.samples, shapes, voxels, plan, own)
+                own_regions = Regions(unmoved, {})
+            shapes = plain.stored_shapes(name)
+            readers[name] = reading.VoxelReader(plain.samples, shapes, voxels, plan, own_regions)
         cut = _AugmentedCut(plain, layout, regions, readers)
         if affines is not None and "affine" in self.fields:
             cut.computed["affine"] = regions.maps.moved(affines, layout.space.rank)
@@ -159,7 +160,8 @@ class Augmenter:
         return name == "affine" and self.layout.grid.has_affine
 
     def _frames(self, plain: Cut, name: str, rank: int, affines: Array | None) -> Frames:
-        (starts, extents), size = plain.frames(name, rank), self.layout.size
+        starts, extents = plain.frames(name, rank)
+        size = self.layout.size
         stored = last_axes(plain.stored_shapes(name), rank)
         sizes = last_axes([size] * len(plain) if size else plain.shapes(name), rank)
         extents, sizes, stored = in_3d(np.array([extents, sizes, stored]), 1)
@@ -249,7 +251,10 @@ class _AugmentedCut(GridCut):
 def _warn(
     layout: Layout, shards: Shards, affines: Callable[[], Array] | None, is_cut: bool
 ) -> None:
-    """Patches and slices have said already what stays behind when the image moves."""
+    """Raise each step's doubts, once for a dataset.
+
+    If it `is_cut`, its patches or slices have said already what stays behind when the image moves.
+    """
     if get_worker_info() is not None or not len(shards.reader):
         return
     recipe, fields, grid = layout.recipe, layout.fields, layout.grid
@@ -279,6 +284,7 @@ def warn_of_blended_masks(
 
 
 def _about_values(shards: Shards, name: str) -> Iterator[str]:
+    """Judged by the first sample that is neither blank nor damaged."""
     for row in range(min(len(shards.reader), _SAMPLES_TRIED)):
         with suppress(FormatError):
             sample = shards.reader.select(np.array([row]))

@@ -121,12 +121,13 @@ class BoxCut(GridCut):
         return (*whole(shape[:-rank]), *inside)
 
     def frames(self, name: str, rank: int) -> tuple[Array, Array]:
-        (starts, lengths), cut = super().frames(name, rank), slice(-len(self._size), None)
+        starts, lengths = super().frames(name, rank)
+        axes = slice(-len(self._size), None)
         low = np.array(self._origins)
         high = low + self._size
         if not self.overhangs:
-            low, high = np.maximum(low, 0), np.minimum(np.maximum(high, 0), lengths[:, cut])
-        starts[:, cut], lengths[:, cut] = low, high - low
+            low, high = np.maximum(low, 0), np.minimum(np.maximum(high, 0), lengths[:, axes])
+        starts[:, axes], lengths[:, axes] = low, high - low
         return starts, lengths
 
     def copy(self, name: str, rows: range, out: Array) -> None:

@@ -51,9 +51,8 @@ class FieldReader:
         """Every sample of the cut on its own, in memory that user code may change or keep."""
         samples: list[Sample] = [{} for _ in range(len(cut))]
         for name in self.fields:
-            for sample, value in zip(
-                samples, self._column(cut, name, casts.get(name)), strict=True
-            ):
+            column = self._column(cut, name, casts.get(name))
+            for sample, value in zip(samples, column, strict=True):
                 sample[name] = value
         return samples
 
@@ -86,16 +85,16 @@ class FieldReader:
         # NumPy lacks bfloat16, and rounds to float16 otherwise than torch does on a device.
         if cast.is_floating_point and name in cut.reshaped:
             return self._narrowed_one_by_one(cut, name, span, allocator, cast)
-        wide = self._tensor(
-            cut, name, span, HEAP, torch.float32 if cast.is_floating_point else None
-        )
+        wide_type = torch.float32 if cast.is_floating_point else None
+        wide = self._tensor(cut, name, span, HEAP, wide_type)
         return empty(allocator, tuple(wide.shape), cast).copy_(wide)
 
     def _narrowed_one_by_one(
         self, cut: Cut, name: str, span: slice, allocator: Allocator, cast: torch.dtype
     ) -> torch.Tensor:
         """Through one sample's worth of float32, since a batch of patches is large."""
-        rows, shape = range(len(cut))[span], cut.padding.common_shape(name, cut.shapes(name)[span])
+        rows = range(len(cut))[span]
+        shape = cut.padding.common_shape(name, cut.shapes(name)[span])
         out, wide = empty(allocator, (len(rows), *shape), cast), scratch("wide", (1, *shape))
         for target, row in zip(out, rows, strict=True):
             cut.copy(name, range(row, row + 1), wide)

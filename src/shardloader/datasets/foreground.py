@@ -20,7 +20,8 @@ from shardloader.sampling import boxes
 from shardloader.schema import Array, Field, foreground_key
 from shardloader.shards.samples import Samples, whole
 
-_TRIES = (16, 256, 4096)  # At random voxels, for an annotated one, before all are looked at.
+# In search of an annotated voxel, so many random ones are tried in turn, and only then all.
+_TRIES = (16, 256, 4096)
 _log = logging.getLogger("shardloader")
 
 
@@ -65,7 +66,7 @@ class Foreground:
 
     def __str__(self) -> str:
         """For saved states, so it must not change between releases."""
-        around = f" around {self.field}" * (self.field not in (None, MASK))
+        around = "" if self.field in (None, MASK) else f" around {self.field}"
         return f"foreground {self.by_class or format(self.share, 'g')}{around}"
 
     def voxel(
@@ -129,7 +130,7 @@ def _field_to_follow(fields: Mapping[str, Field], grid: Grid, around: str | None
                 'roles={NAME: "mask"}, or leave it at 0.'
             )
         subject = f"around is {around!r}" if around else "foreground needs one mask"
-        there_are = f"the masks are {masks}" + f" and the points {points}" * bool(points)
+        there_are = f"the masks are {masks}" + (f" and the points {points}" if points else "")
         raise ValueError(f"{subject}, but {there_are}. Pass around={[*masks, *points][0]!r}.")
     if not is_indexed(fields, name) and get_worker_info() is None:
         _log.warning(
@@ -147,7 +148,7 @@ def _class_number(key: Any, name: str, field: Field) -> int:
         raise ValueError(f"The points {name!r} have no classes. Give foreground as one share.")
     number = {text: number for number, text in field.classes.items()}.get(key, key)
     if not isinstance(number, Integral) or int(number) < 1 or number == field.ignore:
-        names = f", or its name from {list(field.classes.values())}" * bool(field.classes)
+        names = f", or its name from {list(field.classes.values())}" if field.classes else ""
         raise ValueError(
             f"foreground names {key!r}, which is no class of {name!r}. Give a class's number{names}"
             ". The background and the ignore label are no classes."
@@ -176,7 +177,8 @@ def annotated_voxel(
 
 
 def unravelled(flat: int, extent: list[int]) -> list[int]:
-    return [int(at) for at in np.unravel_index(flat % math.prod(extent), extent)]  # No channels.
+    """The voxel at a flat index, whichever channel that lies in."""
+    return [int(at) for at in np.unravel_index(flat % math.prod(extent), extent)]
 
 
 def is_indexed(fields: Mapping[str, Field], mask: str) -> bool:

@@ -24,9 +24,9 @@ def grid_of(shards: Shards, chosen: Iterable[str]) -> Grid:
     return grid
 
 
-def with_rank(shards: Shards, grid: Grid, rank: int) -> tuple[dict[str, Field], Grid]:
-    """The stored fields and their grid, if the user says that it has `rank` axes."""
-    fields = public(shards.reader.fields)
+def with_rank(shards: Shards, chosen: Iterable[str], rank: int) -> tuple[dict[str, Field], Grid]:
+    """The stored fields and the chosen ones' grid, if the user says that it has `rank` axes."""
+    fields, grid = public(shards.reader.fields), grid_of(shards, chosen)
     if rank != grid.rank:
         samples = shards.reader.select(np.arange(min(len(shards.reader), SAMPLES_COMPARED)))
         columns = {name: samples.shapes(name) for name, field in fields.items() if field.shape}

@@ -28,9 +28,8 @@ class MetaTensors:
         wrapped = dict(sample)
         for name in self.names:
             if name in sample:
-                wrapped[name] = _monai_data().MetaTensor(
-                    sample[name], meta=self._meta(sample, name)
-                )
+                meta = self._meta(sample, name)
+                wrapped[name] = _monai_data().MetaTensor(sample[name], meta=meta)
         return wrapped
 
     def with_current_affine(self, sample: Mapping[str, Any]) -> Sample:

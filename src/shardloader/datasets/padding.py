@@ -1,4 +1,4 @@
-"""The one place that pads: a patch past its volume's edge, and a sample in a larger batch."""
+"""What to pad with, and how: a patch past its volume's edge, and a sample in a larger batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardloader.datasets.tensors import NUMPY_TYPES
-from shardloader.schema import Array, exact_cast
+from shardloader.schema import Array, can_hold
 from shardloader.shards.samples import Shape, whole
 
 
@@ -67,8 +67,4 @@ class Padding:
 def _fits(value: Any, dtype: np.dtype[Any] | torch.dtype) -> bool:
     if isinstance(dtype, torch.dtype):
         dtype = NUMPY_TYPES.get(dtype, np.dtype(np.float32))  # bfloat16 has float32's range.
-    try:
-        exact_cast(np.array([value]), dtype)
-    except ValueError:
-        return False
-    return True
+    return can_hold(dtype, value)

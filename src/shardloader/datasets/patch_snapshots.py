@@ -18,7 +18,7 @@ from shardloader.datasets.cuts import BoxCut, Cut, HeldSamples
 from shardloader.datasets.fields import FieldReader, Sample
 from shardloader.datasets.foreground import Foreground
 from shardloader.datasets.respacing import Respaced, Spacing
-from shardloader.datasets.snapshot import Snapshot, Transform
+from shardloader.datasets.snapshot import Snapshot, Transform, VolumeParts
 from shardloader.datasets.tensors import NUMPY_TYPES, plain_tensor
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
@@ -37,11 +37,11 @@ _ORIGIN_IS_TAKEN = (
 )
 
 
-class PatchSnapshot(Snapshot):
+class PatchSnapshot(VolumeParts):
     """Boxes of one size from the samples of `volumes`. A subclass says where they lie."""
 
     kind = "patches of shards"
-    is_cut = pads_samples = True
+    pads_samples = True
     overhangs = False  # Whether the padding is part of the patch, on whichever side it lies.
 
     def __init__(
@@ -56,9 +56,7 @@ class PatchSnapshot(Snapshot):
         self.is_augmented = augment is not None
         self.does_real_work = self.is_augmented or spacing is not None
         shards = volumes.shards
-        stored, self.grid = grids.with_rank(
-            shards, grids.grid_of(shards, volumes.fields), len(size)
-        )
+        stored, self.grid = grids.with_rank(shards, volumes.fields, len(size))
         self.stored_fields = {**shards.reader.fields, **stored}
         chosen = {name: stored[name] for name in volumes.fields}
         if volumes.transform is None:
@@ -78,10 +76,6 @@ class PatchSnapshot(Snapshot):
         super().__init__(shards, volumes.presentation, fields, transform)
 
     @abstractmethod
-    def volume_indices(self, indices: Array) -> Array:
-        """For each patch, its volume's index in `volumes`."""
-
-    @abstractmethod
     def places(
         self,
         indices: Array,
@@ -94,7 +88,8 @@ class PatchSnapshot(Snapshot):
 
     @property
     def options(self) -> str:
-        return f"size {self.size}" + f", spacing {self.spacing}" * bool(self.spacing)
+        spacing = f", spacing {self.spacing}" if self.spacing else ""
+        return f"size {self.size}{spacing}"
 
     def affines(self, samples: Samples, grid: Grid) -> Array | None:
         return grids.affines_of(samples, grid)
@@ -102,9 +97,6 @@ class PatchSnapshot(Snapshot):
     def surroundings(self, origins: Array) -> tuple[Array, Array] | None:
         """The starts and stops of all that a turned or zoomed patch may show. None: the volume."""
         return None
-
-    def rows(self, indices: Array) -> Array:
-        return self.volumes.rows(self.volume_indices(indices))
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         samples = self.shards.reader.select(self.rows(indices))
@@ -199,9 +191,6 @@ class PatchSnapshot(Snapshot):
             patch[name] = replace(patch[name], shape=shape + self.size, max_shape=most + self.size)
         return {**patch, "origin": Field("int64", (rank,), (rank,))}
 
-    def _stored_id(self) -> bytes:
-        return self.shards.stored_id + self.volumes.subset_bytes
-
 
 class RandomPatchSnapshot(PatchSnapshot):
     is_random = True
@@ -218,7 +207,8 @@ class RandomPatchSnapshot(PatchSnapshot):
         spacing: Spacing | None = None,
     ) -> None:
         super().__init__(volumes, size, transform, augment, spacing)
-        self._per_volume, path = per_volume, self.shards.path
+        self._per_volume = per_volume
+        path = self.shards.path
         self.foreground = Foreground.of(foreground, around, self.stored_fields, self.grid, path)
         self.foreground.warn_of_absent_classes(volumes)
 

@@ -105,11 +105,11 @@ class RandomPatches(VolumeView):
         self.snapshot()  # Refuses wrong arguments now.
 
     def _settings(self) -> tuple[Any, ...]:
-        places = self.size, self.per_volume, self.foreground
+        augment = augment_of(self, RandomPatches)
+        options = self.size, self.per_volume, self.foreground, augment, self.transform
         # A dict may be changed in place. None ends the items, should there be more or fewer.
         shares = self.foreground.items() if isinstance(self.foreground, Mapping) else ()
-        changes = augment_of(self, RandomPatches), self.transform
-        return self._volumes(), *places, *changes, *chain.from_iterable(shares), None
+        return self._volumes(), *options, *chain.from_iterable(shares), None
 
     def _freeze(self) -> Snapshot:
         volumes = self._volumes()
@@ -174,10 +174,9 @@ def _size_and_spacing(
         respacing.require_affine(grid)
         spacing = respacing.checked(spacing, len(sizes), grid.main, field)
         if None in sizes:
-            _, grid = grids.with_rank(shards, grid, len(sizes))
-            extents = respacing.extents_of_rows(
-                shards, np.arange(len(shards.reader)), grid, spacing
-            )
+            _, grid = grids.with_rank(shards, volumes.fields, len(sizes))
+            rows = np.arange(len(shards.reader))
+            extents = respacing.extents_of_rows(shards, rows, grid, spacing)
             longest = extents.max(axis=0, initial=1).tolist()
     axes = zip(sizes, longest, strict=True)
     return tuple(most if one is None else operator.index(one) for one, most in axes), spacing
@@ -196,11 +195,8 @@ def _checked_sizes(size: int | Sequence[int | None], name: str, volumes: Snapsho
             f"size is {size}, but field {name!r} has {field.rank} spatial axes in its shape "
             f"{shape}. Give one positive int, or {field.rank} of them with None for a whole axis."
         )
-    if (
-        hasattr(size, "__index__")
-        and len(shape) == len(sizes) == 2
-        and 2 * shape[0] < sizes[0] < shape[1]
-    ):
+    is_square = hasattr(size, "__index__") and len(shape) == len(sizes) == 2
+    if is_square and 2 * shape[0] < sizes[0] < shape[1]:
         raise ValueError(
             f"size is {size}, but field {name!r} is {field}, so a square patch would be mostly "
             f"padding. If its first axis is channels, give size=({size},). If not, give both."

@@ -112,7 +112,8 @@ class Respaced(Samples):
         steps, offsets = self._axes(row)
         new = np.rint((voxel - offsets) / steps).clip(0, self.extents[row] - 1)
         gaps = voxel - (new * steps + offsets)
-        self._to_stored[row, : len(voxel), 3] += np.where(np.abs(gaps) < 0.499, 0, gaps)
+        is_met = np.abs(gaps) < 0.499  # A margin, so that rounding cannot pick its neighbour.
+        self._to_stored[row, : len(voxel), 3] += np.where(is_met, 0, gaps)
         return [int(at) for at in new]
 
     def shapes(self, name: str) -> list[Shape]:
@@ -124,7 +125,9 @@ class Respaced(Samples):
 
     def stored_boxes(self, name: str, boxes: dict[int, Box]) -> StoredBoxes:
         if name in self._grid.voxels:
-            boxes = {row: box and self._taps(name, row, box)[0] for row, box in boxes.items()}
+            boxes = {
+                row: self._taps(name, row, box)[0] if box else () for row, box in boxes.items()
+            }
         return self.stored.stored_boxes(name, boxes)
 
     def read_box(self, name: str, row: int, box: Box) -> Array:
@@ -168,9 +171,8 @@ class Respaced(Samples):
         elif out.dtype == np.uint8:
             out[...] = np.rint(_weighted(source, along, out.shape))
         else:
-            out.real, out.imag = (
-                _weighted(p, along, out.shape) for p in (source.real, source.imag)
-            )
+            out.real = _weighted(source.real, along, out.shape)
+            out.imag = _weighted(source.imag, along, out.shape)
 
     def _taps(self, name: str, row: int, box: Box) -> tuple[Box, list[Taps]]:
         """The stored box behind a new one, and how each axis of that is weighted."""

@@ -160,5 +160,7 @@ def _slabs(volume_ids: list[int], numbers: list[int]) -> list[_Slab]:
 
 def _last_axis_first(stored: Array, out: Array) -> None:
     """From (..., H, W, slices) into (..., slices, H, W), fetching each cache line only once."""
-    for channel in np.ndindex(stored.shape[:-3]) if stored.size else ():
+    if not stored.size:
+        return
+    for channel in np.ndindex(stored.shape[:-3]):
         transposing.last_axis_first(stored[channel], out[channel])

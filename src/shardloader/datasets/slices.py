@@ -15,7 +15,7 @@ from shardloader.datasets.cuts import Cut
 from shardloader.datasets.fields import delivered_type
 from shardloader.datasets.patches import VolumeView
 from shardloader.datasets.sliced_samples import SlicedCoordinates, SlicedSamples, slice_shape
-from shardloader.datasets.snapshot import Snapshot, Transform
+from shardloader.datasets.snapshot import Snapshot, Transform, VolumeParts
 from shardloader.kernels import transposing
 from shardloader.roles import doubts
 from shardloader.roles.coordinates import width_of
@@ -86,9 +86,8 @@ class Slices(VolumeView):
         return SliceSnapshot(volumes, axis, context, per_read, self.augment, self.transform)
 
 
-class SliceSnapshot(Snapshot):
+class SliceSnapshot(VolumeParts):
     kind = "slices of shards"
-    is_cut = True
 
     def __init__(
         self,
@@ -101,9 +100,13 @@ class SliceSnapshot(Snapshot):
     ) -> None:
         self.volumes, self.axis, self._context, self._per_read = volumes, axis, context, per_read
         shards = volumes.shards
-        stored, grid = grids.with_rank(shards, grids.grid_of(shards, volumes.fields), 3)
+        stored, grid = grids.with_rank(shards, volumes.fields, 3)
         self._grid = grid
-        self._contexts = {name: context * _has_neighbours(stored[name]) for name in grid.voxels}
+        # The volume's axes as a slice's affine has them: those of the plane, then the one across.
+        self._axes = [*(other for other in range(3) if other != axis), axis]
+        self._contexts = {
+            name: context if _has_neighbours(stored[name]) else 0 for name in grid.voxels
+        }
         self.extents = grids.extents_of_rows(shards, volumes.rows(np.arange(len(volumes))), grid)
         self._firsts = np.concatenate([[0], np.cumsum(self.extents[:, axis])])
         if "slice" in volumes.fields:
@@ -115,7 +118,7 @@ class SliceSnapshot(Snapshot):
         if augment is not None:
             plane = replace(grid, rank=2)
             self._augmenter = Augmenter(augment, fields, plane, stored, alike=2 * context + 1)
-            self._augmenter.warn(shards, [other for other in range(3) if other != axis] + [axis])
+            self._augmenter.warn(shards, self._axes)
             fields = self._augmenter.fields
             self.is_random = self.is_augmented = self.pads_samples = True
         if axis == 2:
@@ -129,8 +132,8 @@ class SliceSnapshot(Snapshot):
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def rows(self, indices: Array) -> Array:
-        return self.volumes.rows(self._volume_indices(indices))
+    def volume_indices(self, indices: Array) -> Array:
+        return np.asarray(self._firsts.searchsorted(indices, "right") - 1)
 
     def shuffled(self, positions: Array, key: int) -> Array:
         if self._per_read == 1:
@@ -138,7 +141,7 @@ class SliceSnapshot(Snapshot):
         return self._order.indices(positions, key)
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
-        volumes = self._volume_indices(indices)
+        volumes = self.volume_indices(indices)
         numbers = indices - self._firsts[volumes]
         located = self.shards.reader.select(self.volumes.rows(volumes))
         grids.extents_of(located, self._grid)  # Refuses fields on different grids.
@@ -151,7 +154,7 @@ class SliceSnapshot(Snapshot):
         cut.computed["slice"] = numbers
         affines = grids.affines_of(located, self._grid)
         if affines is not None:
-            affines = affines[..., [*(a for a in range(3) if a != self.axis), self.axis, 3]]
+            affines = affines[..., [*self._axes, 3]]
             affines[..., 3] += affines[..., 2] * numbers[:, np.newaxis]
             cut.computed["affine"] = affines
         return self._augmenter.cut(cut, draws, affines) if self._augmenter else cut
@@ -159,9 +162,6 @@ class SliceSnapshot(Snapshot):
     @property
     def options(self) -> str:
         return f"axis {self.axis}, context {self._context}, per_read {self._per_read}"
-
-    def _volume_indices(self, indices: Array) -> Array:
-        return np.asarray(self._firsts.searchsorted(indices, "right") - 1)
 
     def _as_sliced(self, name: str, field: Field) -> Field:
         if name in self._grid.coordinates:
@@ -174,13 +174,11 @@ class SliceSnapshot(Snapshot):
             return field
         context = self._contexts[name]
         most = slice_shape(field.max_shape, self.axis - 3, context)
+        # While it is sliced, 0 stands for a size that varies.
         fixed = slice_shape(tuple(size or 0 for size in field.shape), self.axis - 3, context)
         shape = tuple(size or None for size in fixed)
         channels = () if context else field.channels
         return replace(field, shape=shape, max_shape=most, rank=2, channels=channels)
-
-    def _stored_id(self) -> bytes:
-        return self.shards.stored_id + self.volumes.subset_bytes
 
 
 def _has_neighbours(field: Field) -> bool:

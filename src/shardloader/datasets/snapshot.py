@@ -180,9 +180,11 @@ class Snapshot(ABC):
 
     def prepare_copies(self, batch_size: int) -> None:
         """Compile what `read_batch` may use, so that forked workers need not."""
-        for field in () if self.pads_samples else self.fields.values():
+        if self.pads_samples:  # Those are not copied as whole rows.
+            return
+        for field in self.fields.values():
             if not (field.is_text or field.is_encoded or field.varies):
-                streaming.pays(field.max_nbytes, batch_size)
+                streaming.prepare(field.max_nbytes, batch_size)
 
     def prefetch(self, indices: Array, draws: Array | None) -> None:
         """Fetch what reading these will need, and read nothing."""
@@ -267,9 +269,14 @@ class Snapshot(ABC):
         texts = [name for name, field in self.fields.items() if field.is_text]
         return sum(map(self.shards.reader.mean_bytes, texts))
 
-    def dataset_id(self, outer_subset: bytes = b"") -> str:
+    def dataset_id(self) -> str:
         """Tells one dataset from another in a saved state. It must not change between releases."""
-        return f"{self.kind} {xxhash.xxh3_64_hexdigest(outer_subset + self._stored_id())}"
+        return f"{self.kind} {xxhash.xxh3_64_hexdigest(self.samples_id)}"
+
+    @property
+    def samples_id(self) -> bytes:
+        """For `dataset_id`: which stored samples these are."""
+        return self.shards.stored_id
 
     @property
     def options(self) -> str:
@@ -280,9 +287,6 @@ class Snapshot(ABC):
     def subset_bytes(self) -> bytes:
         """For `dataset_id`: the indices of a Subset, if this is one."""
         return b""
-
-    def _stored_id(self) -> bytes:
-        return self.shards.stored_id
 
 
 class WholeSamples(Snapshot):
@@ -296,3 +300,21 @@ class WholeSamples(Snapshot):
 
     def cut(self, indices: Array, draws: Array | None) -> Cut:
         return Cut(self.shards.reader.select(indices), self.presentation.padding)
+
+
+class VolumeParts(Snapshot):
+    """Patches or slices of the samples of `volumes`."""
+
+    is_cut = True
+    volumes: Snapshot
+
+    @abstractmethod
+    def volume_indices(self, indices: Array) -> Array:
+        """For each part, its volume's index in `volumes`."""
+
+    def rows(self, indices: Array) -> Array:
+        return self.volumes.rows(self.volume_indices(indices))
+
+    @property
+    def samples_id(self) -> bytes:
+        return self.shards.stored_id + self.volumes.subset_bytes

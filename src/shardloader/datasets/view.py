@@ -55,8 +55,8 @@ class ShardView(Dataset[Any]):
                 "ShardDataset([first_folder, second_folder]), which matches classes by name.",
                 stacklevel=2,
             )
-        views = [part.snapshot() for part in _parts(both) if isinstance(part, ShardView)]
-        for reason in differences([view.fields for view in views if view.transform is None], []):
+        fields = [part.fields for part in _snapshots(both) if part.transform is None]
+        for reason in differences(fields, []):
             warnings.warn(
                 f"These datasets {reason}. Joined with +, they stay so. Use "
                 "ShardDataset([first_folder, second_folder]), which matches them by name.",
@@ -138,7 +138,8 @@ class SubsetSnapshot(Snapshot):
 
     def __init__(self, whole: Snapshot, length: int, index_lists: Sequence[Any]) -> None:
         super().__init__(whole.shards, whole.presentation, whole.fields, whole.transform)
-        self._whole, self._length, self.spacing = whole, length, whole.spacing
+        self._whole, self._length = whole, length
+        self.kind, self.spacing = whole.kind, whole.spacing
         for flag in _SNAPSHOT_FLAGS:
             setattr(self, flag, getattr(whole, flag))
         # Copies, to notice a list that is shuffled in place.
@@ -185,8 +186,9 @@ class SubsetSnapshot(Snapshot):
     def samples_at_once(self) -> int:
         return self._whole.samples_at_once
 
-    def dataset_id(self, outer_subset: bytes = b"") -> str:
-        return self._whole.dataset_id(self.subset_bytes)
+    @property
+    def samples_id(self) -> bytes:
+        return self.subset_bytes + self._whole.samples_id
 
     @property
     def options(self) -> str:
@@ -199,10 +201,10 @@ class SubsetSnapshot(Snapshot):
 
 def snapshot_with_stated_roles(dataset: Any) -> Snapshot | None:
     """For `first + second`: that of a part with stated roles, which then hold for every batch."""
-    views = [part.snapshot() for part in _parts(dataset) if isinstance(part, ShardView)]
-    stated = [view for view in views if any(one.is_stated for one in view.fields.values())]
-    for view in stated[1:]:
-        for name, one in view.fields.items():
+    parts = _snapshots(dataset)
+    stated = [part for part in parts if any(one.is_stated for one in part.fields.values())]
+    for part in stated[1:]:
+        for name, one in part.fields.items():
             if one.is_stated and stated[0].fields.get(name, one).role != one.role:
                 raise ValueError(
                     f"{name!r} is {stated[0].fields[name].role} in one dataset and {one.role} in "
@@ -211,7 +213,12 @@ def snapshot_with_stated_roles(dataset: Any) -> Snapshot | None:
     return stated[0] if stated else None
 
 
+def _snapshots(dataset: Any) -> list[Snapshot]:
+    return [part.snapshot() for part in _parts(dataset) if isinstance(part, ShardView)]
+
+
 def _parts(dataset: Any) -> Iterator[Any]:
+    """The datasets that were joined with +, each without its Subsets."""
     dataset, _ = _peel(dataset)
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:

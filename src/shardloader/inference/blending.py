@@ -60,7 +60,8 @@ class Blend:
         shared: int,
     ) -> None:
         self.missing = set(product(*starts))  # The origins of the patches still to come.
-        self._dtype, self._device, self._unsettled = dtype, device, len(self.missing)
+        self._unfinished = len(self.missing)  # Those, and any that `add` has begun but not ended.
+        self._dtype, self._device = dtype, device
         self._weights = list(map(_weights, extent, starts, windows))
         self._overlaps = [
             _overlaps(length, firsts, len(window), in_blocks, shared)
@@ -71,7 +72,7 @@ class Blend:
     @property
     def is_complete(self) -> bool:
         """Never, if an error interrupted a patch."""
-        return not self._unsettled
+        return not self._unfinished
 
     def add(
         self, origin: tuple[int, ...], scores: torch.Tensor
@@ -94,7 +95,7 @@ class Blend:
             block.missing -= 1
             if not block.missing:
                 yield tuple(slice(*span) for span in spans), _mean(self._blocks.pop(spans))
-        self._unsettled -= 1
+        self._unfinished -= 1
 
 
 def _split(scores: torch.Tensor) -> Sequence[torch.Tensor]:

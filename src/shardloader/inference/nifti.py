@@ -9,6 +9,7 @@ import nibabel
 import numpy as np
 import torch
 
+from shardloader.datasets.tensors import plain_tensor
 from shardloader.datasets.view import snapshot_of
 from shardloader.extras import require
 from shardloader.inference.classes import SourceClasses, classes_of
@@ -95,14 +96,13 @@ def _unsheared(affine: Array) -> Array:
 
 
 def _as_scores(prediction: torch.Tensor | Array) -> torch.Tensor:
-    if not isinstance(prediction, torch.Tensor):
-        prediction = torch.from_numpy(np.require(prediction, requirements=["C", "W"]))
-    if not prediction.is_floating_point():
+    scores = plain_tensor(prediction)
+    if not scores.is_floating_point():
         raise TypeError(
-            f"argmax=True needs floating-point scores, but the prediction is {prediction.dtype}. "
+            f"argmax=True needs floating-point scores, but the prediction is {scores.dtype}. "
             "Give the scores, or leave argmax out to save labels."
         )
-    return prediction.detach()
+    return scores
 
 
 def _viewable(array: torch.Tensor | Array) -> Array:

@@ -30,11 +30,12 @@ class Placing:
                     f"The affine of {key!r} is singular, so it places nothing: {affine.tolist()}. "
                     "Repair the source's header, and convert again."
                 )
-        self.predicted = affine, extent = self._stored
+        self.predicted = self._stored
         if spacing := snapshot.spacing:
             if len(spacing) != 3:
                 raise ValueError(f"Only volumes can be saved, but the spacing is {spacing}.")
-            extent, to_stored = grid_for_spacing(extent, affine, spacing)
+            affine, stored_extent = self._stored
+            extent, to_stored = grid_for_spacing(stored_extent, affine, spacing)
             self.predicted = VoxelGrid(affine @ to_stored, extent)
         self.to_predicted = _between(self.source, self.predicted)
         self.interpolates = np.abs(self.to_predicted - self.to_predicted.round()).max() > NOISE

@@ -129,7 +129,7 @@ class Stitcher:
         finished = []
         origins = batch[place].tolist()
         if (axis := self._slice_axis) is not None:
-            origins = [[number * (a == axis) for a in range(3)] for number in origins]
+            origins = [[number if a == axis else 0 for a in range(3)] for number in origins]
             predictions = predictions.unsqueeze(2 + axis)
         patches = zip(keys, origins, predictions.detach(), strict=True)
         for key, origin, prediction in patches:
@@ -172,10 +172,8 @@ class Stitcher:
                 stacklevel=3,
             )
         device = self._device or prediction.device
-        count = self._tiling.counts(np.array(extent)).prod()
-        origins = [self._tiling.origin(np.array(extent), number) for number in range(count)]
-        starts = [sorted(set(along)) for along in zip(*origins, strict=True)]
-        classes, in_source, channels = None, None, len(prediction)
+        starts, channels = self._tiling.starts(np.array(extent)), len(prediction)
+        classes = in_source = None
         if self._argmax:
             classes = torch.empty(extent, dtype=class_type(channels), device=device)
         if self._folder is not None:

@@ -12,4 +12,5 @@ values       measures and rescales, for the intensity steps
 mirroring    copies rows backwards
 transposing  brings a volume's last axis to the front, for Slices
 streaming    copies large batches past the cache
+strides      shows a strided array to a kernel as one run of memory
 """

@@ -4,17 +4,18 @@ import numpy as np
 from numpy import uint64
 
 from shardloader.kernels.compiling import kernel
-from shardloader.kernels.strides import bits_of, stepped
+from shardloader.kernels.strides import WIDEST_ITEM, bits_of, stepped
 from shardloader.schema import Array
 
 
 def suits(source: Array, out: Array) -> bool:
     is_reversed = source.strides[-1] == source.itemsize == -out.strides[-1]
-    return is_reversed and source.dtype == out.dtype and source.itemsize <= 8 and out.ndim <= 4
+    is_plain_copy = source.dtype == out.dtype and source.itemsize <= WIDEST_ITEM
+    return is_reversed and is_plain_copy and out.ndim <= 4
 
 
 def prepare(dtype: np.dtype[np.generic]) -> None:
-    if dtype.itemsize <= 8:
+    if dtype.itemsize <= WIDEST_ITEM:
         _reverse.compiled(bits_of(dtype))
 
 

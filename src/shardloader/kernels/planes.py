@@ -71,7 +71,10 @@ def blend(
     count: int,
     out: Array,
 ) -> None:
-    """Like `volumes.blend`, between four pixels. A plane fits the cache, so `ahead` is not used."""
+    """Like `volumes.blend`, between four pixels.
+
+    It takes `ahead` only so that one caller serves both. A plane fits the cache.
+    """
     for i in range(len(out)):
         for p in range(0, count, LANES):
             at, to = i * count + p, i * out.shape[1] + first + p

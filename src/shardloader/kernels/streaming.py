@@ -37,9 +37,15 @@ _SHORTEST_ROW = 32 << 10  # Each costs a call and a fence.
 _SMALLEST_BATCH = 4 << 20  # A ring of smaller ones stays in the cache, where the loop finds them.
 
 
+def prepare(row_bytes: int, rows: int) -> None:
+    """Compile `copy_rows`, if a batch of this size would use it."""
+    if _is_large(row_bytes, rows):
+        _compiles()
+
+
 def pays(row_bytes: int, rows: int) -> bool:
-    """Whether to use `copy_rows`. If so, it has been compiled."""
-    return row_bytes >= _SHORTEST_ROW and row_bytes * rows >= _SMALLEST_BATCH and _is_available()
+    """Whether to use `copy_rows`."""
+    return _is_large(row_bytes, rows) and _compiles()
 
 
 def copy_rows(source: Array, starts: Array, width: int, out: Array) -> None:
@@ -55,8 +61,13 @@ def copy_rows(source: Array, starts: Array, width: int, out: Array) -> None:
             into[done + width - tail : done + width] = values[start + width - tail : start + width]
 
 
+def _is_large(row_bytes: int, rows: int) -> bool:
+    return row_bytes >= _SHORTEST_ROW and row_bytes * rows >= _SMALLEST_BATCH
+
+
 @cache
-def _is_available() -> bool:
+def _compiles() -> bool:
+    """Tries it, the first time."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     try:

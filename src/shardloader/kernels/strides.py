@@ -5,6 +5,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from shardloader.schema import Array
 
+WIDEST_ITEM = 8  # In bytes. No integer is wider, so such items have no `bits_of`.
+
 
 def bits_of(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
     """The unsigned integer of its width. A kernel that only moves items sees them as that."""

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from shardloader.kernels import compiling
-from shardloader.kernels.strides import flat, lies_in_rows
+from shardloader.kernels.strides import WIDEST_ITEM, flat, lies_in_rows
 from shardloader.schema import Array
 
-_WIDEST_ITEM = 8  # Bytes.
 _ROWS_IN_CACHE = 4
 
 
@@ -32,7 +31,7 @@ def last_axis_first(source: Array, out: Array) -> None:
 
 
 def _kernel(dtype: np.dtype[np.generic]) -> compiling.Function | None:
-    if not compiling.has_numba() or dtype.itemsize > _WIDEST_ITEM:
+    if not compiling.has_numba() or dtype.itemsize > WIDEST_ITEM:
         return None
     from shardloader.kernels import volumes
 

@@ -5,13 +5,13 @@ from numpy import int64, uint16, uint64
 
 from shardloader.kernels.compiling import kernel
 from shardloader.kernels.intrinsics import prefetch
-from shardloader.kernels.strides import bits_of, stepped
+from shardloader.kernels.strides import WIDEST_ITEM, bits_of, stepped
 from shardloader.schema import Array
 
 
 def prepare(dtype: np.dtype[np.generic]) -> None:
     """Compile what outputs of this type need."""
-    if dtype.itemsize <= 8:
+    if dtype.itemsize <= WIDEST_ITEM:
         _scatter.compiled(bits_of(dtype))
 
 
@@ -24,18 +24,18 @@ class Scatter:
     def __init__(self, table: Array, chunk_shape: tuple[int, ...], out: Array) -> None:
         self._out, self._first, steps = stepped(out)
         self._table, self._run = table.view(self._out.dtype), _scatter.compiled(self._out.dtype)
-        self._codes = np.empty(chunk_shape, np.uint16)
-        self._layout = np.array([stepped(self._codes)[2], steps])
-        self._codes, self._axes = self._codes.reshape(-1), [0, 1, 0] * (4 - out.ndim)
+        self._codes, _, code_steps = stepped(np.empty(chunk_shape, np.uint16))
+        self._steps = np.array([code_steps, steps])
+        self._missing_axes = [0, 1, 0] * (4 - out.ndim)  # The kernel's `piece` always has four.
 
     def __call__(
         self, planes: Array, in_chunk: tuple[slice, ...], in_box: tuple[slice, ...]
     ) -> None:
         """Put a part of the chunk with these byte planes. Raises ValueError for a wrong code."""
-        piece = self._axes.copy()
+        piece = self._missing_axes.copy()
         for own, there in zip(in_chunk, in_box, strict=True):
             piece += own.start, own.stop, there.start
-        arrays = planes, self._codes, self._table, self._layout, self._out
+        arrays = planes, self._codes, self._table, self._steps, self._out
         if not self._run(*arrays, self._first, np.array(piece)):
             raise ValueError(f"a code beyond its {len(self._table)} levels")
 

@@ -33,7 +33,8 @@ def when_moved(fields: Mapping[str, Field], grid: Grid) -> Iterator[str]:
                 f"say {how_to_state(name, 'other')}."
             )
         elif role := _likely_coordinates(name, field, grid.rank):
-            columns = ", or xyxy if columns come first" * (role == "boxes" and grid.rank == 2)
+            may_be_xyxy = role == "boxes" and grid.rank == 2
+            columns = ", or xyxy if columns come first" if may_be_xyxy else ""
             yield (
                 f"Field {name!r} is {field}, which looks like {role}, but it {stays}. To move it "
                 f"along, say {how_to_state(name, role)}{columns}. To leave it, say other."

@@ -6,7 +6,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from shardloader.roles import names
 from shardloader.roles.coordinates import width_of
@@ -166,8 +166,15 @@ def regridded(
     for name, one in fields.items():
         if name in were_on_it or (name in able and same_extent(name, main, rank)):
             role = one.role if one.has_voxels else _likely_role(name, one)
-            place: dict[str, Any] = {"rank": rank, "is_main": name == main, "channel_axis": None}
-            result[name] = replace(one, role=role, grid=MAIN_GRID, has_affine=has_affine, **place)
+            result[name] = replace(
+                one,
+                role=role,
+                grid=MAIN_GRID,
+                rank=rank,
+                channel_axis=None,
+                is_main=name == main,
+                has_affine=has_affine,
+            )
         elif one.has_voxels:
             result[name] = replace(one, grid=(one.grid or 0) + 1)
     stated = {name: one.role for name, one in result.items() if one.has_coordinates}
@@ -233,14 +240,14 @@ def _main_field(
     able = [name for name in arrays if name in roles or 8 * sizes[name] >= largest]
     masks = [n for n in arrays if roles.get(n, n) == "mask" and len(arrays[n].shape) > 1]
 
-    def claim(name: str) -> tuple[bool, bool, bool, int]:
+    def priority(name: str) -> tuple[bool, bool, bool, int]:
         one, others = arrays[name], [mask for mask in masks if mask != name]
         is_under_mask = any(len(one.shape) > 1 and same_extent(name, mask, 2) for mask in others)
         is_under_mask |= name in masks and sizes[name] == largest
         is_image = len(one.shape) > 1 and roles.get(name, _likely_role(name, one)) == "image"
         return roles.get(name) == "image", is_under_mask, is_image, sizes[name]
 
-    return max(able, key=claim, default=None)
+    return max(able, key=priority, default=None)
 
 
 def _placed(
@@ -252,19 +259,16 @@ def _placed(
     is_named = name in hints.roles or name in (names.IMAGE, names.MASK)
     has_affine = _has_affine(fields)
     rank, channel_axis = _axes(one, hints.origin, has_affine)
-    if not mains and channel_axis != "last" and (fewer := _rank_of_mask(fields, hints)):
-        is_shown = fewer < rank and same_extent(name, names.MASK, fewer)
-        is_picture = (len(one.shape), fewer) == (3, 2)
-        if is_shown:
-            rank, channel_axis = fewer, "first" if is_picture else None
+    if not mains and channel_axis != "last":
+        mask_rank = _rank_of_mask(fields, hints)
+        if 0 < mask_rank < rank and same_extent(name, names.MASK, mask_rank):
+            is_picture = (len(one.shape), mask_rank) == (3, 2)
+            rank, channel_axis = mask_rank, "first" if is_picture else None
     for main in mains:
         host = fields[main]
         if host.channel_axis == "last":
-            if (
-                name in hints.roles
-                and len(one.shape) == 3
-                and one.max_shape[:2] == host.max_shape[:2]
-            ):
+            has_hosts_plane = len(one.shape) == 3 and one.max_shape[:2] == host.max_shape[:2]
+            if name in hints.roles and has_hosts_plane:
                 channel_axis = "last"
             fits = _plane(one, channel_axis) == _plane(host, "last")
         elif channel_axis == "last" and host.rank == 2:
@@ -282,8 +286,9 @@ def _placed(
     if mains and name not in hints.roles and (not is_large_enough or _may_be_rows(name)):
         return one
     is_colours = one.max_shape[0] <= _MOST_COLOURS and one.shape[0] is not None
-    if channel_axis == "first" and not (is_named or has_affine or is_colours):
-        channel_axis = None if hints.origin == "python" else channel_axis
+    is_sure = is_named or has_affine or is_colours or hints.origin != "python"
+    if channel_axis == "first" and not is_sure:
+        channel_axis = None
     grid = max((fields[main].grid or 0) + 1 for main in mains) if mains else MAIN_GRID
     return replace(one, role=role, grid=grid, rank=rank, channel_axis=channel_axis, is_main=True)
 

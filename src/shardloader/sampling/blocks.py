@@ -20,7 +20,7 @@ from shardloader.sampling.order import mix, permute
 from shardloader.schema import Array
 
 # A larger block wastes less at its two ends, and a larger group mixes better.
-_BLOCK_BYTES = 512 << 10, 4 << 20
+_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 512 << 10, 4 << 20
 _GROUP_BYTES = 512 << 20
 _GROUPS_WANTED = 16
 _BLOCKS_WANTED, _FEWEST_BLOCKS = 128, 4  # In a group.
@@ -36,7 +36,7 @@ class BlockOrder:
     def fitting(cls, length: int, nbytes: int) -> BlockOrder:
         """For `length` samples that take `nbytes` in all."""
         group_bytes = min(nbytes // _GROUPS_WANTED, _GROUP_BYTES)
-        block_bytes = min(max(group_bytes // _BLOCKS_WANTED, _BLOCK_BYTES[0]), _BLOCK_BYTES[1])
+        block_bytes = min(max(group_bytes // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
         block_samples = max(min(block_bytes * length // max(nbytes, 1), length), 1)
         return cls(length, block_samples, max(group_bytes // block_bytes, _FEWEST_BLOCKS))
 
@@ -58,9 +58,8 @@ class BlockOrder:
         blocks, rows = np.divmod(positions, self.block_samples)
         whole = blocks < self._blocks  # What is left over comes last.
         blocks[whole] = permute(blocks[whole], self._blocks, mix(key, 2))
-        return np.asarray(
-            (blocks * self.block_samples + rows + mix(key, 3) % self.length) % self.length
-        )
+        shift = mix(key, 3) % self.length  # Moves the blocks' edges.
+        return np.asarray((blocks * self.block_samples + rows + shift) % self.length)
 
     def group_around(self, position: int) -> range:
         """The positions of the group that has this one."""
@@ -76,10 +75,8 @@ class BlockOrder:
 
     def _span(self, group: int) -> range:
         first, end = (-(-n * self._blocks // self._groups) for n in (group, group + 1))
-        is_last = group == self._groups - 1
-        return range(
-            first * self.block_samples, self.length if is_last else end * self.block_samples
-        )
+        stop = self.length if group == self._groups - 1 else end * self.block_samples
+        return range(first * self.block_samples, stop)
 
     def _group_at(self, positions: Array) -> Array:
         blocks = np.minimum(positions // self.block_samples, self._blocks - 1)

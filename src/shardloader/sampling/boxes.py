@@ -53,6 +53,11 @@ class Tiling:
         """Patches along each axis, for one extent or a row each of several."""
         return np.asarray(-(-self._room(extents) // self._stride) + 1)
 
+    def starts(self, extent: Array) -> list[list[int]]:
+        """For each axis, where the patches begin."""
+        axes = zip(self.counts(extent), self._stride, self._room(extent), strict=True)
+        return [np.minimum(np.arange(count) * step, last).tolist() for count, step, last in axes]
+
     def origin(self, extent: Array, number: int) -> list[int]:
         cell = np.array(np.unravel_index(number, tuple(self.counts(extent))))
         origin: list[int] = np.minimum(cell * self._stride, self._room(extent)).tolist()

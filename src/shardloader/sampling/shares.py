@@ -31,7 +31,8 @@ class Shares:
     def full_steps(self) -> int:
         """How many leading steps give every rank a whole batch."""
         whole = (self.total - self.start) // self.global_batch
-        return whole - (len(self._tail) == 2)
+        last_step_borrows = len(self._tail) == 2
+        return whole - 1 if last_step_borrows else whole
 
     @cached_property
     def steps(self) -> int:
@@ -49,7 +50,8 @@ class Shares:
         return max(self.world_size - self._tail[-1], 0)
 
     def batches(self, rank: int) -> int:
-        return self.steps - (bool(self._tail) and not self.positions(self.steps - 1, rank))
+        misses_last_step = self._tail and not self.positions(self.steps - 1, rank)
+        return self.steps - 1 if misses_last_step else self.steps
 
     def samples(self, rank: int) -> int:
         tail = (len(self.positions(step, rank)) for step in range(self.full_steps, self.steps))
