@@ -8,14 +8,15 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import augmentation, chart, page, patches, scans
+from benchmarks import augmentation, chart, failures, page, patches, scans
 from benchmarks.__main__ import BENCHMARKS, USUAL
 from benchmarks.harness import Bench, Figure
 from benchmarks.loading import check_epoch
 from tests.scenarios.running import ROOT, linux_only
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.timeout(900)]  # One fixture runs many benchmarks.
 PAGE = page.PATH.read_text("utf-8")
+QUICK = [name for name in USUAL if name != "failures"]  # It starts a program for each cell.
 TINY = ["--scale", "0.001", "--seconds", "0.01", "--repeats", "1", "--device", "cpu"]
 ROWS = np.arange(8).reshape(4, 2)
 
@@ -43,13 +44,20 @@ def assert_is_part_of_the_page(output, name):
 
 @pytest.fixture(scope="module")
 def first_rows(tmp_path_factory):
-    return run_tiny(tmp_path_factory.mktemp("benchmarks"), "--rows", 1, "--no-peers")
+    return run_tiny(tmp_path_factory.mktemp("benchmarks"), *QUICK, "--rows", 1, "--no-peers")
 
 
-@pytest.mark.parametrize("name", USUAL)
+@pytest.mark.parametrize("name", QUICK)
 def test_a_benchmark_prints_its_first_row(name, first_rows):
     assert f"ARGS={name}`" in first_rows.stdout, first_rows.stderr
     assert_is_part_of_the_page(first_rows.stdout, name)
+
+
+def test_a_provoked_failure_gives_the_cell_of_the_page(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    row = page.rows_of(PAGE, "failures")[0]
+    outcome = failures.provoke(*failures.SCENARIOS[row["scenario"]], "ShardLoader")
+    assert outcome == row["ShardLoader"] == "right"
 
 
 def test_a_caption_names_the_peers_that_were_left_out(first_rows):
