@@ -14,7 +14,6 @@ from numpy.typing import DTypeLike
 from shardloader.cohort.cells import as_text
 from shardloader.conversion import keywords
 from shardloader.conversion.messages import warn
-from shardloader.conversion.paths import local_path
 from shardloader.conversion.plan import datasets
 from shardloader.conversion.plan.datasets import PythonSource
 from shardloader.conversion.plan.plan import Source
@@ -22,7 +21,7 @@ from shardloader.conversion.plan.tree import TreeSource
 from shardloader.conversion.run.executors import OnExecutor, dask_executor
 from shardloader.conversion.run.pool import InProcess, TaskPool
 from shardloader.conversion.run.task import TaskRunner, Transform, UserCode
-from shardloader.conversion.settings import require_choice
+from shardloader.conversion.settings import local_path, require_choice
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write.folder import check_usable, is_output, manifest_bytes
 from shardloader.conversion.write.job import Conversion

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardloader.cohort.splits import parse_shares
 from shardloader.conversion.plan import stages
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.preprocess.steps import STEP_KEYWORDS, Preprocess
 from shardloader.conversion.settings import ConversionSettings, as_list, changed_settings
 from shardloader.conversion.write.folder import manifest_bytes
 from shardloader.errors import FormatError, ShardLoaderError
@@ -24,10 +24,9 @@ from shardloader.sizes import parse_size
 from shardloader.sources.listing import some
 from shardloader.sources.structures.names import parse_segments
 
-_STEPS = tuple(Preprocess().keywords())
 _SETTINGS = (
     *(one.name for one in dataclasses.fields(ConversionSettings)),
-    *_STEPS,
+    *STEP_KEYWORDS,
     "compress",
     "preprocess_like",
 )
@@ -45,7 +44,9 @@ def given_in(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[
         if isinstance(value, str | int):
             return bool(value == defaults.get(name))
         return value is None or (
-            isinstance(value, tuple | list | dict) and not value and name not in (*_STEPS, "split")
+            isinstance(value, tuple | list | dict)
+            and not value
+            and name not in (*STEP_KEYWORDS, "split")
         )
 
     return {
@@ -74,7 +75,7 @@ def completed(given: Mapping[str, Any], folder: Path, root: Path | None) -> dict
                 "--labels with its place."
             )
     if "preprocess_like" in given:
-        stored = {name: value for name, value in stored.items() if name not in _STEPS}
+        stored = {name: value for name, value in stored.items() if name not in STEP_KEYWORDS}
     result = stored | dict(given)
     # The order of the shares decides who is dealt first, so equal ones stay as they were.
     if "split" in given and not changed_settings(
@@ -87,7 +88,7 @@ def completed(given: Mapping[str, Any], folder: Path, root: Path | None) -> dict
 def settings_from(keywords: Mapping[str, Any]) -> ConversionSettings:
     """Raises ValueError or TypeError if one is wrong."""
     get = keywords.get
-    steps = Preprocess(**{name: keywords[name] for name in _STEPS if name in keywords})
+    steps = Preprocess(**{name: keywords[name] for name in STEP_KEYWORDS if name in keywords})
     earlier: list[stages.Record] = []
     fields: Mapping[str, Field] = {}
     if "preprocess_like" in keywords:

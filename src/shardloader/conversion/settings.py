@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from shardloader.schema import CODECS, Field, Role, is_internal
 from shardloader.shards.manifest import SUFFIXES
 from shardloader.sources.layouts import LAYOUTS
 from shardloader.sources.layouts.patterns import compile_pattern
+from shardloader.storage.locations import Location, path_of
 
 # What an update may do with a setting: anything; change it but not drop it; only add it. All other
 # settings shape the stored arrays, and must stay.
@@ -164,6 +166,11 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def as_list(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def local_path(location: Location) -> Path:
+    """Absolute, and without `~`, `..` or `file://`. Links are not followed."""
+    return Path(os.path.abspath(path_of(os.path.expanduser(location))))
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -151,7 +151,32 @@ class PythonSource:
     path = ""
 
     def plan(self, previous: Previous) -> ConversionPlan:
-        return _plan(self, previous)
+        parts, settings = self.parts, self.settings
+        classes = _continued_classes(classes_of(parts), previous)
+        table = self._table(previous, classes)
+        has_lengths = len(table.lengths) == len(parts)
+        if has_lengths and not previous.version:
+            require_enough_samples(sum(table.lengths.values()), settings)
+        source = previous.source_with({"bare_arrays": True} if settings.rows else {})
+        for one in self._stored.values():
+            source |= one.description()
+        finisher = finisher_for(self._hints(source, previous), settings.like, {})
+        done = next((one.history() for one in self._stored.values()), None)
+        steps, source["stages"] = stages.continued(
+            settings.preprocess, settings.stages, previous, done
+        )
+        if steps and steps.needs_figures:
+            steps = self._fitted(steps, finisher.judge, table)
+        if steps and steps.figures:
+            source["figures"] = steps.figures.to_json()
+        finisher = replace(finisher, steps=steps, max_bytes=self.max_bytes)
+        plan = ConversionPlan(finisher, classes=classes, source=source)
+        plan.table_fields = list(previous.kept.table_fields if previous.kept else ())
+        if has_lengths:
+            plan.shards = self._shards(finisher, table, previous.first_number)
+        else:
+            plan.streams = parts
+        return plan
 
     def outcome(
         self,
@@ -163,109 +188,74 @@ class PythonSource:
     ) -> Outcome:
         if has_failures and previous.mode == "prune":
             raise SourceError("Their keys are unknown, so --prune would take them for gone.")
-        table = _table_of(self.parts, self.settings, previous, plan.classes)
+        table = self._table(previous, plan.classes)
         return replace(table, origin=self.origin, names=names).outcome(written)
 
+    @property
+    def _stored(self) -> dict[str | None, StoredDataset]:
+        """The parts that come from other shards."""
+        return {name: part for name, part in self.parts.items() if isinstance(part, StoredDataset)}
 
-def _table_of(
-    parts: Mapping[str | None, Any],
-    settings: ConversionSettings,
-    previous: Previous,
-    classes: Sequence[str],
-) -> DatasetTable:
-    lengths = {name: len(part) for name, part in parts.items() if is_map_style(part)}
-    stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
-    columns = {name: part.columns() for name, part in stored.items()}
-    return DatasetTable(settings, previous, classes, lengths, columns)
+    def _table(self, previous: Previous, classes: Sequence[str]) -> DatasetTable:
+        lengths = {name: len(part) for name, part in self.parts.items() if is_map_style(part)}
+        columns = {name: part.columns() for name, part in self._stored.items()}
+        return DatasetTable(self.settings, previous, classes, lengths, columns)
 
+    def _hints(self, source: Mapping[str, Any], previous: Previous) -> Hints:
+        """Samples that come from other shards, or that join stored ones, keep their meaning."""
+        hints = hints_in(self.settings.to_json(), {"bare_arrays": source.get("bare_arrays")})
+        sides = {name or "the source": dataset.fields for name, dataset in self._stored.items()}
+        if previous.kept:
+            sides = {str(previous.kept.folder): previous.kept.manifest.fields, **sides}
+        way_out = "Open their folders as one ShardDataset([...]), which matches them by name."
+        require_same_meaning(sides, way_out)
+        for fields in [*sides.values(), *map(stated_in, self.parts.values())]:
+            hints = hints.filled_from(fields)
+        return hints
 
-def _plan(given: PythonSource, previous: Previous) -> ConversionPlan:
-    parts, settings, runner = given.parts, given.settings, given.runner
-    classes = _continued_classes(classes_of(parts), previous)
-    table = _table_of(parts, settings, previous, classes)
-    lengths, columns = table.lengths, table.columns
-    if len(lengths) == len(parts) and not previous.version:
-        require_enough_samples(sum(lengths.values()), settings)
-    stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
-    source = previous.source_with({"bare_arrays": True} if settings.rows else {})
-    for one in stored.values():
-        source |= one.description()
-    finisher = finisher_for(_hints(settings, source, parts, previous), settings.like, {})
-    done = next((one.history() for one in stored.values()), None)
-    steps, source["stages"] = stages.continued(settings.preprocess, settings.stages, previous, done)
-    if steps and steps.needs_figures:
-        steps = _fitted(steps, finisher.judge, parts, table, runner)
-    finisher = replace(finisher, steps=steps, max_bytes=given.max_bytes)
-    plan = ConversionPlan(finisher, classes=classes, source=source)
-    plan.table_fields = list(previous.kept.table_fields if previous.kept else ())
-    if steps and steps.figures:
-        plan.source["figures"] = steps.figures.to_json()
-    if len(lengths) < len(parts):
-        plan.streams = parts
-        return plan
-    seen: list[dict[str, Field]] = []
-    for part, count in lengths.items():
-        spread = range(0, count, math.ceil(count / _SAMPLES_TO_WEIGH) or 1)
-        weigh = _Weigh(DatasetSamples(part, spread), plan.finisher)
-        size, form, fields = runner.run([weigh], _quiet)[0]
-        seen.append(fields)
-        if form:
-            brought = columns[part].column_names if part in columns else []
-            require_columns([*form, *brought], settings)
-        limit = settings.shard_size or default_shard_size(count * size)
-        step = max(limit // (size or 1), 1)
-        for start in range(0, count, step):
-            samples = DatasetSamples(part, range(count)[start : start + step])
-            number = previous.first_number + len(plan.shards)
-            plan.shards.append(PlannedShard(number, samples, len(samples) * size, form=form))
-    if all(seen):
-        require_roles_to_fit(settings, {n: one for fields in seen for n, one in fields.items()})
-    return plan
+    def _fitted(self, steps: Preprocess, judge: Judge, table: DatasetTable) -> Preprocess:
+        """The figures come from the training split, so the splits are needed before writing."""
+        settings, lengths = self.settings, table.lengths
+        samples_decide = bool(settings.split or settings.split_column)  # And not the parts' names.
+        names = list(self.parts)
+        if not samples_decide:
+            names = fitting.training_members({name: [name] for name in self.parts})
+        if not lengths.keys() >= set(names):
+            raise ValueError(
+                "--spacing median and --normalize ct read the training samples twice, which an "
+                "iterable does not allow. Give a map-style dataset, or pass preprocess_like."
+            )
+        places = [(name, index) for name in names for index in range(lengths[name])]
+        if samples_decide:
+            tasks = [_ReadCells(DatasetSamples(n, range(lengths[n])), judge) for n in names]
+            found = cells.joined(self.runner.run(tasks, _no_progress))
+            places = fitting.training_members(table.places_by_split(found))
+        return fitting.fit_to_samples(steps, judge, places, _ScatteredSamples, self.runner)
 
-
-def _hints(
-    settings: ConversionSettings,
-    source: Mapping[str, Any],
-    parts: Mapping[str | None, Any],
-    previous: Previous,
-) -> Hints:
-    """Samples that come from other shards, or that join stored ones, keep their meaning."""
-    hints = hints_in(settings.to_json(), {"bare_arrays": source.get("bare_arrays")})
-    stored = {name: part for name, part in parts.items() if isinstance(part, StoredDataset)}
-    sides = {name or "the source": dataset.fields for name, dataset in stored.items()}
-    if previous.kept:
-        sides = {str(previous.kept.folder): previous.kept.manifest.fields, **sides}
-    way_out = "Open their folders as one ShardDataset([...]), which matches them by name."
-    require_same_meaning(sides, way_out)
-    for fields in [*sides.values(), *map(stated_in, parts.values())]:
-        hints = hints.filled_from(fields)
-    return hints
-
-
-def _fitted(
-    steps: Preprocess,
-    judge: Judge,
-    parts: Mapping[str | None, Any],
-    table: DatasetTable,
-    runner: TaskRunner,
-) -> Preprocess:
-    """The figures come from the training split, so the splits are needed before writing."""
-    settings, lengths = table.settings, table.lengths
-    samples_decide = bool(settings.split or settings.split_column)  # And not the parts' names.
-    names = list(parts)
-    if not samples_decide:
-        names = fitting.training_members({name: [name] for name in parts})
-    if not lengths.keys() >= set(names):
-        raise ValueError(
-            "--spacing median and --normalize ct read the training samples twice, which an "
-            "iterable does not allow. Give a map-style dataset, or pass preprocess_like."
-        )
-    places = [(name, index) for name in names for index in range(lengths[name])]
-    if samples_decide:
-        tasks = [_ReadCells(DatasetSamples(name, range(lengths[name])), judge) for name in names]
-        found = cells.joined(runner.run(tasks, _quiet))
-        places = fitting.training_members(table.places_by_split(found))
-    return fitting.fit_to_samples(steps, judge, places, _ScatteredSamples, runner)
+    def _shards(
+        self, finisher: Finisher, table: DatasetTable, first_number: int
+    ) -> list[PlannedShard]:
+        """Each part is cut by the mean size of a few of its samples."""
+        shards: list[PlannedShard] = []
+        seen: list[dict[str, Field]] = []
+        for part, count in table.lengths.items():
+            spread = range(0, count, math.ceil(count / _SAMPLES_TO_WEIGH) or 1)
+            weigh = _Weigh(DatasetSamples(part, spread), finisher)
+            size, form, fields = self.runner.run([weigh], _no_progress)[0]
+            seen.append(fields)
+            if form:
+                brought = table.columns[part].column_names if part in table.columns else []
+                require_columns([*form, *brought], self.settings)
+            limit = self.settings.shard_size or default_shard_size(count * size)
+            per_shard = max(limit // (size or 1), 1)
+            for start in range(0, count, per_shard):
+                samples = DatasetSamples(part, range(count)[start : start + per_shard])
+                number = first_number + len(shards)
+                shards.append(PlannedShard(number, samples, len(samples) * size, form=form))
+        if all(seen):
+            all_fields = {name: one for fields in seen for name, one in fields.items()}
+            require_roles_to_fit(self.settings, all_fields)
+        return shards
 
 
 @dataclass(frozen=True)
@@ -321,5 +311,5 @@ def _continued_classes(classes: list[str], previous: Previous) -> list[str]:
     return longer
 
 
-def _quiet(done: int) -> None:
-    """Weighing is too short to show."""
+def _no_progress(done: int) -> None:
+    """For tasks that show no progress bar."""

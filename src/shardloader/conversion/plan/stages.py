@@ -12,7 +12,7 @@ from typing import Any
 
 from shardloader.conversion.messages import warn
 from shardloader.conversion.preprocess.figures import Figures
-from shardloader.conversion.preprocess.steps import Preprocess
+from shardloader.conversion.preprocess.steps import STEP_KEYWORDS, Preprocess
 from shardloader.conversion.previous_version import Previous
 from shardloader.errors import OVERWRITE, FormatError, SourceError
 from shardloader.schema import SOURCE_AFFINE, Field
@@ -25,7 +25,7 @@ Record = dict[str, Any]  # One stage's settings, and its figures.
 
 def history_of(manifest: Manifest) -> list[Record]:
     """Every stage that its samples have been through, in order."""
-    names = [*Preprocess().keywords(), "transform"]
+    names = [*STEP_KEYWORDS, "transform"]
     last = {name: manifest.settings[name] for name in names if name in manifest.settings}
     if last and "figures" in manifest.source:
         last["figures"] = manifest.source["figures"]
@@ -92,9 +92,7 @@ def continued(
 
 def _stage(record: Mapping[str, Any], folder: object) -> Preprocess:
     try:
-        steps = Preprocess(
-            **{name: record[name] for name in Preprocess().keywords() if record.get(name)}
-        )
+        steps = Preprocess(**{name: record[name] for name in STEP_KEYWORDS if record.get(name)})
         if steps.needs_figures:
             steps = replace(steps, figures=Figures.from_json(record.get("figures", {})))
     except (AttributeError, TypeError, ValueError) as error:

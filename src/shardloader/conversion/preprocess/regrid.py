@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.conversion.preprocess.resample import interpolated_dtype
+from shardloader.conversion.preprocess.resample import interpolated_dtype, mapped
 from shardloader.extras import require
 from shardloader.schema import Array
 
@@ -44,10 +44,10 @@ def regridded(channels: Array, to_old: Array, shape: Sequence[int], *, nearest: 
 
 def reached(volume: Array, to_old: Array, shape: Sequence[int], nearest: bool) -> Reached:
     corners = np.array(list(itertools.product(*((-0.5, size - 0.5) for size in volume.shape))))
-    landed = _mapped(np.linalg.inv(to_old), corners)
+    landed = mapped(np.linalg.inv(to_old), corners)
     low = np.clip(np.ceil(landed.min(axis=0) - _SLACK), 0, shape).astype(int)
     high = np.clip(np.floor(landed.max(axis=0) + _SLACK) + 1, low, shape).astype(int)
-    box, steps, first = tuple(map(slice, low, high)), to_old[:3, :3], _mapped(to_old, low)
+    box, steps, first = tuple(map(slice, low, high)), to_old[:3, :3], mapped(to_old, low)
     axes = np.abs(steps).argmax(axis=0)  # The old axis that each new one runs along.
     drift = np.abs(steps) * (high - low - 1)
     drift[axes, range(3)] = 0
@@ -77,7 +77,7 @@ def leaves(voxels: Array, to_grid: Array, shape: Sequence[int]) -> bool:
 
 
 def _lie_within(points: Array, to_grid: Array, shape: Sequence[int]) -> Array:
-    return np.asarray(_is_within(_mapped(to_grid, points), np.array(shape)).all(axis=1))
+    return np.asarray(_is_within(mapped(to_grid, points), np.array(shape)).all(axis=1))
 
 
 def _axis_by_axis(volume: Array, places: Sequence[Array], nearest: bool) -> tuple[Array, Array]:
@@ -118,10 +118,6 @@ def _plane_by_plane(
             ndimage = require("scipy.ndimage", "resample")
             ndimage.map_coordinates(volume, places, values[number], order=1, mode="nearest")
     return values, inside
-
-
-def _mapped(matrix: Array, points: Array) -> Array:
-    return np.asarray(points @ matrix[:3, :3].T + matrix[:3, 3])
 
 
 def _nearest(places: Array) -> Array:

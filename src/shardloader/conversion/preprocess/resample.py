@@ -22,6 +22,11 @@ def interpolated_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return np.result_type(stored, np.float32) if stored.kind in "fc" else np.dtype(np.float32)
 
 
+def mapped(matrix: Array, points: Array) -> Array:
+    """Points, whose coordinates are the last axis, through an affine of any rank."""
+    return np.asarray(points @ matrix[:-1, :-1].T + matrix[:-1, -1])
+
+
 def background_of(channel: Array) -> Any:
     """0, unless the lowest value fills every corner, as air or padding does in CT."""
     corners = channel[np.ix_(*[[0, -1]] * channel.ndim)]

@@ -87,13 +87,9 @@ class Spatial:
         if self.affine is not None:
             self.affine = self.affine @ to_old
         for name, values in self.coordinates.items():
-            to_new = partial(_mapped, np.linalg.inv(to_old))
+            to_new = partial(resample.mapped, np.linalg.inv(to_old))
             new = moved(values, self.fields[name].role, to_new, self.shape)
             self.coordinates[name] = new.astype(values.dtype)
-
-
-def _mapped(matrix: Array, points: Array) -> Array:
-    return np.asarray(points @ matrix[:-1, :-1].T + matrix[:-1, -1])
 
 
 def _to_old(steps: Array, first_voxel: Array | Sequence[int]) -> Array:

@@ -159,7 +159,7 @@ class Preprocess:
         size = self._target_size(grid.shape, kind, flat_axis) if self.size else grid.shape
         if self.size:
             with side_effects.watching_classes(grid, "--size", notes):
-                if kind == "picture" or self.resizes_slice(flat_axis):
+                if kind == "picture" or self._resizes_slice(flat_axis):
                     grid.resize(size, flat_axis, cubic)
                 else:
                     grid.crop(_middle(grid.shape, size))
@@ -174,7 +174,7 @@ class Preprocess:
             result["affine"] = grid.affine
         return result
 
-    def resizes_slice(self, flat_axis: int | None) -> bool:
+    def _resizes_slice(self, flat_axis: int | None) -> bool:
         """A one-slice volume is resized like a picture, unless its voxel size is asked for."""
         has_three_sizes = isinstance(self.size, tuple) and len(self.size) == 3
         return flat_axis is not None and bool(self.size) and not (self.spacing or has_three_sizes)
@@ -294,6 +294,9 @@ class Preprocess:
             sample["affine"] if grid.rank == 3 and grid.has_affine else None,
             grid.rank,
         )
+
+
+STEP_KEYWORDS = tuple(Preprocess().keywords())
 
 
 def kind_of(fields: Mapping[str, Field]) -> Kind:

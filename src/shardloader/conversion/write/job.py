@@ -252,22 +252,21 @@ class Conversion:
         }
         if self.settings.deals:
             source["former_subjects"] = previous.dealer(self.settings).remembered(leaving, table)
+        new_keys = {edit.after for edit in changes.edited.get("key", ())}
         next_version = NextVersion(
-            table,
-            [*(kept.shards if kept else ()), *written],
-            self.folder,
-            list(dict.fromkeys([*plan.table_fields, *moved, *always])),
-            list(dict.fromkeys(names)),
-            self.settings.to,
-            self.settings.codec,
-            plan.classes,
-            self.settings.to_json(),
-            {name: value for name, value in source.items() if value},
-            plan.finisher.judge.hints.filled_from(previous.fields),
-            previous.fields,
-            renamed={edit.after for edit in changes.edited.get("key", ())}.difference(
-                changes.redone
-            ),
+            table=table,
+            shards=[*(kept.shards if kept else ()), *written],
+            origin=self.folder,
+            table_fields=list(dict.fromkeys([*plan.table_fields, *moved, *always])),
+            names=list(dict.fromkeys(names)),
+            container=self.settings.to,
+            codec=self.settings.codec,
+            classes=plan.classes,
+            settings=self.settings.to_json(),
+            source={name: value for name, value in source.items() if value},
+            hints=plan.finisher.judge.hints.filled_from(previous.fields),
+            settled=previous.fields,
+            renamed=new_keys.difference(changes.redone),
         )
         return next_version, changes
 

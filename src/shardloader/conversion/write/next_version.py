@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.cohort import cells
+from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.task import TaskRunner
 from shardloader.conversion.write.copying import ShardUse, conforming, regrouped
 from shardloader.conversion.write.folder import OutputFolder
@@ -52,6 +53,25 @@ class NextVersion:
     settled: Mapping[str, Field]
     renamed: Collection[str] = ()  # The keys that their shards still have in another form.
     shard_size: int | None = None  # To cut the samples into shards anew.
+
+    @classmethod
+    def same_as(cls, version: PreviousVersion) -> NextVersion:
+        """The start for a change that reads no source: a removal, or a copy."""
+        manifest = version.manifest
+        return cls(
+            table=version.table,
+            shards=version.shards,
+            origin=version.folder,
+            table_fields=version.table_fields,
+            names=list(manifest.fields),
+            container=manifest.container,
+            codec=manifest.settings.get("codec"),
+            classes=manifest.classes,
+            settings=manifest.settings,
+            source=manifest.source,
+            hints=Hints().filled_from(manifest.fields),
+            settled=manifest.fields,
+        )
 
 
 def commit(

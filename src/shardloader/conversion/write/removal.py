@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,15 @@ from shardloader.cohort.dealing import former_subjects
 from shardloader.cohort.subjects import subject_ids_of
 from shardloader.cohort.withdrawals import MatchKeys, Withdrawals
 from shardloader.conversion import summary
-from shardloader.conversion.paths import local_path
 from shardloader.conversion.previous_version import PreviousVersion
 from shardloader.conversion.run.pool import InProcess
 from shardloader.conversion.run.task import UserCode
-from shardloader.conversion.settings import as_list
+from shardloader.conversion.settings import as_list, local_path
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.conversion.write.upload import Upload, destination
 from shardloader.errors import SourceError
-from shardloader.roles.guess import Hints
 from shardloader.schema import Array
 from shardloader.shards.manifest import Manifest
 from shardloader.sources.formats.item import digest_of
@@ -144,19 +143,10 @@ def _without(
         alone = cells.rows_of(table.filter(chosen & ~with_subject))
         known = manifest.source.get("former_subjects", {})
         source["former_subjects"] = former_subjects(known, alone, table.filter(~chosen))
-    next_version = NextVersion(
-        table.filter(~chosen),
-        version.shards,
-        version.folder,
-        version.table_fields,
-        list(manifest.fields),
-        manifest.container,
-        manifest.settings.get("codec"),
-        manifest.classes,
-        manifest.settings,
-        {name: value for name, value in source.items() if value},
-        Hints().filled_from(manifest.fields),
-        manifest.fields,
+    next_version = replace(
+        NextVersion.same_as(version),
+        table=table.filter(~chosen),
+        source={name: value for name, value in source.items() if value},
     )
     return next_version, Changes(removed=removed, migrated=version.needs_migration)
 

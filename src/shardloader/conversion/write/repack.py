@@ -14,7 +14,6 @@ from shardloader.conversion.summary import Summary
 from shardloader.conversion.write import folder as output
 from shardloader.conversion.write.next_version import NextVersion, commit
 from shardloader.errors import ShardLoaderError
-from shardloader.roles.guess import Hints
 from shardloader.shards.folder import ShardFolder
 from shardloader.shards.manifest import Manifest
 
@@ -42,24 +41,17 @@ def repack(
         return summary.of_manifest(folder, planned, "planned")
     with output.explaining_write_errors(folder), output.locked(folder) as out:
         version = PreviousVersion.load(root)
-        old = _with_storage(version.manifest, settings)
+        wanted = _with_storage(version.manifest, settings)
         if existing := output.manifest_bytes(folder):
             if not overwrite:
-                return _already_copied(folder, old, is_cut_anew=bool(settings.shard_size))
+                return _already_copied(folder, wanted, is_cut_anew=bool(settings.shard_size))
             _require_no_return(existing, version, folder)
-        next_version = NextVersion(
-            version.table,
-            version.shards,
-            root,
-            version.table_fields,
-            list(old.fields),
-            old.container,
-            settings.codec,
-            old.classes,
-            old.settings,
-            {name: value for name, value in old.source.items() if name != "fingerprint"},
-            Hints().filled_from(old.fields),
-            old.fields,
+        next_version = replace(
+            NextVersion.same_as(version),
+            container=wanted.container,
+            codec=settings.codec,
+            settings=wanted.settings,
+            source={name: value for name, value in wanted.source.items() if name != "fingerprint"},
             shard_size=settings.shard_size,
         )
         workspace = out.begin({"source": str(root), **asked}, overwrite)

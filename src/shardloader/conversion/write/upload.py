@@ -23,7 +23,7 @@ from typing import Any
 import xxhash
 
 from shardloader.conversion.messages import log, progress_bar
-from shardloader.conversion.paths import local_path
+from shardloader.conversion.settings import local_path
 from shardloader.conversion.summary import Summary
 from shardloader.conversion.write import folder as output
 from shardloader.errors import FormatError, NoSpace, ShardLoaderError
