@@ -113,7 +113,8 @@ class Cohort:
                 (changes.redone if entry.old else changes.added).append(entry.key)
             elif entry.old and STORED_ROW in entry.old:
                 row = _with_stored_voxels(entry, entry.old)
-                changes.gone += [entry.key] * (entry.action is Action.GONE)
+                if entry.action is Action.GONE:
+                    changes.gone.append(entry.key)
             else:
                 continue
             rows.append(row)

@@ -62,6 +62,7 @@ class Dealer:
         return warnings
 
     def note(self, member: Member, row: Row) -> None:
+        """Write its split and fold into its row."""
         dealt: dict[str, Any] = {"split": member.split}
         if self.rules.folds:
             dealt["fold"] = member.fold
@@ -88,7 +89,9 @@ def former_subjects(
     for row in leaving:
         places = [row.get("split"), int(row["fold"]) if "fold" in row else None]
         former |= dict.fromkeys(_digests(subject_ids_of(row), row), places)
-    for row in cells.rows_of(staying) if former else ():
+    if not former:
+        return former
+    for row in cells.rows_of(staying):
         for digest in _digests(subject_ids_of(row), row):
             former.pop(digest, None)
     return former

@@ -27,10 +27,10 @@ _PIECE = re.compile(r"(slice|frame|visit|scan|view|patch|tile|[sz])[-_ ]?\d+", r
 
 
 class Cut(NamedTuple):
-    """A key's parts. `mark` is "/" if `subject` is a folder."""
+    """A key's parts. `separator` is "/" if `subject` is a folder."""
 
     subject: str
-    mark: str
+    separator: str
     rest: str
 
 
@@ -60,7 +60,10 @@ def in_names(
     numbers = [kind for kind in kinds if isinstance(kind, int)]
     if max(numbers, default=0) > len(numbers):  # These are scores or ages, and number no classes.
         kinds = set()
-    return next((c for c in _cuts(loose) if _are_subjects(list(c.values()), len(loose), kinds)), {})
+    for cuts in _cuts(loose):
+        if _are_subjects(list(cuts.values()), len(loose), kinds):
+            return cuts
+    return {}
 
 
 def describe(cuts: Mapping[str, Cut]) -> str:

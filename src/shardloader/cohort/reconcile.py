@@ -86,11 +86,12 @@ def reconcile(stored: Sequence[Stored], found: Sequence[Found], mode: Mode) -> l
         doubt = doubts.get(partners.get(place, -1))
         verdicts.append(_verdict(old, new, doubt, mode))
     paired = set(partners.values())
-    unpaired = (place for place in range(len(stored)) if place not in paired)
-    return verdicts + [_verdict(stored[place], None, doubts.get(place), mode) for place in unpaired]
+    others = (place for place in range(len(stored)) if place not in paired)
+    return verdicts + [_verdict(stored[place], None, doubts.get(place), mode) for place in others]
 
 
 def unpaired(stored: Sequence[Stored], found: Sequence[Found]) -> list[Stored]:
+    """The stored samples that no found one stands for."""
     paired = set(_pair(stored, found)[0].values())
     return [old for place, old in enumerate(stored) if place not in paired]
 

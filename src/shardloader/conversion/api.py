@@ -220,18 +220,28 @@ def convert(
             pool = stack.enter_context(TaskPool(jobs or usable_cores(), user))
             # As under a DataLoader, a dataset stays in this process unless workers are asked for.
             local: TaskRunner = pool if root or (jobs or 1) > 1 else InProcess(user)
-            chosen = executor
+            remote = executor
             if scheduler and not dry_run:
-                chosen = stack.enter_context(dask_executor(scheduler))
-            runner = OnExecutor(chosen, user, pool) if chosen else local
+                remote = stack.enter_context(dask_executor(scheduler))
+            runner = OnExecutor(remote, user, pool) if remote else local
             if root and is_shards and not update:
                 return repack(root, folder, settings, runner, overwrite=overwrite, dry_run=dry_run)
-            origin = _origin(root) if root else None
-            samples: Source = PythonSource(parts, settings, local, max_bytes, origin)
+            samples: Source
             if root and not settings.rows:
-                samples = TreeSource(root, settings, pool, max_bytes, not dry_run, jobs is None)
+                samples = TreeSource(
+                    root,
+                    settings,
+                    pool,
+                    max_bytes,
+                    reads_voxels=not dry_run,
+                    may_shrink_pool=jobs is None,
+                )
+            else:
+                samples = PythonSource(
+                    parts, settings, local, max_bytes, _origin(root) if root else None
+                )
             job = Conversion(
-                samples, folder, settings, overwrite, update, prune, on_error == "skip"
+                samples, folder, settings, overwrite, update, prune, skip=on_error == "skip"
             )
             return job.dry_run() if dry_run else job.run(runner)
 
@@ -291,7 +301,8 @@ def _parts(source: object, given: Mapping[str, Any], dry_run: bool) -> dict[str 
 
 
 def _names_among(names: Sequence[str], given: Mapping[str, Any], dry_run: bool) -> str:
-    return ", ".join([name for name in names if name in given] + ["dry_run"] * dry_run)
+    found = [name for name in names if name in given]
+    return ", ".join([*found, "dry_run"] if dry_run else found)
 
 
 def _folder(root: Path | None, output: str | os.PathLike[str] | None, may_be_root: bool) -> Path:

@@ -43,11 +43,9 @@ def given_in(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[
     def says_nothing(name: str, value: Any) -> bool:
         if isinstance(value, str | int):
             return bool(value == defaults.get(name))
-        return value is None or (
-            isinstance(value, tuple | list | dict)
-            and not value
-            and name not in (*STEP_KEYWORDS, "split")
-        )
+        if isinstance(value, tuple | list | dict) and not value:
+            return name not in (*STEP_KEYWORDS, "split")  # These are checked, and refused.
+        return value is None
 
     return {
         n: value for n, value in arguments.items() if n in _SETTINGS and not says_nothing(n, value)

@@ -190,23 +190,28 @@ class Previous:
 
     def described(self, stored: list[Stored]) -> list[Stored]:
         """With what their shards hold, and whether those are still there."""
-        if kept := self.kept:
-            homes = np.repeat(
-                np.arange(len(kept.shards)), [one.shard.samples for one in kept.shards]
-            )
-            broken = set(kept.broken_files())
-            arrays = [
-                {name for name, one in public(shard.fields).items() if one.shape} - _NOT_FROM_FILES
-                for shard in kept.shards
-            ]
-            for one in stored:
-                home = homes[one.row[STORED_ROW]]
-                one.arrays, one.is_lost = arrays[home], kept.shards[home].shard.file in broken
-            _add_channels(kept, stored)
+        if not (kept := self.kept):
+            return stored
+        homes = np.repeat(np.arange(len(kept.shards)), [one.shard.samples for one in kept.shards])
+        broken = set(kept.broken_files())
+        arrays = [
+            {name for name, one in public(shard.fields).items() if one.shape} - _NOT_FROM_FILES
+            for shard in kept.shards
+        ]
+        for one in stored:
+            home = homes[one.row[STORED_ROW]]
+            one.arrays, one.is_lost = arrays[home], kept.shards[home].shard.file in broken
+        _add_channels(kept, stored)
         return stored
 
-    def subject_ids(self, *, but_with_files: bool) -> set[str]:
-        rows = (row for row in self.rows if self.kept and not (but_with_files and ITEMS in row))
+    def hidden_subject_ids(self) -> set[str]:
+        """Those of the kept samples that the layout is not shown.
+
+        It is shown a sample only in a plain update, and only if the row remembers its files.
+        """
+        if not self.kept:
+            return set()
+        rows = (row for row in self.rows if self.mode != "update" or ITEMS not in row)
         return {one for row in rows for one in subject_ids_of(row)}
 
     def known_classes(self, settings: ConversionSettings, labels: Collection[object]) -> list[str]:

@@ -122,7 +122,7 @@ class ConversionSettings:
             **vars(self),
             "layout": None if self.layout == "auto" else self.layout,
             "labels": self.labels and self.labels.name,
-            "missing_modality": self.missing_modality != "fail" and self.missing_modality,
+            "missing_modality": None if self.missing_modality == "fail" else self.missing_modality,
             "seed": self.seed if self.deals else None,
             "preprocess": None,
             "like": None,

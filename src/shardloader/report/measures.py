@@ -183,7 +183,9 @@ def _measure_mask(stored: Array, field: Field, image: Array | None) -> MaskMeasu
     if image is not None and inside.shape == image.shape[1:] and inside.any():
         fit = outline_fit(inside, image[:_CHANNELS_COMPARED])
     sizes = np.concatenate([_sizes(channel[channel != 0]) for channel in classes])
-    return MaskMeasures(inside.shape, _classes(values), int(np.count_nonzero(inside)), sizes, fit)
+    return MaskMeasures(
+        inside.shape, _distinct_values(values), int(np.count_nonzero(inside)), sizes, fit
+    )
 
 
 def _sizes(classes: Array) -> Array:
@@ -193,7 +195,7 @@ def _sizes(classes: Array) -> Array:
     return np.stack([np.flatnonzero(counts), counts[counts > 0]], axis=1)
 
 
-def _classes(values: Array) -> tuple[float, ...]:
+def _distinct_values(values: Array) -> tuple[float, ...]:
     """Fractions are probabilities, and no classes."""
     if values.dtype.kind == "f":
         values = values[~((values > 0) & (values < 1))]

@@ -132,16 +132,18 @@ class DatasetTable:
             table = cells.with_column(table, SOURCE, cells.column_of(SOURCE, places))
         rows = cells.rows_of(_with_subjects(table))
         found = [
-            Found(place, row, ids, files=[place] * by_place, arrays=self.names)
+            Found(place, row, ids, files=[place] if by_place else [], arrays=self.names)
             for place, row, ids in zip(places, rows, subject_ids, strict=True)
         ]
         stored = [
             Stored(row, [row[SOURCE]] if by_place and SOURCE in row else ())
             for row in previous.rows
         ]
-        for one in previous.described(stored) if self.names else ():
-            one.arrays = {*one.arrays, *({"label"} & one.row.keys())}
-            one.is_displaced = bool(self.origin) and one.row.get(FILE_NAME) != self.origin
+        if self.names:
+            for one in previous.described(stored):
+                if "label" in one.row:
+                    one.arrays = {*one.arrays, "label"}
+                one.is_displaced = bool(self.origin) and one.row.get(FILE_NAME) != self.origin
         cohort = Cohort(reconcile(stored, found, previous.mode), self.classes, previous.classes)
         stated = [one for ids in subject_ids for one in ids]
         if settings.deals and "subject" not in table.column_names:

@@ -156,8 +156,10 @@ def _lone_files(folders: Sequence[Sequence[Path]], known: Mapping[Item, Probe]) 
 
 
 def _unchanged(items: Sequence[Item], known: Mapping[Item, Probe]) -> Iterator[tuple[Item, Probe]]:
-    by_name = {(item.format, item.name): probe for item, probe in known.items()} if items else {}
-    for item in items if by_name else ():
+    if not (items and known):
+        return
+    by_name = {(item.format, item.name): probe for item, probe in known.items()}
+    for item in items:
         if probe := by_name.get((item.format, item.name)):
             with suppress(OSError):  # Reading its header will report that.
                 now = replace(probe, states=tuple(map(FileState.of, item.files)))

@@ -41,14 +41,16 @@ def join_table(
     extra = [n for n in dict.fromkeys(steering) if n not in settings.columns + settings.dicom_tags]
     cases = list(layout.cases)
     table = _apply_table(root, layout, replace(settings, columns=settings.columns + extra))
-    for case in cases if had_table else ():
-        if not _has_row(case) and not all(item.files for item in case.all_items):
+    for case in cases:
+        if had_table and not _has_row(case) and not all(item.files for item in case.all_items):
             case.label = None  # It keeps the stored one, which a table may have corrected.
     if settings.split_column:
         layout.cases = [c for c in layout.cases if _takes_split(c, settings.split_column, layout)]
         _require_one_spelling({case.split for case in layout.cases if case.split}, table)
+    if not extra:
+        return table, {}
     steered = {}
-    for case in layout.cases if extra else ():
+    for case in layout.cases:
         found = {name: case.columns.pop(name) for name in extra if name in case.columns}
         steered[case.key] = {n: found[n] for n in settings.stratify_columns if n in found}
     return table, steered
@@ -192,8 +194,10 @@ def _warn_of_unlabelled_splits(
     labelled = {
         c.split for c in layout.cases if c.key in recipes and "label" in recipes[c.key].constants
     }
+    if not labelled:
+        return
     lacking = defaultdict(list)
-    for case in layout.cases if labelled else ():
+    for case in layout.cases:
         if case.split not in labelled and case.first.files and (not table or _has_row(case)):
             lacking[case.split].append(case.key)
     for split, keys in lacking.items():

@@ -77,16 +77,18 @@ def _fields_with_subject(
 
 def _forms_of_name(cut: Cut, rests: Sequence[str]) -> list[str]:
     """{subject} takes in all that it can, so what follows must hold it back."""
-    if cut.mark == "/":
+    if cut.separator == "/":
         return ["{id}"]
     lead = re.sub(r"[\d{}*?].*", "", os.path.commonprefix(list(rests)))  # noqa: RUF071
     starred = re.sub(r"[^-_. ]+(?=[-_. ])", "*", re.sub(r"[^-_. ]*$", "", cut.rest, count=1))
-    return ["{subject}" + cut.mark + text + "{id}" for text in dict.fromkeys(["", lead, starred])]
+    return [
+        "{subject}" + cut.separator + text + "{id}" for text in dict.fromkeys(["", lead, starred])
+    ]
 
 
 def _patterns(tree: SourceTree, case: Case, cut: Cut, name: str) -> dict[str, list[str]]:
     """From the paths of one case, in which `name` stands for the name that was cut."""
-    meanings = {cut.subject: "{subject}", cut.rest if cut.mark == "/" else "".join(cut): name}
+    meanings = {cut.subject: "{subject}", cut.rest if cut.separator == "/" else "".join(cut): name}
     in_all = set.intersection(*(set(folders_of(item)) for item in case.all_items))
     fields = defaultdict(list)
     for field, items in case.items.items():

@@ -18,10 +18,7 @@ from shardloader.schema import MODALITY_PRESENT, Field
 
 def finisher_for(hints: Hints, like: Mapping[str, Field], stored: Mapping[str, Field]) -> Finisher:
     """With the roles and the order of channels of `like`, or else of the `stored` samples."""
-    for name, one in () if like else stored.items():
-        # Other differences are judged later, by whether all samples can be read again.
-        is_reordered = sorted(one.channels) == sorted(hints.channels.get(name, ()))
-        like = {**like, name: one if is_reordered else replace(one, channels=())}
+    like = like or _as_model(stored, hints)
     stated = {name: one.role for name, one in like.items() if one.is_stated}
     channels, orders, doubts = dict(hints.channels), {}, list[str]()
     for name, one in like.items():
@@ -41,6 +38,18 @@ def finisher_for(hints: Hints, like: Mapping[str, Field], stored: Mapping[str, F
     return Finisher(Judge(hints), orders=orders)
 
 
+def _as_model(stored: Mapping[str, Field], hints: Hints) -> dict[str, Field]:
+    """The stored fields, with their channels only where the source has the same ones.
+
+    Other differences are judged later, by whether all samples can be read again.
+    """
+    model = {}
+    for name, one in stored.items():
+        has_same_channels = sorted(one.channels) == sorted(hints.channels.get(name, ()))
+        model[name] = one if has_same_channels else replace(one, channels=())
+    return model
+
+
 def require_roles_to_fit(settings: ConversionSettings, fields: Mapping[str, Field]) -> None:
     """Raises ValueError if --role or --ignore-label is for a field that is not there."""
     require_fields(settings.roles, fields)
@@ -51,6 +60,6 @@ def require_roles_to_fit(settings: ConversionSettings, fields: Mapping[str, Fiel
 def require_same_meaning(sides: Mapping[str, Mapping[str, Field]], way_out: str) -> None:
     """For samples that are stored side by side as they are. The keys say what each side is."""
     subject, doubts = " and ".join(sides), list[str]()
-    for reason in differences(list(sides.values()), doubts):
+    if reason := next(differences(list(sides.values()), doubts), None):
         raise SourceError(f"{subject} {reason}. {way_out}")
     warn(f"{subject}: {doubt}" for doubt in doubts)

@@ -97,7 +97,7 @@ def stored_size(own: Mapping[str, Field], merged: Mapping[str, Field]) -> int:
     return sum(replace(field, dtype=merged[name].dtype).max_nbytes for name, field in own.items())
 
 
-def is_bound(preprocess: Preprocess | None) -> bool:
+def shapes_are_estimates(preprocess: Preprocess | None) -> bool:
     """Whether predicted shapes are only upper bounds."""
     return bool(preprocess and preprocess.shapes_depend_on_voxels)
 
@@ -108,7 +108,7 @@ def starting_fields(
     """What a shard's writer starts from, to be spared a rewrite. Nothing that could be too wide."""
     if settings.transform is not None or settings.roles:  # Either may change shapes or types.
         return None
-    if not is_bound(settings.preprocess):
+    if not shapes_are_estimates(settings.preprocess):
         return dict(fields)
     if example.kind == "array" or not example.arrays.keys() <= {"image", MASK}:
         return None

@@ -79,9 +79,9 @@ class Recipe:
 
     @property
     def names(self) -> list[str]:
-        names = ["key", *self.arrays, *self.constants]
-        first = [name for name in _FIRST_FIELDS if name in names]
-        return first + [name for name in names if name not in _FIRST_FIELDS]
+        own = ["key", *self.arrays, *self.constants]
+        first = [name for name in _FIRST_FIELDS if name in own]
+        return first + [name for name in own if name not in _FIRST_FIELDS]
 
     def load(self) -> dict[str, Any]:
         """Decode the sample. The SourceError for a bad one names every bad file in it."""
@@ -186,10 +186,10 @@ def write_recipe(
             parts, info = _channels(case, name, target, to_rgb, nearest=nearest)
             arrays = {name: info}
             if has_voxels and not is_on_grid:
-                hint = f" To put it there, pass --resample-to {lead}." * (recipe.kind == "volume")
-                warnings.append(
-                    f"{items[0].path} lies on another grid than `affine` describes.{hint}"
-                )
+                warning = f"{items[0].path} lies on another grid than `affine` describes."
+                if recipe.kind == "volume":
+                    warning += f" To put it there, pass --resample-to {lead}."
+                warnings.append(warning)
         if taken := arrays.keys() & {"key", *recipe.arrays, *recipe.constants}:
             raise SourceError(f"{items[0].path} holds an array {min(taken)!r}. Rename that array.")
         recipe.parts[name] = parts
@@ -229,7 +229,8 @@ def _channels(
             shape = (1, *shape)
         elif rgb:
             shape = (3, *shape[1:])
-        if move := None if item is target.item else target.move_for(item, nearest=nearest):
+        move = None if item is target.item else target.move_for(item, nearest=nearest)
+        if move:
             shape = (shape[0], *target.grid.shape)
         if isinstance(move, Regrid) and not nearest:
             dtype = interpolated_dtype(dtype)

@@ -104,16 +104,17 @@ class StoredDataset:
         first, *others = list(map(history_of, self._manifests())) or [[]]
         if any(other != first for other in others):
             return [{"unknown": True}]
-        return first + [{"transform": "of a ShardDataset"}] * bool(self.dataset.transform)
+        return [*first, {"transform": "of a ShardDataset"}] if self.dataset.transform else first
 
     def description(self) -> dict[str, Any]:
         """What the manifests say about the samples, where they agree, and who was withdrawn."""
         sources = [manifest.source for manifest in self._manifests()]
         described = {}
-        for name in () if self.dataset.transform else _DESCRIPTIONS:
-            values = [source.get(name) for source in sources]
-            if any(values) and all(value == values[0] for value in values):
-                described[name] = values[0]
+        if not self.dataset.transform:
+            for name in _DESCRIPTIONS:
+                values = [source.get(name) for source in sources]
+                if any(values) and all(value == values[0] for value in values):
+                    described[name] = values[0]
         if withdrawn := {digest for source in sources for digest in source.get("withdrawn", ())}:
             described["withdrawn"] = sorted(withdrawn)
         return described

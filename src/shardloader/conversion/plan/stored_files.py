@@ -157,10 +157,12 @@ class StoredFiles:
 
     def _find_moves(self, gone: Probes, arrivals: Probes) -> None:
         """A sample has moved if its first file has, which no other may be like."""
+        if not (gone and arrivals):
+            return
         old_uses = Counter(probe.likeness for probe in gone.values())
         new_uses = Counter(probe.likeness for probe in arrivals.values())
         by_likeness = {probe.likeness: item for item, probe in arrivals.items()}
-        for own in self._by_row if gone and arrivals else ():
+        for own in self._by_row:
             has_moved = False
             for place, (item, probe) in enumerate(own.items()):
                 if item not in gone or probe.likeness not in by_likeness:

@@ -70,7 +70,8 @@ class StructureMask:
             if scan is None:
                 inside = _organ(part, losses)
                 np.maximum(places, inside * self._place(names[0], places), out=places)
-                drawn.names.update(names if inside.any() else ())
+                if inside.any():
+                    drawn.names.update(names)
                 continue
             for piece in read_structures(part.item, names, scan):
                 self._paint(places, piece, drawn)

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ import pyarrow as pa
 from shardloader.cohort import cells, subjects
 from shardloader.cohort.cells import COHORT_COLUMNS, ITEMS, SAMPLE_HASH, SUBJECT_IDS, Row
 from shardloader.cohort.cohort import Cohort
-from shardloader.cohort.reconcile import Found, reconcile, unpaired
+from shardloader.cohort.reconcile import Found, Stored, reconcile, unpaired
 from shardloader.conversion.messages import refusal, warn
 from shardloader.conversion.plan import (
     field_sets,
@@ -33,7 +34,7 @@ from shardloader.conversion.plan import (
 )
 from shardloader.conversion.plan.grids import on_one_grid
 from shardloader.conversion.plan.hashes import digest, transform_digest
-from shardloader.conversion.plan.headers import Probe, Survey, survey
+from shardloader.conversion.plan.headers import Probe, survey
 from shardloader.conversion.plan.meaning import finisher_for, require_roles_to_fit
 from shardloader.conversion.plan.plan import CASE, ConversionPlan, Outcome, split_order
 from shardloader.conversion.plan.recipes import ReadingRules, Recipe
@@ -41,6 +42,7 @@ from shardloader.conversion.plan.stored_files import StoredFiles, record_of
 from shardloader.conversion.plan.tree_recipes import leftovers, write_recipes
 from shardloader.conversion.plan.tree_shards import cut_shards
 from shardloader.conversion.plan.update_checks import check_update
+from shardloader.conversion.preprocess.finishing import Finisher
 from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.run.pool import TaskPool
 from shardloader.conversion.settings import ConversionSettings
@@ -49,6 +51,7 @@ from shardloader.errors import SourceError
 from shardloader.garbage import without_collections
 from shardloader.machine import available_memory
 from shardloader.roles.names import IMAGE, without_texts
+from shardloader.schema import Field
 from shardloader.shards.settling import hints_in
 from shardloader.shards.table import STORED_ROW
 from shardloader.sources.formats import Item
@@ -63,7 +66,7 @@ from shardloader.sources.structures.masks import with_segments
 class TreeSource:
     """Without `reads_voxels`, as in a dry run, nothing is measured that needs them.
 
-    With `fits_memory`, the pool is made smaller if its samples would not fit.
+    With `may_shrink_pool`, fewer workers run if their samples would not fit in memory.
     """
 
     root: Path
@@ -71,16 +74,17 @@ class TreeSource:
     pool: TaskPool
     max_bytes: int
     reads_voxels: bool
-    fits_memory: bool
+    may_shrink_pool: bool
 
     @property
     def path(self) -> str:
         return str(self.root)
 
     def plan(self, previous: Previous) -> ConversionPlan:
-        with without_collections():  # Collecting took a fifth of the planning time.
+        with without_collections():  # They would take a fifth of the planning time.
             plan = _Planner(self, previous).plan()
-        if self.fits_memory:  # A worker holds a sample as stored, decoded, and in C order.
+        if self.may_shrink_pool:
+            # A worker holds a sample as stored, decoded, and in C order.
             fitting_jobs = available_memory() // (3 * plan.largest_sample + 1)
             self.pool.jobs = min(self.pool.jobs, max(fitting_jobs, 1))
         return plan
@@ -102,18 +106,33 @@ class TreeSource:
 
 
 class _Planner:
-    """Each stage fills in some attributes for the later ones."""
+    """Each stage fills in some attributes for the later ones. The dicts go by a case's key."""
+
+    # From `_arrange`:
+    _tree: SourceTree
+    _stored: list[Stored]
+    # From `_describe`:
+    _found: dict[str, Found]  # Every case, usable or not.
+    _cases: dict[str, Case]  # The usable ones.
+    _recipes: dict[str, Recipe]  # For those of them whose files are known.
+    _shapes: dict[str, dict[str, Field]]  # The fields that each will have.
+    _old_rows: dict[str, Row]  # The stored rows of cases that have lost files.
+    _unjoined: set[str]  # Those among them that the table of labels lacks.
+    _table: Path | None  # That table.
+    _constants: dict[str, Row]  # The cells that are fields of the sample.
+    _steering: dict[str, Row]  # The cells that serve only --stratify.
+    _classes: list[str]
+    _described: dict[str, Any]  # For the manifest's `source`.
+    _finisher: Finisher
 
     def __init__(self, source: TreeSource, previous: Previous) -> None:
         self._source, self._previous = source, previous
         self._root, self._settings = source.root, source.settings
         self._layout = Layout(source.settings.layout)
-        self._memory = StoredFiles(source.root, previous.rows)
-        known = self._memory.probes if previous.has_our_headers else {}
+        self._stored_files = StoredFiles(source.root, previous.rows)
+        known = self._stored_files.probes if previous.has_our_headers else {}
         tags = source.settings.dicom_tags
-        self._survey: Survey = survey(
-            self._root, source.pool, is_output, source.max_bytes, tags, known
-        )
+        self._survey = survey(self._root, source.pool, is_output, source.max_bytes, tags, known)
         self._probes = {i: p for i, p in self._survey.probes.items() if isinstance(p, Probe)}
 
     def plan(self) -> ConversionPlan:
@@ -139,8 +158,8 @@ class _Planner:
         present, settings, previous = self._survey.items, self._settings, self._previous
         if not present and not (previous.mode == "update" and previous.is_asked_for):
             raise self._survey.nothing_found(self._root)
-        missing = self._memory.missing(present, self._probes, settings.dicom_tags)
-        self._stored = previous.described(self._memory.stored(present, self._probes))
+        missing = self._stored_files.missing(present, self._probes, settings.dicom_tags)
+        self._stored = previous.described(self._stored_files.stored(present, self._probes))
         gone = missing if previous.mode == "update" else {}
         self._probes |= gone
         self._tree = tree = SourceTree(
@@ -150,7 +169,7 @@ class _Planner:
             {item: probe.header for item, probe in self._probes.items()},
             settings.missing_modality == "zeros",
             settings.roles,
-            previous.layout._replace(structure_files=self._memory.structure_files),
+            previous.layout._replace(structure_files=self._stored_files.structure_files),
             resamples=bool(settings.resample_to),
         )
         fields = without_texts(settings.fields)
@@ -165,9 +184,8 @@ class _Planner:
     def _describe(self) -> None:
         layout, previous = self._layout, self._previous
         self._found = {case.key: tree_samples.found_in(case, self._probes) for case in layout.cases}
-        # The rows of the cases that have lost some files, and then of those that have no case.
         self._old_rows = {
-            case.key: self._memory.row_of[item]
+            case.key: self._stored_files.row_of[item]
             for case in layout.cases
             for item in case.all_items
             if not item.files
@@ -175,7 +193,7 @@ class _Planner:
         self._add_stand_ins()
         cases = list(layout.cases)
         self._join_table()
-        known_ids = previous.subject_ids(but_with_files=previous.mode == "update")
+        known_ids = previous.hidden_subject_ids()
         warnings = layout.warnings if self._settings.deals else []
         tree_samples.identify(
             cases, self._found, self._old_rows, known_ids, previous.withdrawn, warnings
@@ -216,6 +234,7 @@ class _Planner:
         layout.ignored += [(item.path, "removed earlier") for item in items if item.files]
 
     def _add_stand_ins(self) -> None:
+        """Cases for the stored samples that are gone, and whose files were never recorded."""
         if self._previous.mode != "update":
             return
         for old in unpaired(self._stored, list(self._found.values())):
@@ -301,7 +320,8 @@ class _Planner:
         case, recipe = self._cases[key], self._recipes.get(key)
         found.label = case.label
         found.row |= self._constants[key] | self._steering.get(key, {})
-        if split := old.get("split") if key in self._unjoined else case.split:
+        split = old.get("split") if key in self._unjoined else case.split
+        if split:
             found.row["split"] = split
         if recipe is None:
             found.arrays = ()
@@ -317,7 +337,7 @@ class _Planner:
             found.row[SAMPLE_HASH] = digest([code, key, *rest])
             found.same_as = [found.row[SAMPLE_HASH], *(digest([code, key, *one]) for one in alike)]
             # Another case may have lengthened the keys. That alone changes no voxel.
-            old_key = self._memory.key_of(case.first)
+            old_key = self._stored_files.key_of(case.first)
             if old_key not in (None, key) and settings.transform is None:
                 found.same_as += [digest([code, old_key, *one]) for one in (rest, *alike)]
         if settings.transform and key in self._unjoined:  # What it was given then is not known.
@@ -327,7 +347,7 @@ class _Planner:
         if self._previous.mode == "prune":
             if unlistable := self._survey.unlistable:
                 raise SourceError(f"{unlistable[0][1]} --prune would take its samples for gone.")
-            self._memory.require_disks(old.row for old in self._stored)
+            self._stored_files.require_disks(old.row for old in self._stored)
         elif leaving:
             keys = some((str(row.get("key")) for row in leaving), 5)
             self._layout.warnings.append(
@@ -382,7 +402,7 @@ class _Planner:
             problems=problems,
             leftovers=leftovers(layout, self._probes) if problems else [],
             ignored=[entry for entry in self._survey.ignored + layout.ignored if entry[0] != table],
-            exact=not (settings.transform or settings.codec or predict.is_bound(steps)),
+            exact=not (settings.transform or settings.codec or predict.shapes_are_estimates(steps)),
         )
         cut_shards(
             plan,

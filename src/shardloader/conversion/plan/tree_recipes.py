@@ -108,7 +108,10 @@ def _fill_gaps(
             case.by_place("image"), recipes[case.key].parts["image"], strict=True
         ):
             shape = next(iter(headers[part.item].arrays.values())).shape
-            own[place] = 1 if part.add_axis else 3 if part.rgb else shape[0]
+            if part.add_axis:
+                own[place] = 1
+            else:
+                own[place] = 3 if part.rgb else shape[0]
         widths = own | widths
     for case in cases:
         recipe, sizes = recipes[case.key], widths | own_widths[case.key]

@@ -84,7 +84,9 @@ def identify(
             ids.append(str(case.first.subject))
         if (old := old_rows.get(case.key)) is not None:
             # Format 1 recorded no ids, but a key still names its subject's folder.
-            ids += own_ids.intersection([case.key.rpartition("/")[0]]) if ITEMS not in old else []
+            folder = case.key.rpartition("/")[0]
+            if ITEMS not in old and folder in own_ids:
+                ids.append(folder)
             ids = renewed_subject_ids(subject_ids_of(old), ids, is_whole=ITEMS in old)
         found[case.key].subject_ids = list(dict.fromkeys(ids))
     if withdrawn:
@@ -159,19 +161,21 @@ def made_from(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> l
 def _corrections(recipe: Recipe, probes: Probes, settings: ConversionSettings) -> list[str]:
     """What earlier releases did wrong to such a sample, so that an update does it again."""
     moves = {name: parts[0].move for name, parts in recipe.parts.items() if name != MASK}
-    turned = [name for name, move in moves.items() if isinstance(move, Turn)]
+    corrections = [name for name, move in moves.items() if isinstance(move, Turn)]
     steps, shapes = settings.preprocess, [info.shape[1:] for info in recipe.arrays.values()]
     is_slice = recipe.kind == "volume" and any(shape.count(1) == 1 for shape in shapes)
     is_cut_to_cube = steps and isinstance(steps.size, tuple) and len(steps.size) == 1
+    if is_slice and is_cut_to_cube:
+        corrections.append("one slice")
     # A stack's stored --spacing was counted in voxels. As millimetres, it would wipe the stack out.
     has_new_size = any(
         probes[item].header.plain_affine is not None
         and not (item.format == "tiff" and steps and steps.spacing)
         for item in recipe.items
     )
-    return (
-        turned + ["one slice"] * bool(is_slice and is_cut_to_cube) + ["voxel size"] * has_new_size
-    )
+    if has_new_size:
+        corrections.append("voxel size")
+    return corrections
 
 
 def parts_of(recipe: Recipe, probes: Probes) -> list[Any]:
@@ -204,5 +208,5 @@ def fill_in_unread(cohort: Cohort, previous: Previous, *, is_final: bool) -> Non
     for entry in cohort.entries:
         if entry.old and not entry.is_read:
             old = {name: cell for name, cell in entry.old.items() if name not in COHORT_COLUMNS}
-            row = blanks | entry.row | old if is_final else blanks | old | entry.row
+            row = blanks | ((entry.row | old) if is_final else (old | entry.row))
             entry.row = {name: cell for name, cell in row.items() if name not in dropped}

@@ -51,7 +51,8 @@ def cut_shards(
     options = settings.to_json()
     if "figures" in plan.source:
         options["figures"] = plan.source["figures"]
-    options |= {"channel orders": plan.finisher.orders} if plan.finisher.orders else {}
+    if plan.finisher.orders:
+        options["channel orders"] = plan.finisher.orders
     for split, keys in splits.items():
         fields = {name: plan.fields[name] for name in shapes[keys[0]]}
         starting = predict.starting_fields(fields, recipes[keys[0]], settings)

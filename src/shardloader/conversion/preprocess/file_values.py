@@ -97,14 +97,14 @@ class FileReader:
     def _recipe(
         self, sample: Mapping[str, Any], items: dict[str, Item], headers: dict[Item, Header]
     ) -> Recipe:
-        for message in unbacked_claims(headers, {item: item.size for item in headers}).values():
-            raise SourceError(message)
+        if claims := unbacked_claims(headers, {item: item.size for item in headers}):
+            raise SourceError(next(iter(claims.values())))
         self.warnings += [text for header in headers.values() for text in header.warnings]
         to_rgb = {(n, 0) for n, item in items.items() if self._becomes_rgb(n, item, headers[item])}
-        has_volumes = any(header.kind == "volume" for header in headers.values())
-        for name, header in self._volume_in(sample).items() if has_volumes else ():
-            item = Item("array", name, Path(f"<{name}>"), ())
-            items, headers = {name: item, **items}, {item: header, **headers}
+        if any(header.kind == "volume" for header in headers.values()):
+            for name, header in self._volume_in(sample).items():
+                item = Item("array", name, Path(f"<{name}>"), ())
+                items, headers = {name: item, **items}, {item: header, **headers}
         case = Case("", {name: [item] for name, item in items.items()})
         return write_recipe(case, headers, to_rgb, ReadingRules(self.roles), self.warnings)
 

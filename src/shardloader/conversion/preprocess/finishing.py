@@ -64,11 +64,16 @@ class Finisher:
     max_bytes: int = 16 << 30
 
     def finish(
-        self, loaded: Any, kind: Kind | None, transform: Transform | None, *, doubt: bool = False
+        self,
+        loaded: Any,
+        kind: Kind | None,
+        transform: Transform | None,
+        *,
+        check_roles: bool = False,
     ) -> Finished:
         """`kind` is None for a sample from Python. Raises SourceError, without naming the sample.
 
-        With `doubt`, it also looks whether the voxels contradict their roles.
+        With `check_roles`, it also looks whether the voxels contradict their roles.
         """
         files, stored_grid = self.file_reader(), {}
         notes = Notes(loaded.pop(LOSSES, []) if isinstance(loaded, dict) else [], [])
@@ -81,32 +86,36 @@ class Finisher:
         may_move = transform is not None or (self.steps is not None and self.steps.changes_grid)
         had_affine = may_move and isinstance(loaded, Mapping) and _has_affine(loaded)
         source_grid = self._source_grid(loaded, kind) if had_affine else {}
-        before, found = dict[str, Field](), []
+        fields_before, role_doubts = dict[str, Field](), []
         try:
             if preprocesses:
                 loaded, fields = self.arrays(loaded, kind)
-                before, found = dict(fields), list(_doubts(loaded, fields) if doubt else ())
-                loaded = self.steps.apply(loaded, fields, kind, notes) if self.steps else loaded
+                fields_before = dict(fields)
+                if check_roles:
+                    role_doubts = list(_doubts(loaded, fields))
+                if self.steps:
+                    loaded = self.steps.apply(loaded, fields, kind, notes)
             if transform is not None:
                 had_files = holds_files(loaded)
-                if holds_files(loaded := _transformed(loaded, transform)):
+                loaded = _transformed(loaded, transform)
+                if holds_files(loaded):
                     if had_files and preprocesses:
                         raise SourceError(_HALF_PREPROCESSED)
                     loaded = files.read(loaded)
                 kind = kind if kind == "array" else None  # It may have moved the channels.
-            sample, fields = self.judge.conformed(as_dict(loaded), kind, but_for_vectors=True)
+            sample, fields = self.judge.conformed(as_dict(loaded), kind, skip_vectors=True)
         except ValueError as error:
             raise SourceError(str(error)) from None
-        if doubt and not before:
-            found = list(_doubts(sample, fields))
+        if check_roles and not fields_before:
+            role_doubts = list(_doubts(sample, fields))
         sample = {n: in_c_order(v) if type(v) is np.ndarray else v for n, v in sample.items()}
         for name in masks_to_index(fields):
             sample[foreground_key(name)] = foreground_index(array_in(sample, name), fields[name])
         if "affine" in sample and (stored_grid or had_affine):
             # A picture among volumes has no grid to go back to, but needs the same fields.
             sample |= stored_grid or source_grid or self._source_grid(sample, kind, any_rank=True)
-        seen = {**dict.fromkeys(sample, _ANY), **before, **fields}
-        notes.doubts.extend(files.warnings + found)
+        seen = {**dict.fromkeys(sample, _ANY), **fields_before, **fields}
+        notes.doubts.extend(files.warnings + role_doubts)
         return Finished(sample, fields, seen, notes, files.recipes)
 
     def file_reader(self) -> FileReader:

@@ -45,15 +45,15 @@ class Judge:
         return self.fields(_shapes(self._without_rows(_arrays_in(sample))), kind)
 
     def conformed(
-        self, sample: Mapping[str, Any], kind: Kind | None, *, but_for_vectors: bool = False
+        self, sample: Mapping[str, Any], kind: Kind | None, *, skip_vectors: bool = False
     ) -> tuple[dict[str, Any], Mapping[str, Field]]:
         """With what stated roles ask for: channels first, and points or boxes as floats.
 
-        `but_for_vectors` spares judging a sample such as a text's tokens, each of another length.
+        `skip_vectors` spares judging a sample such as a text's tokens, each of another length.
         """
         arrays, changed = _arrays_in(sample), {}
         is_anything_stated = self.hints.roles or self.hints.ignore_label
-        if but_for_vectors and not is_anything_stated and all(a.ndim == 1 for a in arrays.values()):
+        if skip_vectors and not is_anything_stated and all(a.ndim == 1 for a in arrays.values()):
             return dict(sample), {}
         if stated := {name: role for name, role in self.hints.roles.items() if name in sample}:
             for name in stated.keys() - arrays.keys():

@@ -32,12 +32,13 @@ def why_stale(
         return NO_TELLING, None
     if broken := version.broken_files():
         return f"{broken[0]} is missing or has the wrong size", None
-    changed = f"the source{' or transform' * bool(settings.transform)} has changed"
+    changed = (
+        "the source or transform has changed" if settings.transform else "the source has changed"
+    )
     if version.needs_migration:
-        same = not update and manifest.source.get("fingerprint") == migration.plan_hash(
-            plan, cohort
-        )
-        return None if same else changed, None
+        if not update and manifest.source.get("fingerprint") == migration.plan_hash(plan, cohort):
+            return None, None
+        return changed, None
     skipped = manifest.source.get("skipped", [])
     failing = frozenset() if update else frozenset(e["stamp"] for e in skipped if "stamp" in e)
     _, changes = cohort.forecast(failing)
@@ -49,7 +50,7 @@ def why_stale(
         and not changed_settings(manifest.settings, settings.to_json())
         and _planned(manifest.source) == _planned(plan.source)
     )
-    return None if same else changed, changes if update else None
+    return (None if same else changed), (changes if update else None)
 
 
 def _planned(source: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Conversion:
 
     def dry_run(self) -> Summary:
         job = self if self.update else replace(self, overwrite=True)
-        previous = job.previous(output.manifest_bytes(self.folder))
+        previous = job._previous(output.manifest_bytes(self.folder))
         plan = self.source.plan(previous)
         try:
             output.check_space(self.folder, plan.likely_bytes(plan.nbytes, self.settings.codec))
@@ -70,7 +70,7 @@ class Conversion:
                 previous, plan, done = self._planned(now, runner)
             return done or self._convert(plan, previous, out, runner)
 
-    def previous(self, manifest: bytes) -> Previous:
+    def _previous(self, manifest: bytes) -> Previous:
         """Raises unless the folder may be replaced or updated, or might be up to date."""
         if not manifest:
             return Previous()
@@ -123,7 +123,7 @@ class Conversion:
             raise self._occupied(reason, can_update=not obstacles)
 
     def _occupied(self, reason: str, *, can_update: bool) -> ShardLoaderError:
-        update = "Pass --update to take in the changes. " * can_update
+        update = "Pass --update to take in the changes. " if can_update else ""
         return ShardLoaderError(
             f"{self.folder} already holds a conversion, and {reason}. {update}To replace it, pass "
             f"{OVERWRITE}. Or choose another place with -o."
@@ -133,7 +133,7 @@ class Conversion:
         self, manifest: bytes, runner: TaskRunner
     ) -> tuple[Previous, ConversionPlan, Summary | None]:
         """The third is the result, if there is nothing to do."""
-        previous = self.previous(manifest)
+        previous = self._previous(manifest)
         plan = self.source.plan(previous)
         done = self._up_to_date(previous.kept, plan) if previous.kept else None
         if plan.problems and not self.skip and not done:
@@ -165,7 +165,7 @@ class Conversion:
         tasks += [CheckTask(samples) for samples in plan.leftovers]
         with progress_bar("checking", sum(task.steps for task in tasks), "samples") as advance:
             found = runner.run(tasks, advance)
-        return refusal(sorted(plan.problems + [problem for some in found for problem in some]))
+        return refusal(sorted(plan.problems + [problem for own in found for problem in own]))
 
     def _convert(
         self, plan: ConversionPlan, previous: Previous, out: output.OutputFolder, runner: TaskRunner
@@ -292,7 +292,7 @@ def _warn_of_moves(changes: Changes) -> None:
     for column in ("split", "fold"):
         if moves := [edit for edit in changes.edited.get(column, ()) if None not in edit]:
             key, before, after = moves[0]
-            others = f", and so are {len(moves) - 1:,} more" * (len(moves) > 1)
+            others = f", and so are {len(moves) - 1:,} more" if len(moves) > 1 else ""
             warn(
                 [
                     f"{key} is in another {column} than before ({before}, now {after}){others}. "

@@ -185,8 +185,9 @@ def _require_same_fields(
     # A mask's index may be missing, as it is in older shards.
     own = [{name for name in part.fields if not is_index(name)} for part in shards]
     kinds = list(dict.fromkeys(map(frozenset, own)))
-    marks = [np.array([kinds.index(frozenset(names)) for names in own])[homes]]
-    marks += [table[name].is_valid().to_numpy() for name in table_fields]
+    # Each has a value for every row, which must be the same throughout a split.
+    traits = [np.array([kinds.index(frozenset(names)) for names in own])[homes]]
+    traits += [table[name].is_valid().to_numpy() for name in table_fields]
     splits = np.zeros(table.num_rows, np.int32)
     if "split" in table.column_names:
         encoded = table["split"].combine_chunks().dictionary_encode()
@@ -200,8 +201,8 @@ def _require_same_fields(
         title = table["key"][row] if "key" in table.column_names else f"sample {row}"
         return f"{title} has the fields {sorted(set(names))}"
 
-    for mark in marks:
-        if (odd := np.flatnonzero(mark != mark[leaders])).size:
+    for trait in traits:
+        if (odd := np.flatnonzero(trait != trait[leaders])).size:
             raise SourceError(
                 f"In one split, {described(int(odd[0]))}, but {described(int(leaders[odd[0]]))}. "
                 "Give them the same fields."

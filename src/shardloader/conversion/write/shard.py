@@ -33,10 +33,10 @@ from shardloader.sources.layouts.cases import Problem
 
 # Rows are packed into columns this often, so that tiny samples cost no lasting Python objects.
 _ROWS_AT_ONCE = 16384
-# How often a task asks whether its conversion still runs.
+# How many times in each shard a task asks whether its conversion still runs.
 _CHECKS_OF_CLAIM = 64
-# The voxels of this many samples of each shard are held against their roles.
-_SAMPLES_DOUBTED = 8
+# In this many samples of each shard, the voxels are checked against their roles.
+_SAMPLES_CHECKED = 8
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class ShardBuilder:
         self._packed: list[pa.Table] = []
 
     def finished(self, loaded: Any, kind: Kind | None, transform: Transform | None) -> Finished:
-        is_early = self.writer.samples < _SAMPLES_DOUBTED
-        return self._rules.finisher.finish(loaded, kind, transform, doubt=is_early)
+        is_early = self.writer.samples < _SAMPLES_CHECKED
+        return self._rules.finisher.finish(loaded, kind, transform, check_roles=is_early)
 
     def add(self, finished: Finished, title: str, known: Row, recipe: Recipe | None = None) -> None:
         """Raises SourceError, and stores nothing, if the sample cannot join the others."""
