@@ -192,6 +192,8 @@ def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
 def _meaning(name: str, value: Any) -> Any:
     if name == "split" and isinstance(value, dict):  # Dividing by their sum has rounded them.
         return {split: round(share, 9) for split, share in value.items()}
+    if name == "seed":  # Dealing uses its text, and a NumPy integer is recorded as text.
+        return str(value)
     if name in _UNORDERED and isinstance(value, list):
         return set(value)
     if name == "spacing" and isinstance(value, list) and len(set(value)) == 1:
