@@ -35,7 +35,6 @@ from shardloader.conversion.plan.plan import (
 )
 from shardloader.conversion.plan.stored_dataset import StoredDataset, stated_in
 from shardloader.conversion.preprocess.finishing import Finisher, describe, form_of
-from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.steps import Preprocess
 from shardloader.conversion.previous_version import Previous
 from shardloader.conversion.run.task import Attempt, TaskRunner, UserCode
@@ -161,15 +160,16 @@ class PythonSource:
         for one in self._stored.values():
             source |= one.description()
         finisher = finisher_for(self._hints(source, previous), settings.like, {})
+        finisher = replace(finisher, max_bytes=self.max_bytes)
         done = next((one.history() for one in self._stored.values()), None)
         steps, source["stages"] = stages.continued(
             settings.preprocess, settings.stages, previous, done
         )
         if steps and steps.needs_figures:
-            steps = self._fitted(steps, finisher.judge, table)
+            steps = self._fitted(steps, finisher, table)
         if steps and steps.figures:
             source["figures"] = steps.figures.to_json()
-        finisher = replace(finisher, steps=steps, max_bytes=self.max_bytes)
+        finisher = replace(finisher, steps=steps)
         plan = ConversionPlan(finisher, classes=classes, source=source)
         plan.table_fields = list(previous.kept.table_fields if previous.kept else ())
         if has_lengths:
@@ -213,7 +213,7 @@ class PythonSource:
             hints = hints.filled_from(fields)
         return hints
 
-    def _fitted(self, steps: Preprocess, judge: Judge, table: DatasetTable) -> Preprocess:
+    def _fitted(self, steps: Preprocess, finisher: Finisher, table: DatasetTable) -> Preprocess:
         """The figures come from the training split, so the splits are needed before writing."""
         settings, lengths = self.settings, table.lengths
         samples_decide = bool(settings.split or settings.split_column)  # And not the parts' names.
@@ -227,10 +227,10 @@ class PythonSource:
             )
         places = [(name, index) for name in names for index in range(lengths[name])]
         if samples_decide:
-            tasks = [_ReadCells(DatasetSamples(n, range(lengths[n])), judge) for n in names]
+            tasks = [_ReadCells(DatasetSamples(n, range(lengths[n])), finisher) for n in names]
             found = cells.joined(self.runner.run(tasks, _no_progress))
             places = fitting.training_members(table.places_by_split(found))
-        return fitting.fit_to_samples(steps, judge, places, _ScatteredSamples, self.runner)
+        return fitting.fit_to_samples(steps, finisher, places, _ScatteredSamples, self.runner)
 
     def _shards(
         self, finisher: Finisher, table: DatasetTable, first_number: int
@@ -283,7 +283,7 @@ class _ReadCells:
     """What splitting needs to know of each sample. Bad ones are reported later."""
 
     samples: DatasetSamples
-    judge: Judge
+    finisher: Finisher
 
     @property
     def steps(self) -> int:
@@ -294,7 +294,7 @@ class _ReadCells:
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError):
                 loaded, kind = self.samples.load(step, attempt.user)
-                sample = Finisher(self.judge).finish(loaded, kind, attempt.user.transform).sample
+                sample = self.finisher.finish(loaded, kind, attempt.user.transform).sample
                 rows.append(cells.cells_in(sample) | self.samples.cells(step))
         return cells.table_of(rows)
 

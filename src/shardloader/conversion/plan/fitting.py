@@ -16,7 +16,6 @@ from shardloader.conversion.plan.plan import FileSamples, UnreadSamples
 from shardloader.conversion.plan.recipes import Recipe
 from shardloader.conversion.preprocess.figures import Figures, Foreground, Sketch, pool_sketches
 from shardloader.conversion.preprocess.finishing import Finisher
-from shardloader.conversion.preprocess.judge import Judge
 from shardloader.conversion.preprocess.options import MEDIAN
 from shardloader.conversion.preprocess.steps import Preprocess, kind_of
 from shardloader.conversion.run.task import Attempt, TaskRunner
@@ -44,7 +43,7 @@ def training_members(by_split: Mapping[str | None, Sequence[Member]]) -> list[Me
 
 
 def fit_to_files(
-    steps: Preprocess, judge: Judge, training: Sequence[Recipe], runner: TaskRunner | None
+    steps: Preprocess, finisher: Finisher, training: Sequence[Recipe], runner: TaskRunner | None
 ) -> Preprocess:
     """Without a `runner`, as in a dry run, only what headers tell is measured."""
     found = _Measurements()
@@ -52,19 +51,21 @@ def fit_to_files(
         for recipe in training:
             found.add_grid(steps, recipe.constants.get("affine"), recipe.kind)
     if "ct" in steps.methods and runner:
-        found.sketches = _read_all(steps, judge, training, FileSamples, runner).sketches
+        found.sketches = _read_all(steps, finisher, training, FileSamples, runner).sketches
     return replace(steps, figures=found.figures(steps, has_voxels=runner is not None))
 
 
 def fit_to_samples(
     steps: Preprocess,
-    judge: Judge,
+    finisher: Finisher,
     training: Sequence[Member],
     unread: Callable[[Sequence[Member]], UnreadSamples],
     runner: TaskRunner,
 ) -> Preprocess:
     """For a source without headers, whose training samples must all be read."""
-    return replace(steps, figures=_read_all(steps, judge, training, unread, runner).figures(steps))
+    return replace(
+        steps, figures=_read_all(steps, finisher, training, unread, runner).figures(steps)
+    )
 
 
 @dataclass
@@ -117,7 +118,7 @@ class _Measure:
     """A sample that cannot be read has no say. It is reported when it is converted."""
 
     preprocess: Preprocess
-    judge: Judge
+    finisher: Finisher
     samples: UnreadSamples
     quantiles: int
 
@@ -130,15 +131,13 @@ class _Measure:
         for step in attempt.steps_that_never_crashed(self.steps):
             with suppress(SourceError, ValueError):
                 loaded, kind = self.samples.load(step, attempt.user)
-                loaded = (
-                    Finisher(self.judge).file_reader().read_early(loaded, attempt.user.transform)
-                )
+                loaded = self.finisher.file_reader().read_early(loaded, attempt.user.transform)
                 found.add(self._one(loaded, kind))
         return found
 
     def _one(self, loaded: Any, kind: Any) -> _Measurements:
         found, steps = _Measurements(), self.preprocess
-        sample, fields = Finisher(self.judge).arrays(loaded, kind)
+        sample, fields = self.finisher.arrays(loaded, kind)
         kind = kind or kind_of(fields)
         if steps.spacing == MEDIAN:
             found.add_grid(steps, sample.get("affine"), kind)
@@ -152,7 +151,7 @@ class _Measure:
 
 def _read_all(
     steps: Preprocess,
-    judge: Judge,
+    finisher: Finisher,
     training: Sequence[Member],
     unread: Callable[[Sequence[Member]], UnreadSamples],
     runner: TaskRunner,
@@ -161,7 +160,9 @@ def _read_all(
     quantiles = min(max(_QUANTILES_IN_ALL // (count or 1), _FEWEST_QUANTILES), _MOST_QUANTILES)
     size = math.ceil(count / _TASKS) or 1
     starts = range(0, count, size)
-    tasks = [_Measure(steps, judge, unread(training[at : at + size]), quantiles) for at in starts]
+    tasks = [
+        _Measure(steps, finisher, unread(training[at : at + size]), quantiles) for at in starts
+    ]
     found = _Measurements()
     with progress_bar("measuring", count, "samples") as advance:
         for part in runner.run(tasks, advance):

@@ -357,14 +357,15 @@ class _Planner:
 
     def _fit(self, cohort: Cohort) -> None:
         """Measure the training split, if preprocessing needs its figures."""
-        steps, judge = self._finisher.steps, self._finisher.judge
+        steps = self._finisher.steps
         if not (steps and steps.needs_figures and self._recipes):
             return
         by_split = defaultdict(list)
         for entry in cohort.entries:
             by_split[entry.row.get("split")].append(self._recipes[entry.name])
         runner = self._source.pool if self._source.reads_voxels else None
-        steps = fitting.fit_to_files(steps, judge, fitting.training_members(by_split), runner)
+        training = fitting.training_members(by_split)
+        steps = fitting.fit_to_files(steps, self._finisher, training, runner)
         self._finisher = replace(self._finisher, steps=steps)
         self._shapes = predict.sample_fields(self._layout, self._recipes, self._finisher)
 
