@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardloader.inference.stitcher import Stitcher
     from shardloader.loading.loader import ShardLoader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Augment",
     "FormatError",
