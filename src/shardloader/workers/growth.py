@@ -100,7 +100,8 @@ else:
 
         def allocated(self) -> int:
             if sys.platform == "win32":
-                return int(self._process.memory_info().private)
+                # There it is the private bytes. Wine leaves the field `private` unset.
+                return int(self._process.memory_info().vms)
             return int(self._process.memory_full_info().uss)
 
         def still_inherited(self, allocated: int) -> int:
