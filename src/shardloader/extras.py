@@ -13,7 +13,7 @@ PACKAGES = {
     "augment": ["numba>=0.68"],
     "azure": ["adlfs>=2024.7"],
     "dask": ["distributed>=2024.1"],
-    "dicom": ["imagecodecs>=2024.6.1", "pydicom>=3.0.1", "pylibjpeg>=2", "pylibjpeg-openjpeg>=2"],
+    "dicom": ["imagecodecs>=2024.6.1", "pydicom>=3.0.1", "pylibjpeg>=2", "pylibjpeg-openjpeg>=2.2"],
     "excel": ["openpyxl>=3.1"],
     "gcs": ["gcsfs>=2025.3.2"],
     "http": ["aiohttp>=3.9.2"],

@@ -8,6 +8,7 @@ import socket
 import ssl
 import traceback
 import urllib.error
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import fsspec.config
@@ -61,7 +62,7 @@ def remote(request, folder, tmp_path, monkeypatch):
     imitation, package = IMITATIONS[request.param]
     pytest.importorskip(package)
     monkeypatch.setenv("NO_GCE_CHECK", "true")
-    if request.param == "gs":
+    if request.param == "gs" and find_spec("grpc"):  # An old gcsfs does without it.
         for name in ("secure_channel", "insecure_channel"):
             monkeypatch.setattr(f"grpc.aio.{name}", lambda *_, **__: os.abort())
     if request.param == "hf":

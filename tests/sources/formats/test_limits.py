@@ -192,7 +192,10 @@ def write_metaimage(path, packed):
 def write_hdf5(path, packed):
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset("scan", (4, 4), "u1", compression="gzip")
-        dataset.id.write_direct_chunk((0, 0), packed)
+        try:
+            dataset.id.write_direct_chunk((0, 0), packed)
+        except OSError:
+            pytest.skip(f"HDF5 {h5py.version.hdf5_version} cannot write so long a chunk")
 
 
 def write_tiff(path, packed):
