@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import click
 
 from shardloader.errors import ShardLoaderError
+from shardloader.extras import NumpyRefused, explaining_numpy_1
 
 HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 BAD_DATA = 1
@@ -32,13 +33,24 @@ class _Lines(logging.Handler):
 
 
 @contextmanager
+def reporting_numpy_1() -> Iterator[None]:
+    try:
+        with explaining_numpy_1():
+            yield
+    except NumpyRefused as error:
+        click.echo(f"error: {error}", err=True)  # `say` would import pyarrow again.
+        sys.exit(BAD_DATA)
+
+
+@contextmanager
 def reporting(after_interrupt: str = "") -> Iterator[None]:
     log, handler = logging.getLogger("shardloader"), _Lines()
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        yield
+        with reporting_numpy_1():
+            yield
     except BrokenPipeError:
         raise  # click ends quietly.
     except (ShardLoaderError, OSError) as error:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import click
 
-from shardloader.cli.console import BAD_DATA, say
+from shardloader.cli.console import BAD_DATA, reporting_numpy_1, say
 from shardloader.errors import ShardLoaderError
 
 
@@ -38,10 +38,11 @@ def nnunet(
     It first makes shards of nnU-Net's preprocessed data, unless it has them already. Checkpoints
     and results are nnU-Net's own. `shardloader nnunet -h` lists nnU-Net's arguments.
     """
-    try:
+    with reporting_numpy_1():
         from shardloader.frameworks.nnunet.launch import train
         from shardloader.frameworks.nnunet.shards import Storage
 
+    try:
         train(arguments, Storage(shards, compress, codec))
     except ShardLoaderError as error:  # nnU-Net's own errors keep their tracebacks.
         say(f"error: {error}", err=True)
