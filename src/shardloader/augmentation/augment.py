@@ -94,7 +94,7 @@ class Augment:
         keep_thick_slices: bool = False,
         **unknown: object,
     ) -> None:
-        given = locals()
+        given = locals()  # Each step has a keyword of its own name.
         steps = {step.name: given[step.name] for step in STEPS} | {"crop_area": crop_area}
         self._recipe = Recipe.of(steps | unknown, p, p_channel, keep_thick_slices)
         keywords = self._recipe.keywords()

@@ -74,8 +74,9 @@ def augment_fields(fit: Fitted, batch: Mapping[str, Any], draws: Array, pad: Pad
             if layout.size and shape_key(name) in batch:
                 shapes = result[shape_key(name)] = batch[shape_key(name)].clone()
                 shapes[:, -grid.rank :] = upload(layout.size, shapes.device, shapes.dtype)
-        for name, role in grid.coordinates.items() if layout.recipe.spatial else ():
-            result[name] = changer.coordinates(batch[name], role, batch.get(shape_key(name)))
+        if layout.recipe.spatial:
+            for name, role in grid.coordinates.items():
+                result[name] = changer.coordinates(batch[name], role, batch.get(shape_key(name)))
         if grid.has_affine:
             result["affine"] = changer.affines(batch["affine"])
     return result

@@ -19,8 +19,8 @@ from shardloader.kernels.compiling import inlined, kernel
 from shardloader.schema import Array
 
 
-class Taps(NamedTuple):
-    """Filters along one axis, as (volumes, taps, voxels).
+class Filters(NamedTuple):
+    """One for each volume, along one axis: (volumes, taps, voxels).
 
     In volume m, new[n] is the sum over t of weights[m, t, n] * old[sources[m, t, n]].
     """
@@ -30,12 +30,12 @@ class Taps(NamedTuple):
 
 
 class FilterStep(IntensityStep):
-    """Its draw gives one value for each of three axes, and `taps` makes a filter of each."""
+    """Its draw gives one value for each of three axes, and `filters` makes a filter of each."""
 
     spares_thick_axis: ClassVar[bool] = False
 
     @abstractmethod
-    def taps(self, length: int, values: Array) -> Taps: ...
+    def filters(self, length: int, values: Array) -> Filters: ...
 
     def prepare(self) -> None:
         _apply_bands.compiled()
@@ -61,22 +61,24 @@ class FilterStep(IntensityStep):
         by_axis = map(self._bands, volumes.shape[1:], params.values.T)
         bands, radii = zip(*by_axis, strict=True)
         reach = np.array(radii)
-        for axis, spared in enumerate(params.thick().T if self.spares_thick_axis else ()):
-            bands[axis][spared], reach[axis, spared] = 0, 0
-            bands[axis][spared, bands[axis].shape[1] // 2] = 1
+        if self.spares_thick_axis:  # There, each voxel takes only itself.
+            for axis, spared in enumerate(params.thick().T):
+                bands[axis][spared], reach[axis, spared] = 0, 0
+                bands[axis][spared, bands[axis].shape[1] // 2] = 1
         kept = scratch("kept", (int(reach[0].max()) + 1, height * width))
-        plane, margin = scratch("plane", (height * width,)), bands[2].shape[1] // 2
-        padded, flat = np.zeros(width + 2 * margin, np.float32), volumes.reshape(count, depth, -1)
-        _apply_bands(
-            flat, params.places, *bands, reach, kept, plane, padded, padded[margin:][:width]
-        )
+        plane = scratch("plane", (height * width,))
+        margin = bands[2].shape[1] // 2
+        padded = np.zeros(width + 2 * margin, np.float32)
+        flat, row = volumes.reshape(count, depth, -1), padded[margin : margin + width]
+        _apply_bands(flat, params.places, *bands, reach, kept, plane, padded, row)
 
     def _bands(self, length: int, values: Array) -> tuple[Array, Array]:
         """The filters as weights [m, d, n] for old[n + d - the largest radius], and their radii."""
         count = len(values)
         if length == 1:
             return np.ones((count, 1, 1), np.float32), np.zeros(count, np.int64)
-        (sources, weights), voxels = self.taps(length, values), np.arange(length)
+        sources, weights = self.filters(length, values)
+        voxels = np.arange(length)
         offsets = np.where(weights == 0, 0, sources - voxels)
         radii = abs(offsets).max((1, 2))
         rows = 2 * int(radii.max()) + 1

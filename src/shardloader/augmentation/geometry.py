@@ -166,7 +166,8 @@ class SpatialParams:
         """
         if self.resized is None:
             return None
-        return 0 * self.frames.extents + 1 / (4 * self.resized)
+        zeros = 0 * self.frames.extents  # `resized` may be one row for all samples.
+        return zeros + 1 / (4 * self.resized)
 
     def composed(self) -> VoxelMaps:
         """One map for each sample."""

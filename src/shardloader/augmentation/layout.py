@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardloader.augmentation.colours import ColourStep
 from shardloader.augmentation.geometry import Space
 from shardloader.augmentation.kinds import WIDENED_TYPES, Kind, kind_of
 from shardloader.augmentation.recipe import Recipe
-from shardloader.augmentation.step import SpatialStep
+from shardloader.augmentation.step import ColourStep, SpatialStep
 from shardloader.augmentation.steps.normalize import Normalize
 from shardloader.roles import doubts
 from shardloader.roles.grid import Grid
@@ -81,14 +80,11 @@ class Layout:
         if not names:
             raise ValueError(f"augment= needs an image or a mask, but fields is {list(fields)}.")
         last = [name for name in names if stored.get(name, fields[name]).channel_axis == "last"]
-        # Of (H, W, 3), axis 0 is then the width, so that this flip happens to be a proper mirror.
-        is_mirror = [
-            step.name == "flip" and step.values == (0,) and last == names for step in recipe.steps
-        ]
-        if last and not all(
-            ok or step.is_pointwise for ok, step in zip(is_mirror, recipe.steps, strict=True)
-        ):
-            raise ValueError(doubts.about_channels_last(last[0], stored[last[0]]))
+        for step in recipe.steps:
+            # Of (H, W, 3), axis 0 is taken to be the width, so this flip happens to be a mirror.
+            is_mirror = step.name == "flip" and step.values == (0,) and last == names
+            if last and not (is_mirror or step.is_pointwise):
+                raise ValueError(doubts.about_channels_last(last[0], stored[last[0]]))
         self.space = self._space(names[0])
         for step in recipe.steps:
             step.check(self.space)
@@ -108,12 +104,13 @@ class Layout:
                 f"Field {name!r} is complex, and {steps[0].name} has no meaning for that. Keep to "
                 "the spatial steps, or store its magnitude."
             )
-        for step in steps if is_adjusted else ():
-            step.check_image(name, field, rank)
-            if self.alike > 1 and isinstance(step, ColourStep):
-                raise ValueError(
-                    f"{step.name} would take neighbouring slices for colours. Leave it out."
-                )
+        if is_adjusted:
+            for step in steps:
+                step.check_image(name, field, rank)
+                if self.alike > 1 and isinstance(step, ColourStep):
+                    raise ValueError(
+                        f"{step.name} would take neighbouring slices for colours. Leave it out."
+                    )
         stored = self.stored.get(name, field)
         return Voxels(
             name,

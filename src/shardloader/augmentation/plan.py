@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardloader.augmentation.colours import ColourStep
 from shardloader.augmentation.draws import Streams, key_of, mixed
 from shardloader.augmentation.geometry import Frames, Numbers, SpatialParams
 from shardloader.augmentation.layout import Layout, Voxels
-from shardloader.augmentation.step import Channels, IntensityParams, IntensityStep
+from shardloader.augmentation.step import Channels, ColourStep, IntensityParams, IntensityStep
 from shardloader.augmentation.steps.resized_crop import ResizedCrop
 from shardloader.augmentation.tensors import upload
 from shardloader.schema import Array

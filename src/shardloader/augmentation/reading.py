@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from shardloader.augmentation import sampling
+from shardloader.augmentation import cpu
 from shardloader.augmentation.geometry import VoxelMaps
 from shardloader.augmentation.layout import Layout, Voxels
 from shardloader.augmentation.plan import AugmentPlan, Changes, change_in_torch, change_with_kernels
 from shardloader.augmentation.regions import COPY, RESAMPLE, RESIZE, Regions
 from shardloader.augmentation.scratch import scratch
 from shardloader.kernels import compiling
-from shardloader.schema import Array, exact_cast
+from shardloader.schema import Array, can_hold
 from shardloader.shards.samples import ALL, Box, Samples, Shape, whole, within
 
 _VOXELS_AT_ONCE = 1 << 18
@@ -31,7 +31,7 @@ def prepare(layout: Layout) -> None:
     if compiling.has_numba():
         for step in layout.recipe.steps:
             step.prepare()
-        sampling.prepare(layout)
+        cpu.prepare(layout)
 
 
 class VoxelReader:
@@ -93,7 +93,8 @@ class VoxelReader:
     def _working_type(self, rows: range, out: Array, is_changed: bool) -> DTypeLike:
         voxels = self._voxels
         if voxels.kind == "picture" and not (is_changed or voxels.normalize):
-            return np.float32 if any(self._ways[rows.start : rows.stop].tolist()) else out.dtype
+            is_only_copied = set(self._ways[rows.start : rows.stop].tolist()) == {COPY}
+            return out.dtype if is_only_copied else np.float32
         return np.complex64 if voxels.kind == "complex" else np.float32
 
     def _adjust(self, rows: range, changes: Changes, fill: float, work: Array) -> None:
@@ -127,7 +128,7 @@ class VoxelReader:
                 if inside.size and self._voxels.is_encoded:
                     samples.copy_box(name, row, box, inside)
                 elif inside.size:
-                    sampling.copy(samples.read_box(name, row, box), inside)
+                    cpu.copy(samples.read_box(name, row, box), inside)
             elif way == RESIZE:
                 self._resize_one(row, box, fill, target)
             else:
@@ -138,20 +139,21 @@ class VoxelReader:
         """Whole samples of one shape are read in one call, and those that move alike in one."""
         span = slice(rows.start, rows.stop)
         stack, ways = self._samples.gather(self._voxels.name, span), self._ways[span]
+        # Copies go together only if they mirror the same axes, so they get numbers from 0 to -7.
         mirrors = self._regions.is_mirrored[span] @ (1, 2, 4)
-        kinds = np.where(ways == COPY, -mirrors, ways)
-        for kind in set(kinds.tolist()):
-            places = np.flatnonzero(kinds == kind)
+        groups = np.where(ways == COPY, -mirrors, ways)
+        for group in set(groups.tolist()):
+            places = np.flatnonzero(groups == group)
             some, is_all = places + rows.start, len(places) == len(out)
             sources = stack if is_all else stack[places]
             part = out if is_all else np.empty((len(places), *out.shape[1:]), out.dtype)
-            if kind == RESAMPLE:
+            if group == RESAMPLE:
                 self._resample(some, sources, fill, part)
-            elif kind == RESIZE:
+            elif group == RESIZE:
                 boxes, windows = (array[some] for array in self._resizing)
-                sampling.resize(_as_pictures(sources), boxes, windows, fill, _as_pictures(part))
+                cpu.resize(_as_pictures(sources), boxes, windows, fill, _as_pictures(part))
             elif (inside := self._padded(some[0], fill, part)).size:
-                sampling.copy(sources[(ALL, *self.box(some[0]))], inside)
+                cpu.copy(sources[(ALL, *self.box(some[0]))], inside)
             if not is_all:
                 out[places] = part
 
@@ -163,16 +165,16 @@ class VoxelReader:
             return out[..., :0]
         low, high = self._regions.windows[row, :, -rank:].astype(int).tolist()
         shown: Any = [slice(b - a) for a, b in zip(low, high, strict=True)]
-        ways: Any = [_BACKWARDS if one else ALL for one in self._regions.is_mirrored[row, -rank:]]
+        flips: Any = [_BACKWARDS if one else ALL for one in self._regions.is_mirrored[row, -rank:]]
         part: Any = within(tuple(map(slice, low, high)), self.box(row)[-rank:])
-        inside: Array = out[(..., *shown)][(..., *ways)][(..., *part)]
+        inside: Array = out[(..., *shown)][(..., *flips)][(..., *part)]
         if inside.shape != out.shape:
             out[...] = fill
         return inside
 
     @cached_property
     def _resizing(self) -> tuple[Array, Array]:
-        """For all rows, the `boxes` and `windows` of `sampling.resize`."""
+        """For all rows, the `boxes` and `windows` of `cpu.resize`."""
         starts, regions = self._starts[:, np.newaxis, 1:], self._regions
         windows = regions.windows[:, :, 1:] - starts
         windows = np.where(regions.is_mirrored[:, np.newaxis, 1:], windows[:, ::-1], windows)
@@ -187,7 +189,7 @@ class VoxelReader:
         source = self._samples.read_reduced(self._voxels.name, row, box, (height, width))
         found = np.array([[(0, 0), source.shape[-2:]]])
         scaled = windows[row : row + 1] * (found[:, 1] / lengths)
-        sampling.resize(_as_pictures(source[np.newaxis]), found, scaled, fill, _as_pictures(out))
+        cpu.resize(_as_pictures(source[np.newaxis]), found, scaled, fill, _as_pictures(out))
 
     def _resample(self, rows: Array | slice, sources: Array, fill: float, out: Array) -> None:
         """`sources` holds the rows' boxes."""
@@ -198,17 +200,16 @@ class VoxelReader:
         offsets[:, :-rank] = 0
         is_bent = any(self._regions.params.bends[rows].tolist())
         maps = VoxelMaps(maps.matrices, offsets, maps.sizes, maps.knots if is_bent else None)
-        parts: Any = [(sources, fill, out, np.float32)]
+        dtype: DTypeLike = np.float32
         if kind == "mask":
-            parts = [
-                (sources, fill, out, sources.dtype if _holds(sources.dtype, fill) else out.dtype)
-            ]
-        elif kind == "complex":
-            parts = [(of(sources), of(fill), of(out), np.float32) for of in (np.real, np.imag)]
-        for source, value, target, dtype in parts:
+            dtype = sources.dtype if can_hold(sources.dtype, fill) else out.dtype
+        parts = [(sources, fill, out)]
+        if kind == "complex":
+            parts = [(sources.real, fill.real, out.real), (sources.imag, fill.imag, out.imag)]
+        for source, value, target in parts:
             with _working(target, dtype, "resampled") as work:
                 source, work = (_as_volumes(array, rank) for array in (source, work))
-                sampling.resample(source, maps, value, work, kind == "mask", rank == 3)
+                cpu.resample(source, maps, value, work, kind == "mask", rank == 3)
 
 
 def _as_pictures(samples: Array) -> Array:
@@ -229,10 +230,3 @@ def _working(out: Array, dtype: DTypeLike, purpose: str = "output") -> Iterator[
         work = scratch(purpose, out.shape, dtype)
         yield work
         out[...] = work
-
-
-def _holds(dtype: DTypeLike, value: float) -> bool:
-    with suppress(ValueError):
-        exact_cast(np.array([value]), dtype)
-        return True
-    return False

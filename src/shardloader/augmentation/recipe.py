@@ -31,7 +31,8 @@ class Recipe:
         cls, keywords: Mapping[str, Any], p: object, p_channel: object, keep_thick_slices: object
     ) -> Recipe:
         """Raises TypeError or ValueError with what to type."""
-        kinds, parsed = {kind.name: kind for kind in STEPS} | {CropArea.name: CropArea}, {}
+        kinds = {kind.name: kind for kind in STEPS} | {CropArea.name: CropArea}
+        parsed = {}
         for name, value in keywords.items():
             if name not in kinds:
                 raise TypeError(f"Augment has no step {name!r}. {_choices(name, list(kinds))}")
@@ -86,9 +87,8 @@ class Recipe:
         """Each step's stream for each draw, and whether the step is taken: both (steps, N)."""
         keys, chances = self._keys_and_chances
         keys = mixed(mixed(draws) ^ keys)
-        streams = Streams.of(
-            keys, 1 + max((step.numbers for step in self.spatial), default=0), keys
-        )
+        count = 1 + max((step.numbers for step in self.spatial), default=0)
+        streams = Streams.of(keys, count, keys)
         return streams, streams.shares[..., 0] < chances
 
     def taken(self, draw: int) -> list[str]:

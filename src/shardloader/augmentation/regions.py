@@ -13,7 +13,7 @@ from shardloader.augmentation.geometry import SpatialParams, VoxelMaps, in_3d
 from shardloader.schema import Array
 
 # A whole sample up to this size is not worth cutting a box from, so several are read at once.
-SMALL_VOXELS = 1 << 16
+_SMALL_VOXELS = 1 << 16
 
 
 # The ways into the output. They are plain numbers, since NumPy is slow to take an enum.
@@ -73,7 +73,7 @@ class Regions:
     def is_small_and_whole(self) -> Array:
         frames = self.params.frames
         is_whole = ((frames.extents == frames.stored) & (frames.starts == 0)).all(1)
-        is_small = frames.stored.prod(1) <= SMALL_VOXELS
+        is_small = frames.stored.prod(1) <= _SMALL_VOXELS
         return np.asarray(is_whole & is_small & (self._surroundings is None))
 
     def boxes(self, is_picture: bool) -> Boxes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardloader.augmentation.geometry import VoxelMaps, spline
 from shardloader.augmentation.scratch import scratch
-from shardloader.kernels import planes, separable, upright, volumes
+from shardloader.kernels import pictures, planes, separable, upright, volumes
 from shardloader.kernels.intrinsics import LANES
 from shardloader.kernels.strides import bits_of, flat, lies_in_rows, span
 from shardloader.schema import Array
@@ -42,6 +42,10 @@ def prepare(stored: np.dtype[np.generic], nearest: bool, is_3d: bool, bends: boo
         volumes.bend.compiled()
 
 
+def prepare_resize() -> None:
+    pictures.resize.compiled()
+
+
 def prepare_taps(types: Iterable[str]) -> None:
     for name in types:
         separable.weigh.compiled(_interpolated_type(np.dtype(name)))
@@ -57,10 +61,29 @@ def sample_taps(source: Array, taps: Sequence[Array], out: Array) -> None:
             weigh(voxels, _strides(readable), *taps, plane, row, target)
 
 
+def resize(sources: Array, boxes: Array, windows: Array, fill: float, out: Array) -> None:
+    """See `cpu.resize`."""
+    (_, channels, _, width), (_, apart, pitch, step) = sources.shape, sources.strides
+    together = channels if apart == 1 and step == channels and pitch > 0 else 1  # As in a JPEG.
+    if together == 1 and not lies_in_rows(sources):
+        sources = np.array(sources, order="C")
+    size, shown = out.shape[2:], abs(windows[:, 1] - windows[:, 0]).max(0).tolist()
+    working = []
+    for length, longest_window in zip(size, shown, strict=True):
+        taps = 2 * int(longest_window / length) + 4
+        working += [np.empty((length, 2), np.int64), np.empty((length, taps), np.float32)]
+    longest = (max(width * together, size[1]) // LANES + 1) * LANES
+    lines = scratch("lines", (LANES, longest))
+    lines.fill(0)  # What is left from other work could be a denormal float, which is slow.
+    working += [lines, scratch("turned", (LANES * (longest + LANES),))]
+    strides = np.array([*sources.strides[:3], together])
+    pictures.resize(flat(sources), strides, boxes, windows, fill, out, *working)
+
+
 def resample(
     sources: Array, maps: VoxelMaps, fill: float, out: Array, nearest: bool, is_3d: bool
 ) -> None:
-    """See `sampling.resample`. Volumes go one by one, and 2D samples as the planes of one."""
+    """See `cpu.resample`. Volumes go one by one, and 2D samples as the planes of one."""
     size, places = out.shape[2:], math.prod(out.shape[3:])
     if not is_3d:
         targets = [(out.reshape(len(out), -1), channel * places) for channel in range(out.shape[1])]

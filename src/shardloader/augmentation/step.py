@@ -135,6 +135,37 @@ class SpatialStep(Step):
         )
 
 
+class SizeStep(SpatialStep):
+    """Its argument is the size of the output, as for a crop."""
+
+    example: ClassVar[int] = 224
+
+    @classmethod
+    def parse(cls, value: Any) -> tuple[int, ...]:
+        wanted = f"one positive int, or one for each spatial axis, such as {cls.name}={cls.example}"
+        sizes = cls.numbers_in(value, wanted, Integral)
+        if not 1 <= len(sizes) <= 3 or min(sizes) < 1:
+            raise ValueError(f"{cls.name} is {value}. Give {wanted}.")
+        return sizes
+
+    def check(self, space: Space) -> None:
+        if len(self.values) != 2:
+            self.refuse_waveforms(space)
+        if len(self.values) not in (1, len(self.axes(space))):
+            raise self.wrong_rank(space, f"Give one number, as in {self.name}={self.values[-1]}")
+
+    def size(self, space: Space) -> tuple[int, ...]:
+        size = np.ones(3, int)
+        size[self.axes(space)] = self.values
+        return tuple(size[-space.rank :].tolist())
+
+    def axes(self, space: Space) -> list[int]:
+        """Those of three that get a size. A flat volume is a plane, unless given three sizes."""
+        if space.rank == 2:
+            return [1, 2]
+        return [axis for axis in range(3) if axis != space.flat_axis or len(self.values) == 3]
+
+
 class Channels(NamedTuple):
     """What an intensity step draws for. `full_scale` is 255 for a uint8 picture, and else 1."""
 
@@ -192,6 +223,22 @@ class FactorStep(IntensityStep):
 
     def draw(self, streams: Streams, channels: Channels) -> Array:
         return streams.around_one(*self.values)
+
+
+class ColourStep(IntensityStep):
+    """Mixes red, green and blue. It sees whole pictures, (M, 3, H, W), and spares grey ones."""
+
+    def check(self, space: Space) -> None:
+        if space.is_waveform:
+            raise ValueError(f"{space.subject} looks like a waveform. Leave {self.name} out.")
+
+    def check_image(self, name: str, field: Field, rank: int) -> None:
+        if rank != 2 or field.shape[:-2] not in ((), (1,), (3,)):
+            raise ValueError(
+                f"{self.name} needs the channels red, green and blue, as in (3, H, W), but "
+                f"{name!r} is {field}. Leave {self.name} out, or spare that field with "
+                f'roles={{"{name}": "target"}}.'
+            )
 
 
 def items_of(value: Any) -> Sequence[Any]:

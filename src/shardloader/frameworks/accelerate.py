@@ -134,14 +134,14 @@ class AcceleratedLoader:
     @contextmanager
     def _scheduler_pace(self) -> Iterator[None]:
         """A prepared scheduler advances once for each process, unless its split_batches is set."""
-        hurried = []
+        too_fast = []
         if self._schedule_from_len and self._accelerator.num_processes > 1:
-            hurried = [
+            too_fast = [
                 scheduler
                 for scheduler in self._accelerator._schedulers  # There is no public list.
                 if not getattr(scheduler, "split_batches", True) and scheduler.step_with_optimizer
             ]
-        if hurried and self._explain_schedule:
+        if too_fast and self._explain_schedule:
             self._explain_schedule = False
             logger.warning(
                 "len(loader) was called before for_accelerate, where it counts one process's "
@@ -149,12 +149,12 @@ class AcceleratedLoader:
                 "Pass schedule_from_len=False if it was not sized from that, or True to agree.",
                 self._accelerator.num_processes,
             )
-        for scheduler in hurried:
+        for scheduler in too_fast:
             scheduler.split_batches = True
         try:
             yield
         finally:
-            for scheduler in hurried:
+            for scheduler in too_fast:
                 scheduler.split_batches = False
 
     def _join_checkpoints(self) -> None:

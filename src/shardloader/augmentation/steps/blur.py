@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardloader.augmentation.draws import Streams
-from shardloader.augmentation.filters import FilterStep, Taps
+from shardloader.augmentation.filters import Filters, FilterStep
 from shardloader.augmentation.geometry import in_3d
 from shardloader.augmentation.step import Channels, Limits
 from shardloader.schema import Array
@@ -17,7 +17,7 @@ class Blur(FilterStep):
         low, high = self.values
         return np.asarray(in_3d(streams.between(low, high, slice(channels.rank)), 0))
 
-    def taps(self, length: int, values: Array) -> Taps:
+    def filters(self, length: int, values: Array) -> Filters:
         """Cut off at about three sigmas, and mirrored at the ends, as in nnU-Net."""
         sigmas = values[:, np.newaxis, np.newaxis]
         radii = (3 * sigmas + 0.25).astype(int)
@@ -26,4 +26,4 @@ class Blur(FilterStep):
         period = 2 * (length - 1)
         sources = (np.arange(length) + offsets) % period
         mirrored = np.minimum(sources, period - sources)
-        return Taps(mirrored, weights / weights.sum(1, keepdims=True) * np.ones(length))
+        return Filters(mirrored, weights / weights.sum(1, keepdims=True) * np.ones(length))

@@ -1,7 +1,7 @@
 """center_crop: the middle of the sample, after any `resize`. What is too small is padded."""
 
 from shardloader.augmentation.geometry import SpatialParams
-from shardloader.augmentation.sizing import SizeStep
+from shardloader.augmentation.step import SizeStep
 from shardloader.schema import Array
 
 

@@ -59,10 +59,9 @@ class Flip(SpatialStep):
     def doubts(self, evidence: Evidence) -> Iterator[str]:
         fields, grid = evidence.fields, evidence.grid
         yield from doubts.when_turned(fields, grid)
-        masks = (field for name, field in fields.items() if name in grid)
-        sided = [
-            title for one in masks for title in one.classes.values() if names.SIDE.search(title)
-        ]
+        on_grid = [field for name, field in fields.items() if name in grid]
+        classes = [title for field in on_grid for title in field.classes.values()]
+        sided = [title for title in classes if names.SIDE.search(title)]
         if sided and evidence.affines and "LR" not in self.values:
             affines = evidence.affines()
             left_to_right = in_3d(_axes_along(["LR"], affines)[:, : grid.rank], 0)

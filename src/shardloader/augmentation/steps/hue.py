@@ -9,9 +9,8 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from shardloader.augmentation.colours import ColourStep
 from shardloader.augmentation.draws import Streams
-from shardloader.augmentation.step import Channels, IntensityParams, Limits
+from shardloader.augmentation.step import Channels, ColourStep, IntensityParams, Limits
 from shardloader.augmentation.tensors import per_volume
 from shardloader.kernels.compiling import inlined, kernel
 from shardloader.schema import Array

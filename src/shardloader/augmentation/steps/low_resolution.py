@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardloader.augmentation.draws import Streams
-from shardloader.augmentation.filters import FilterStep, Taps
+from shardloader.augmentation.filters import Filters, FilterStep
 from shardloader.augmentation.step import Channels, Limits
 from shardloader.schema import Array
 
@@ -23,10 +23,10 @@ class LowResolution(FilterStep):
         shares[:, -channels.rank :] = streams.between(*self.values)[:, np.newaxis]
         return shares
 
-    def taps(self, length: int, values: Array) -> Taps:
+    def filters(self, length: int, values: Array) -> Filters:
         kept = np.maximum(np.rint(length * values), 1).astype(np.int64)[:, np.newaxis, np.newaxis]
         at = np.clip((np.arange(length) + 0.5) * kept / length - 0.5, 0, kept - 1)
         before = at.astype(np.int64)
         coarse = np.concatenate([before, np.minimum(before + 1, kept - 1)], 1)
         weights = np.concatenate([1 - (at - before), at - before], 1)
-        return Taps((2 * coarse + 1) * length // (2 * kept), weights)
+        return Filters((2 * coarse + 1) * length // (2 * kept), weights)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardloader.augmentation.geometry import Numbers, Space, SpatialParams, beside, library
-from shardloader.augmentation.sizing import SizeStep
+from shardloader.augmentation.step import SizeStep
 from shardloader.schema import Array
 
 

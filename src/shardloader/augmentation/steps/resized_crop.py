@@ -8,8 +8,7 @@ import numpy as np
 
 from shardloader.augmentation.draws import Streams
 from shardloader.augmentation.geometry import Frames, SpatialParams
-from shardloader.augmentation.sizing import SizeStep
-from shardloader.augmentation.step import Limits, Step
+from shardloader.augmentation.step import Limits, SizeStep, Step
 from shardloader.schema import Array
 
 _AREAS = (0.08, 1.0)  # As shares of the whole.

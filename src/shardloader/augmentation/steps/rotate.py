@@ -52,7 +52,8 @@ class Rotate(SpatialStep):
         angles, xp, terms = angles[:, :, None, None], library(angles), beside(angles, _TERMS)
         turns = terms[0] + xp.cos(angles) * terms[1] + xp.sin(angles) * terms[2]
         rotations = turns[:, 0]
-        for axis in (1, 2) if rank == 3 else ():
-            rotations = (turns[:, axis, :, :, None] * rotations[:, None]).sum(2)
+        if rank == 3:
+            for axis in (1, 2):
+                rotations = (turns[:, axis, :, :, None] * rotations[:, None]).sum(2)
         params.rotations = rotations
         params.warps |= taken

@@ -20,7 +20,7 @@ from shardloader.errors import SourceError
 from shardloader.frameworks.nnunet import checks
 from shardloader.frameworks.nnunet.batches import Batches, Targets, TrainerPatches
 from shardloader.frameworks.nnunet.cases import DATA, SEG, Cases
-from shardloader.frameworks.nnunet.shards import Shards, Storage
+from shardloader.frameworks.nnunet.shards import CaseShards, Storage
 from shardloader.loading.loader import ShardLoader
 from shardloader.loading.order.ranks import cores_per_rank, find_rank
 from shardloader.sizes import format_size
@@ -35,7 +35,7 @@ class EndlessLoader(Iterator[dict[str, Any]]):
     """What nnU-Net calls `next` on. It fetches a first batch at once, so that faults show early."""
 
     def __init__(
-        self, batches: Batches, workers: int, device: torch.device, shards: Shards
+        self, batches: Batches, workers: int, device: torch.device, shards: CaseShards
     ) -> None:
         self._shards = shards  # So that they are not deleted.
         self.loader = ShardLoader(
@@ -66,12 +66,11 @@ def loaders_for(trainer: Any, storage: Storage) -> tuple[EndlessLoader, EndlessL
     workers = min(get_allowed_n_proc_DA(), cores_per_rank(find_rank(None, None)[1]))
     datasets = trainer.get_tr_and_val_datasets()
     checks.require_plain_cases(trainer, datasets)
-    cases, say = Cases(datasets[0], trainer.label_manager), trainer.print_to_log_file
-    shards = Shards(cases, storage, max(workers, 1), say)
+    cases = Cases(datasets[0], trainer.label_manager)
+    shards = CaseShards(cases, storage, max(workers, 1), trainer.print_to_log_file)
     volumes = [_volumes(shards.folder, dataset.identifiers) for dataset in datasets]
-    training = EndlessLoader(
-        _training_batches(trainer, volumes[0]), workers, trainer.device, shards
-    )
+    batches = _training_batches(trainer, volumes[0])
+    training = EndlessLoader(batches, workers, trainer.device, shards)
     batches = _validation_batches(trainer, volumes[1])
     validation = EndlessLoader(batches, math.ceil(workers / 2), trainer.device, shards)
     _close_when_training_ends(trainer, training, validation)

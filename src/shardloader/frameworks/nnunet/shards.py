@@ -36,7 +36,7 @@ class Storage:
     codec: Literal["zstd", "lz4"] | None = None
 
 
-class Shards:
+class CaseShards:
     """Makes `folder` if need be. No other training deletes it while this object lives."""
 
     def __init__(

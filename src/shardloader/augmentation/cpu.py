@@ -6,7 +6,7 @@ import torch
 from shardloader.augmentation import tensors
 from shardloader.augmentation.geometry import VoxelMaps
 from shardloader.augmentation.layout import Layout
-from shardloader.augmentation.sizing import SizeStep
+from shardloader.augmentation.step import SizeStep
 from shardloader.augmentation.steps.elastic import Elastic
 from shardloader.augmentation.steps.flip import Flip
 from shardloader.kernels import compiling, mirroring
@@ -30,13 +30,13 @@ def prepare(layout: Layout) -> None:
     moves = [step for step in layout.recipe.spatial if step.blends]
     if not moves:
         return
-    from shardloader.augmentation import resampling, resizing
+    from shardloader.augmentation import resampling
 
     resizes = [step for step in moves if isinstance(step, SizeStep)]
     bends = any(isinstance(step, Elastic) for step in moves)
     for name, voxels in layout.voxels.items():
         if voxels.kind == "picture" and resizes:
-            resizing.prepare()
+            resampling.prepare_resize()
         if voxels.kind != "picture" or moves != resizes:
             dtype = np.dtype(layout.fields[name].dtype)
             resampling.prepare(dtype, voxels.kind == "mask", voxels.rank == 3, bends)
@@ -77,9 +77,9 @@ def resize(pictures: Array, boxes: Array, windows: Array, fill: float, out: Arra
     the last edges of what is shown, counted from that corner. Swapped edges mirror an axis.
     """
     if compiling.has_numba():
-        from shardloader.augmentation import resizing
+        from shardloader.augmentation import resampling
 
-        resizing.resize(pictures, boxes, windows, fill, out)
+        resampling.resize(pictures, boxes, windows, fill, out)
         return
     for n, ((top, left), (height, width)) in enumerate(boxes.tolist()):
         box = torch.from_numpy(pictures[n, :, top : top + height, left : left + width].copy("K"))
