@@ -56,7 +56,7 @@ def how_to_install(extra: str) -> str:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or raise SourceError naming the command that installs it."""
+    """Import `module`, or raise MissingExtra naming the command that installs it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -143,7 +143,7 @@ def _try_the_names() -> None:
 
 
 @dataclass(frozen=True)
-class WorkerSetup:
+class StockWorkerSetup:
     """What torch tells its workers, and what they do with it."""
 
     dataset: Any
@@ -207,7 +207,7 @@ class StockIterator(_MultiProcessingIter):  # type: ignore[misc]
             if self._pin_memory:
                 pin_memory = _dataloader._utils.pin_memory.pin_memory  # type: ignore[attr-defined]
                 self.pin_function = partial(pin_memory, device=self._pin_memory_device)
-            self.worker_setup = WorkerSetup(
+            self.worker_setup = StockWorkerSetup(
                 dataset=self._dataset,
                 is_iterable=self._dataset_kind == _dataloader._DatasetKind.Iterable,
                 batched=self._auto_collation,

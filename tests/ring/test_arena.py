@@ -20,7 +20,7 @@ def reserve():
 
     def make(limit=None, nbytes=MIB, headroom=1.0):
         arenas.append(Arena(limit))
-        arenas[-1].serve(wanted_slots=6, fillers=2)
+        arenas[-1].serve(wanted_slots=6, workers=2)
         arenas[-1].fit(nbytes, headroom)
         return arenas[-1]
 

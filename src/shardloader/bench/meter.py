@@ -47,6 +47,11 @@ def endless(loader: Iterable[Any]) -> Iterator[Any]:
             raise ValueError("The loader gives no batches.")
 
 
+def last_line(error: Exception) -> str:
+    """A worker's error comes with its traceback, which ends in the reason."""
+    return (str(error).strip() or repr(error)).splitlines()[-1]
+
+
 def measure_speed(
     batches: Iterator[Any],
     consume: Consumer,
@@ -84,7 +89,11 @@ def measure_memory(
     finally:
         done.set()
         watcher.join()
-    return Memory(*map(max, zip(*(vars(one).values() for one in seen), strict=True)))
+    return Memory(
+        pss=max(one.pss for one in seen),
+        unreclaimable=max(one.unreclaimable for one in seen),
+        dev_shm=max(one.dev_shm for one in seen),
+    )
 
 
 def memory_now(idle_shm: int = 0, root: psutil.Process | None = None) -> Memory:

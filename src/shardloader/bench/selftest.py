@@ -85,7 +85,7 @@ class Selftest:
                 del images  # Its workers must not run beside the next one's.
                 yield name, rate * self.sample_bytes / 1e9
             except (MemoryError, OSError, RuntimeError) as error:  # Such as a small /dev/shm.
-                yield name, (str(error).strip() or repr(error)).splitlines()[-1]
+                yield name, meter.last_line(error)
 
     def _delayed_copies(self) -> str | None:
         with backend.delayed_copies(self._delay()), self._loader(device=self.device) as loader:

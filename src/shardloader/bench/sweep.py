@@ -73,8 +73,8 @@ def _trial(
         request.shards, split=request.split, cache=request.cache, cache_size=request.cache_size
     )
     consumer = _Consumer(device if name == STOCK else None)
-    module = torch.get_device_module(device) if device and device.type != "cpu" else None
-    _gather(None)
+    settle = partial(devices.synchronize, device) if device else None
+    _gather(None)  # Every rank has ended its last trial.
     idle_shm = meter.shm_in_use()
     batches = meter.endless(_loader(name, dataset, workers, request.batch_size, device))
 
@@ -83,9 +83,7 @@ def _trial(
 
     def measure() -> dict[str, Any]:
         consumer.samples = consumer.nbytes = 0
-        speed = meter.measure_speed(
-            batches, consumer, request.seconds, module and module.synchronize
-        )
+        speed = meter.measure_speed(batches, consumer, request.seconds, settle)
         rate = speed.rate * consumer.nbytes / consumer.samples
         memory = meter.measure_memory(batches, consumer, request.seconds / 4, idle_shm)
         return {"speed": speed, "byte_rate": rate, "memory": memory, "node": socket.gethostname()}
@@ -93,9 +91,10 @@ def _trial(
     outcome: dict[str, Any] = {}
     for stage in (warm_up, measure):
         try:
-            outcome = outcome or stage() or {}
+            if "error" not in outcome:
+                outcome = stage() or {}
         except (MemoryError, OSError, RuntimeError) as error:  # Such as a full /dev/shm: a result.
-            outcome = {"error": (str(error).strip() or repr(error)).splitlines()[-1]}
+            outcome = {"error": meter.last_line(error)}
         _gather(None)  # All ranks time the same stretch.
     return outcome
 

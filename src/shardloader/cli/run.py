@@ -29,7 +29,7 @@ def run(command: tuple[str, ...]) -> None:
     """
     program = shutil.which(command[0])
     is_script = command[0].endswith(".py")
-    if program is None or (is_script and sys.platform == "win32"):  # It heeds no #! line.
+    if program is None or (is_script and sys.platform == "win32"):  # Windows ignores #! lines.
         advice = f" Use: shardloader run python {command[0]}" if is_script else ""
         click.echo(f"error: {command[0]} is not a program that can be run.{advice}", err=True)
         sys.exit(_NOT_EXECUTABLE if os.path.exists(command[0]) else _NOT_FOUND)

@@ -23,7 +23,7 @@ from shardloader.loading.device.transfer import PinnedTransfer
 from shardloader.loading.device.transfer_prefetcher import TransferPrefetcher
 from shardloader.loading.order.plan import BatchRequest, PlannedBatch, as_yielded
 from shardloader.loading.order.state import Position
-from shardloader.loading.prefetch import HELD_BY_CONSUMER, Prefetcher, Workers
+from shardloader.loading.prefetch import HELD_BY_CONSUMER, Prefetcher, WorkerPrefetcher
 from shardloader.workers.pool import WorkerOptions, require_descriptors
 
 _GRACE_SECONDS = 5.0  # torch waits so long for each worker to end.
@@ -105,7 +105,7 @@ class RingIterator(torch_private.StockIterator):
     def _open(self, loader: Any) -> None:
         ring = rings.borrow(loader, self.world_size)
         ring.resources.arena.serve(self._options.depth + HELD_BY_CONSUMER, self._options.count)
-        self._prefetcher: Prefetcher = Workers(self._filler, ring.resources, self._options)
+        self._prefetcher: Prefetcher = WorkerPrefetcher(self._filler, ring.resources, self._options)
         self._pinning = None
         if pin := self.pin_function:
             accelerator = torch.accelerator

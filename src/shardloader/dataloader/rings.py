@@ -24,7 +24,12 @@ class Ring:
         self.guard, self.stats = CallGuard(), Stats()
         try:
             self.resources = Resources(
-                None, False, None, local_ranks(world_size), self.stats, self.guard.require_open
+                device=None,
+                pin_memory=False,
+                memory_limit=None,
+                local_ranks=local_ranks(world_size),
+                stats=self.stats,
+                while_waiting=self.guard.require_open,
             )
         except (OSError, ValueError) as error:
             raise WorkerError(f"The ring could not be made: {error}") from error
@@ -35,7 +40,7 @@ class Ring:
 
     @property
     def is_usable(self) -> bool:
-        """It is not in a forked child, nor after the exit handlers have run."""
+        """False in a forked child, and after the exit handlers have run."""
         return not self.guard.closed and self.resources.pid == os.getpid()
 
 

@@ -12,7 +12,7 @@ import torch.utils.data
 from shardloader import torch_private
 from shardloader.datasets.tensors import stacked_bytes
 from shardloader.loading.batch.build import MAX_LISTED, Batch, Builder
-from shardloader.loading.batch.exceptions import Failure
+from shardloader.loading.batch.exceptions import Failure, subclass_saying
 from shardloader.loading.batch.worker import BatchFiller
 from shardloader.loading.order.plan import BatchRequest
 from shardloader.ring.allocator import HEAP, Allocator
@@ -23,7 +23,7 @@ FIRST_PASS = 1
 class StockBuilder(Builder):
     """As for any stream, a request's `position` counts passes and `epoch_key` seeds DataPipes."""
 
-    def __init__(self, setup: torch_private.WorkerSetup) -> None:
+    def __init__(self, setup: torch_private.StockWorkerSetup) -> None:
         super().__init__(setup.dataset, setup.collate_fn, setup.batched)
         self.setup, self.is_repeatable = setup, not setup.is_iterable
         self._allocator = HEAP
@@ -55,7 +55,8 @@ class StockBuilder(Builder):
         indices = request.indices
         if not (self.batched and isinstance(indices, list)):
             return f"sample {indices!r}"
-        return f"samples {indices[:MAX_LISTED]}{' and more' * (len(indices) > MAX_LISTED)}"
+        more = " and more" if len(indices) > MAX_LISTED else ""
+        return f"samples {indices[:MAX_LISTED]}{more}"
 
     def _stack_into_slot(self, samples: Any) -> Any:
         return self._stack(samples, self._allocator)
@@ -93,9 +94,7 @@ class _StockFailure(Failure):
 
 
 def _also_runtime_error(error: BaseException, text: str) -> BaseException:
-    kind = type(error)
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    both: Any = type(kind.__name__, (kind, RuntimeError), {"__str__": lambda _: text, **names})
+    both = subclass_saying(text, type(error), RuntimeError)
     twin: BaseException = both.__new__(both, text)
     vars(twin).update(vars(error))
     return twin

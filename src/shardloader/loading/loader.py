@@ -184,7 +184,7 @@ class ShardLoader:
         self._pipeline: Pipeline | None = None
         self._stats.shard_backed = self._snapshot() is not None
         if timeout < 0 or (
-            timeout and not choose_workers(dataset, self._snapshot(), self._options(1))
+            timeout and not choose_workers(dataset, self._snapshot(), self._options(job_size=1))
         ):
             raise ValueError(f"timeout is {timeout}. Give 0, or a positive time and num_workers>0.")
         self._guard = CallGuard()

@@ -25,10 +25,10 @@ from shardloader.loading.order.plan import PlannedBatch
 from shardloader.loading.order.schedule import PassSpec, Schedule
 from shardloader.loading.prefetch import (
     HELD_BY_CONSUMER,
-    OnDemand,
+    OnDemandPrefetcher,
     Prefetcher,
-    TinyBatches,
-    Workers,
+    TinyBatchPrefetcher,
+    WorkerPrefetcher,
 )
 from shardloader.loading.resources import Resources
 from shardloader.loading.stats import Stats
@@ -118,7 +118,8 @@ class Pipeline:
         stats.could_renew = builder.is_repeatable and options.worker_memory is None
 
         transfers = resources.transfer is not None
-        resources.arena.serve(max(depth, transfers) + HELD_BY_CONSUMER, self.workers)
+        ahead = max(depth, 1) if transfers else depth  # A transfer keeps one batch on its way.
+        resources.arena.serve(ahead + HELD_BY_CONSUMER, self.workers)
         size = options.largest_batch
         if nbytes := options.slot_size or (size and builder.exact_bytes(size)):
             resources.arena.fit(nbytes, headroom=1)
@@ -133,19 +134,19 @@ class Pipeline:
                 worker_init_fn=options.worker_init_fn,
                 for_device=transfers,
             )
-            workers = WorkerOptions(
-                self.workers,
-                depth,
-                self.in_order,
-                options.timeout,
-                options.multiprocessing_context,
-                options.worker_memory,
+            worker_options = WorkerOptions(
+                count=self.workers,
+                depth=depth,
+                in_order=self.in_order,
+                timeout=options.timeout,
+                context=options.multiprocessing_context,
+                growth_limit=options.worker_memory,
             )
-            self.prefetcher = Workers(filler, resources, workers, repeats)
+            self.prefetcher = WorkerPrefetcher(filler, resources, worker_options, repeats)
         elif can_prepare and size and builder.gains_from_preparing(size):
-            self.prefetcher = TinyBatches(builder)
+            self.prefetcher = TinyBatchPrefetcher(builder)
         else:
-            self.prefetcher = OnDemand(builder, resources)
+            self.prefetcher = OnDemandPrefetcher(builder, resources)
         if resources.transfer:
             self.prefetcher = TransferPrefetcher(self.prefetcher, resources.transfer, stats)
 

@@ -51,7 +51,7 @@ class Prefetcher(Protocol):
         """End the workers, whatever state they are in. `start` makes new ones."""
 
 
-class OnDemand:
+class OnDemandPrefetcher:
     """Builds each batch when it is asked for, in a slot if one can be lent."""
 
     def __init__(self, builder: Builder, resources: Resources) -> None:
@@ -96,7 +96,7 @@ class OnDemand:
         self._arena.release_unlent()
 
 
-class TinyBatches:
+class TinyBatchPrefetcher:
     """For batches that cost more to locate than to copy: prepares many, and needs no slots."""
 
     def __init__(self, builder: Builder) -> None:
@@ -138,7 +138,7 @@ class _Ticket:
     slot: Slot
 
 
-class Workers:
+class WorkerPrefetcher:
     """Workers take turns, as under the stock loader, so the next batch is always at a known one.
 
     Without `in_order`, a request goes to the least busy worker and the first batch done comes next.
@@ -214,7 +214,8 @@ class Workers:
     def _next_worker(self) -> int:
         worker = self._turns[0]
         if not self._options.in_order:
-            worker = min(self._turns, key=[ticket.worker for ticket in self._tickets].count)
+            busy = [ticket.worker for ticket in self._tickets]  # Once for each of its requests.
+            worker = min(self._turns, key=busy.count)
         self._turns.rotate(-1)
         return worker
 

@@ -6,6 +6,7 @@ from shardloader.sizes import format_size
 
 _NEGLIGIBLE_WAIT = 0.05
 _SLOW_READ_BYTES_PER_SECOND = 1e9
+_QUICK_BATCH_SECONDS = 2e-4
 _DISK_BOUND_BATCH_SECONDS = 2e-3
 _GROWTH_BYTES = 500_000_000  # Imports, compiling and scratch memory stay well below this.
 _LARGER_BATCHES = "Raise batch_size: these batches are so quick that the cost per batch dominates."
@@ -82,7 +83,7 @@ class Stats:
                 "the time. If it fits already, the next epoch will fetch nothing."
             )
         per_batch = (self.read_seconds + self.transform_seconds) / self.batches
-        if per_batch < 2e-4:
+        if per_batch < _QUICK_BATCH_SECONDS:
             return _LARGER_BATCHES
         if self.workers < self.cores:
             return f"Set num_workers={self.cores}: that many cores are free for this rank."

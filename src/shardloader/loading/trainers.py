@@ -68,10 +68,11 @@ def _has_rank(sampler: Any) -> bool:
 def warn_if_rebuilt() -> None:
     """For `loader.generator`. These libraries read it only to copy it into a stock DataLoader."""
     frame = _caller()
-    if frame and (library := _REBUILDERS.get(_package(frame))):
+    if frame and _package(frame) in _REBUILDERS:
+        library, way_out = _REBUILDERS[_package(frame)]
         warnings.warn(
-            f"{library[0]} is building a stock DataLoader from this ShardLoader, without its ring, "
-            f"its device or its position. {library[1]}, or {_USE_RUN}.",
+            f"{library} is building a stock DataLoader from this ShardLoader, without its ring, "
+            f"its device or its position. {way_out}, or {_USE_RUN}.",
             stacklevel=3,
         )
 

@@ -40,7 +40,7 @@ class Arena:
         self.shared = SharedMemory()
         self.slots: list[Slot] = []  # The ring. Empty and extra slots are not part of it.
         self.nbytes = self.slot_bytes = 0
-        self.wanted_slots, self._fillers = MIN_SLOTS, 0
+        self.wanted_slots, self._workers = MIN_SLOTS, 0
         self.slots_dropped = 0
         self._given_limit, self._limit = limit, limit or 0
         self._local_ranks, self._staging_slots = local_ranks, staging_slots
@@ -63,9 +63,9 @@ class Arena:
     def unused_limit(self) -> int:
         return self._limit - self.capacity * self.slot_bytes
 
-    def serve(self, wanted_slots: int, fillers: int) -> None:
+    def serve(self, wanted_slots: int, workers: int) -> None:
         """Say how many slots would keep that many workers busy."""
-        self.wanted_slots, self._fillers = wanted_slots, fillers
+        self.wanted_slots, self._workers = wanted_slots, workers
 
     def fit(self, batch_bytes: int, headroom: float = HEADROOM) -> None:
         """Make the slots large enough for such batches. Depth yields first, then headroom.
@@ -102,7 +102,7 @@ class Arena:
     def can_lend(self, slot: Slot) -> bool:
         """Whether lending it leaves enough slots to keep the workers busy."""
         self._collect()
-        circulating = min(self._fillers, max(self.capacity - MIN_SLOTS, 1))
+        circulating = min(self._workers, max(self.capacity - MIN_SLOTS, 1))
         lent = sum(other.state is State.LENT for other in self._busy)
         return slot in self._extra or lent < self.capacity - circulating
 

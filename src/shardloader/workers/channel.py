@@ -116,7 +116,7 @@ class ChannelFactory:
 def check_that_threads_start() -> None:
     """ZeroMQ aborts the whole process if it cannot start its threads. This raises instead.
 
-    Workers save the time: the pool explains a worker's death by the limits in force.
+    Workers skip this check. If one is aborted, the pool's error lists the limits in force.
     """
     done = threading.Event()
     started = []

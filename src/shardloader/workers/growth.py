@@ -100,7 +100,7 @@ else:
 
         def allocated(self) -> int:
             if sys.platform == "win32":
-                # There it is the private bytes. Wine leaves the field `private` unset.
+                # On Windows, `vms` is the private bytes. Wine leaves the field `private` unset.
                 return int(self._process.memory_info().vms)
             return int(self._process.memory_full_info().uss)
 

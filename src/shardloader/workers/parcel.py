@@ -17,7 +17,8 @@ Contents = TypeVar("Contents")
 
 _LARGE_BYTES = 8 << 20
 _POLL_SECONDS = 0.01
-_IS_OPENED, _PICKLE = 0, slice(1, None)  # Where each lies in the shared memory.
+# The shared memory holds a byte that the child sets once it has the contents, then their pickle.
+_IS_OPENED, _PICKLE = 0, slice(1, None)
 
 
 class Parcel(Generic[Contents]):

@@ -288,7 +288,8 @@ class WorkerPool:
             raise WorkerError(f"{story}. {verdict}{_stack_section(worker.stack_log.read())}")
         self._hand_on(worker)
         self._counts.restarts += 1
-        warnings.warn(f"{story}. It was replaced and its batches redone.", RuntimeWarning, 2)
+        message = f"{story}. It was replaced and its batches redone."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _renew(self, worker: WorkerProcess, growth: int) -> None:
         """End a worker that has outgrown its limit. It has begun none of its other jobs."""

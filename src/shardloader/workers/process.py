@@ -33,7 +33,8 @@ class WorkerProcess:
         return f"Worker {self.number} (pid {self.pid})"
 
     def start(self, context: Any, setup: loop.WorkerSetup, filler: Filler) -> None:
-        self._parcel, name = Parcel(filler), f"{_NAME}-{self.number}"
+        self._parcel = Parcel(filler)
+        name = f"{_NAME}-{self.number}"
         self.process = context.Process(
             target=loop.run, args=(setup, self._parcel), name=name, daemon=True
         )

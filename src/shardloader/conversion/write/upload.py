@@ -70,7 +70,8 @@ class Upload:
 
     def dry_run(self, work: Work) -> Summary:
         with tempfile.TemporaryDirectory(prefix="shardloader-", dir=self._parent()) as name:
-            self._stage(Path(name), self._inspect()[0])
+            before, _ = self._inspect()
+            self._stage(Path(name), before)
             return self._work_in(Path(name), work)
 
     def run(self, work: Work) -> Summary:
@@ -84,7 +85,7 @@ class Upload:
                     self._commit(folder, before)
                 self._delete_unused(home)
             except BaseException:
-                # What has no part of a change in it is not worth the space.
+                # Keep the staged folder only if it holds work that the next run can go on from.
                 if output.manifest_bytes(folder) == before and not output.is_unfinished(folder):
                     shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -120,7 +121,8 @@ class Upload:
 
     def _begin(self, home: Path, before: bytes) -> None:
         """Go on from an earlier run of the same command on the same manifest, or start afresh."""
-        folder, begun = home / "shards", xxhash.xxh3_128_digest(f"{self.command}".encode() + before)
+        folder = home / "shards"
+        begun = xxhash.xxh3_128_digest(f"{self.command}".encode() + before)
         with output.explaining_write_errors(home):
             with (home / "replaced").open("a") as file:
                 file.writelines(f"{name}\n" for name in output.files_named_in(before))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch.utils.data
 
 from shardloader.errors import DamagedSample, ShardLoaderError, StorageError
-from shardloader.loading.batch.exceptions import with_note
+from shardloader.loading.batch.exceptions import noted
 from shardloader.loading.order.plan import BatchRequest
 from shardloader.ring.allocator import HEAP, Allocator
 
@@ -163,14 +163,6 @@ class IndexedBuilder(Builder):
         if not self._skip or _is_never_skipped(error):
             raise noted(error, f"while loading {self._name(indices)}")
         skipped += [f"{self._name([index])}: {type(error).__name__}: {error}" for index in indices]
-
-
-def noted(error: Exception, when: str) -> BaseException:
-    """`error`, or a stand-in for it, that also says when it was raised."""
-    with_when = with_note(error, f"(raised {when})")
-    if with_when is not error:
-        with_when.__cause__ = error
-    return with_when
 
 
 def as_list(indices: Any) -> list[Any]:

@@ -19,11 +19,26 @@ class _Verbatim(str):
         return str(self)
 
 
-def with_note(error: BaseException, note: str) -> BaseException:
-    """`error` with `note` in its text. Python's own notes would not show in str(error)."""
+def noted(error: Exception, when: str) -> BaseException:
+    """`error`, or a stand-in for it, whose text also says when it was raised.
+
+    Python's own notes would not show in str(error).
+    """
+    note = f"(raised {when})"
+    reworded: BaseException
     if isinstance(error, StopIteration):  # It would end the user's loop without a word.
-        return RuntimeError(f"The dataset raised StopIteration.\n{note}")
-    return _with_text(error, f"{error}\n{note}".strip())
+        reworded = RuntimeError(f"The dataset raised StopIteration.\n{note}")
+    else:
+        reworded = _with_text(error, f"{error}\n{note}".strip())
+    if reworded is not error:
+        reworded.__cause__ = error
+    return reworded
+
+
+def subclass_saying(text: str, kind: type[BaseException], *other_bases: type) -> Any:
+    """A type that passes for `kind` in a traceback, and whose str() is `text`."""
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind, *other_bases), {"__str__": lambda _: text, **names})
 
 
 def _with_text(error: BaseException, text: str) -> BaseException:
@@ -36,10 +51,9 @@ def _with_text(error: BaseException, text: str) -> BaseException:
         if text.splitlines()[-1] in str(error):
             return error
     # The type words its own text, so only a subclass can say more.
-    kind, error.args = type(error), arguments
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    error.args = arguments
     try:
-        subclass: Any = type(kind.__name__, (kind,), {"__str__": lambda _: text, **names})
+        subclass = subclass_saying(text, type(error))
         subclass._is_reworded = True
         twin: BaseException = subclass.__new__(subclass, *arguments)
     except Exception:  # It forbids that. Keep the type, and let the traceback carry the text.
@@ -64,7 +78,7 @@ class Failure:
 
     @classmethod
     def capture(cls, error: BaseException, worker: int) -> Failure:
-        # Where with_note had to make a subclass, only the original can be pickled.
+        # Where `noted` had to make a subclass, only the original can be pickled.
         origin = (hasattr(error, "_is_reworded") and error.__cause__) or error
         trace = "".join(traceback.format_exception(origin))
         return cls(

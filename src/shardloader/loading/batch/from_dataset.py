@@ -1,4 +1,4 @@
-"""The third way to build a batch: from anybody's dataset, as the stock loader does."""
+"""Build a batch from anybody's dataset, as the stock loader does."""
 
 from __future__ import annotations
 
@@ -9,15 +9,8 @@ from shardloader import torch_private
 from shardloader.datasets.collate import default_collate
 from shardloader.datasets.snapshot import Snapshot
 from shardloader.datasets.tensors import stacked_bytes
-from shardloader.loading.batch.build import (
-    Batch,
-    Builder,
-    Collate,
-    IndexedBuilder,
-    Places,
-    as_list,
-    noted,
-)
+from shardloader.loading.batch.build import Batch, Builder, Collate, IndexedBuilder, Places, as_list
+from shardloader.loading.batch.exceptions import noted
 from shardloader.loading.batch.from_shards import keys_note
 from shardloader.loading.order.plan import BatchRequest
 from shardloader.ring.allocator import Allocator

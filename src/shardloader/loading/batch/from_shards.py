@@ -1,4 +1,4 @@
-"""Two of the three ways to build a batch: straight from shards, or through the user's code."""
+"""Build a batch from shards: in one copy, or sample by sample through the user's code."""
 
 from __future__ import annotations
 
@@ -185,7 +185,7 @@ class ShardSampleBuilder(SnapshotBuilder):
                     self._fail(error, request, [place], skipped)
             seconds += time.perf_counter() - start if transform else 0.0
         data = self._collate(finished, request, allocator) if finished else None
-        return Batch(data, len(finished), skipped, False, seconds)
+        return Batch(data, len(finished), skipped, transform_seconds=seconds)
 
     def _read(self, request: BatchRequest, places: Places) -> list[Sample]:
         return self.snapshot.read_samples(*self._indices_and_draws(request, places))
@@ -194,8 +194,7 @@ class ShardSampleBuilder(SnapshotBuilder):
 def keys_note(snapshot: Snapshot, indices: list[Any]) -> str:
     """For errors: the keys of these samples, unless the error is that they cannot be read."""
     with suppress(ShardLoaderError, IndexError, TypeError):
-        if keys := snapshot.shards.keys(
-            snapshot.rows(in_range(indices[:MAX_LISTED], len(snapshot)))
-        ):
+        rows = snapshot.rows(in_range(indices[:MAX_LISTED], len(snapshot)))
+        if keys := snapshot.shards.keys(rows):
             return f" (key {', '.join(map(repr, keys))})"
     return ""

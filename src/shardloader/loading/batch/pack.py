@@ -229,8 +229,14 @@ def _is_simple_subclass(kind: Any) -> bool:
 
 
 def _movable(batch: object) -> set[int]:
+    """The ids of the leaves that a transfer to a device is sure to replace, if they are tensors."""
     leaves: list[object] = []
-    map_leaves(batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
+
+    def collect(leaf: object) -> object:
+        leaves.append(leaf)
+        return leaf
+
+    map_leaves(batch, collect)
     transparent = torch.Tensor | np.ndarray | np.generic | int | float | None
     if all(isinstance(leaf, transparent) for leaf in leaves):
         return {id(leaf) for leaf in leaves}

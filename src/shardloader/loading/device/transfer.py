@@ -38,7 +38,7 @@ class Transfer(Protocol):
     def close(self) -> None: ...
 
 
-class _Helper:
+class _CopyThread:
     """One thread for host-side copies, which release the GIL.
 
     A ThreadPoolExecutor would refuse work once the main thread has ended, and training may go on.
@@ -46,8 +46,9 @@ class _Helper:
 
     def __init__(self, select_device: Callable[[], None]) -> None:
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._thread = Thread(None, _work, "shardloader-copy", (select_device, self._tasks))
-        self._thread.daemon = True
+        self._thread = Thread(
+            target=_work, args=(select_device, self._tasks), name="shardloader-copy", daemon=True
+        )
         self._latest: Future[Any] | None = None
 
     def submit(self, function: Callable[[Any], Any], batch: Any) -> Future[Any]:
@@ -84,17 +85,17 @@ class PinnedTransfer:
     """pin_memory=True without a device: the user will make the copy, on a stream unknown here."""
 
     def __init__(self, select_device: Callable[[], None], pin: Callable[[Any], Any]) -> None:
-        self._helper, self._pin = _Helper(select_device), pin
+        self._copier, self._pin = _CopyThread(select_device), pin
 
     def begin(self, batch: Any) -> Callable[[], Any]:
-        return self._helper.submit(self._pin, batch).result
+        return self._copier.submit(self._pin, batch).result
 
     def retire(self, *, wait: bool) -> None:
         if wait:
-            self._helper.wait()
+            self._copier.wait()
 
     def close(self) -> None:
-        self._helper.close()
+        self._copier.close()
 
 
 @dataclass
@@ -105,6 +106,8 @@ class _Staging:
 
 @dataclass
 class _Flight:
+    """One batch on its way to the device."""
+
     staging: _Staging | None
     staged_bytes: int = 0
     sources: list[torch.Tensor] = field(default_factory=list)
@@ -114,7 +117,7 @@ class _Flight:
 class DeviceTransfer:
     def __init__(self, backend: devices.Backend, arena: Arena, stats: Stats) -> None:
         self._backend, self._arena, self._stats = backend, arena, stats
-        self._helper = _Helper(backend.select)
+        self._copier = _CopyThread(backend.select)
         self._refusal: str | None = None  # Why slots cannot be pinned in place.
         self._staged_slot_bytes = 0
         self._staging: deque[_Staging] = deque()
@@ -125,13 +128,13 @@ class DeviceTransfer:
         if self._refusal and self._staged_slot_bytes != self._arena.slot_bytes:
             self._make_staging()
         if self._staging:
-            future = self._helper.submit(self._send, batch)
+            future = self._copier.submit(self._send, batch)
             return lambda: self._hand_over(*future.result())
         return partial(self._hand_over, *self._send(batch))
 
     def retire(self, *, wait: bool) -> None:
         if wait:
-            self._helper.wait()
+            self._copier.wait()
         while self._in_flight:
             fence = self._in_flight[0][0]
             # Past the slot count, batches would pile up on the heap.
@@ -142,7 +145,7 @@ class DeviceTransfer:
             self._in_flight.popleft()
 
     def close(self) -> None:
-        self._helper.close()
+        self._copier.close()
         self._backend.fence().synchronize()
         self._in_flight.clear()
         self._staging.clear()

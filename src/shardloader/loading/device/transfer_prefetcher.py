@@ -53,8 +53,10 @@ class TransferPrefetcher:
 
     def _begin(self) -> _Underway | None:
         delivery = self._host.take()
-        if delivery is None or not delivery.batch.samples:
-            return delivery and (delivery, None)
+        if delivery is None:
+            return None
+        if not delivery.batch.samples:
+            return delivery, None
         start = time.perf_counter()
         with torch.inference_mode(False):  # This batch may be the first of a pass that trains.
             moved = self._transfer.begin(delivery.batch.data)

@@ -23,7 +23,7 @@ class Distribution:
     distributed: bool | None
     wants_spares: bool  # Whether a batch that is skipped whole would put the ranks out of step.
     announced: bool = False
-    _lightnings: tuple[int, int] | None = None  # Kept, for calls that do not come from Lightning.
+    _from_lightning: tuple[int, int] | None = None  # Kept, for calls that do not come from it.
 
     def job_size(self) -> int:
         """How many processes the job has."""
@@ -34,8 +34,8 @@ class Distribution:
         found = find_rank(self.rank, self.world_size)
         if found[1] == 1 or self.rank is not None or self.world_size is not None:
             return found
-        self._lightnings = trainers.lightning_ranks() or self._lightnings
-        return self._lightnings or found
+        self._from_lightning = trainers.lightning_ranks() or self._from_lightning
+        return self._from_lightning or found
 
     def seed(self, bookmark: Bookmark) -> int:
         if (seed := bookmark.seed) is not None:

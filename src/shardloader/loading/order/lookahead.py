@@ -20,7 +20,7 @@ _MOST_BATCHES, _MOST_BYTES = 16, 1 << 30
 # All ranks of a node prefetch into one cache, and no page should leave it before it is read.
 _CACHE_SHARE = 16
 _BLOCKS_AT_ONCE = 4
-_QUIET_BATCHES = 23
+_QUIET_BATCHES = 23  # After so many without a fetch, the cache counts as warm.
 
 
 def watch_node_cache(stats: Stats) -> ColdWatch:

@@ -47,6 +47,11 @@ class PassSpec(NamedTuple):
     def epoch_key(self) -> int:
         return mix(self.seed, self.start.epoch)
 
+    @property
+    def share(self) -> int:
+        """Which share of the samples this rank reads. Unless they are split, there is only one."""
+        return self.rank if self.split else 0
+
     def next_epoch(self) -> PassSpec:
         return self._replace(start=Position(self.start.epoch + 1))
 
@@ -175,7 +180,7 @@ class ComputedSchedule(Schedule):
         return Shares(total, start, self.batch_size, world_size, self.drop_last, self.even_batches)
 
     def length(self, spec: PassSpec) -> int:
-        return self.shares(spec).batches(spec.rank if spec.split else 0)
+        return self.shares(spec).batches(spec.share)
 
     def plan(self, spec: PassSpec) -> Iterator[PlannedBatch]:
         return self._plan(spec, self._weights(spec))
@@ -218,7 +223,7 @@ class ComputedSchedule(Schedule):
     def _batches(
         self, spec: PassSpec, shares: Shares, order: Callable[[Array], Array]
     ) -> Iterator[tuple[int, Array, int]]:
-        rank, size, stride = spec.rank if spec.split else 0, self.batch_size, shares.global_batch
+        rank, size, stride = spec.share, self.batch_size, shares.global_batch
         per_block = max(_POSITIONS_AT_ONCE // size, 1)
         for first in range(0, shares.full_steps, per_block):
             numbers = np.arange(first, min(first + per_block, shares.full_steps), dtype=np.int64)

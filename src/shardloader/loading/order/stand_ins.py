@@ -22,7 +22,7 @@ class OwnSampler:
         set_epoch: Callable[[int], None],
     ) -> None:
         self._schedule, self._next_pass, self.set_epoch = schedule, next_pass, set_epoch
-        self._watch = _RepeatWatch()
+        self._watch = _SameOrderWatch()
 
     def __iter__(self) -> Iterator[Any]:
         return self._schedule.indices(self._watch.checked(self._schedule, self._next_pass()))
@@ -31,7 +31,7 @@ class OwnSampler:
         """The samples of a full epoch on this rank."""
         spec = self._next_pass().from_the_start()
         if shares := self._schedule.shares(spec):
-            return shares.samples(spec.rank if spec.split else 0)
+            return shares.samples(spec.share)
         return len(self._schedule.dataset)
 
 
@@ -41,7 +41,7 @@ class OwnBatchSampler(BatchSampler):
     def __init__(self, sampler: Any, schedule: Schedule, next_pass: Callable[[], PassSpec]) -> None:
         super().__init__(sampler, schedule.batch_size or 1, bool(schedule.drop_last))
         self._schedule, self._next_pass = schedule, next_pass
-        self._watch = _RepeatWatch()
+        self._watch = _SameOrderWatch()
 
     def __iter__(self) -> Iterator[list[Any]]:
         batches = self._schedule.batches(self._watch.checked(self._schedule, self._next_pass()))
@@ -51,7 +51,7 @@ class OwnBatchSampler(BatchSampler):
         return self._schedule.length(self._next_pass().from_the_start())
 
 
-class _RepeatWatch:
+class _SameOrderWatch:
     """Lent to another loader, a stand-in would give it one order for ever."""
 
     _last_epoch: int | None = None

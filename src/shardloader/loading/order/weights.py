@@ -14,14 +14,16 @@ class Weights:
 
     def __init__(self, weights: Any, dataset: Any) -> None:
         self._dataset, self._balanced = dataset, isinstance(weights, str)
-        word, _, self._column = str(weights if self._balanced else "balanced").partition(":")
-        if word != "balanced":
-            raise ValueError(
-                f"weights is {weights!r}. Give 'balanced', 'balanced:COLUMN', or one weight per "
-                "sample."
-            )
         self._known: tuple[Snapshot | None, Array] | None = None
-        if not self._balanced:
+        self._column = ""
+        if self._balanced:
+            word, _, self._column = str(weights).partition(":")
+            if word != "balanced":
+                raise ValueError(
+                    f"weights is {weights!r}. Give 'balanced', 'balanced:COLUMN', or one weight "
+                    "per sample."
+                )
+        else:
             self._known = None, _running_total(weights)
         self.cumulative()  # Refuses wrong weights now.
 
