@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, dataloader
 
 from shardloader import patch_dataloader
 from shardloader.workers import pool
-from tests.scenarios.running import linux_only
+from tests.scenarios.running import linux_only, run
 
 pytestmark = linux_only
 
@@ -50,6 +50,27 @@ def test_workers_that_are_threads(patched, monkeypatch):
     with pytest.warns(RuntimeWarning, match="its workers are not processes"):
         assert [batch.item() for batch in loader] == [0, 1, 2]
     torch.set_num_threads(threads)
+
+
+def test_workers_that_loky_starts(tmp_path):
+    pytest.importorskip("joblib")
+    body = """
+        import warnings
+        from joblib.externals.loky.backend.context import get_context
+        from shardloader import WorkerError, patch_dataloader
+        warnings.showwarning = lambda message, *_: say(message)
+        options = {"num_workers": 1, "multiprocessing_context": get_context("loky")}
+        patch_dataloader()
+        say(list(torch.utils.data.DataLoader(range(3), collate_fn=lambda b: b[0], **options)))
+        try:
+            list(ShardLoader(range(3), **options))
+        except WorkerError as error:
+            say(error)
+    """
+    *_, warning, batches, refusal = run(body, None, tmp_path).splitlines()
+    assert "leaves this DataLoader to torch" in warning
+    assert batches == "[0, 1, 2]"
+    assert "cannot be started by 'loky'" in refusal
 
 
 def test_workers_that_cannot_be_started(monkeypatch):

@@ -24,7 +24,7 @@ from shardloader.loading.device.transfer_prefetcher import TransferPrefetcher
 from shardloader.loading.order.plan import BatchRequest, PlannedBatch, as_yielded
 from shardloader.loading.order.state import Position
 from shardloader.loading.prefetch import HELD_BY_CONSUMER, Prefetcher, WorkerPrefetcher
-from shardloader.workers.pool import WorkerOptions, require_descriptors
+from shardloader.workers.pool import WorkerOptions, require_descriptors, require_start_method
 
 _GRACE_SECONDS = 5.0  # torch waits so long for each worker to end.
 
@@ -46,7 +46,9 @@ class RingIterator(torch_private.StockIterator):
 
     def __init__(self, loader: Any) -> None:
         """Starts the workers, or raises WorkerError. No index has been drawn yet."""
-        require_descriptors(loader.num_workers)  # Before the sampler notices anything.
+        # Before the sampler notices anything.
+        require_start_method(loader.multiprocessing_context)
+        require_descriptors(loader.num_workers)
         super().__init__(loader)
         self._loader, self._persistent = weakref.ref(loader), loader.persistent_workers
         self._options = WorkerOptions(

@@ -95,6 +95,7 @@ class WorkerPool:
         self._grace_seconds, self._warned_of_small_limit = options.grace_seconds, False
         self._renewals: Counter[int] = Counter()
         self._waited_for_any = 0.0
+        require_start_method(self._context)
         require_descriptors(self._size)
         with _explaining_failed_starts():
             check_that_threads_start()
@@ -324,6 +325,16 @@ class WorkerPool:
         if not worker.pending or self._status[BUSY_WITH + worker.number] == STARTING:
             return "while starting"
         return f"while loading {self._filler.describe(self._current(worker).job)}"
+
+
+def require_start_method(context: Any) -> None:
+    """Another library's, such as loky, pickles its own way and cannot kill its processes."""
+    method = (context or multiprocessing).get_start_method()
+    if method not in ("fork", "spawn", "forkserver"):
+        raise WorkerError(
+            f"Workers cannot be started by {method!r}. Pass "
+            'multiprocessing_context="fork", "spawn" or "forkserver".'
+        )
 
 
 def require_descriptors(workers: int) -> None:
