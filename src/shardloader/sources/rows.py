@@ -30,7 +30,6 @@ from shardloader.sources.walk import walk
 _FORMATS = ("hdf5", "npz", "npy")
 # Rows are read in blocks. One grows beyond the smaller size only to hold whole chunks.
 _SMALL_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 1 << 20, 256 << 20
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # As in x_train.npy beside y_train.npy.
 _ARRAY_WORD = re.compile(
     rf"(?<![a-z])(?:x|y|images?|imgs?|data|features|targets?|{MASK_WORDS})(?![a-z])(?=[^/]*$)",
@@ -145,9 +144,9 @@ def rows_in(
             by_split[table.split].append(table)
     _require_alike(by_split)
     warnings += _folders_are_no_classes(by_split)
-    return (
-        Rows(by_split[None]) if None in by_split else {str(s): Rows(t) for s, t in by_split.items()}
-    )
+    if None in by_split:
+        return Rows(by_split[None])
+    return {str(split): Rows(tables) for split, tables in by_split.items()}
 
 
 def _array_files(
@@ -159,7 +158,8 @@ def _array_files(
     if source.is_dir():
         tree = walk(source, is_output)
         root, folders = source, tree.folders
-        for _, problem in tree.unreadable:
+        if tree.unreadable:
+            _, problem = tree.unreadable[0]
             raise SourceError(problem)
     found = (item for files in folders for item in find_items(root, files).items)
     items = {item.path: item for item in found if item.format in _FORMATS}
@@ -200,7 +200,7 @@ def _files_joined(
 
 def _target_in(item: Item) -> str:
     """The word for masks or labels in a file's name, or ""."""
-    word = _TARGET_WORD.search(" ".join(_WORD.findall(item.path.stem)))
+    word = _TARGET_WORD.search(" ".join(words.WORD.findall(item.path.stem)))
     return word[0].lower().replace(" ", "_") if word else ""
 
 
@@ -276,7 +276,7 @@ def _without_split(name: str) -> str:
     def unless_split(word: re.Match[str]) -> str:
         return "" if words.split_in(word[0]) else word[0]
 
-    return _WORD.sub(unless_split, name).replace("__", "_").strip("_-. ") or IMAGE
+    return words.WORD.sub(unless_split, name).replace("__", "_").strip("_-. ") or IMAGE
 
 
 def _require_alike(by_split: Mapping[str | None, Sequence[_Table]]) -> None:

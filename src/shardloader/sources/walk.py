@@ -36,8 +36,10 @@ def why_not_a_folder(source: Path) -> str | None:
         return f"{source} is an archive. Unpack it and give its folder, or use {scripts}."
     if source.is_file() and (reason := discovery.reason_to_pass_over(source)):
         return f"{source} is no folder ({reason})."
-    rows = " If it has a sample in each row, pass --rows." * (source.suffix.lower() in _ARRAY_FILES)
-    return f"{source} is a file. Give the folder that holds the dataset.{rows}"
+    message = f"{source} is a file. Give the folder that holds the dataset."
+    if source.suffix.lower() in _ARRAY_FILES:
+        message += " If it has a sample in each row, pass --rows."
+    return message
 
 
 def walk(root: Path, is_output: Callable[[Path], bool]) -> Tree:

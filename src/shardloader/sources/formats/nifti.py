@@ -180,7 +180,7 @@ def _distance_between_forms(header: Any) -> float:
 
 
 def _analyze_affine(header: Any, item: Item) -> tuple[Array, list[str]]:
-    if len(item.files) < 3:
+    if len(item.files) < 3:  # It has a header and voxels, but no .mat file.
         warning = "is Analyze 7.5, which has no reliable orientation; left and right are a guess"
         return header.get_best_affine(), [warning]
     require("scipy.io", "resample")  # SPM keeps the affine in a MATLAB file.

@@ -52,7 +52,8 @@ def _item_at(path: Path) -> Item:
     except OSError as error:
         raise SourceError(f"{path} cannot be opened ({error.strerror}). Check the path.") from None
     found = find_items(path if is_folder else path.parent, files)
-    for culprit, reason in found.problems:
+    if found.problems:
+        culprit, reason = found.problems[0]
         raise SourceError(f"{culprit} {reason}")
     items = found.items or found.localizers
     if is_folder and [item.format for item in items] != ["dicom"]:

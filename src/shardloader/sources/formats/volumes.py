@@ -27,7 +27,7 @@ def at_least_3d(shape: Sequence[int]) -> tuple[int, ...]:
     return (*map(int, shape), *[1] * (3 - len(shape)))
 
 
-def volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
+def _volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """(X, Y, Z, anything...) as (C, X, Y, Z)."""
     check_has_voxels(shape)
     x, y, z, *others = at_least_3d(shape)
@@ -36,7 +36,7 @@ def volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def channels_first(array: Array) -> Array:
     """The (C, X, Y, Z) view of (X, Y, Z, anything...); the 4th axis runs fastest within C."""
-    channels, *spatial = volume_shape(array.shape)
+    channels, *spatial = _volume_shape(array.shape)
     return np.moveaxis(array.reshape((*spatial, channels), order="F"), -1, 0)
 
 
@@ -64,7 +64,8 @@ def scale(flat: Array, slope: float, intercept: float) -> Array:
 
 def spacing_affine(spacing: Iterable[float]) -> Array:
     sizes = [abs(size) if math.isfinite(size) and size else 1.0 for size in spacing]
-    return np.diag([*[*sizes, 1.0, 1.0, 1.0][:3], 1.0])
+    x, y, z, *_ = *sizes, 1.0, 1.0, 1.0  # An axis that is missing has steps of 1.
+    return np.diag([x, y, z, 1.0])
 
 
 def affine_from_axes(axes: Array, origin: Array) -> Array:
@@ -99,5 +100,5 @@ def volume_header(
         notes.append("has an affine that is not finite, so only the voxel size is kept")
     elif np.linalg.det(affine[:3, :3]) == 0:
         notes.append("has a singular affine, so it cannot be reoriented or resampled")
-    image = ArrayInfo.of(volume_shape(shape), dtype)
+    image = ArrayInfo.of(_volume_shape(shape), dtype)
     return Header("volume", {"image": image}, affine.astype(np.float64) + 0.0, tuple(notes))

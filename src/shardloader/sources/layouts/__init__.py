@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 
 from shardloader.errors import SourceError
 from shardloader.sources.layouts import bids, decathlon, folders, patterns, stray_masks, suffixes
-from shardloader.sources.layouts.cases import Layout, SourceTree, paths
+from shardloader.sources.layouts.cases import Fields, Layout, SourceTree, paths
 
 LAYOUTS = ("auto", "files", "classes", "pairs", "subjects", "decathlon", "bids")
 
 
-def arrange(
-    tree: SourceTree, name: str = "auto", fields: Mapping[str, Sequence[str]] | None = None
-) -> Layout:
+def arrange(tree: SourceTree, name: str = "auto", fields: Fields | None = None) -> Layout:
     """Group the files into cases, sorted by key, as the layout `name` or the patterns say."""
     layout = patterns.arrange(tree, fields) if fields else _group(tree, name)
     if name != "files":

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
 
 from shardloader.errors import SourceError
 from shardloader.roles.names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts import patterns, words
-from shardloader.sources.layouts.cases import SourceTree, folders_of, shared_start, stem_of
-
-Fields = Mapping[str, str]  # A pattern for each field.
+from shardloader.sources.layouts.cases import Fields, SourceTree, folders_of, shared_start, stem_of
 
 
 def best_flags(
-    tree: SourceTree, candidates: Iterable[Fields], images: Collection[Item]
+    tree: SourceTree, candidates: Iterable[Mapping[str, str]], images: Collection[Item]
 ) -> str | None:
-    """The first of the candidates that give the most whole cases, with only `images` as images."""
+    """The first of the candidates that give the most whole cases, with only `images` as images.
+
+    A candidate has one pattern for each field.
+    """
     scores = {}
     for fields in candidates:
         listed = {name: [text] for name, text in fields.items()}
@@ -34,7 +35,7 @@ def best_flags(
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def as_flags(fields: Mapping[str, Sequence[str]]) -> str:
+def as_flags(fields: Fields) -> str:
     return " ".join(f"--field {n}={shlex.quote(text)}" for n, own in fields.items() for text in own)
 
 
@@ -47,7 +48,7 @@ def _singles_out_a_number(tree: SourceTree, pattern: str, images: Collection[Ite
 
 def generalise(name: str, replacements: Mapping[str, str]) -> str:
     """A pattern from one file's name: wherever a key stands as a whole word, its value does."""
-    literal = re.sub(r"[{}*]", "?", name)
+    literal = patterns.literal(name)
     texts = "|".join(map(re.escape, sorted(filter(None, replacements), key=len, reverse=True)))
     whole_word = rf"(?<![^\W_])(?:{texts})(?![^\W_])"
     return re.sub(whole_word, lambda match: replacements[match[0]], literal) if texts else literal

@@ -94,10 +94,8 @@ def _files_of_cases(
 
 
 def _placeholders(tree: SourceTree, case: Case, own: Sequence[re.Pattern[str]]) -> dict[str, str]:
-    values, path = {}, tree.path_of(case.first)
-    for pattern in reversed(own):
-        if match := pattern.fullmatch(path) or pattern.fullmatch(case.first.name):
-            values = match.groupdict()
+    matches = (tree.match(pattern, case.first) for pattern in own)
+    values = next((match.groupdict() for match in matches if match), {})
     return values | {"id": case.key.rpartition("/")[2]}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,10 @@ class SourceTree:
 
     def path_of(self, item: Item) -> str:
         return "/".join(item.path.parts[len(self.root.parts) :]) or "."
+
+    def match(self, pattern: re.Pattern[str], item: Item) -> re.Match[str] | None:
+        """A pattern of --field covers the item's whole path, with or without its extension."""
+        return pattern.fullmatch(self.path_of(item)) or pattern.fullmatch(item.name)
 
 
 class Problem(NamedTuple):
@@ -133,6 +138,12 @@ def folders_of(item: Item) -> tuple[str, ...]:
     return tuple(item.name.split("/")[:-1])
 
 
+def folder_name_of(item: Item) -> str:
+    """The folder that it lies in, or "" at the root."""
+    folders = folders_of(item)
+    return folders[-1] if folders else ""
+
+
 def stem_of(item: Item) -> str:
     return item.name.rpartition("/")[2]
 
@@ -148,8 +159,9 @@ def wrapper_depth(items: Iterable[Item]) -> int:
     return shared_start(list(set(map(folders_of, items))))
 
 
-def paths(items: Iterable[Item]) -> str:
-    return some(item.path for item in items)
+def paths(items: Iterable[Item], most: int = 20) -> str:
+    """Their paths, listed for a message."""
+    return some((item.path for item in items), most)
 
 
 def shorten_keys(cases: Sequence[Case]) -> None:

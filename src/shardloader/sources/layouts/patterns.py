@@ -12,6 +12,7 @@ from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import (
     ZEROS_HINT,
     Case,
+    Fields,
     Layout,
     SourceTree,
     annotations_in,
@@ -41,6 +42,11 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(pieces))
 
 
+def literal(path: str) -> str:
+    """A pattern for this path. Patterns have no escapes, so ? stands in for a special character."""
+    return re.sub(r"[{}*]", "?", path)
+
+
 def _without_idle_stars(pattern: str) -> str:
     """A second star in a run matches nothing more, but multiplies the time of a mismatch."""
     pattern = re.sub(r"(?:\*\*/)+", "**/", pattern.removeprefix("./"))
@@ -52,7 +58,7 @@ def _with_one_star(wildcards: re.Match[str]) -> str:
     return "*" + run.replace("*", "") if "*" in run else run
 
 
-def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
+def arrange(tree: SourceTree, fields: Fields) -> Layout:
     layout = Layout("patterns")
     wanted = [(name, text) for name, texts in fields.items() for text in texts]
     compiled = [compile_pattern(text) for _, text in wanted]
@@ -61,12 +67,8 @@ def arrange(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> Layout:
     found: dict[str, dict[int, list[Item]]] = defaultdict(dict)
     values: dict[str, dict[str, str]] = defaultdict(dict)
     for item in tree.items:
-        path = tree.path_of(item)
-        hits = {
-            at: match
-            for at, pattern in enumerate(compiled)
-            if (match := pattern.fullmatch(path) or pattern.fullmatch(item.name))
-        }
+        matches = (tree.match(pattern, item) for pattern in compiled)
+        hits = {at: match for at, match in enumerate(matches) if match}
         if not hits:
             layout.ignored.append((item.path, "matches no --field"))
         # a_seg.nii fits both {id}.nii and {id}_seg.nii. It belongs to the one that says more.

@@ -15,13 +15,13 @@ from shardloader.sources.layouts.cases import (
     Layout,
     Problem,
     SourceTree,
+    folder_name_of,
     folders_of,
     paths,
     stem_of,
     wrapper_depth,
 )
 from shardloader.sources.layouts.voxel_check import plain_images, unnamed_masks
-from shardloader.sources.listing import some
 
 # Photos and scanner series have such words in their names for other reasons: a face mask, or a
 # segmented acquisition.
@@ -70,7 +70,7 @@ def _in_subfolders_of_cases(tree: SourceTree) -> dict[Item, list[Item]]:
     paired = {
         item
         for images, masks in suffixes.paired_files(tree.items)
-        if not any(words.suggests_masks(name) for name in folders_of(images[0])[-1:])
+        if not words.suggests_masks(folder_name_of(images[0]))
         for item in (*images, *masks)
     }
     unpaired = [item for items in nested.values() for item in items if item not in paired]
@@ -90,10 +90,8 @@ def _may_annotate(tree: SourceTree, item: Item, image: Item) -> bool:
     says_mask = any(map(is_mask, below))
     if not says_mask and any(words.role_of_file(name).role for name in below):
         return False
-    own_folder = words.role_of_file(stem_of(image)).case_id in (
-        "",
-        words.role_of_file(folder[-1]).case_id,
-    )
+    image_id = words.role_of_file(stem_of(image)).case_id
+    own_folder = image_id in ("", words.role_of_file(folder[-1]).case_id)
     if says_mask and own_folder:
         return True
     return (says_mask or own_folder) and tree.on_one_grid([image, item])
@@ -104,7 +102,7 @@ def _leave_out_nested(tree: SourceTree, layout: Layout, nested: dict[Item, list[
     annotated = {item for case in layout.cases if MASK in case.items for item in case.all_items}
     masks = [mask for masks in nested.values() for mask in masks]
     image = next(iter(nested))
-    found = f"{some((mask.path for mask in masks), 3)} look like masks in their cases' subfolders"
+    found = f"{paths(masks, 3)} look like masks in their cases' subfolders"
     way_out = _how_to_pair(tree, image, masks)
     if annotated.isdisjoint(nested):
         raise SourceError(f"{found}. {way_out} {_AS_IMAGES}")
@@ -125,7 +123,7 @@ def _refuse_masks_as_images(tree: SourceTree, layout: Layout) -> None:
     if not strays and not any(MASK in case.items for case in layout.cases):
         layout.warnings.append(
             "Named like masks but read as images, since few or none have an image of the "
-            f"same name: {some((item.path for item in suspects), 3)}. Pair masks with --field."
+            f"same name: {paths(suspects, 3)}. Pair masks with --field."
         )
     cases, layout.cases = layout.cases, []
     for case in cases:
@@ -146,7 +144,7 @@ def _refuse_unnamed_masks(tree: SourceTree, layout: Layout) -> None:
             i for i in layout.refused if i.path.parent == image.path.parent and is_mask(stem_of(i))
         ]
         raise SourceError(
-            f"{some((mask.path for mask in masks), 3)} lie beside images and hold only classes, "
+            f"{paths(masks, 3)} lie beside images and hold only classes, "
             f"as masks do. {_how_to_pair(tree, image, named + masks)} {_AS_IMAGES} "
             "If they are channels, repeat --field image=... for each."
         )

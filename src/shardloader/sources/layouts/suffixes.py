@@ -43,8 +43,8 @@ _WAY_OUT = "Name the files with --field, or pass --layout files to make each a s
 
 def guess(tree: SourceTree) -> Layout:
     """Group files if their names show that they belong together. Else each is a case."""
-    parallel = _parallel(tree.items)
-    groups = _group(tree.items, parallel, own := _own_fields(tree), tree.masked_folders)
+    parallel, own = _parallel(tree.items), _own_fields(tree)
+    groups = _group(tree.items, parallel, own, tree.masked_folders)
     masked = [roles for roles in groups.values() if roles.keys() & {MASK, *own}]
     paired = sum(len(roles) > 1 for roles in masked)
     with_segments = any((folder, "") in groups for folder in tree.masked_folders)
@@ -219,8 +219,8 @@ def _as_one_case(items: Sequence[Item], own: Sequence[str]) -> Roles:
 def _build(tree: SourceTree, groups: Groups) -> Layout:
     in_folders = all(folder and not case_id for folder, case_id in groups)
     layout = Layout("subjects" if in_folders else "pairs")
-    apart = [MASK, *_own_fields(tree)]
-    images = [[role for role in roles if role not in apart] for roles in groups.values()]
+    own = _own_fields(tree)
+    images = [[role for role in roles if role not in (MASK, *own)] for roles in groups.values()]
     if any(len(roles) > 1 for roles in images):
         counts = Counter(role for roles in images for role in roles)
         most = max(counts.values())
@@ -231,7 +231,7 @@ def _build(tree: SourceTree, groups: Groups) -> Layout:
         )
     layout.channels = sorted({*layout.channels, *tree.settled.channels})
     for (folder, case_id), roles in groups.items():
-        files = [item for role, items in roles.items() if role not in apart[1:] for item in items]
+        files = [item for role, items in roles.items() if role not in own for item in items]
         names = {words.without_suffixes(stem_of(item)) for item in files}
         name = names.pop() if case_id and len(names) == 1 else case_id
         key = "/".join((*folder, name)).strip("/") or _flat(roles)[0].name

@@ -14,7 +14,13 @@ from shardloader.roles.names import MASK_WORDS
 from shardloader.schema import Array
 from shardloader.sources.formats import Item, read
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import SourceTree, folders_of, stem_of, wrapper_depth
+from shardloader.sources.layouts.cases import (
+    SourceTree,
+    folder_name_of,
+    folders_of,
+    stem_of,
+    wrapper_depth,
+)
 
 # A whole word, or the end of one such as brainmask. Neither segment nor roi is as clear.
 _MASK_WORD = re.compile(rf"(?:(?<![a-z])(?:{MASK_WORDS})|masks?)(?![a-z])|segmentation", re.I)
@@ -51,7 +57,7 @@ def plain_images(tree: SourceTree, items: Iterable[Item]) -> set[Item]:
     """Those that are clearly no masks. Paths that differ only in their numbers are of one kind."""
     kinds = defaultdict(list)
     for item in items:
-        kinds[_without_numbers(item.name)].append(item)
+        kinds[words.without_numbers(item.name)].append(item)
     wrapper = wrapper_depth(tree.items) if kinds else 0
     images: set[Item] = set()
     for alike in kinds.values():
@@ -70,7 +76,7 @@ def unnamed_masks(tree: SourceTree, items: Sequence[Item]) -> dict[Item, Item]:
     for neighbours in neighbourhoods:
         for item in neighbours:
             if not words.modality_of(stem_of(item)):
-                kinds[_without_numbers(_own_name(item))].append(item)
+                kinds[words.without_numbers(_own_name(item))].append(item)
     masks: set[Item] = set()
     for alike in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_TRIED]:
         if len(alike) > 1 and _content_of(tree, alike) is _Content.CLASSES:
@@ -98,17 +104,13 @@ def _neighbourhoods(items: Sequence[Item]) -> list[list[Item]]:
     return [
         neighbours
         for neighbours in places.values()
-        if len({_without_numbers(_own_name(item)) for item in neighbours}) > 1
+        if len({words.without_numbers(_own_name(item)) for item in neighbours}) > 1
     ]
 
 
 def _own_name(item: Item) -> str:
     """What a file's name adds to its folder's."""
-    return stem_of(item).removeprefix("".join(folders_of(item)[-1:]))
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\d+", "", name)
+    return stem_of(item).removeprefix(folder_name_of(item))
 
 
 def _judge(array: Array, is_picture: bool) -> _Content:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from shardloader.roles.names import IMAGE, MASK, MASK_WORDS
 
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # Also each of TrainingData or CTScan.
+
 _IMAGE = r"images?|imgs?|imaging|volumes?|vol|scans?|raw|data|mri?"
 _MODALITY = r"t1[wcn]?|t1ce|t1gd|t2[wf]?|t1wce|flair|pdw?|adc|dwi|hbv|swi|mra|ct|pet|suv"
 _ROLE = rf"(?P<mask>{MASK_WORDS})|(?P<image>{_IMAGE})"
@@ -75,6 +77,10 @@ def without_suffixes(stem: str) -> str:
     return stem
 
 
+def without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
 @lru_cache(maxsize=4096)
 def role_of_folders(folders: tuple[str, ...]) -> FolderRole:
     """Remove the deepest word for images or masks: train_masks/a becomes train/a, and MASK."""
@@ -88,9 +94,14 @@ def role_of_folders(folders: tuple[str, ...]) -> FolderRole:
     return FolderRole(folders, "")
 
 
+def only_says_mask(name: str) -> bool:
+    """True of seg and labels, but not of a1_seg."""
+    return role_of_file(name) == FileRole(case_id="", role=MASK)
+
+
 def suggests_masks(folder: str) -> bool:
     """True of masks and SegmentationClass, but not of the class with_mask."""
-    return role_of_file(folder) == ("", MASK) or "segmentation" in folder.lower()
+    return only_says_mask(folder) or "segmentation" in folder.lower()
 
 
 def is_split_word(name: str) -> bool:
@@ -99,8 +110,7 @@ def is_split_word(name: str) -> bool:
 
 def split_in(name: str) -> str | None:
     """The split that a name such as multicoil_val or BraTS2020_TrainingData mentions."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    found = {_SPLITS.get(word.lower().removesuffix("set")) for word in words} - {None}
+    found = {_SPLITS.get(word.lower().removesuffix("set")) for word in WORD.findall(name)} - {None}
     return found.pop() if len(found) == 1 else None
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +11,12 @@ from shardloader.errors import SourceError
 from shardloader.roles.names import IMAGE, MASK
 from shardloader.sources.formats import STRUCTURE_SETS, Item, read
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import SourceTree, folders_of, stem_of
+from shardloader.sources.layouts.cases import (
+    Fields,
+    SourceTree,
+    folder_name_of,
+    stem_of,
+)
 from shardloader.sources.layouts.patterns import compile_pattern
 
 _NEVER_ORGANS = ("dicom", "jpeg")
@@ -27,7 +31,7 @@ def self_describing(tree: SourceTree) -> list[Item]:
     ]
 
 
-def structure_files(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> list[Item]:
+def structure_files(tree: SourceTree, fields: Fields) -> list[Item]:
     """With the files for one organ: those that are named like masks, or hold only two values.
 
     Paths that differ only in their numbers are of one kind, and the first that is not blank
@@ -45,23 +49,21 @@ def structure_files(tree: SourceTree, fields: Mapping[str, Sequence[str]]) -> li
         elif item in found or item.format in _NEVER_ORGANS:
             continue
         elif not item.files:  # It is stored, and has been deleted since.
-            found.update([item] if item.name in tree.settled.structure_files else [])
-        elif role == MASK or words.role_of_file("".join(folders_of(item)[-1:])) == ("", MASK):
+            if item.name in tree.settled.structure_files:
+                found.add(item)
+        elif role == MASK or words.only_says_mask(folder_name_of(item)):
             found.add(item)
         else:
-            kinds[re.sub(r"\d+", "", item.name)].append(item)
+            kinds[words.without_numbers(item.name)].append(item)
     for alike in kinds.values():
-        found.update(alike if _are_binary(tree, alike) else [])
+        if _are_binary(tree, alike):
+            found.update(alike)
     return [item for item in tree.items if item in found]
 
 
 def matching(tree: SourceTree, items: Sequence[Item], patterns: Sequence[str]) -> list[Item]:
     compiled = list(map(compile_pattern, patterns))
-    return [
-        item
-        for item in items
-        if any(one.fullmatch(tree.path_of(item)) or one.fullmatch(item.name) for one in compiled)
-    ]
+    return [item for item in items if any(tree.match(pattern, item) for pattern in compiled)]
 
 
 def _are_binary(tree: SourceTree, alike: Sequence[Item]) -> bool:

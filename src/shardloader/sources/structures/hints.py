@@ -5,16 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardloader.errors import SourceError
-from shardloader.roles.names import MASK
 from shardloader.sources.formats import STRUCTURE_SETS, Item
 from shardloader.sources.layouts import words
-from shardloader.sources.layouts.cases import Fields, Layout, SourceTree
-from shardloader.sources.listing import some
+from shardloader.sources.layouts.cases import Fields, Layout, SourceTree, paths
 from shardloader.sources.structures import files
-from shardloader.sources.structures.names import (
-    flag_for,
-    spelling,
-)
+from shardloader.sources.structures.names import flag_for, spelling
 from shardloader.sources.structures.offers import (
     arrange_without,
     count_names,
@@ -45,9 +40,7 @@ def without_segments(tree: SourceTree, layout_name: str, fields: Fields) -> Layo
         offered.setdefault(case.key, {})[item] = tree.headers[item].structures
     layout.structures = count_names(offered)
     if sets and layout.structures:
-        layout.warnings.append(
-            f"No mask is made from {some((item.path for item in sets), 3)}. {_advice(layout)}"
-        )
+        layout.warnings.append(f"No mask is made from {paths(sets, 3)}. {_advice(layout)}")
     elif clash := _numbered_differently(tree, [item for _, item in slicer_masks]):
         layout.warnings.append(f"{clash} {_advice(layout)}")
     elif layout.problems:
@@ -57,7 +50,7 @@ def without_segments(tree: SourceTree, layout_name: str, fields: Fields) -> Layo
 
 def _advice(layout: Layout) -> str:
     # A file that is only called seg or labels is likely to hold all the others.
-    names = [name for name in layout.structures if words.role_of_file(name) != ("", MASK)]
+    names = [name for name in layout.structures if not words.only_says_mask(name)]
     return (
         f"To build the masks by name, pass a flag such as {flag_for(names or layout.structures)}."
     )

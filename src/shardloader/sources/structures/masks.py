@@ -10,19 +10,10 @@ from shardloader.errors import SourceError
 from shardloader.roles.names import MASK
 from shardloader.sources.formats import Item
 from shardloader.sources.layouts.cases import Case, Fields, Layout, SourceTree, paths, shared_start
+from shardloader.sources.layouts.patterns import literal
 from shardloader.sources.listing import some
-from shardloader.sources.structures.names import (
-    Segments,
-    class_names,
-    matches,
-    place_of,
-    spelling,
-)
-from shardloader.sources.structures.offers import (
-    count_names,
-    find_offers,
-    list_names,
-)
+from shardloader.sources.structures.names import Segments, class_names, matches, place_of, spelling
+from shardloader.sources.structures.offers import count_names, find_offers, list_names
 
 _NONE_FOUND = "No image there has a SEG, an RTSTRUCT, a .seg.nrrd or a file for an organ."
 
@@ -82,7 +73,7 @@ def _conflict(tree: SourceTree, case: Case) -> str | None:
 
 def _flag_to_choose(path: str, rival: str) -> str:
     """By the first name in which the paths differ, and without its numbers if that will do."""
-    parts, others = (re.sub(r"[{}*]", "?", one).split("/") for one in (path, rival))
+    parts, others = (literal(one).split("/") for one in (path, rival))
     depth = shared_start([parts[:-1], others[:-1]])
     name, other = (re.sub(r"\d+", "*", own[depth]) for own in (parts, others))
     name = parts[depth] if name == other else name

@@ -11,7 +11,7 @@ from shardloader.errors import SourceError
 from shardloader.roles.names import MASK
 from shardloader.sources import layouts
 from shardloader.sources.formats import STRUCTURE_SETS, Item
-from shardloader.sources.layouts.cases import Fields, Layout, SourceTree
+from shardloader.sources.layouts.cases import Fields, Layout, SourceTree, paths
 from shardloader.sources.listing import some
 from shardloader.sources.structures import files
 from shardloader.sources.structures.names import spelling
@@ -69,7 +69,7 @@ def pair(tree: SourceTree, layout: Layout, items: Sequence[Item], *, is_chosen: 
     if strays := [item for item, case in cases.items() if case is None]:
         layout.ignored += [(item.path, "structures without an image") for item in strays]
         layout.warnings.append(
-            f"The structures in {some((item.path for item in strays), 3)} are left out, since "
+            f"The structures in {paths(strays, 3)} are left out, since "
             "their scan is missing, left out or not certain. If it is there, put each file in its "
             "case's folder, and name it with --field mask=PATTERN beside --segments."
         )

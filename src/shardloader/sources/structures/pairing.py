@@ -148,13 +148,13 @@ def _word_runs(parts: Sequence[str]) -> Iterator[str]:
 
     Of several bare numbers, only one that starts a part can be an id: the 7 in 7_lesion_1.
     """
-    runs = names = [part.casefold() for part in parts]
-    firsts, numbers = [], []
+    names = [part.casefold() for part in parts]
+    runs, firsts, numbers = list(names), [], []
     for name in names:
         found = list(re.finditer(rf"[^{_MARKS}]+", name))
         firsts += [word[0] for word in found[:1] if word[0].isdigit()]
         numbers += [word[0] for word in found if word[0].isdigit()]
-        runs = runs + [
+        runs += [
             name[word.start() : last.end()]
             for place, word in enumerate(found)
             for last in reversed(found[place:])

@@ -24,6 +24,9 @@ from shardloader.sources.layouts.cases import (
 from shardloader.sources.listing import some
 from shardloader.sources.tables.columns import Table
 
+# One way to read a table's ids: the rule's name, and the id of each case's row, if it has one.
+_Reading = tuple[str, list[str | None]]
+
 
 def _possible_ids(case: Case) -> Iterator[tuple[str, str]]:
     """What a table might call this case, most specific first, each under the rule that gives it."""
@@ -57,7 +60,7 @@ _BY_WHOLE_PATH = ("key", "path", "path without extension")
 _BY_OWN_NAME = ("file name", "name", "stem", "last word", "ADNI image number", "end of path")
 
 
-def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str | None]]]:
+def match_rows(cases: Sequence[Case], table: Table) -> list[_Reading]:
     """The rules that match the most cases, most specific first, and each case's row under them.
 
     One rule serves all, so that a case missing from the table cannot pick up a stranger's row
@@ -72,18 +75,14 @@ def match_rows(cases: Sequence[Case], table: Table) -> list[tuple[str, list[str 
     return [(rule, [hit.get(rule) for hit in hits]) for rule in best]
 
 
-def _match_from_table(
-    cases: Sequence[Case], path: Path, table: Table
-) -> list[tuple[str, list[str | None]]]:
+def _match_from_table(cases: Sequence[Case], path: Path, table: Table) -> list[_Reading]:
     """For paths that lead from the table's own folder to the files, or are absolute."""
     ids = {os.path.abspath(path.parent / one.replace("\\", "/")): one for one in table.rows}
     hits = [ids.get(os.path.abspath(case.first.path)) for case in cases]
     return [("path", hits)] if any(hits) else []
 
 
-def _match_ends_of_paths(
-    layout: Layout, path: Path, table: Table
-) -> list[tuple[str, list[str | None]]]:
+def _match_ends_of_paths(layout: Layout, path: Path, table: Table) -> list[_Reading]:
     """For paths that start in another folder. As many folders as possible must agree, for all."""
     endings = defaultdict(list)
     for row_id in table.rows:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardloader.sources.formats import Item
-from shardloader.sources.layouts.cases import folders_of, stem_of
+from shardloader.sources.layouts.cases import folder_name_of, folders_of, stem_of
 
 _IN_PLACE = re.compile(
     r"(?P<home>(?:[^/]+/)*?)(?P<subject>sub-[^/_]+)/(?:ses-[^/]+/)?(?P<datatype>[a-z]+)/"
@@ -36,7 +36,7 @@ class BidsFile:
 
     @property
     def datatype(self) -> str:
-        return "".join(folders_of(self.item)[-1:])
+        return folder_name_of(self.item)
 
     @property
     def outside_raw_data(self) -> bool:
