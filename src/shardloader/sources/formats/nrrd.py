@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import nrrd
@@ -24,11 +25,9 @@ _SIGNS = {
 }
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 _MILLIMETRES = {
-    **dict.fromkeys(("", "mm", "millimeter", "millimeters", "millimetre", "millimetres"), 1.0),
-    **dict.fromkeys(("um", "micron", "microns", "micrometer", "micrometre"), 1e-3),
-    "m": 1e3,
-    "cm": 10.0,
-    "nm": 1e-6,
+    **volumes.MILLIMETRES_IN,
+    **dict.fromkeys(("", "millimeter", "millimeters", "millimetre", "millimetres"), 1.0),
+    "micrometre": 1e-3,
 }
 _GZIP = ("gzip", "gz")
 _BZIP2 = ("bzip2", "bz2")
@@ -41,17 +40,53 @@ class _Segment(NamedTuple):
     value: int
 
 
+class _File(NamedTuple):
+    header: dict[str, Any]  # pynrrd's, which drops every letter that is not ASCII.
+    raw_header: bytes
+    data_path: Path
+    data_offset: int
+
+
 def read_header(item: Item) -> Header:
-    with item.path.open("rb") as file:
-        header = nrrd.read_header(file)
-        _check_data(item, header, file.tell())
-        segments = _segments(file) if "Segment0_Name" in header else []
+    return _describe(_parse(item))
+
+
+def read(item: Item, colours: Colours) -> dict[str, Array]:
+    return {"image": _image(_parse(item))}
+
+
+def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterator[Piece]:
+    file = _parse(item)
+    layers, affine = _image(file), _describe(file).affine
+    assert affine is not None
+    for name, layer, value in _segments(file):
+        if not 0 <= layer < len(layers):
+            raise Refusal(f"has {name!r} in layer {layer}, but only {len(layers)} layers")
+        if name in names and (inside := layers[layer] == value).any():
+            yield Piece(name, inside, affine)
+
+
+def _parse(item: Item) -> _File:
+    with item.path.open("rb") as stream:
+        header = nrrd.read_header(stream)
+        length = stream.tell()
+        stream.seek(0)
+        raw_header = stream.read(length)
+    paths = detached.nrrd_data(item.path)
+    if len(paths) > 1:
+        raise Refusal("spreads its data over several files", "Save it as one .nrrd file")
+    data_path, data_offset = (paths[0], 0) if paths else (item.path, length)
+    _check_data(header, data_path.stat().st_size - data_offset, data_path.name if paths else "it")
+    return _File(header, raw_header, data_path, data_offset)
+
+
+def _describe(file: _File) -> Header:
+    header, segments = file.header, _segments(file)
     order, rank = _axis_order(header)
     sizes = [int(header["sizes"][axis]) for axis in order]
     shape = (*volumes.at_least_3d(sizes[:rank]), *sizes[rank:])
-    described = volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank]))
     described = replace(
-        described,
+        volumes.volume_header(shape, _dtype(header), *_affine(header, order[:rank])),
         structures=tuple(segment.name for segment in segments),
         structure_values=tuple(segment.value for segment in segments),
     )
@@ -59,37 +94,20 @@ def read_header(item: Item) -> Header:
     return volumes.as_vectors(described) if holds_vectors else described
 
 
-def read(item: Item, colours: Colours) -> dict[str, Array]:
-    with item.path.open("rb") as file:
-        header = nrrd.read_header(file)
-        _check_data(item, header, file.tell())
-        paths = detached.nrrd_data(item.path)
-        with paths[0].open("rb") if paths else file as data:
-            array = _voxels(header, data)
-    order, rank = _axis_order(header)
+def _image(file: _File) -> Array:
+    with file.data_path.open("rb") as data:
+        data.seek(file.data_offset)
+        array = _voxels(file.header, data)
+    order, rank = _axis_order(file.header)
     array = np.expand_dims(volumes.native(array).transpose(order), tuple(range(rank, 3)))
-    return {"image": volumes.channels_first(array)}
+    return volumes.channels_first(array)
 
 
-def read_structures(item: Item, names: Collection[str], scan: Header) -> Iterator[Piece]:
-    with item.path.open("rb") as file:
-        nrrd.read_header(file)
-        segments = _segments(file)
-    layers, affine = read(item, Colours())["image"], read_header(item).affine
-    assert affine is not None
-    for name, layer, value in segments:
-        if not 0 <= layer < len(layers):
-            raise Refusal(f"has {name!r} in layer {layer}, but only {len(layers)} layers")
-        if name in names and (inside := layers[layer] == value).any():
-            yield Piece(name, inside, affine)
-
-
-def _segments(file: IO[bytes]) -> list[_Segment]:
-    """`file` stands at the header's end. pynrrd drops every letter that is not ASCII."""
-    length = file.tell()
-    file.seek(0)
+def _segments(file: _File) -> list[_Segment]:
+    if "Segment0_Name" not in file.header:
+        return []
     entries: dict[int, dict[str, str]] = defaultdict(dict)
-    for number, key, text in _SEGMENT_ENTRY.findall(file.read(length).decode(errors="replace")):
+    for number, key, text in _SEGMENT_ENTRY.findall(file.raw_header.decode(errors="replace")):
         entries[int(number)][key] = text.strip()
     # Before version 4.11, each segment had a layer of its own.
     return [
@@ -138,12 +156,9 @@ def _skip(header: dict[str, Any], unit: str) -> int:
     return int(header.get(f"{unit}skip", header.get(f"{unit} skip", 0)))
 
 
-def _check_data(item: Item, header: dict[str, Any], header_length: int) -> None:
-    paths = detached.nrrd_data(item.path)
-    if len(paths) > 1:
-        raise Refusal("spreads its data over several files", "Save it as one .nrrd file")
-    held = paths[0].stat().st_size if paths else item.path.stat().st_size - header_length
-    where, encoding = paths[0].name if paths else "it", header["encoding"]
+def _check_data(header: dict[str, Any], held: int, where: str) -> None:
+    """`held` bytes of data lie in the file that messages call `where`."""
+    encoding = header["encoding"]
     if header["dimension"] != len(header["sizes"]):
         raise Refusal(f"has {len(header['sizes'])} sizes for {header['dimension']} axes")
     lines, skipped = _skip(header, "line"), _skip(header, "byte")

@@ -6,12 +6,12 @@ import math
 from typing import Any
 from xml.etree import ElementTree
 
+from shardloader.sources.formats import volumes
+
 _Length = tuple[Any, str]  # A number, or whatever stands in its place, and its unit.
 
-# With the micro sign, the Greek letter, and ImageJ's escape for the first.
-_MICROMETRES = ("\u00b5m", "\u03bcm", "\\u00B5m", "um", "micron", "microns", "micrometer")
-_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6, "\u00c5": 1e-7, "pm": 1e-9}
-_MILLIMETRES |= dict.fromkeys(_MICROMETRES, 1e-3)
+_MICROMETRES = (*volumes.MICROMETRES, "\\u00B5m")  # ImageJ escapes the micro sign.
+_MILLIMETRES = volumes.MILLIMETRES_IN | {"\\u00B5m": 1e-3, "\u00c5": 1e-7, "pm": 1e-9}
 _RESOLUTION_IN_CM = 3
 
 

@@ -17,6 +17,10 @@ from shardloader.sources.formats.item import ArrayInfo, Header, Refusal
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 NO_GEOMETRY = "has no position or orientation, so its affine holds only the voxel size"
 
+# Units of length that files name. The first two are the micro sign and the Greek letter.
+MICROMETRES = ("\u00b5m", "\u03bcm", "um", "micron", "microns", "micrometer")
+MILLIMETRES_IN = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6} | dict.fromkeys(MICROMETRES, 1e-3)
+
 
 def check_has_voxels(shape: Sequence[int]) -> None:
     if not shape or min(shape) < 1:
