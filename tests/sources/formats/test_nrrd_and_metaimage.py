@@ -109,6 +109,25 @@ def test_nrrd_units_are_converted_or_doubted(tmp_path, unit, step):
     assert bool(header.warnings) == (unit == "pixel")
 
 
+@pytest.mark.parametrize(
+    ("unit", "encoding", "step"),
+    [
+        ("\u00b5m", "utf-8", 0.025),
+        ("\u03bcm", "utf-8", 0.025),
+        ("\u00b5m", "cp1252", 0.025),
+        ("\u00c5", "utf-8", 25),
+    ],
+)
+def test_nrrd_units_keep_their_letters_that_are_not_ascii(tmp_path, unit, encoding, step):
+    path = tmp_path / "a.nrrd"
+    fields = {"space": "RAS", "space directions": 25 * np.eye(3), "space units": ["unit"] * 3}
+    nrrd.write(str(path), VOLUME, fields)
+    path.write_bytes(path.read_bytes().replace(b'"unit"', f'"{unit}"'.encode(encoding)))
+    header = load(tmp_path)[1]
+    assert_allclose(np.diag(header.affine)[:3], step)
+    assert bool(header.warnings) == (step == 25)
+
+
 @pytest.mark.parametrize("name", DETACHED)
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_a_header_may_name_its_data_with_accents(tmp_path, name, encoding):

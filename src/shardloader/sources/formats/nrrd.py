@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ import numpy as np
 from shardloader.schema import Array
 from shardloader.sources.formats import contents, detached, volumes
 from shardloader.sources.formats.item import Colours, Header, Item, Piece, Refusal
+from shardloader.sources.text import decode
 
 _SIGNS = {
     **dict.fromkeys(("ras", "right-anterior-superior"), (1, 1, 1, 1)),
@@ -31,6 +33,7 @@ _MILLIMETRES = {
 }
 _GZIP = ("gzip", "gz")
 _BZIP2 = ("bzip2", "bz2")
+_UNITS_ENTRY = re.compile(rb"^space units:(?!=)(.*)", re.MULTILINE)
 _SEGMENT_ENTRY = re.compile(r"^Segment(\d+)_(Name|Layer|LabelValue):=(.*)", re.MULTILINE)
 
 
@@ -72,6 +75,9 @@ def _parse(item: Item) -> _File:
         length = stream.tell()
         stream.seek(0)
         raw_header = stream.read(length)
+    units = _UNITS_ENTRY.search(raw_header)
+    if units and not units[1].isascii():  # Without its micro sign, a micrometre is a metre.
+        header["space units"] = shlex.split(decode(units[1], errors="replace")[0])
     paths = detached.nrrd_data(item.path)
     if len(paths) > 1:
         raise Refusal("spreads its data over several files", "Save it as one .nrrd file")
