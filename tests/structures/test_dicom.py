@@ -154,7 +154,8 @@ def test_open_contours_among_closed_ones_are_reported(tmp_path, run, caplog):
     file.ROIContourSequence[1].ContourSequence[0].ContourGeometricType = "OPEN_PLANAR"
     file.save_as(path)
     run(segments=SEGMENTS)
-    assert "has open contours of 'Liver', which fill nothing" in caplog.text
+    (warning,) = [text for text in caplog.messages if "open contours" in text]
+    assert warning == f"{path} has open contours of 'Liver', which fill nothing. Close them."
 
 
 def test_a_fractional_seg_counts_from_one_half(tmp_path, run):

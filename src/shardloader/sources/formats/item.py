@@ -87,7 +87,10 @@ class ArrayInfo:
 
 @dataclass(frozen=True)
 class Header:
-    """What `read` will return for an item. Each warning starts with the item's path."""
+    """What `read` will return for an item.
+
+    A format's warnings have no subject and no final full stop. `read_header` adds the item's path.
+    """
 
     kind: Kind
     arrays: dict[str, ArrayInfo]

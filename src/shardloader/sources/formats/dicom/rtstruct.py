@@ -35,7 +35,7 @@ def read_header(item: Item) -> Header:
     ]
     structures = list(_structures(dataset))
     warnings = tuple(
-        f"{item.path} has open contours of {one.name!r}, which fill nothing. Close them."
+        f"has open contours of {one.name!r}, which fill nothing. Close them"
         for one in structures
         if one.has_open_ones
     )
