@@ -49,6 +49,8 @@ def first_rows(tmp_path_factory):
 
 @pytest.mark.parametrize("name", QUICK)
 def test_a_benchmark_prints_its_first_row(name, first_rows):
+    if name == "nnunet":
+        pytest.importorskip("nnunetv2")
     assert f"ARGS={name}`" in first_rows.stdout, first_rows.stderr
     assert_is_part_of_the_page(first_rows.stdout, name)
 

@@ -272,6 +272,8 @@ def test_pin_memory_is_torchs_own_and_off_the_training_thread(monkeypatch):
         ("set_device_index", None),
     ):
         monkeypatch.setattr(torch.accelerator, name, lambda *_, result=result, **__: result)
+    for name, result in (("is_available", True), ("current_device", 0), ("set_device", None)):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, result=result: result)  # For torch 2.6.
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 100)
 
     def program():

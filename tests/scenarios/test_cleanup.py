@@ -194,9 +194,11 @@ def test_sockets_and_arena_are_closed_to_other_users(shards, shared_memory):
     loader = ShardLoader(shards, 4, num_workers=2)
     checked_labels(loader)
     assert {stat.S_IMODE(path.stat().st_mode) for path in shared_memory()} == {0o600}
-    ours = [c for c in psutil.Process().net_connections("unix") if "shardloader-" in c.laddr]
+    # psutil 6 renamed it.
+    connections = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections
+    ours = [c for c in connections(psutil.Process(), "unix") if "shardloader-" in c.laddr]
     assert ours and not any(os.path.exists(connection.laddr) for connection in ours)
-    assert not any(worker.net_connections("inet") for worker in workers_of(loader))
+    assert not any(connections(worker, "inet") for worker in workers_of(loader))
 
 
 def test_over_tcp_only_a_peer_with_the_key_is_heard():

@@ -224,6 +224,8 @@ def test_options_arrive_in_every_way_that_fsspec_takes_them(remote, tmp_path, mo
         sent.append(request[3]["Authorization"]) or real(*request)
     )
     if way == "configured":
+        if "https" not in fsspec.get_filesystem_class("http").protocol:
+            pytest.skip("this fsspec has no configuration for HTTP")
         monkeypatch.setitem(fsspec.config.conf, "https", options)
     given = {"plain": options, "nested": {"http": options}, "configured": None}[way]
     open_store(remote.url, storage_options=given).read("manifest.json")

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-_DECODERS = r"(PIL|pydicom|pylibjpeg|openjpeg|nibabel|nrrd|tifffile|h5py|numpy)\b"
+_DECODERS = r"(PIL|pydicom|pylibjpeg|openjpeg|nibabel|nrrd|tifffile|h5py|numpy|scipy\.ndimage)\b"
 # Where a warning with a stack level lands.
 _CALLERS = r"shardloader\.(sources\.formats|conversion\.preprocess\.resample)\b"
 
