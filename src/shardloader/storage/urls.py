@@ -104,7 +104,6 @@ class UrlStore(Store):
 
     def upload(self, file: Path, name: str) -> None:
         """In an object store, the name shows the whole file or none of it."""
-
         put = partial(_put, file, clients.upload_options(self._protocol, file.stat().st_size))
         try:
             self._attempt("written", name, put, self._for_uploads)
