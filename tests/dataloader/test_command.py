@@ -21,10 +21,10 @@ from tests.scenarios.running import (
 RUN = [sys.executable, "-m", "shardloader.cli.main", "run"]
 # A stock batch lies in a shared segment.
 SCRIPT = """
-import sys, torch
+import sys, numpy, torch
 
 def report(name):
-    batch = next(iter(torch.utils.data.DataLoader(torch.ones(2, 1 << 20), 2, num_workers=1)))
+    batch = next(iter(torch.utils.data.DataLoader(numpy.ones((2, 1 << 19)), 2, num_workers=1)))
     print(name, "stock" if batch.is_shared() else "ring", flush=True)
 
 if __name__ == "__main__":
@@ -56,6 +56,14 @@ def test_a_script_and_its_spawned_child_are_reached_and_one_line_says_so(script)
 @linux_only
 def test_a_small_dev_shm_is_no_matter(script, tiny_shm):
     assert "ring" in run(sys.executable, script, prefix=tiny_shm).stdout
+
+
+@linux_only
+def test_a_datasets_tensors_that_do_not_fit_in_dev_shm_are_explained(tiny_shm):
+    loader = "DataLoader(torch.ones(1 << 20), num_workers=1, multiprocessing_context='spawn')"
+    code = f"import torch; iter(torch.utils.data.{loader})"
+    errors = run(sys.executable, "-c", code, prefix=tiny_shm).stderr
+    assert "own tensors through /dev/shm" in errors and 'multiprocessing_context="fork"' in errors
 
 
 @posix_only

@@ -45,6 +45,10 @@ from shardloader.workers.process import WorkerProcess
 
 MAX_DEATHS = 3  # Over one batch, or in a row while starting.
 SILENCE_SECONDS = 120.0  # Until the first warning. Each later one waits twice as long.
+_GUARD_ADVICE = (
+    "Unless workers are forked, the dataset's class must be importable and the script's work must "
+    "stand under `if __name__ == '__main__':`."
+)
 _START_SECONDS = 120.0  # Added to `timeout` at the start, since a spawned worker imports torch.
 _LONGEST_POLL_SECONDS = 1.0  # If one took longer, the whole job was suspended.
 _DESCRIPTORS_PER_WORKER = 7
@@ -244,9 +248,7 @@ class WorkerPool:
             if not attempts_left:
                 raise WorkerError(
                     f"{dead[0].describe_death()} while starting, {MAX_DEATHS} times in a row; "
-                    "see its output above. Unless workers are forked, the dataset's class must "
-                    "be importable and the script's work must stand under "
-                    f"`if __name__ == '__main__':`. {describe_limits()}"
+                    f"see its output above. {_GUARD_ADVICE} {describe_limits()}"
                 )
             for worker in dead:
                 worker.close()
@@ -355,10 +357,21 @@ def _explaining_failed_starts() -> Iterator[None]:
             f"Workers could not be started: {error}. A forked process cannot use its parent's "
             'fork server. Pass multiprocessing_context="spawn" or "fork".'
         ) from error
+    except (ConnectionError, EOFError) as error:  # A newer fork server imports the script itself.
+        raise WorkerError(
+            f"Python's fork server ended while starting; see its output above. {_GUARD_ADVICE}"
+        ) from error
     except (OSError, MemoryError) as error:
         raise WorkerError(
             f"Workers could not be started: {str(error) or 'out of memory'}. {describe_limits()} "
             "Raise the limit that was reached, or lower num_workers."
+        ) from error
+    except RuntimeError as error:
+        if "</torch_" not in str(error):  # How torch names its shared segments.
+            raise
+        raise WorkerError(
+            "Workers that are not forked get the dataset's own tensors through /dev/shm, which "
+            f'failed ({error}). Pass multiprocessing_context="fork", or keep them as NumPy arrays.'
         ) from error
 
 
