@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,16 +94,16 @@ def few_descriptors(kind):
     return verdict(kind(Rows(7000, 1024), 4, num_workers=2), 7000)
 
 
+def crash_once(flag):
+    if not flag.exists():
+        flag.touch()
+        faulthandler._sigsegv()
+
+
 def one_segfault(kind):
     with tempfile.TemporaryDirectory() as folder:
-        flag = Path(folder, "crashed")
-
-        def crash_once():
-            if not flag.exists():
-                flag.touch()
-                faulthandler._sigsegv()
-
-        return verdict(kind(Rows(16, 1024, crash_once), num_workers=2), 16)
+        rows = Rows(16, 1024, partial(crash_once, Path(folder, "crashed")))
+        return verdict(kind(rows, num_workers=2), 16)
 
 
 def repeated_segfault(kind):

@@ -31,7 +31,7 @@ TRANSFORMS = {
     "cached property": on_class("@functools.cached_property\ndef a(self): return VALUE", "self.a"),
     "set property": on_class("@functools.cached_property\ndef a(self): return 0", "self.a")
     + "\nf.a = VALUE",
-    "partial": on_class("a = functools.partial(pow, VALUE)", "self.a(2)"),
+    "partial": on_class("a = functools.partial(pow, VALUE)", "T.a(2)"),
     "partialmethod": "class T: __call__ = functools.partialmethod(lambda _, a, s: a, VALUE)\nf=T()",
     "slots": on_class("__slots__ = ('a',)\ndef __init__(self): self.a = VALUE", "self.a"),
     "dataclass": on_class("a: int = 0", "self.a", "@dataclasses.dataclass\nclass T:", "T(VALUE)"),

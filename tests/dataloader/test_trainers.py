@@ -65,8 +65,9 @@ class Module(lightning.LightningModule):
     def test_step(self, batch):
         print(f"rank {self.global_rank}:", "stock" if batch.is_shared() else "ring", flush=True)
 
-trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
-trainer.test(Module(), torch.utils.data.DataLoader(torch.ones(2), num_workers=1))
+if __name__ == "__main__":
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
+    trainer.test(Module(), torch.utils.data.DataLoader(torch.ones(2), num_workers=1))
 """
 
 
