@@ -75,8 +75,8 @@ def loaders_for(trainer: Any, storage: Storage) -> tuple[EndlessLoader, EndlessL
     validation = EndlessLoader(batches, math.ceil(workers / 2), trainer.device, shards)
     _close_when_training_ends(trainer, training, validation)
     trainer.print_to_log_file(
-        f"shardloader {__version__} feeds this training, with {workers} workers, from "
-        f"{shards.folder} ({format_size(shards.nbytes)})."
+        f"shardloader {__version__} feeds this training from {shards.folder} "
+        f"({format_size(shards.nbytes)}). Workers: {workers}."
     )
     return training, validation
 
