@@ -56,7 +56,7 @@ def parse_arguments():
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="default: all but the slow ones and the GPU's")
-    add("--seconds", type=float, default=1.5, help="of the shortest timings (default: %(default)s)")
+    add("--seconds", type=float, default=3, help="of the shortest timings (default: %(default)s)")
     add("--repeats", type=int, default=3, help="of each timing (default: %(default)s)")
     add("--scale", type=float, default=1, help="of the work; 0.001 only shows that it runs")
     add("--rows", type=int, help="stop each table after so many rows")
