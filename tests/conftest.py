@@ -67,7 +67,7 @@ def shared_memory():
 
     def by_inode():
         found = {}
-        for path in Path("/proc/self/fd").glob("*"):
+        for path in Path("/proc/self/fd").glob("*") if sys.platform == "linux" else ():
             with suppress(FileNotFoundError):  # The listing's own descriptor is gone by now.
                 if os.readlink(path).startswith("/memfd:shardloader"):
                     found[path.stat().st_ino] = path
