@@ -66,8 +66,10 @@ def shared_memory():
     """
 
     def by_inode():
+        if sys.platform != "linux":
+            return {}
         found = {}
-        for path in Path("/proc/self/fd").glob("*") if sys.platform == "linux" else ():
+        for path in Path("/proc/self/fd").glob("*"):
             with suppress(FileNotFoundError):  # The listing's own descriptor is gone by now.
                 if os.readlink(path).startswith("/memfd:shardloader"):
                     found[path.stat().st_ino] = path
