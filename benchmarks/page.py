@@ -15,6 +15,7 @@ from shardloader.machine import usable_cores
 ROOT = Path(__file__).parents[1]
 PATH = ROOT / "docs" / "benchmarks.md"
 UNSTEADY = "†"
+_FILLER = re.compile(r"\(R\)|\(TM\)| Processor| CPU| @.*")  # In a processor's name.
 
 
 def question(benchmark):
@@ -61,7 +62,8 @@ def caption(name, bench, rows):
 
 def _hardware(device):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores = f"{usable_cores()} {model[1] if model else platform.machine()} cores"
+    name = model[1] if model else platform.machine()
+    cores = f"{usable_cores()} {_FILLER.sub('', name)} cores"
     if device in (None, "cpu"):
         return cores
     return f"{torch.get_device_module(torch.device(device)).get_device_name(device)} and {cores}"
