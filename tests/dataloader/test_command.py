@@ -59,11 +59,16 @@ def test_a_small_dev_shm_is_no_matter(script, tiny_shm):
 
 
 @linux_only
-def test_a_datasets_tensors_that_do_not_fit_in_dev_shm_are_explained(tiny_shm):
-    loader = "DataLoader(torch.ones(1 << 20), num_workers=1, multiprocessing_context='spawn')"
-    code = f"import torch; iter(torch.utils.data.{loader})"
-    errors = run(sys.executable, "-c", code, prefix=tiny_shm).stderr
+def test_a_datasets_tensors_that_do_not_fit_in_dev_shm_need_forked_workers(tiny_shm):
+    def first_batch(method):
+        options = f"num_workers=1, multiprocessing_context={method!r}"
+        loader = f"torch.utils.data.DataLoader(torch.ones(2, 1 << 20), 2, {options})"
+        code = f"import torch; print(int(next(iter({loader})).sum()))"
+        return run(sys.executable, "-c", code, prefix=tiny_shm)
+
+    errors = first_batch("spawn").stderr
     assert "own tensors through /dev/shm" in errors and 'multiprocessing_context="fork"' in errors
+    assert first_batch("fork").stdout.split() == [str(2 << 20)]
 
 
 @posix_only

@@ -77,7 +77,8 @@ def test_a_limit_that_one_batch_passes_is_warned_of_once():
     loader = ShardLoader(Leaks(40 * MB), 1, sampler=range(3), num_workers=1, worker_memory="10MB")
     with pytest.warns(RuntimeWarning, match="Raise worker_memory") as caught:
         assert checked_labels(batch for batch, _ in loader) == [0, 1, 2]
-    assert [one.category for one in caught].count(RuntimeWarning) == 1
+    # pytest.warns sets aside pyproject.toml's filter for Python's own warning about forks.
+    assert len([one for one in caught if "is multi-threaded" not in str(one.message)]) == 1
 
 
 def test_without_a_limit_the_stats_show_the_growth_and_advise_one():

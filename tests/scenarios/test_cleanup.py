@@ -192,7 +192,7 @@ def test_sockets_and_arena_are_closed_to_other_users(shards, shared_memory):
     with channel.socket_folder() as folder:
         assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
     # A fork would inherit the sockets of the servers that other tests have started.
-    loader = ShardLoader(shards, 4, num_workers=1, multiprocessing_context="spawn")
+    loader = ShardLoader(shards, 4, num_workers=2, multiprocessing_context="spawn")
     checked_labels(loader)
     assert {stat.S_IMODE(path.stat().st_mode) for path in shared_memory()} == {0o600}
     # psutil 6 renamed it.
